@@ -1,0 +1,107 @@
+"""The Metal path: what each kernel is given, and what its output means.
+
+A kernel's output starts as zeros and is only added to or raised, so every field is coded with
+zero as "nothing seen". Small arrays, empty arrays and 32-bit limits are dealt with here.
+"""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from . import cpu
+from .blocks import blocks, find
+from .formats import FORMATS, Format, dtype_name
+from .launch import FLAG_SLOTS, launch
+from .summary import Statistics, Tally, summarize
+
+FLOAT_DTYPES = (mx.float32, mx.float16, mx.bfloat16, mx.complex64)
+INDEX_DTYPES = (mx.int32, mx.uint32, mx.int64, mx.uint64)
+# MLX copies a strided input before a launch, and this bounds each copy.
+BLOCK = 1 << 24
+
+_ALL_BITS = 0xFFFF_FFFF
+_TOP_BIT = 0x8000_0000
+
+
+def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
+    flags = [False] * len(arrays)
+    groups: dict[mx.Dtype, list[tuple[int, mx.array]]] = {dtype: [] for dtype in FLOAT_DTYPES}
+    for owner, array in enumerate(arrays):
+        group = groups.get(array.dtype)
+        if group is not None:
+            group.extend((owner, block) for _, block in blocks(array, BLOCK))
+        elif array.dtype in FORMATS:  # Metal has no float64
+            (flags[owner],) = cpu.nonfinite([array])
+    batches = [
+        group[start : start + FLAG_SLOTS]
+        for group in groups.values()
+        for start in range(0, len(group), FLAG_SLOTS)
+    ]
+    outputs = [_launch_flags([block for _, block in batch]) for batch in batches]
+    mx.eval(outputs)  # one wait for the GPU, however many launches there are
+    for batch, output in zip(batches, outputs, strict=True):
+        for (owner, _), flag in zip(batch, output.tolist(), strict=False):
+            flags[owner] |= bool(flag)
+    return flags
+
+
+def statistics(array: mx.array) -> Statistics:
+    if array.dtype not in FLOAT_DTYPES:
+        return cpu.statistics(array)
+    return summarize(array, BLOCK, _tally)
+
+
+def first_outside(indices: mx.array, low: int, high: int) -> tuple[int, ...] | None:
+    # Narrow indices are rare, and widening them saves building four more kernels.
+    dtype = indices.dtype if indices.dtype in INDEX_DTYPES else mx.int32
+    limits = mx.array(np.array([low, high], dtype_name(dtype)))
+
+    def first_in(block: mx.array) -> int | None:
+        inputs = [_as_input(block.astype(dtype)), limits, _counts([block.size])]
+        return _position(launch("indices", inputs, block.size).item())
+
+    return find(indices, BLOCK, first_in)
+
+
+def _launch_flags(batch: list[mx.array]) -> mx.array:
+    inputs, sizes = [_as_input(block) for block in batch], [block.size for block in batch]
+    # Spare slots get a count of zero, so that one kernel serves any number of arrays.
+    spare = FLAG_SLOTS - len(batch)
+    return launch(
+        "flags", [*inputs, *[inputs[0]] * spare, _counts(sizes + [0] * spare)], max(sizes)
+    )
+
+
+def _tally(block: mx.array) -> Tally:
+    output = launch("statistics", [_as_input(block), _counts([block.size])], block.size)
+    nan, posinf, neginf, first, inverted_least, greatest = output.tolist()
+    form = FORMATS[block.dtype]
+    ends = _value(inverted_least ^ _ALL_BITS, form), _value(greatest, form)
+    return Tally(nan, posinf, neginf, _position(first), ends if greatest else None)
+
+
+def _as_input(block: mx.array) -> mx.array:
+    """`block`, padded if it is small. The kernels stop at the count and never read the padding.
+
+    MLX passes fewer than 8 elements in another address space, and would build a new kernel, which
+    the self-check has not seen, for each mix of small and large inputs.
+    """
+    block = mx.stop_gradient(block)
+    if block.size >= 8:
+        return block
+    return mx.concatenate([block.reshape(-1), mx.zeros(8, block.dtype)])
+
+
+def _counts(sizes: list[int]) -> mx.array:
+    return mx.array(sizes, mx.uint32)
+
+
+def _position(inverted: int) -> int | None:
+    return inverted ^ _ALL_BITS if inverted else None
+
+
+def _value(key: int, form: Format) -> float:
+    """Undo `mlxnan_key`, and the shift that puts a 16-bit float's sign in the top bit."""
+    bits = key ^ (_TOP_BIT if key & _TOP_BIT else _ALL_BITS)
+    return form.value(bits >> (32 - 8 * form.unsigned.itemsize))

@@ -1,0 +1,69 @@
+"""The plain path: ordinary MLX ops. It serves other devices and is the kernels' reference."""
+
+import math
+from collections.abc import Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from .blocks import blocks, find
+from .formats import FORMATS, dtype_name
+from .summary import Statistics, Tally, summarize
+
+BLOCK = 1 << 24
+
+
+def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
+    verdicts = [_finite_blocks(array) for array in arrays]
+    mx.eval(verdicts)
+    return [not all(finite.item() for finite in verdict) for verdict in verdicts]
+
+
+def statistics(array: mx.array) -> Statistics:
+    with mx.stream(_device_for(array)):
+        return summarize(array, BLOCK, _tally if array.dtype in FORMATS else _integer_tally)
+
+
+def first_outside(indices: mx.array, low: int, high: int) -> tuple[int, ...] | None:
+    # Through numpy, because MLX takes no Python int above the int64 range.
+    limits = mx.array(np.array([low, high], dtype_name(indices.dtype)))
+    return find(indices, BLOCK, lambda block: _first((block < limits[0]) | (block > limits[1])))
+
+
+def _device_for(array: mx.array) -> mx.Device:
+    return mx.Device(mx.cpu) if array.dtype == mx.float64 else mx.default_device()
+
+
+def _parts(block: mx.array) -> mx.array:
+    """A row for each part of the elements: one row if they are real, two if complex."""
+    flat = block.reshape(-1)
+    return mx.stack([mx.real(flat), mx.imag(flat)]) if block.dtype == mx.complex64 else flat[None]
+
+
+def _finite_blocks(array: mx.array) -> list[mx.array]:
+    if array.dtype not in FORMATS:
+        return []
+    with mx.stream(_device_for(array)):
+        return [mx.isfinite(_parts(block)).all() for _, block in blocks(array, BLOCK)]
+
+
+def _first(mask: mx.array) -> int | None:
+    return int(mask.reshape(-1).argmax().item()) if mask.any().item() else None
+
+
+def _integer_tally(block: mx.array) -> Tally:
+    return Tally(finite_range=(int(block.min().item()), int(block.max().item())))
+
+
+def _tally(block: mx.array) -> Tally:
+    parts = _parts(block)
+    finite = mx.isfinite(parts).all(axis=0)
+    nan = mx.isnan(parts).any(axis=0)
+    posinf = mx.isposinf(parts).any(axis=0) & ~nan
+    counts = mx.stack([nan.sum(), posinf.sum(), (~finite & ~nan & ~posinf).sum()])
+    least = mx.where(finite, parts, math.inf).min()
+    greatest = mx.where(finite, parts, -math.inf).max()
+    mx.eval(counts, least, greatest)
+    nans, posinfs, neginfs = counts.tolist()
+    finite_range = (least.item(), greatest.item()) if least.item() < math.inf else None
+    return Tally(nans, posinfs, neginfs, _first(~finite), finite_range)
