@@ -1,0 +1,123 @@
+"""A stand-in for `mx.fast.metal_kernel` that runs the text MLX generates on the CPU.
+
+Everything above that function is the real thing: the sources, the launch and the decoding.
+"""
+
+import ctypes
+import importlib.util
+import random
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+from checks.lint import address_space_problems, text_problems
+
+LAUNCHER = Path(__file__).with_name("launcher.cpp")
+# Without the last two, kernels in different libraries can share their threadgroup memory.
+COMPILE = ["g++", "-std=c++14", "-O1", "-shared", "-fPIC", "-Wno-attributes"]
+COMPILE += ["-fno-gnu-unique", "-fvisibility=hidden"]
+
+# Around every buffer. It reads as a NaN in each float dtype, and as a huge index.
+FENCE = b"\xff\x7f" * 64
+
+_real_metal_kernel = mx.fast.metal_kernel
+
+
+class KernelError(Exception):
+    """The kernel would not build or run on Metal."""
+
+
+def why_unavailable():
+    """A reason to skip emulation, or None. With the dev extra on Linux, a missing g++ fails."""
+    if sys.platform != "linux":
+        return "the emulator needs Linux and g++"
+    if tuple(map(int, mx.__version__.split(".")[:2])) < (0, 32):
+        return "before 0.32, MLX cannot generate a kernel's source without Metal"
+    if importlib.util.find_spec("clang") is None:
+        return "the emulator needs libclang, from the dev extra"
+    return None
+
+
+def generated_text(kernel, inputs, options):
+    """The source that MLX would hand to Metal. Only an export gives it without a GPU."""
+    events = []
+    mx.export_function(events.append, lambda *arrays: kernel(inputs=arrays, **options), *inputs)
+    (event,) = [event for event in events if event.get("name") == "CustomKernel"]
+    (text,) = [a for a in event["arguments"] if isinstance(a, str) and "[[kernel]]" in a]
+    return text
+
+
+class Emulator:
+    def __init__(self, folder):
+        self.folder = folder
+        self.libraries = {}
+        self.launched = []  # the text of each launch
+        self.seeds = random.Random(0)
+
+    def metal_kernel(self, **definition):
+        kernel = _real_metal_kernel(**definition)
+
+        def call(*, inputs, **options):
+            return [self.run(generated_text(kernel, inputs, options), inputs, options)]
+
+        return call
+
+    def run(self, text, inputs, options):
+        (threads, *grid), (group_size, *group) = options["grid"], options["threadgroup"]
+        if grid + group != [1, 1, 1, 1] or threads == 0 or threads % group_size:
+            raise KernelError("the grid must be one-dimensional, and of whole groups")
+        if not all(array.size for array in inputs):
+            raise KernelError("an empty array has no buffer")
+        (shape,), (dtype,) = options["output_shapes"], options["output_dtypes"]
+        output = mx.full(shape, options.get("init_value", 0x5A5A5A5A), dtype)
+        buffers = [_fenced(array) for array in [*inputs, output]]
+        addresses = (ctypes.c_void_p * len(buffers))(*(b.ctypes.data + len(FENCE) for b in buffers))
+        self.launched.append(text)
+        seed = self.seeds.getrandbits(31)
+        if problem := self.library(text).launch(addresses, threads // group_size, group_size, seed):
+            raise KernelError(problem.decode())
+        return mx.array(_unfenced(buffers[-1])).view(dtype).reshape(shape)
+
+    def library(self, text):
+        if text not in self.libraries:
+            if problems := text_problems(text) or address_space_problems(text):
+                raise KernelError("; ".join(problems))
+            folder = self.folder / f"kernel{len(list(self.folder.iterdir()))}"
+            self.libraries[text] = _build(text, folder)
+        return self.libraries[text]
+
+
+def _build(text, folder):
+    assert shutil.which("g++"), "the emulator needs g++"
+    folder.mkdir()
+    (folder / "kernel.h").write_text(text + _caller(text))
+    command = [*COMPILE, f"-I{folder}", LAUNCHER, "-o", folder / "kernel.so"]
+    built = subprocess.run(command, capture_output=True, text=True)
+    if built.returncode:
+        raise KernelError(built.stderr)
+    library = ctypes.CDLL(str(folder / "kernel.so"))
+    library.launch.restype = ctypes.c_char_p
+    return library
+
+
+def _caller(text):
+    """C++ that calls the kernel with what the attributes in its signature ask for."""
+    name, signature = re.search(r"\[\[kernel\]\] void (\w+)\(([^{]*)", text).groups()
+    attributes = re.findall(r"\[\[(.*?)\]\]", signature)
+    arguments = [re.sub(r"buffer\((\d+)\)", r"buffers[\1]", attribute) for attribute in attributes]
+    return f"\nstatic void call_kernel() {{ {name}({', '.join(arguments)}); }}\n"
+
+
+def _fenced(array):
+    """A row-major copy, as MLX gives a kernel, between two fences."""
+    return np.frombuffer(FENCE + memoryview(array).tobytes() + FENCE, np.uint8).copy()
+
+
+def _unfenced(buffer):
+    if not buffer[: len(FENCE)].tobytes() == buffer[-len(FENCE) :].tobytes() == FENCE:
+        raise KernelError("a write outside the output")
+    return buffer[len(FENCE) : -len(FENCE)]
