@@ -19,8 +19,10 @@ from .summary import Statistics, Tally, summarize
 
 # Up to this size, copying an array next to others costs less than calling numpy on it.
 GATHER_BYTES = 1 << 15
+# Up to this size argmax beats max, which reads faster but takes a microsecond longer to start.
+ARGMAX_BYTES = 1 << 17
 # The second maximum over a chunk of this size is served by the cache.
-CHUNK_BYTES = 1 << 19
+CHUNK_BYTES = 1 << 21
 BLOCK = 1 << 18
 
 _maximum = np.maximum.reduce
@@ -75,11 +77,20 @@ def _all_finite(arrays: Sequence[mx.array]) -> bool:
             gathered[form].append(view)
         else:
             gathered[form] = [view]
-    return all(_buffer_finite(b"".join(views), form) for form, views in gathered.items())
+    for form, views in gathered.items():  # noqa: SIM110, a generator costs a microsecond
+        # Not `bytes`, because argmax copies a buffer that is read-only.
+        if not _buffer_finite(bytearray().join(views), form):
+            return False
+    return True
 
 
-def _buffer_finite(buffer: bytes | memoryview, form: Format) -> bool:
+def _buffer_finite(buffer: bytearray | memoryview, form: Format) -> bool:
     bits = np.frombuffer(buffer, form.unsigned)
+    if 0 < bits.nbytes <= ARGMAX_BYTES:
+        signed = bits.view(form.signed)
+        least: int = bits.item(bits.argmax())
+        greatest: int = signed.item(signed.argmax())
+        return least < form.sign + form.infinity and greatest < form.infinity
     step = CHUNK_BYTES // bits.itemsize
     return all(_bits_finite(bits[i : i + step], form) for i in range(0, bits.size, step))
 

@@ -25,6 +25,7 @@ BOUNDS = [0, 1, 100, 101, 128, 2**31, 2**63, 2**70]
 def test_random_arrays(path, seed, monkeypatch):
     if seed % 2:  # small limits send these arrays the way that huge ones go
         monkeypatch.setattr(path, "BLOCK", 1000)
+        monkeypatch.setattr(cpu, "ARGMAX_BYTES", 64)
         monkeypatch.setattr(cpu, "CHUNK_BYTES", 1024)
     rng = np.random.default_rng(seed)
     names = rng.permutation(FLOATS * 30 + INTEGERS * 4 + ["bool"] * 2).tolist()
@@ -55,8 +56,9 @@ def test_every_bit_pattern(path, dtype):
 
 
 @pytest.mark.parametrize("name", FLOATS)
-def test_one_bad_value_is_found_wherever_it_is(path, name):
-    size = 300_001  # more than one chunk, one block of the CPU path, and one threadgroup
+def test_one_bad_value_is_found_wherever_it_is(path, name, monkeypatch):
+    monkeypatch.setattr(cpu, "CHUNK_BYTES", 1 << 13)
+    size = 300_001  # more than one block of the CPU path, and many threadgroups
     for position, value in [(0, NAN), (4096, -INF), (1 << 18, INF), (size - 1, -NAN)]:
         values = np.ones(size, "float32" if name == "bfloat16" else name)
         values[position] = value
