@@ -1,0 +1,10 @@
+"""The NaN debugger for MLX. Only the names in `__all__` are public."""
+
+from mlxnan import backend as _backend  # noqa: F401  # first, for its error when MLX has none
+from mlxnan.guard.explaining import explain
+from mlxnan.guard.guarded import compile
+from mlxnan.guard.policy import NonFiniteError
+from mlxnan.guard.session import allow, watch
+from mlxnan.report.data import Report
+
+__all__ = ["NonFiniteError", "Report", "allow", "compile", "explain", "watch"]

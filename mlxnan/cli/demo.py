@@ -1,0 +1,19 @@
+"""`mlxnan demo`: diagnose a training run that really fails."""
+
+import argparse
+from importlib.resources import files
+from typing import Any
+
+from mlxnan.cli.supervisor import Supervisor
+from mlxnan.cli.target import Target
+
+
+def add_to(commands: Any) -> None:
+    summary = "train a small mixture of experts that turns to NaN, and diagnose it"
+    commands.add_parser("demo", help=summary, description=summary).set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    program = Target(str(files("mlxnan") / "examples" / "moe_gumbel.py"), [])
+    program.prepare()
+    return Supervisor(None, found_status=0, clean_status=2).run(program)

@@ -1,0 +1,28 @@
+"""`--json FILE`."""
+
+import json
+import os
+
+from mlxnan.cli.usage import UsageError
+from mlxnan.report.data import Report
+
+
+class ReportFile:
+    """Refuses a path that cannot be written before the run starts, and loses nothing by asking."""
+
+    def __init__(self, path: str, script: str) -> None:
+        self.path = os.path.abspath(path)  # the script may change directory
+        existed = os.path.lexists(self.path)
+        if os.path.exists(self.path) and os.path.exists(script) and os.path.samefile(path, script):
+            raise UsageError(f"the report would overwrite the script {script}")
+        try:
+            open(self.path, "a").close()
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from error
+        if not existed:
+            os.remove(self.path)
+
+    def write(self, report: Report) -> None:
+        text = json.dumps(report.to_dict(), indent=2, allow_nan=False)
+        with open(self.path, "w", encoding="utf-8") as file:
+            file.write(text + "\n")

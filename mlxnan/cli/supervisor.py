@@ -1,0 +1,167 @@
+"""Runs a program under a session, and sees to it that a finding ends the program."""
+
+import _thread
+import atexit
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from types import TracebackType
+from typing import Any
+
+from mlxnan.cli.report_file import ReportFile
+from mlxnan.cli.target import Target
+from mlxnan.graph.nodes import Window
+from mlxnan.guard.policy import Policy
+from mlxnan.guard.session import Session
+from mlxnan.record.patch import recording_everywhere
+from mlxnan.record.state import ThreadState, thread
+from mlxnan.report import terminal
+from mlxnan.report.data import Report
+
+# How long a stopped program's `finally` blocks and exit handlers may take.
+GRACE_SECONDS = 10
+# Hardly any program uses it, and it does nothing by default.
+_STOP_SIGNAL = signal.SIGURG
+
+
+class Stopped(SystemExit):
+    """Unwinds the program quietly. `except Exception` does not catch it."""
+
+
+class Supervisor(Session):
+    """Ends in an exit handler, because threads and the program's own handlers outlive `run`."""
+
+    def __init__(
+        self, file: ReportFile | None, found_status: int = 1, clean_status: int | None = None
+    ) -> None:
+        super().__init__(Policy(self._found), from_start=True, sees_all=True)
+        self._file, self._found_status, self._clean_status = file, found_status, clean_status
+        self._status: int | None = None  # once set, it overrides the program's
+        self._one_at_a_time = threading.RLock()
+        self._patches = ExitStack()
+        self._pid = os.getpid()
+        self._ended_well = True
+
+    def run(self, program: Target) -> int:
+        atexit.register(self._finish)
+        signal.signal(_STOP_SIGNAL, self._stop_if_found)
+        os.register_at_fork(after_in_child=_stop_recording)
+        self._patches.enter_context(recording_everywhere(self.recorder))
+        try:
+            program.run()
+        except SystemExit:
+            if self._status is None:
+                raise
+        except BaseException:
+            if self._status is None:
+                self._ended_well = False
+                _trim_traceback()
+                raise
+        return self._status or 0
+
+    def __call__(self, window: Window) -> None:
+        with self._one_at_a_time:
+            self._stop_if_found()
+            super().__call__(window)
+
+    def _stop_if_found(self, *signal_arguments: Any) -> None:
+        if self._status is not None:
+            raise Stopped(self._status)
+
+    def _found(self, report: Report) -> None:
+        _flush()
+        console = terminal.stderr_console()
+        with suppress(OSError, ValueError):  # the program may have closed it
+            console.print()
+            terminal.show(report, console)
+        self._status = self._found_status if self._write(report) else 2
+        # The program may catch `Stopped`, or be waiting for the thread that it ends.
+        threading.excepthook = lambda _: None
+        with suppress(RuntimeError):  # at shutdown, when the end is near anyway
+            _thread.start_new_thread(self._exit_after_grace, ())
+        main = threading.main_thread()
+        if threading.current_thread() is not main and main.is_alive() and main.ident:
+            signal.pthread_kill(main.ident, _STOP_SIGNAL)
+        self._stop_if_found()
+
+    def _exit_after_grace(self) -> None:
+        time.sleep(GRACE_SECONDS)
+        _exit(self._status or 0)
+
+    def _write(self, report: Report) -> bool:
+        try:
+            if self._file is not None:
+                self._file.write(report)
+        except OSError as error:
+            _say(f"cannot write the report: {error}")
+            return False
+        return True
+
+    def _finish(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        with suppress(Stopped):
+            signal.signal(_STOP_SIGNAL, signal.SIG_IGN)
+            thread.undelivered = None
+            self.catch_up()
+        with self._one_at_a_time:  # a daemon thread may be in mid-diagnosis
+            self._patches.close()
+        if self._status is None:
+            self._report_clean()
+        if self._status is not None:
+            _exit(self._status)
+
+    def _report_clean(self) -> None:
+        _flush()
+        summary = self.summary() + ("" if self._ended_well else " before the program ended")
+        _say(summary)
+        written = self._write(Report(False, summary, unseen=tuple(self.recorder.unseen)))
+        self._status = self._clean_status if written and not self.recorder.failed else 2
+
+
+def _stop_recording() -> None:
+    ThreadState.recorder = None
+
+
+def _say(line: str) -> None:
+    with suppress(OSError, ValueError):
+        terminal.stderr_console().print(terminal.literal(f"mlxnan: {line}"), soft_wrap=True)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()  # type: ignore[union-attr]
+
+
+def _exit(status: int) -> None:
+    """An exit handler has no other way to set the status."""
+    _flush()
+    os._exit(status)
+
+
+def _trim_traceback() -> None:
+    """Python will print the error and set the status, for Ctrl-C too. We only trim our frames."""
+    hook = sys.excepthook
+
+    def trimmed(kind: Any, value: BaseException, trace: TracebackType | None) -> None:
+        trace = _without_our_frames(trace)
+        hook(kind, value.with_traceback(trace), trace)
+
+    sys.excepthook = trimmed
+
+
+def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
+    entries = []
+    while trace is not None:
+        if trace.tb_frame.f_code is Target.run.__code__:
+            entries = []  # all before it is the command
+        elif str(trace.tb_frame.f_globals.get("__name__")).partition(".")[0] != "mlxnan":
+            entries.append(trace)
+        trace = trace.tb_next
+    for entry in reversed(entries):
+        trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return trace

@@ -1,0 +1,98 @@
+"""Runs a script or a module as `python` itself would."""
+
+import argparse
+import builtins
+import importlib.machinery
+import importlib.util
+import os
+import pkgutil
+import runpy
+import sys
+import types
+from dataclasses import dataclass
+
+from mlxnan.cli.usage import UsageError
+from mlxnan.record.recorder import stacks_end_at_caller
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    rest = argparse.REMAINDER
+    parser.add_argument("-m", dest="module", nargs=rest, help="run a module, with its arguments")
+    parser.add_argument("script", nargs=rest, help="the script to run, with its arguments")
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    args: list[str]
+    is_module: bool = False
+
+    @staticmethod
+    def of(options: argparse.Namespace) -> "Target":
+        is_module = options.module is not None
+        # argparse ends the module's share at a `--`, which is the module's too.
+        words = options.module + options.script if is_module else options.script
+        words = words[1:] if words[:1] == ["--"] else words
+        if not words:
+            raise UsageError("give a script to run, or -m and a module")
+        return Target(words[0], words[1:], is_module)
+
+    def prepare(self) -> None:
+        """Set `sys.argv` and `sys.path`, and refuse a target that is not there."""
+        if self.is_module:
+            folder = os.getcwd()
+        elif self._is_package():
+            folder = os.path.abspath(self.name)
+        else:
+            folder = os.path.dirname(os.path.realpath(self.name))
+        sys.argv = [self.name, *self.args]
+        if not getattr(sys.flags, "safe_path", False):
+            sys.path[0] = folder
+        elif self._is_package():
+            sys.path.insert(0, folder)
+        self._check()
+
+    def _is_package(self) -> bool:
+        """A folder or a zip file, which runs its `__main__.py`."""
+        return not self.is_module and pkgutil.get_importer(self.name) is not None
+
+    def _check(self) -> None:
+        if self.is_module:
+            if not _can_find(self.name):
+                raise UsageError(f"no module named {self.name}")
+        elif self._is_package():
+            if importlib.machinery.PathFinder.find_spec("__main__", [self.name]) is None:
+                raise UsageError(f"cannot run {self.name}: it has no __main__.py")
+        elif not os.access(self.name, os.R_OK):
+            reason = "permission denied" if os.path.exists(self.name) else "no such file"
+            raise UsageError(f"cannot run {self.name}: {reason}")
+
+    def run(self) -> None:
+        """The program stays `__main__` afterwards, for its threads and exit handlers."""
+        main = types.ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        _ours.append(sys.modules["__main__"])
+        sys.modules["__main__"] = main
+        with stacks_end_at_caller():
+            if self.is_module or self._is_package():
+                # What `python` calls for these. `run_module` would restore `__main__` too early.
+                run = runpy._run_module_as_main  # type: ignore[attr-defined]
+                run(self.name if self.is_module else "__main__", alter_argv=self.is_module)
+                return
+            path = os.path.join(os.getcwd(), self.name)
+            loader = importlib.machinery.SourceFileLoader("__main__", path)
+            vars(main).update(__file__=path, __loader__=loader, __cached__=None)
+            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+_ours: list[types.ModuleType] = []  # our own `__main__`, which is still running
+
+
+def _can_find(module: str) -> bool:
+    """Without importing its packages, whose code must run under the recording."""
+    top, *parts = module.split(".")
+    spec = importlib.util.find_spec(top) if top else None
+    for part in parts:
+        places = list(spec.submodule_search_locations or ()) if spec else []
+        spec = importlib.machinery.PathFinder.find_spec(part, places)
+    return spec is not None

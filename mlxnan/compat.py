@@ -1,0 +1,38 @@
+"""Everything that differs between MLX versions, or rests on how MLX is built."""
+
+import gc
+from typing import Any
+
+import mlx.core as mx
+
+# A plain list in older versions, and a per-thread object that cannot be assigned to in newer ones.
+_RANDOM_STATE_TYPE = getattr(mx.random, "_RandomState", None)
+
+
+def is_random_state(value: Any) -> bool:
+    """Is this `mx.random.state`, in the versions where it is not a list?"""
+    return type(value) is _RANDOM_STATE_TYPE
+
+
+def random_key() -> mx.array:
+    """The key from which this thread's next draw splits its own."""
+    return mx.random.state[0]
+
+
+def set_random_key(key: mx.array) -> None:
+    """Continue this thread's random stream from an earlier `random_key()`."""
+    high, low = key.tolist()
+    mx.random.seed(high << 32 | low)
+
+
+def transformed_type() -> type:
+    """The type of what `mx.compile`, `mx.grad`, `mx.vmap` and `mx.checkpoint` return."""
+    return type(mx.grad(abs))
+
+
+def held_by(function: Any) -> list[Any]:
+    """The Python objects inside a transformed or custom function, in MLX's order."""
+    held = gc.get_referents(function)[1:]  # its type comes first
+    if type(function).__name__ == "gc_func":  # older versions hold a C++ callable next
+        return held[1:]
+    return held

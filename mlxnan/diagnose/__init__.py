@@ -1,0 +1,1 @@
+"""From a graph and its bad results to the origin, the cause and tried fixes."""

@@ -1,0 +1,171 @@
+"""One sentence on why an element is not finite. Each cause is a function that may decline."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlxnan.diagnose import knowledge, masks
+from mlxnan.diagnose.operands import Element, dtype_name
+from mlxnan.graph import ops, trees
+from mlxnan.report.words import number
+
+
+class Cause(NamedTuple):
+    title: str
+    why: str
+
+
+def cause(element: Element, derivative: tuple[str, ...]) -> Cause:
+    if derivative:
+        return _of_derivative(element, derivative)
+    return next(found for explain in _CAUSES if (found := explain(element)))
+
+
+def overflowing_constant(element: Element) -> float | None:
+    """A finite Python number among the op's arguments that its dtype cannot hold."""
+    limit = mx.finfo(element.array.dtype).max
+    numbers = [n for n in trees.leaves(element.call) if isinstance(n, (int, float))]
+    takes_values = element.name in knowledge.ELEMENTWISE | {"full", "full_like", "setitem", "pad"}
+    return next((n for n in numbers if takes_values and limit < abs(n) < math.inf), None)
+
+
+def widest_value(element: Element) -> tuple[str, Any] | None:
+    """The element when the op runs in the next wider dtype, and the name of that dtype."""
+    narrow = element.array.dtype
+    wide = {mx.float16: mx.float32, mx.bfloat16: mx.float64, mx.float32: mx.float64}.get(narrow)
+    # Older versions of MLX abort on some float64 ops. The element-wise ones all work.
+    safe = wide != mx.float64 or element.name in knowledge.ELEMENTWISE | {"matmul", "sum", "prod"}
+    if wide is None or not safe or element.node.op.startswith(("random.", "opaque")):
+        return None
+    try:
+        with mx.stream(mx.cpu if wide == mx.float64 else element.node.device):
+            args, kwargs = trees.map_leaves(widener([narrow], wide), element.call)
+            outputs = trees.arrays(ops.resolve(element.node.op)(*args, **kwargs))
+            (output,) = outputs
+            return dtype_name(wide), output[element.index].item()
+    except (TypeError, ValueError, RuntimeError):
+        return None
+
+
+def widener(narrow: list[mx.Dtype], wide: mx.Dtype) -> Callable[[Any], Any]:
+    """Changes a leaf of a call: an array of a narrow dtype, or that dtype as an argument."""
+
+    def widen(leaf: Any) -> Any:
+        if isinstance(leaf, mx.array):
+            return leaf.astype(wide) if leaf.dtype in narrow else leaf
+        return wide if isinstance(leaf, mx.Dtype) and leaf in narrow else leaf
+
+    return widen
+
+
+def _limit(element: Element) -> str:
+    dtype = element.array.dtype
+    return f"{dtype_name(dtype)} ends at {number(mx.finfo(dtype).max)}"
+
+
+def _expression(element: Element) -> str | None:
+    numbers = element.numbers()
+    if numbers is None:
+        return None
+    spelled = [number(value) for value in numbers]
+    if element.name in knowledge.SYMBOLS:
+        return f" {knowledge.SYMBOLS[element.name]} ".join(spelled)
+    return f"{element.name}({', '.join(spelled)})"
+
+
+def outside_domain(element: Element) -> knowledge.Domain | None:
+    domain, numbers = knowledge.DOMAINS.get(element.name), element.numbers()
+    if domain is None or numbers is None or len(numbers) <= domain.operand:
+        return None
+    value = numbers[domain.operand]
+    if isinstance(value, complex) or not math.isfinite(value):
+        return None
+    if element.name == "power" and value < 0 and numbers[1] == round(numbers[1]):
+        return None
+    return None if domain.holds(value) else domain
+
+
+def _constant_overflows(element: Element) -> Cause | None:
+    if (constant := overflowing_constant(element)) is None:
+        return None
+    becomes = number(math.copysign(math.inf, constant))
+    why = f"{_limit(element)}, so the constant {number(constant)} acts as {becomes}."
+    return Cause(f"{dtype_name(element.array.dtype)} overflow of a constant", why)
+
+
+def _domain(element: Element) -> Cause | None:
+    if (domain := outside_domain(element)) is None:
+        return None
+    why = f"{_expression(element)} is {number(element.value)}: {element.name} needs {domain.needs}."
+    if domain.only_not_zero:
+        return Cause("division by zero", why)
+    at_zero = element.name in knowledge.LOGARITHMS and not math.isnan(element.value)
+    return Cause("log of zero" if at_zero else number(element.value), why)
+
+
+def _from_inf(element: Element) -> Cause | None:
+    numbers, value = element.numbers(), number(element.value)
+    if numbers is not None:
+        if all(math.isfinite(abs(n)) for n in numbers):
+            return None
+        return Cause(value, f"{_expression(element)} is {value}.")
+    infinite = [x for x in element.operands if isinstance(x, mx.array) and masks.inf(x).any()]
+    if not infinite:
+        return None
+    if (infinite[0] == -mx.inf).all(axis=-1 if infinite[0].ndim else None).any():
+        return Cause(value, f"A whole row is -inf, which leaves {element.name} nothing to weigh.")
+    return Cause(value, f"{element.name} makes {value} of the Inf that it is given.")
+
+
+def _random_tail(element: Element) -> Cause | None:
+    if not element.node.op.startswith("random.") or element.name not in knowledge.LOGARITHMS:
+        return None
+    why = f"{element.name} takes the log of a uniform draw, and this draw was at the very end."
+    return Cause(f"{number(element.value)} noise", why)
+
+
+def _overflow(element: Element) -> Cause | None:
+    wider, dtype = widest_value(element), element.array.dtype
+    if wider is None or not math.isfinite(abs(wider[1])):
+        return None
+    exact = f"In {wider[0]} this value is {number(wider[1])}"
+    if abs(wider[1]) > mx.finfo(dtype).max:
+        return Cause(f"{dtype_name(dtype)} overflow", f"{exact}, but {_limit(element)}.")
+    why = f"{exact}, which fits {dtype_name(dtype)}: a step inside {element.name} does not."
+    return Cause(number(element.value), why)
+
+
+def _plain(element: Element) -> Cause:
+    value = number(element.value)
+    if expression := _expression(element):
+        return Cause(value, f"{expression} is {value} in {dtype_name(element.array.dtype)}.")
+    return Cause(value, f"{element.name} gives {value} here with no NaN or Inf to pass on.")
+
+
+_CAUSES: tuple[Callable[[Element], Cause | None], ...] = (
+    _constant_overflows,
+    _domain,
+    _from_inf,
+    _random_tail,
+    _overflow,
+    _plain,
+)
+
+
+def _of_derivative(element: Element, derivative: tuple[str, ...]) -> Cause:
+    value, at = number(element.value), _expression(element)
+    noun = "gradient" if "vjp" in derivative else "tangent"
+    forward = element.at(element.output)
+    if forward is not None and not math.isfinite(abs(forward)):
+        reason = f"{at or element.name} was already {number(forward)} in the forward pass"
+    elif outside_domain(element):
+        reason = f"{at} has no finite derivative there"
+    elif zeros := [x for x in element.operands if isinstance(x, mx.array) and not x.any()]:
+        reason = f"MLX's rule for it fails on this input, which is {'all ' * (zeros[0].size > 1)}0"
+    else:
+        reason = f"MLX's rule for {at or 'it'} gives that in {dtype_name(element.array.dtype)}"
+    if element.at(element.arriving) == 0:
+        reason += ", and a gradient of 0 does not cancel that"
+    return Cause(f"{value} {noun}", f"The {noun} of {element.name} is {value}: {reason}.")

@@ -1,0 +1,249 @@
+"""The changes worth trying for a finding. Each is a hook, and stands for an edit of the source."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import mlx.core as mx
+
+from mlxnan.diagnose import causes, knowledge, masks
+from mlxnan.diagnose.births import Analysis, Birth
+from mlxnan.diagnose.knowledge import Domain
+from mlxnan.diagnose.operands import Element, dtype_name, element
+from mlxnan.diagnose.origin import Culprit, Finding
+from mlxnan.graph import trees
+from mlxnan.graph.nodes import Var
+from mlxnan.graph.replay import Call, Hook, Run, Visit, unchanged
+from mlxnan.report.data import Frame, headline_frame
+
+Scope = Callable[[Visit], bool]
+NARROW = [mx.float16, mx.bfloat16]
+ALL_FLOAT32 = "everything in float32"
+
+
+@dataclass(frozen=True)
+class Change:
+    title: str
+    hook: Hook = unchanged
+    inputs: dict[Var, mx.array] = field(default_factory=dict)
+    casts_back: bool = False  # the results keep their dtypes
+
+
+def candidates(analysis: Analysis, finding: Finding) -> Iterator[Change]:
+    """From the smallest edit to the largest."""
+    origin, seen = finding.origin, analysis.seen
+    signal = seen.signals[origin.birth.signal]
+    dtypes = [seen.values[c.birth.signal].dtype for c in (origin, finding.nan) if c]
+    if finding.written is not None:
+        yield _finite_mask(analysis, finding.written, dtypes[0])
+    if signal.visit is None:
+        yield _clean_input(analysis, signal.var)
+    else:
+        yield from _guards(analysis, origin)
+    if finding.nan is not None and finding.nan is not origin:
+        yield from _guards(analysis, finding.nan)
+    if signal.visit is not None and finding.written is None and any(d in NARROW for d in dtypes):
+        yield from _wider(signal.visit)
+    if signal.visit is not None and any(
+        seen.values[i].dtype in NARROW for i in _behind(analysis, origin)
+    ):
+        yield _all_in(analysis, NARROW, mx.float32)
+        if mx.float16 in dtypes:
+            yield _all_in(analysis, [mx.float16], mx.bfloat16)
+
+
+def _behind(analysis: Analysis, culprit: Culprit) -> set[int]:
+    return analysis.seen.ancestors([culprit.birth.signal], analysis.seen.values)
+
+
+def _from_headline(visit: Visit) -> tuple[Frame, ...]:
+    stack = visit.site.stack
+    return stack[len(stack) - stack[::-1].index(headline_frame(stack)) - 1 :] if stack else ()
+
+
+def _same_source(visit: Visit) -> Scope:
+    """An edit changes every run of that piece of source, in every layer."""
+    op, stack = visit.node.op, _from_headline(visit)
+    return lambda other: other.node.op == op and _from_headline(other) == stack
+
+
+def _at(visit: Visit, edit: Callable[[Call, Run], list[mx.array]]) -> Hook:
+    same = _same_source(visit)
+    return lambda other, call, run: edit(call, run) if same(other) else run(call)
+
+
+def _on_outputs(visit: Visit, change: Callable[[mx.array], mx.array]) -> Hook:
+    return _at(visit, lambda call, run: [change(x) if masks.is_float(x) else x for x in run(call)])
+
+
+def _mask_value(dtype: mx.Dtype) -> float:
+    """Large enough to mask, and small enough that adding a score to it cannot overflow."""
+    return 1e4 if dtype == mx.float16 else 1e9
+
+
+def _finite_mask(analysis: Analysis, written: Birth, dtype: mx.Dtype) -> Change:
+    signal, array = analysis.seen.signals[written.signal], analysis.seen.values[written.signal]
+    value = min(_mask_value(dtype), _mask_value(array.dtype))
+
+    def finite(x: mx.array) -> mx.array:
+        return mx.where(mx.isinf(x), mx.sign(mx.stop_gradient(x)) * value, x)
+
+    sign = "-" if (array == -mx.inf).any() else ""
+    title = f"{sign}{value:g} in place of {sign}inf"
+    if signal.visit is None:
+        return Change(title, inputs={signal.var: finite(array)})
+    return Change(title, _on_outputs(signal.visit, finite))
+
+
+def _clean_input(analysis: Analysis, var: Var) -> Change:
+    array = analysis.seen.graph.inputs[var].array
+    name = analysis.names.of([var])[0] or "the incoming array"
+    return Change(
+        f"0 for the bad values in {name}", inputs={var: mx.where(masks.bad(array), 0, array)}
+    )
+
+
+def _guards(analysis: Analysis, culprit: Culprit) -> Iterator[Change]:
+    signal = analysis.seen.signals[culprit.birth.signal]
+    found = element(analysis.seen, culprit.birth.signal, culprit.index)
+    if found is None or signal.visit is None or found.array.dtype == mx.complex64:
+        return
+    visit, name, dtype = signal.visit, found.name, found.array.dtype
+    if (constant := causes.overflowing_constant(found)) is not None:
+        smaller = math.copysign(_mask_value(dtype), constant)
+        yield Change(f"{smaller:g} in place of {constant:g}", _swap(visit, constant, smaller))
+    elif name in knowledge.DOMAINS and not _within_domain(found):
+        yield from _domain_guards(visit, knowledge.DOMAINS[name], dtype)
+    elif name in ("exp", "expm1"):
+        top = math.floor(math.log(mx.finfo(dtype).max))
+        yield Change(
+            f"{name}(minimum(x, {top}))", _on_operand(visit, 0, lambda x: mx.minimum(x, top))
+        )
+    elif signal.derivative and any(map(_is_all_zero, found.call[0][:1])):
+        eps = _epsilon(dtype)
+        yield Change(f"{name}(x + {eps:g})", _on_operand(visit, 0, lambda x: x + eps))
+    elif math.isinf(found.value) and not signal.derivative and not culprit.birth.from_written:
+        limit = mx.finfo(dtype).max
+        title = f"{name} clipped to the range of {dtype_name(dtype)}"
+        yield Change(title, _on_outputs(visit, lambda x: mx.clip(x, -limit, limit)))
+
+
+def _within_domain(found: Element) -> bool:
+    """True for an overflow of, say, a division by something small."""
+    return found.numbers() is not None and causes.outside_domain(found) is None
+
+
+def _is_all_zero(operand: Any) -> bool:
+    return isinstance(operand, mx.array) and not operand.any()
+
+
+def _swap(visit: Visit, old: float, new: float) -> Hook:
+    def swap(leaf: Any) -> Any:
+        return new if isinstance(leaf, (int, float)) and leaf == old else leaf
+
+    return _at(visit, lambda call, run: run(trees.map_leaves(swap, call)))
+
+
+def _epsilon(dtype: mx.Dtype) -> float:
+    return 1e-3 if dtype == mx.float16 else 1e-6
+
+
+def _position(visit: Visit, operand: int) -> int:
+    return 1 - operand if knowledge.is_reflected(visit.node) else operand
+
+
+def _with_operand(call: Call, position: int, value: Any) -> Call:
+    return (*call[0][:position], value, *call[0][position + 1 :]), call[1]
+
+
+def _on_operand(visit: Visit, operand: int, change: Callable[[Any], mx.array]) -> Hook:
+    at = _position(visit, operand)
+    return _at(visit, lambda call, run: run(_with_operand(call, at, change(call[0][at]))))
+
+
+def _domain_guards(visit: Visit, domain: Domain, dtype: mx.Dtype) -> Iterator[Change]:
+    """An epsilon, a clamp and the double `where`, as far as each suits the domain."""
+    name, eps, low, high = knowledge.name(visit.node), _epsilon(dtype), domain.low, domain.high
+
+    def spell(x: str) -> str:
+        grouped = f"({x})" if x.startswith("x ") else x
+        operators = {"divide": f"a / {grouped}", "power": f"{grouped} ** p"}
+        return operators.get(name, f"{name}({'a, ' * domain.operand}{x})")
+
+    if domain.only_not_zero or low == 0:
+        yield Change(spell(f"x + {eps:g}"), _on_operand(visit, domain.operand, lambda x: x + eps))
+    if not domain.only_not_zero:
+        gap = eps if low == 0 else max(eps, 2 * mx.finfo(dtype).eps)
+        bounds = low + gap, high - gap if math.isfinite(high) else None
+        text = f"maximum(x, {bounds[0]:.7g})"
+        if bounds[1] is not None:
+            text = f"clip(x, {bounds[0]:.7g}, {bounds[1]:.7g})"
+        yield Change(spell(text), _on_operand(visit, domain.operand, lambda x: mx.clip(x, *bounds)))
+    safe, at = (
+        (low + high) / 2 if math.isfinite(high) else max(low, 0) + 1,
+        _position(visit, domain.operand),
+    )
+
+    def double_where(call: Call, run: Run) -> list[mx.array]:
+        x = mx.array(call[0][at])
+        ok = mx.stop_gradient(x != 0 if domain.only_not_zero else (x > low) & (x < high))
+        return [mx.where(ok, y, 0) for y in run(_with_operand(call, at, mx.where(ok, x, safe)))]
+
+    yield Change(f"where(ok, {spell(f'where(ok, x, {safe:g})')}, 0)", _at(visit, double_where))
+
+
+def _wider(visit: Visit) -> Iterator[Change]:
+    name = knowledge.name(visit.node)
+    yield _widened(f"{name} in float32, cast back", _same_source(visit), casts_back=True)
+    title, scope = _surroundings(visit)
+    if scope is not None:
+        yield _widened(f"{title} in float32, cast back", scope, casts_back=True)
+    yield _widened(f"{title} in float32, no cast back", scope or _same_source(visit), False)
+
+
+def _surroundings(visit: Visit) -> tuple[str, Scope | None]:
+    """The op's module, or else its function."""
+    site = visit.site
+    if site.module is not None:
+        path = site.module.name()
+
+        def in_module(other: Visit) -> bool:
+            module = other.site.module
+            return module is not None and f"{module.name()}.".startswith(f"{path}." if path else "")
+
+        return path or site.module.class_name, in_module
+    frame = site.stack[-1] if site.stack else None
+    if frame is None or frame.function == "<module>":
+        return knowledge.name(visit.node), None
+    function = frame.file, frame.qualified_name
+    return (
+        f"{frame.function}()",
+        lambda other: any((f.file, f.qualified_name) == function for f in other.site.stack),
+    )
+
+
+def _widened(title: str, scope: Scope, casts_back: bool) -> Change:
+    widen = causes.widener(NARROW, mx.float32)
+
+    def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+        if scope(visit) and knowledge.name(visit.node) != "view":
+            return run(trees.map_leaves(widen, call))
+        if casts_back:
+            operands = zip(trees.split(call)[1], visit.node.inputs, strict=True)
+            call = trees.fill(visit.node.template, (x.astype(var.dtype) for x, var in operands))
+        return run(call)
+
+    return Change(title, hook, casts_back=casts_back)
+
+
+def _all_in(analysis: Analysis, old: list[mx.Dtype], new: mx.Dtype) -> Change:
+    convert = causes.widener(old, new)
+    inputs = {var: convert(held.array) for var, held in analysis.seen.graph.inputs.items()}
+
+    def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+        return run(
+            call if knowledge.name(visit.node) == "view" else trees.map_leaves(convert, call)
+        )
+
+    return Change(f"everything in {dtype_name(new)}", hook, inputs)

@@ -1,0 +1,35 @@
+"""The names by which the program knows a graph's arrays."""
+
+from mlxnan.graph.modules import ModulePath
+from mlxnan.graph.nodes import Graph, Node, Var
+
+
+class Names:
+    """A weight goes by its path in the model. Failing that, an array has its key or argument."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.weights: dict[Var, tuple[ModulePath, str]] = {}
+        self._others = {var: held.name for var, held in graph.inputs.items() if held.name}
+        self._visit(graph.nodes, {})
+
+    def _visit(self, nodes: list[Node], outer: dict[Var, Var]) -> None:
+        """`outer` takes a body's param to the array that was passed for it."""
+        for node in nodes:
+            for var, attribute in node.weights.items():
+                if node.site.module is not None:
+                    self.weights.setdefault(outer.get(var, var), (node.site.module, attribute))
+            for body in node.bodies:
+                if body.role == "call":
+                    passed = [outer.get(var, var) for var in node.inputs]
+                    outer.update(zip(body.params, passed, strict=False))
+                self._visit(body.nodes, outer)
+                for param, name in body.names.items():
+                    self._others.setdefault(outer[param], name)
+
+    def of(self, variables: list[Var]) -> tuple[str | None, str | None]:
+        """The best name among several values that are all one array, and its module."""
+        for var in variables:
+            if var in self.weights:
+                module, attribute = self.weights[var]
+                return module.name(attribute), module.name() or None
+        return next((self._others[var] for var in variables if var in self._others), None), None

@@ -1,0 +1,119 @@
+"""What an op was given when it made one bad element."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxnan import checks
+from mlxnan.diagnose import knowledge
+from mlxnan.diagnose.observation import Observation
+from mlxnan.graph import trees
+from mlxnan.graph.nodes import Node
+from mlxnan.graph.replay import Call
+from mlxnan.report.words import number
+
+Index = tuple[int, ...]
+
+
+def dtype_name(dtype: mx.Dtype) -> str:
+    return str(dtype).rpartition(".")[2]
+
+
+@dataclass(frozen=True)
+class Element:
+    """One element that one op gave. Under `vmap`, all arrays are those of its own sample."""
+
+    node: Node
+    call: Call  # None stands for an operand that was not needed, and so not observed
+    array: mx.array  # that holds the element
+    index: Index
+    output: mx.array | None  # of the forward pass
+    arriving: mx.array | None  # the gradient of that output, in the backward pass
+
+    @property
+    def name(self) -> str:
+        return knowledge.name(self.node)
+
+    @property
+    def value(self) -> Any:
+        return self.array[self.index].item()
+
+    @property
+    def operands(self) -> list[Any]:
+        """Its arrays, and for an element-wise op its numbers, in the order they were written."""
+        kinds = (
+            (mx.array, np.ndarray, int, float) if self.name in knowledge.ELEMENTWISE else mx.array
+        )
+        found = [leaf for leaf in trees.leaves(self.call) if isinstance(leaf, kinds)]
+        return found[::-1] if knowledge.is_reflected(self.node) else found
+
+    def at(self, operand: Any) -> Any:
+        """The operand's value at this element, or None if no single one belongs to it."""
+        if operand is None or self.name not in knowledge.ELEMENTWISE:
+            return None
+        if isinstance(operand, (int, float)):
+            return operand
+        if self.name == "array" and operand.shape != self.array.shape:
+            return None
+        try:
+            return mx.broadcast_to(mx.array(operand), self.array.shape)[self.index].item()
+        except ValueError:  # the gradient of a broadcast operand sums over many
+            return None
+
+    def numbers(self) -> list[Any] | None:
+        """The value of every operand at this element, if each has one."""
+        found = [self.at(operand) for operand in self.operands]
+        return found if found and None not in found and self.name != "array" else None
+
+    def describe(self) -> tuple[str, ...]:
+        lines = [self._describe(operand) for operand in self.operands]
+        if self.arriving is not None:
+            lines.append(f"arriving gradient {self._describe(self.arriving)}")
+        return tuple(lines)
+
+    def _describe(self, operand: Any) -> str:
+        if (value := self.at(operand)) is not None:
+            return number(value)
+        array = mx.array(operand)
+        here = array.size > 1 and array.shape == self.array.shape
+        return summary(array) + (f", here {number(array[self.index].item())}" if here else "")
+
+
+def summary(array: mx.array) -> str:
+    if array.size == 1:
+        return number(array.item())
+    parts = [f"{dtype_name(array.dtype)} {list(array.shape)}"]
+    counts = checks.statistics(array)
+    if (low := counts.finite_min) is not None and (high := counts.finite_max) is not None:
+        all_same = f"{'all' if counts.first_bad is None else 'else'} {number(low)}"
+        parts.append(all_same if low == high else f"from {number(low)} to {number(high)}")
+    for how_many, what in (counts.nan, "NaN"), (counts.posinf, "+inf"), (counts.neginf, "-inf"):
+        if how_many:
+            parts.append(f"{how_many:,} {what}")
+    return ", ".join(parts)
+
+
+def element(seen: Observation, i: int, index: Index) -> Element | None:
+    """None unless an op computed the signal."""
+    signal = seen.signals[i]
+    if signal.visit is None or not signal.is_computed:
+        return None
+
+    def sample(j: int) -> mx.array | None:
+        batch = seen.signals[j].batch
+        return seen.values[j][index[:batch]] if batch in (0, signal.batch) else None
+
+    ports = {
+        (s.side, s.position, s.derivative): sample(j)
+        for j in seen.at_visit[signal.visit]
+        for s in [seen.signals[j]]
+    }
+    node = signal.visit.node
+    call = trees.fill(
+        node.template, (ports.get(("operand", n, ())) for n in range(len(node.inputs)))
+    )
+    arriving = ports.get(("output", 0, signal.derivative)) if signal.side == "operand" else None
+    output = ports.get(("output", 0, ()))
+    return Element(node, call, sample(i), index[signal.batch :], output, arriving)

@@ -1,0 +1,46 @@
+"""Tells a waiting user that a long diagnosis is still at work."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mlxnan.report.terminal import stderr_console
+
+QUIET_SECONDS = 3.0
+_now = threading.local()
+
+
+class _Progress:
+    def __init__(self) -> None:
+        self.started = self.last_line = time.monotonic()
+        self.stage: str | None = None
+        self.replays = 0
+
+
+@contextmanager
+def tracking() -> Iterator[None]:
+    """Nothing is shown before the first `stage`, so healthy programs stay silent."""
+    earlier, _now.progress = getattr(_now, "progress", None), _Progress()
+    try:
+        yield
+    finally:
+        _now.progress = earlier
+
+
+def stage(doing: str) -> None:
+    if progress := getattr(_now, "progress", None):
+        progress.stage = doing
+
+
+def replaying() -> None:
+    """Call before each replay."""
+    progress: _Progress | None = getattr(_now, "progress", None)
+    if progress is None:
+        return
+    progress.replays += 1
+    now = time.monotonic()
+    if progress.stage and now - progress.last_line >= QUIET_SECONDS:
+        progress.last_line = now
+        spent = f"replay {progress.replays}, {now - progress.started:.0f} s"
+        stderr_console().print(f"mlxnan: {progress.stage} ({spent})", style="dim")

@@ -1,0 +1,1 @@
+"""The recorded program as data, and the interpreter that runs it again."""

@@ -1,0 +1,92 @@
+"""MLX's own graph of primitives behind some arrays, read from `mx.export_to_dot`."""
+
+import _thread
+import io
+import re
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+
+_LINE = re.compile(r'^(?:\{ (\d+) \[label ="(.*)", shape|"(\w+)" -> \d|\d+ -> "(\w+)")', re.M)
+# The exporter recurses, and overflows an ordinary stack somewhere past 30,000 chained ops.
+_STACK_BYTES = 512 << 20
+_STACK_SIZE_LOCK = _thread.allocate_lock()
+_export_to_dot, _stop_gradient = mx.export_to_dot, mx.stop_gradient
+
+
+@dataclass(eq=False, slots=True)
+class Primitive:
+    """One operation that MLX has yet to run. Arrays go by their names in the export."""
+
+    id: int
+    label: str
+    inputs: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+
+
+class Dag:
+    """The unevaluated work behind `arrays`. Reading it evaluates nothing."""
+
+    def __init__(self, arrays: Sequence[mx.array]) -> None:
+        # An array can have only one name, and two of ours may be the same array. So we name a
+        # new handle on each, and look at what the handle points to.
+        handles = {f"h{i}": _stop_gradient(a, stream=mx.cpu) for i, a in enumerate(arrays)}
+        text = io.StringIO()
+        _on_a_deep_stack(lambda: _export_to_dot(text, **handles))
+        self.makers = _parse(text.getvalue())
+        self.names = [self.makers.pop(handle).inputs[0] for handle in handles]
+
+    def is_evaluated(self, position: int) -> bool:
+        return self.names[position] not in self.makers
+
+    def nearest(self, name: str, known: Container[str]) -> list[str]:
+        """The arrays among `known` from which `name` is computed with no other of them between."""
+        found, seen, stack = [], {name}, [name]
+        while stack:
+            maker = self.makers.get(stack.pop())
+            for source in maker.inputs if maker else ():
+                if source not in seen:
+                    seen.add(source)
+                    (found if source in known else stack).append(source)
+        return found
+
+
+def _parse(text: str) -> dict[str, Primitive]:
+    makers = {}
+    for number, label, source, output in _LINE.findall(text):
+        if number:
+            primitive = Primitive(int(number), label)
+        elif source:
+            primitive.inputs.append(source)
+        else:
+            primitive.outputs.append(output)
+            makers[output] = primitive
+    return makers
+
+
+def _on_a_deep_stack(work: Callable[[], None]) -> None:
+    """Uses a bare thread, which the program's `threading.enumerate` does not list."""
+    errors: list[BaseException] = []
+    done = _thread.allocate_lock()
+    done.acquire()
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            done.release()
+
+    with _STACK_SIZE_LOCK:
+        usual = _thread.stack_size(_STACK_BYTES)
+        try:
+            _thread.start_new_thread(run, ())
+        except RuntimeError:  # Python starts no thread while it shuts down
+            run()
+        finally:
+            _thread.stack_size(usual)
+    done.acquire()
+    if errors:
+        raise errors[0]

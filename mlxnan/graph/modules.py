@@ -1,0 +1,77 @@
+"""Names for `nn.Module` instances, which do not know their own."""
+
+import gc
+import sys
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+_ROOTS: dict[int, "_Root"] = {}
+
+
+def module_type() -> type | None:
+    """`nn.Module`, or None if the program has not imported it and so has no modules."""
+    return getattr(sys.modules.get("mlx.nn"), "Module", None)
+
+
+class _Root:
+    """The outermost module on a call stack, which may still be part of a larger one."""
+
+    def __init__(self, module: Any) -> None:
+        key = id(module)
+        self.module = weakref.ref(module, lambda _: _ROOTS.pop(key, None))
+        self.paths: dict[int, tuple[weakref.ref[Any], ModulePath]] = {}
+        self._prefix: str | None = None
+
+    def prefix(self) -> str:
+        """Its name in the largest live module that holds it. This searches the heap, once."""
+        if self._prefix is None:
+            self._prefix = _name_in_largest_owner(self.module())
+        return self._prefix
+
+    def path_to(self, module: Any) -> "ModulePath":
+        known = self.paths.get(id(module))
+        if known is None or known[0]() is not module:
+            self.paths = {key: entry for key, entry in self.paths.items() if entry[0]() is not None}
+            root: Any = self.module()
+            # A module that the root only borrows has no name in it, and is a root of its own.
+            own = "", _root(module)
+            found = {id(part): (part, (name, self)) for name, part in root.named_modules()}
+            for key, (part, where) in ({id(module): (module, own)} | found).items():
+                self.paths[key] = weakref.ref(part), ModulePath(*where, type(part).__name__)
+        return self.paths[id(module)][1]
+
+
+@dataclass(frozen=True, slots=True)
+class ModulePath:
+    """A module, by its place under the outermost module that was being called."""
+
+    relative: str
+    root: _Root
+    class_name: str
+
+    def name(self, attribute: str = "") -> str:
+        """The dotted path from the top-level model. That model itself is the empty string."""
+        return ".".join(filter(None, (self.root.prefix(), self.relative, attribute)))
+
+
+def path_of(module: Any, outermost: Any) -> ModulePath:
+    """The path of a module that is being called, directly or not, by `outermost`."""
+    return _root(outermost).path_to(module)
+
+
+def _root(module: Any) -> _Root:
+    return _ROOTS.get(id(module)) or _ROOTS.setdefault(id(module), _Root(module))
+
+
+def _name_in_largest_owner(module: Any) -> str:
+    base = module_type()
+    if module is None or base is None:
+        return ""
+    # Not isinstance, which would wake every lazy proxy on the heap.
+    everything: list[Any] = [item for item in gc.get_objects() if issubclass(type(item), base)]
+    best = (0, "")
+    for owner in everything:
+        parts = owner.named_modules()
+        best = max([best, *((len(parts), name) for name, part in parts if part is module)])
+    return best[1]

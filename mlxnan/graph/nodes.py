@@ -1,0 +1,125 @@
+"""What a recording is made of."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import mlx.core as mx
+
+from mlxnan.graph.modules import ModulePath
+from mlxnan.report.data import Frame
+
+
+class Var:
+    """One array of the recorded program. Only its identity says which."""
+
+    __slots__ = ("dtype",)
+
+    def __init__(self, dtype: mx.Dtype) -> None:
+        self.dtype = dtype
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """Where something ran. Inside a compiled function it is relative to the call."""
+
+    stack: tuple[Frame, ...] = ()
+    module: ModulePath | None = None
+    allowed: bool = False
+
+    def within(self, call: "Site") -> "Site":
+        """This site as reached through one call of its compiled function."""
+        return Site(
+            call.stack + self.stack, self.module or call.module, call.allowed or self.allowed
+        )
+
+
+@dataclass(eq=False, slots=True)
+class Body:
+    """One run of a Python function that a transform called.
+
+    It may read any `Var` made before it, and later nodes may read any that it made: closures
+    and side effects need nothing more.
+    """
+
+    role: str  # "call", or the rule of a custom function: "vjp", "jvp" or "vmap"
+    params: list[Var]
+    nodes: list["Node"] = field(default_factory=list)
+    template: Any = None
+    outputs: list[Var] = field(default_factory=list)
+    names: dict[Var, str] = field(default_factory=dict)  # of params, as the caller knows them
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One call of MLX's Python API."""
+
+    op: str  # its name under `mlx.core`, such as "linalg.norm" or "array.__add__"
+    template: Any  # (args, kwargs) with a hole for each of `inputs`
+    inputs: list[Var]
+    site: Site
+    device: mx.Device
+    outputs: list[Var] = field(default_factory=list)
+    weights: dict[Var, str] = field(default_factory=dict)  # inputs that belong to site.module
+    options: dict[str, Any] = field(default_factory=dict)  # what a transform was made with
+    bodies: list[Body] = field(default_factory=list)
+    # For a compiled call that MLX traced before recording began: gets the body, on demand.
+    trace_again: Callable[[], "Trace"] | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Input:
+    """An array that a graph starts from.
+
+    `source` is "data" if the program built it from Python values, "file" if it loaded it,
+    "given" if it existed before recording, "earlier" if an earlier evaluation computed it, and
+    "unseen" if a call that was not recorded made it.
+    """
+
+    array: mx.array
+    source: Literal["data", "file", "given", "earlier", "unseen"]
+    site: Site = Site()
+    name: str | None = None
+    marks: tuple[Any, ...] = ()  # where its non-finite elements came from, if that is known
+
+
+@dataclass(eq=False, slots=True)
+class Graph:
+    """Nodes in the order they ran, and the arrays that they start from."""
+
+    inputs: dict[Var, Input]
+    nodes: list[Node]
+
+
+@dataclass(eq=False, slots=True)
+class Trace:
+    """The body of a compiled function, and the graph of the arrays frozen into it."""
+
+    body: Body
+    frozen: Graph
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """An array that the real run evaluated."""
+
+    var: Var
+    held: Input  # how later graphs will see it
+    is_result: bool
+    name: str | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Window:
+    """One evaluation: what it computed, and the graph that computed it."""
+
+    graph: Graph
+    values: list[Value]
+
+
+def walk(nodes: list[Node]) -> Iterator[Node]:
+    """Every node, those in bodies included, each after the node that holds it."""
+    for node in nodes:
+        yield node
+        for body in node.bodies:
+            yield from walk(body.nodes)

@@ -1,0 +1,125 @@
+"""The interpreter. Every question about a recording is one replay with a hook."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlxnan.graph import ops, trees
+from mlxnan.graph.nodes import Body, Graph, Node, Site, Var
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+Run = Callable[[Call], list[mx.array]]
+
+
+class CannotReplay(Exception):
+    """The recording lacks something that this replay needs."""
+
+
+class Visit(NamedTuple):
+    """One execution of a node. The body of a compiled function is visited once per call."""
+
+    node: Node
+    parent: "Visit | None" = None
+    role: str = "call"  # of the parent's body that holds the node
+
+    def ancestry(self) -> list["Visit"]:
+        """This visit and those around it, innermost first."""
+        return [self, *(self.parent.ancestry() if self.parent else ())]
+
+    @property
+    def site(self) -> Site:
+        """The node's site, completed by the compiled calls that led to it."""
+        site = self.node.site
+        for outer in self.ancestry()[1:]:
+            if outer.node.op == "compile":
+                site = site.within(outer.node.site)
+        return site
+
+    @property
+    def transformed(self) -> bool:
+        """Does MLX differentiate or vectorise this visit?"""
+        return any(outer.node.op not in ops.INLINE for outer in self.ancestry()[1:])
+
+
+# A hook stands in for a node: it may change the arguments, the outputs, or both.
+Hook = Callable[[Visit, Call, Run], list[mx.array]]
+
+
+def unchanged(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+    """The hook that does nothing."""
+    return run(call)
+
+
+def replay(
+    graph: Graph,
+    wanted: Iterable[Var],
+    hook: Hook = unchanged,
+    inputs: dict[Var, mx.array] | None = None,
+) -> list[mx.array]:
+    """Build the wanted arrays again, lazily and uncompiled. `inputs` replaces some of them."""
+    values = {var: held.array for var, held in graph.inputs.items()} | (inputs or {})
+    interpreter = Interpreter(values, hook)
+    try:
+        interpreter.run(graph.nodes)
+        return interpreter.read(wanted)
+    finally:
+        values.clear()  # MLX keeps custom rules alive, and they would keep every intermediate
+
+
+class Interpreter:
+    """Runs nodes over one table of values, which all bodies share."""
+
+    def __init__(self, values: dict[Var, mx.array], hook: Hook) -> None:
+        self.values = values
+        self.hook = hook
+
+    def read(self, variables: Iterable[Var]) -> list[mx.array]:
+        return [self.values[var] for var in variables]
+
+    def run(self, nodes: list[Node], parent: Visit | None = None, role: str = "call") -> None:
+        for node in nodes:
+            visit = Visit(node, parent, role)
+            call = trees.fill(node.template, self.read(node.inputs))
+            outputs = self.hook(visit, call, partial(self._execute, visit))
+            self.values.update(zip(node.outputs, outputs, strict=True))
+
+    def run_body(self, visit: Visit, body: Body, arguments: list[mx.array]) -> Any:
+        # Not strict: the cotangents of a `vjp` that raised are arguments but no params.
+        self.values.update(zip(body.params, arguments, strict=False))
+        self.run(body.nodes, visit, body.role)
+        return trees.fill(body.template, self.read(body.outputs))
+
+    def _execute(self, visit: Visit, call: Call) -> list[mx.array]:
+        function, (args, kwargs) = self._function(visit), call
+        if visit.node.device == mx.default_device():
+            return trees.arrays(function(*args, **kwargs))
+        with mx.stream(visit.node.device):
+            return trees.arrays(function(*args, **kwargs))
+
+    def _function(self, visit: Visit) -> ops.Function:
+        node = visit.node
+        if node.op == "opaque":
+            return node.options["function"]  # type: ignore[no-any-return]
+        if not node.bodies:
+            return ops.resolve(node.op)
+        runs: Counter[str] = Counter()
+        functions: dict[str, ops.Function] = {
+            role: partial(self._next_body, visit, role, runs)
+            for role in ("call", *node.options.get("rules", ()))
+        }
+        if node.op in ops.INLINE:
+            return functions["call"]
+        return ops.transform(node.op, functions, node.options)
+
+    def _next_body(
+        self, visit: Visit, role: str, runs: Counter[str], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Runs can differ, as when a checkpointed body draws new noise, so each has a body."""
+        bodies = [body for body in visit.node.bodies if body.role == role]
+        if runs[role] >= len(bodies):
+            raise CannotReplay(f"the replay ran the {role} rule more often than the program did")
+        runs[role] += 1
+        return self.run_body(visit, bodies[runs[role] - 1], trees.arrays((args, kwargs)))

@@ -1,0 +1,98 @@
+"""Walks over trees of arrays, in the order that MLX itself walks them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxnan.compat import is_random_state
+
+Array = mx.array
+Path = tuple[Any, ...]
+
+# Taken at import, when nothing is patched. The copy shares the data and outlives `x += 1`.
+snapshot: Callable[[Array], Array] = mx.array.__copy__
+
+
+class Hole:
+    """Stands in a template where an array was."""
+
+
+def arrays(tree: Any) -> list[Array]:
+    """The arrays of a tree."""
+    found: list[Array] = []
+    _collect((tree,), found)
+    return found
+
+
+def _collect(items: Iterable[Any], found: list[Array]) -> None:
+    for item in items:
+        if isinstance(item, Array):
+            found.append(item)
+        elif isinstance(item, dict):
+            _collect(dict.values(item), found)
+        elif isinstance(item, (list, tuple)) or is_random_state(item):
+            _collect(item, found)
+
+
+def with_paths(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Array]]:
+    """The arrays of a tree, each with the keys that lead to it."""
+    if isinstance(tree, Array):
+        yield path, tree
+    elif isinstance(tree, dict):
+        for key, item in dict.items(tree):
+            yield from with_paths(item, (*path, key))
+    elif isinstance(tree, (list, tuple)) or is_random_state(tree):
+        for key, item in enumerate(tree):
+            yield from with_paths(item, (*path, key))
+
+
+def names(tree: Any, *prefix: str) -> list[str]:
+    """A dotted name for each array of a tree."""
+    return [".".join(map(str, path)) for path, _ in with_paths(tree, prefix)]
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    """A copy of a tree in plain containers, with each leaf changed."""
+    if isinstance(tree, tuple):
+        items = [map_leaves(change, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+    if isinstance(tree, list):
+        return [map_leaves(change, item) for item in tree]
+    if isinstance(tree, dict):
+        return {key: map_leaves(change, item) for key, item in dict.items(tree)}
+    if isinstance(tree, slice):
+        return slice(*map_leaves(change, (tree.start, tree.stop, tree.step)))
+    return change(tree)
+
+
+def map_arrays(change: Callable[[Array], Any], tree: Any) -> Any:
+    """A copy of a tree with each array changed."""
+    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Array) else leaf, tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """Every leaf of a tree, array or not."""
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
+
+
+def split(tree: Any) -> tuple[Any, list[Array]]:
+    """A template of a tree, which nothing can change later, and the arrays that fill it."""
+    found: list[Array] = []
+
+    def take(leaf: Any) -> Any:
+        if isinstance(leaf, Array):
+            found.append(leaf)
+            return Hole
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return map_leaves(take, tree), found
+
+
+def fill(template: Any, values: Iterable[Any]) -> Any:
+    """The reverse of `split`."""
+    rest = iter(values)
+    return map_leaves(lambda leaf: next(rest) if leaf is Hole else leaf, template)

@@ -1,0 +1,1 @@
+"""What decides that a program has gone wrong, and what happens then."""

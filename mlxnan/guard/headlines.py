@@ -1,0 +1,61 @@
+"""The first line of a report, and the sentences for when there is no origin to name."""
+
+from dataclasses import replace
+
+from mlxnan.diagnose.story import Story
+from mlxnan.graph.nodes import Graph
+from mlxnan.report.data import BadResult, Place, Report
+from mlxnan.report.words import location
+
+TRACED_LATE = (
+    "A function was compiled before recording began, so it was traced again for this report. "
+    "Use mlxnan.compile to record its real trace."
+)
+NO_SINGLE_ORIGIN = "The replay gives the same bad values, but no birth in it accounts for them."
+CANNOT_REPLAY = "The step cannot be replayed past a call that mlxnan could not see into."
+
+
+def not_reproduced(compiled: bool, unseen: bool) -> str:
+    if unseen:
+        return "It did not reproduce in a replay, which lacks what could not be seen into."
+    if compiled:
+        return "It did not reproduce when the same ops ran uncompiled on the same inputs."
+    return "It did not reproduce when the same ops ran again on the same inputs."
+
+
+def when(graph: Graph, otherwise: str) -> str:
+    """The last compiled call that the program itself made, if the window has one."""
+    for node in reversed(graph.nodes):
+        if node.op == "compile" and not node.site.module and node.options["call"] is not None:
+            first = node.bodies[0].nodes[:1] if node.bodies else []
+            if not any(inner.site.stack and inner.site.stack[0].in_mlx for inner in first):
+                return f"call {node.options['call']:,} of {node.options['name']}()"
+    return otherwise
+
+
+def without_origin(results: tuple[BadResult, ...]) -> str:
+    return (
+        f"{'NaN' if any(result.nan for result in results) else 'Inf'} in a result, origin unknown"
+    )
+
+
+def with_story(report: Report, story: Story) -> Report:
+    report = replace(report, why=story.why, path=story.path)
+    if story.unseen:
+        frames = tuple(dict.fromkeys(filter(None, (story.origin.frame, *report.unseen))))
+        headline = f"{story.title} from a call that mlxnan could not see into"
+        return replace(report, headline=headline, unseen=frames)
+    headline = f"{story.title} in {_short(story.origin)}"
+    if story.nan is not None and story.nan != story.origin:
+        headline += f", which became NaN in {_short(story.nan)}"
+    return replace(
+        report, headline=headline, origin=story.origin, nan=story.nan, written=story.written
+    )
+
+
+def _short(place: Place) -> str:
+    if place.kind == "input":
+        return place.input or (
+            f"the data at {location(place.frame)}" if place.frame else "an input"
+        )
+    return f"{place.module} ({place.op})" if place.module else place.op

@@ -1,0 +1,168 @@
+"""Looks at one window: scans it, and if a result is bad, finds out why and writes the report."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+
+from mlxnan import checks
+from mlxnan.diagnose import masks, origin, progress, telling, trials
+from mlxnan.diagnose.births import Analysis
+from mlxnan.diagnose.marks import Marker
+from mlxnan.diagnose.masks import Mask
+from mlxnan.diagnose.operands import dtype_name
+from mlxnan.diagnose.origin import Finding
+from mlxnan.failures import warn_once
+from mlxnan.graph.nodes import Graph, Value, Var, Window, walk
+from mlxnan.guard import headlines, rules
+from mlxnan.record.patch import recording
+from mlxnan.record.recorder import Recorder
+from mlxnan.report.data import BadResult, Frame, Report, headline_frame
+
+
+def bad_values(window: Window) -> list[Value]:
+    flags = checks.nonfinite([value.held.array for value in window.values])
+    return [value for value, flag in zip(window.values, flags, strict=True) if flag]
+
+
+def examine(
+    window: Window, when: str, is_new: Callable[[Report], bool] = lambda report: True
+) -> Report | None:
+    """The report if the window raises an alarm. The thread must be paused.
+
+    No fixes are tried for a report that is not `is_new`, and it is not returned.
+    """
+    bad: list[Value] = []
+    try:
+        if not (bad := bad_values(window)):
+            return None
+        with progress.tracking(), device_for(window.graph):
+            return _Inquiry(window, bad, headlines.when(window.graph, when)).run(is_new)
+    except Exception as error:
+        report = _undiagnosed(window, bad, when, error)
+        return report if report is not None and is_new(report) else None
+
+
+def device_for(graph: Graph) -> AbstractContextManager[Any]:
+    """Only the CPU has float64, and our own masks must run where the arrays can."""
+    variables = [*graph.inputs, *(var for node in walk(graph.nodes) for var in node.outputs)]
+    return mx.stream(mx.cpu) if any(v.dtype == mx.float64 for v in variables) else nullcontext()
+
+
+def complete(graph: Graph) -> bool:
+    """Give a body to each compiled call that was traced before recording began. Were there any?"""
+    late = [node for node in walk(graph.nodes) if node.trace_again is not None]
+    if late:
+        with recording(Recorder()):
+            for node in late:
+                assert node.trace_again is not None
+                trace = node.trace_again()
+                node.bodies = [trace.body]
+                graph.inputs.update(trace.frozen.inputs)
+    return bool(late)
+
+
+class _Inquiry:
+    def __init__(self, window: Window, bad: list[Value], when: str) -> None:
+        self.window, self.bad, self.when = window, bad, when
+        self.results = [value for value in bad if value.is_result]
+        if any(masks.nan(value.held.array).any() for value in self.results):
+            progress.stage("replaying the step that gave NaN")
+        self.traced_late = complete(window.graph)
+        self.analysis = Analysis(window.graph, list(dict.fromkeys(value.var for value in bad)))
+        self.loud = rules.alarming(self.analysis)
+
+    def run(self, is_new: Callable[[Report], bool]) -> Report | None:
+        seen = self.analysis.seen
+        replayed = self._for_results(self._replayed_alarm)
+        target = {seen.results[var]: mask for var, mask in replayed.items()}
+        alarming = replayed or self._for_results(self._not_replayed)
+        finding = report = None
+        if alarming:
+            progress.stage("searching for the origin")
+            finding = origin.find(self.analysis, target) if target else None
+            report = self._report(finding, alarming, reproduced=bool(replayed))
+        self._mark(finding)
+        if report is None or not is_new(report):
+            return None
+        return self._with_fixes(report, finding, alarming) if finding and report.origin else report
+
+    def _for_results(self, elements: Callable[[Value], Mask]) -> dict[Var, Mask]:
+        found = {value.var: elements(value) & masks.bad(value.held.array) for value in self.results}
+        return {var: mask for var, mask in found.items() if mask.any()}
+
+    def _replayed_alarm(self, value: Value) -> Mask:
+        return self.loud.get(self.analysis.seen.results[value.var], mx.array(False))
+
+    def _not_replayed(self, value: Value) -> Mask:
+        """Elements that the replay does not excuse, because they are different in it."""
+        again = self.analysis.seen.values[self.analysis.seen.results[value.var]]
+        return ~masks.bad(again) | (masks.nan(value.held.array) & ~masks.nan(again))
+
+    def _mark(self, finding: Finding | None) -> None:
+        marks = Marker(self.analysis, self.loud).mark_all(finding)
+        for value in self.bad:
+            value.held.marks = tuple(marks[self.analysis.seen.results[value.var]])
+
+    def _report(
+        self, finding: Finding | None, alarming: dict[Var, Mask], reproduced: bool
+    ) -> Report:
+        graph = self.window.graph
+        compiled = any(node.op == "compile" for node in walk(graph.nodes))
+        report = _bare_report(
+            self.window, [v for v in self.results if v.var in alarming], self.when
+        )
+        if self.traced_late:
+            report = replace(report, notes=(headlines.TRACED_LATE,))
+        if not reproduced:
+            return replace(report, why=headlines.not_reproduced(compiled, bool(report.unseen)))
+        report = replace(report, compile_only=None if compiled else False)
+        if finding is None:
+            return replace(report, why=headlines.NO_SINGLE_ORIGIN)
+        return headlines.with_story(report, telling.tell(self.analysis, finding))
+
+    def _with_fixes(self, report: Report, finding: Finding, alarming: dict[Var, Mask]) -> Report:
+        progress.stage("trying fixes")
+        results = {v.var: v.held.array for v in self.window.values if v.is_result}
+        try:
+            return replace(
+                report, fixes=trials.try_fixes(self.analysis, finding, results, alarming)
+            )
+        except Exception as error:
+            warn_once("trying fixes", error)
+            return report
+
+
+def _bare_report(window: Window, bad: list[Value], when: str) -> Report:
+    results = tuple(_bad_result(value) for value in bad)
+    return Report(
+        True, headlines.without_origin(results), when, results=results, unseen=unseen(window.graph)
+    )
+
+
+def _bad_result(value: Value) -> BadResult:
+    array = value.held.array
+    counts = checks.statistics(array)
+    dtype = dtype_name(array.dtype)
+    name = value.name or f"{dtype} {list(array.shape) or 'scalar'}"
+    return BadResult(name, dtype, tuple(array.shape), counts.nan, counts.posinf + counts.neginf)
+
+
+def unseen(graph: Graph) -> tuple[Frame, ...]:
+    sites = [held.site for held in graph.inputs.values() if held.source == "unseen"]
+    sites += [node.site for node in walk(graph.nodes) if node.op == "opaque"]
+    return tuple(dict.fromkeys(headline_frame(site.stack) for site in sites if site.stack))
+
+
+def _undiagnosed(window: Window, bad: list[Value], when: str, error: Exception) -> Report | None:
+    """Without a replay nothing tells a mask from an overflow, so only NaN raises the alarm."""
+    hidden = bool(unseen(window.graph))
+    if not hidden:  # a call that could not be seen into often cannot be replayed either
+        warn_once("diagnosis", error)
+    results = [v for v in bad if v.is_result and checks.statistics(v.held.array).nan]
+    if not results:
+        return None
+    why = headlines.CANNOT_REPLAY if hidden else f"The diagnosis failed: {error}"
+    return replace(_bare_report(window, results, headlines.when(window.graph, when)), why=why)

@@ -1,0 +1,48 @@
+"""What `on_nan` does with a report."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal
+
+from mlxnan.report.data import Report
+
+OnNan = Literal["raise", "warn"] | Callable[[Report], object]
+
+
+class NonFiniteError(FloatingPointError):
+    """A result holds a NaN, or an Inf that the program did not mean. `report` says why."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return str(self.report)
+
+
+NonFiniteError.__module__ = "mlxnan"
+
+
+class Policy:
+    def __init__(self, on_nan: OnNan) -> None:
+        if not callable(on_nan) and on_nan not in ("raise", "warn"):
+            raise ValueError(f"on_nan must be 'raise', 'warn' or a function, and got {on_nan!r}")
+        self.on_nan = on_nan
+        self._warned: set[Any] = set()
+
+    def is_new(self, report: Report) -> bool:
+        return self.on_nan != "warn" or _origin_key(report) not in self._warned
+
+    def act(self, report: Report) -> None:
+        if callable(self.on_nan):
+            self.on_nan(report)
+        elif self.on_nan == "raise":
+            raise NonFiniteError(report)
+        else:
+            self._warned.add(_origin_key(report))
+            warnings.warn(f"\n{report}", RuntimeWarning, stacklevel=2)
+
+
+def _origin_key(report: Report) -> Any:
+    place = report.origin
+    return place and (place.op, place.phase, place.frame, place.module, place.input)

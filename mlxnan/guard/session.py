@@ -1,0 +1,105 @@
+"""A recording whose evaluations are checked: what `watch`, `explain` and `bisect` share."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from mlxnan.graph.nodes import Window
+from mlxnan.guard import inquiry
+from mlxnan.guard.policy import OnNan, Policy
+from mlxnan.record import windows
+from mlxnan.record.patch import recording
+from mlxnan.record.recorder import Recorder
+from mlxnan.record.state import paused, setting, thread
+from mlxnan.report.words import counted
+
+
+class Session:
+    """Gets each window from its recorder. Inner blocks may take over its policy for a while.
+
+    With `sees_all`, its own policy hears of every alarm first, whatever inner blocks do with it.
+    """
+
+    def __init__(self, policy: Policy, from_start: bool = False, sees_all: bool = False) -> None:
+        self.recorder = Recorder(self, from_start)
+        self.policy, self._sees_all = policy, sees_all
+        self.evaluations = self.arrays = 0
+        self._inner = threading.local()
+
+    def __call__(self, window: Window) -> None:
+        self.evaluations += 1
+        self.arrays += len(window.values)
+        inner: Policy | None = getattr(self._inner, "policy", None)
+        policies = [self.policy] * (inner is None or self._sees_all) + ([inner] if inner else [])
+        when = f"evaluation {self.evaluations:,}"
+        report = inquiry.examine(window, when, lambda r: any(p.is_new(r) for p in policies))
+        for policy in policies:
+            if report is not None and policy.is_new(report):
+                policy.act(report)
+
+    @contextmanager
+    def under(self, policy: Policy) -> Iterator[None]:
+        """Alarms in this block, on this thread, go to `policy`."""
+        self.catch_up()
+        earlier = getattr(self._inner, "policy", None)
+        self._inner.policy = policy
+        try:
+            yield
+            self.catch_up()
+        finally:
+            self._inner.policy = earlier
+
+    def summary(self) -> str:
+        """What was checked, for when nothing was found."""
+        checked = f"{counted(self.arrays, 'array')} from {counted(self.recorder.ops, 'op')}"
+        text = f"nothing found in {checked}"
+        if self.recorder.unseen:
+            text += f", but could not see into {counted(len(self.recorder.unseen), 'call')}"
+        return text + (", but part of the recording failed" if self.recorder.failed else "")
+
+    def catch_up(self) -> None:
+        """Check what `async_eval` has started."""
+        windows.raise_undelivered()
+        with paused():
+            windows.flush(self.recorder)
+
+
+def current() -> Session | None:
+    """The session that checks this thread's evaluations."""
+    listener = thread.recorder.listener if thread.recorder else None
+    return listener if isinstance(listener, Session) else None
+
+
+@contextmanager
+def running(session: Session) -> Iterator[None]:
+    """Check this thread's evaluations for a block."""
+    with recording(session.recorder):
+        try:
+            yield
+        except Exception:
+            windows.raise_undelivered()  # the better account of a failed `memoryview`
+            raise
+        session.catch_up()
+
+
+@contextmanager
+def _watching(policy: Policy) -> Iterator[None]:
+    session = current()
+    if session is None and thread.recorder is not None:
+        yield  # inside a trace of `mlxnan.compile`, which checks the results itself
+        return
+    with running(Session(policy)) if session is None else session.under(policy):
+        yield
+
+
+def watch(on_nan: OnNan = "raise") -> AbstractContextManager[None]:
+    """Check every result that this thread evaluates in a `with` block, eager or compiled.
+
+    `on_nan` is "raise", "warn" (once per origin), or a function that takes the report.
+    """
+    return _watching(Policy(on_nan))
+
+
+def allow() -> AbstractContextManager[None]:
+    """Declare that non-finite values made in a `with` block are meant, and raise no alarm."""
+    return setting(allowed=True)

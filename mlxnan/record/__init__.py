@@ -1,0 +1,1 @@
+"""The only code that patches MLX. It turns the program's calls into graphs."""

@@ -1,0 +1,150 @@
+"""How each kind of op is recorded. Every function here runs the real call exactly once."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+
+from mlxnan import compat
+from mlxnan.graph import trees
+from mlxnan.graph.nodes import Site
+from mlxnan.graph.ops import IN_PLACE, Function
+from mlxnan.record import sites
+from mlxnan.record.recorder import Recorder, failsafe
+from mlxnan.record.state import active, paused
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+# MLX iterates over a short array with one split, and over a long one by indexing.
+_ITERATED_AT_ONCE = 32
+
+
+def op(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    """An ordinary op: arrays and constants in, arrays out."""
+    begun = recorder.begin(name, (args, kwargs))
+    result = real(*args, **kwargs)
+    in_place = name in IN_PLACE and result is not NotImplemented
+    _finish(recorder, begun, args[0] if in_place else result)
+    return result
+
+
+def _finish(recorder: Recorder, begun: Any, result: Any) -> None:
+    outputs = trees.arrays(result)
+    if begun is not None and outputs:
+        recorder.finish(begun[0], recorder.step_for(*begun), outputs)
+
+
+def draw(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    """A random op. One that was given no key is recorded with the key that it took."""
+    state = known_random_key(recorder)
+    result = real(*args, **kwargs)
+    if compat.random_key() is not state:
+        key = mx.random.split(state)[1]
+        split = recorder.begin("random.next_key", ((state,), {}))
+        _finish(recorder, split, [compat.random_key(), key])
+        args = args[:-1] if args and args[-1] is None else args  # a positional key=None
+        kwargs = kwargs | {"key": key}
+    _finish(recorder, recorder.begin(name, (args, kwargs)), result)
+    return result
+
+
+def known_random_key(recorder: Recorder) -> mx.array:
+    """This thread's random state, which the recorder knows from here on."""
+    key = compat.random_key()
+    if recorder.registry.get(key) is None:  # `seed` and new threads make one out of sight
+        recorder.add_input(key, "data", Site(), "mx.random.state")
+    return key
+
+
+def conversion(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`asarray` and the like: an op when given arrays, and otherwise the start of a record."""
+    if _is_computed(args, kwargs):
+        return op(recorder, name, real, args, kwargs)
+    result = real(*args, **kwargs)
+    _add_data(recorder, result)
+    return result
+
+
+def constructor(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> None:
+    """`mx.array(...)`, which arrives as `__init__` of an array that is not usable yet."""
+
+    def build(*rest: Any, **keywords: Any) -> mx.array:
+        real(args[0], *rest, **keywords)
+        return args[0]
+
+    conversion(recorder, "array", build, args[1:], kwargs)
+
+
+def _is_computed(args: Args, kwargs: Kwargs) -> bool:
+    """A cast to float16 counts, because a finite number can overflow in it."""
+    dtypes = [item for item in (*args, *kwargs.values()) if isinstance(item, mx.Dtype)]
+    return mx.float16 in dtypes or bool(trees.arrays((args, kwargs)))
+
+
+def copy(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`__deepcopy__`, whose memo is no operand."""
+    return op(recorder, "array.__copy__", lambda _: real(*args, **kwargs), args[:1], {})
+
+
+def unpickling(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> None:
+    real(*args, **kwargs)
+    _add_data(recorder, args[0])
+
+
+@failsafe
+def _add_data(recorder: Recorder, array: mx.array) -> None:
+    recorder.add_input(array, "data", sites.here()[0])
+
+
+def load(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`mx.load`: each array starts a record under its name in the file."""
+    result = real(*args, **kwargs)
+    site = sites.here()[0]
+    for part in result if isinstance(result, tuple) else (result,):
+        for key, array in zip(trees.names(part), trees.arrays(part), strict=True):
+            recorder.add_input(array, "file", site, key or None)
+    return result
+
+
+def iteration(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    (array,) = args
+    rows = real(array)
+    if len(array) <= _ITERATED_AT_ONCE:
+        return iter(op(recorder, name, lambda _: list(rows), args, kwargs))
+    frozen = op(recorder, "array.__copy__", trees.snapshot, args, {})
+    return _each_row(frozen, rows)
+
+
+def _each_row(array: mx.array, rows: Iterator[mx.array]) -> Iterator[mx.array]:
+    for index, row in enumerate(rows):
+        if (recorder := active()) is not None:
+            with paused():
+                _finish(recorder, recorder.begin("array.__getitem__", ((array, index), {})), row)
+        yield row
+
+
+def collective(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    """A replay must never wait for other ranks, so what they sent starts a new record."""
+    result = real(*args, **kwargs)
+    alone = (kwargs.get("group") or mx.distributed.init()).size() == 1
+    if alone and args and isinstance(args[0], mx.array):
+        _finish(recorder, recorder.begin("array.__copy__", (args[:1], {})), result)
+    else:
+        recorder.add_input(result, "unseen", sites.here()[0])
+    return result
+
+
+def opaque(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    """A call that can be run again but not looked into."""
+    begun = recorder.begin("opaque", (args, kwargs), function=real, name=name)
+    result = real(*args, **kwargs)
+    if begun is not None:
+        recorder.note_unseen(begun[0].site)
+    _finish(recorder, begun, result)
+    return result
+
+
+def unrecorded(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    """An export, which traces the program's Python on stand-ins and computes nothing."""
+    return real(*args, **kwargs)

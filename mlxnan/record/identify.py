@@ -1,0 +1,117 @@
+"""Finds out how a transformed function was made, without running the program's Python.
+
+`loss_and_grad = nn.value_and_grad(...)` usually runs long before anything is patched, and MLX
+shows neither which transform a function is nor its `argnums`.
+"""
+
+import contextlib
+import inspect
+import linecache
+import re
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from mlxnan import compat
+from mlxnan.graph.ops import Function
+
+_ROLES = ("vjp", "jvp", "vmap")
+_noted_roles: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`mx.<op>(function, **options)` makes the function again."""
+
+    op: str
+    function: Function
+    options: dict[str, Any]
+
+
+class _Stopped(Exception):
+    pass
+
+
+class _Tripwire(tuple[Any, ...]):
+    """A last argument that stops a call when MLX reads it, before the function runs."""
+
+    def __init__(self, *rebuilt_from: Any) -> None:
+        if rebuilt_from:
+            raise _Stopped("rebuilt")
+
+    def __iter__(self) -> Any:
+        raise _Stopped("read")
+
+
+def recipe(transformed: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recipe | None:
+    """How `transformed` was made, as far as it matters for this call. None if it is unclear."""
+    *settings, function = compat.held_by(transformed)
+    if settings:
+        first, second = settings
+        try:
+            # `compile` refuses such an argument, and `vmap` takes no keywords at all.
+            transformed(mlxnan_tripwire=object())
+        except TypeError:
+            return Recipe("vmap", function, {"in_axes": first, "out_axes": second})
+        except ValueError:
+            return Recipe("compile", function, {"inputs": first, "outputs": second})
+        return None
+    answer = _refusal(transformed, [], {})
+    if answer == "rebuilt":
+        return Recipe("checkpoint", function, {})
+    tag = re.match(r"\[(grad|value_and_grad)\]", answer)
+    options = _differentiated(transformed, len(args), list(kwargs)) if tag else None
+    return Recipe(tag[1], function, options) if tag and options else None
+
+
+def _refusal(transformed: Any, args: list[Any], kwargs: dict[str, Any]) -> str:
+    try:
+        transformed(*args, **kwargs, mlxnan_tripwire=_Tripwire())
+    except (_Stopped, ValueError, TypeError) as error:
+        return str(error)
+    return ""
+
+
+def _differentiated(transformed: Any, count: int, keywords: list[str]) -> dict[str, Any] | None:
+    """A differentiated argument may hold only arrays, so it is the one that refuses a None."""
+
+    def refuses_none(at: int | str | None) -> bool:
+        args = [None if i == at else [] for i in range(count)]
+        kwargs: dict[str, Any] = {key: None if key == at else [] for key in keywords}
+        return _refusal(transformed, args, kwargs) != "read"
+
+    if refuses_none(None):  # the call itself is wrong, and MLX should say so
+        return None
+    argnums = [i for i in range(count) if refuses_none(i)]
+    return {"argnums": argnums, "argnames": {key for key in keywords if refuses_none(key)}}
+
+
+def note_rule(rule: Any, role: str) -> None:
+    """Remember the role that a function was registered for."""
+    with contextlib.suppress(TypeError):  # not every callable takes a weak reference
+        _noted_roles[rule] = role
+
+
+def custom_rules(custom: Any) -> dict[str, Function] | None:
+    """A custom function's body and rules by role, or None if a rule's role is unclear."""
+    function, *rules = compat.held_by(custom)
+    roles = _ROLES if len(rules) == len(_ROLES) else [_role(rule) for rule in rules]
+    if None in roles or len(set(roles)) != len(roles):
+        return None
+    return {"call": function} | {str(role): rule for role, rule in zip(roles, rules, strict=True)}
+
+
+def _role(rule: Any) -> str | None:
+    """MLX lists only the rules that are set, so the list does not say which they are."""
+    with contextlib.suppress(TypeError, KeyError):
+        return _noted_roles[rule]
+    with contextlib.suppress(TypeError, ValueError):
+        signature = inspect.signature(rule)
+        try:
+            signature.bind(None, None)
+        except TypeError:
+            return "vjp"  # the other two take two arguments
+    code = getattr(rule, "__code__", None)
+    first_line = linecache.getline(code.co_filename, code.co_firstlineno) if code else ""
+    decorator = re.fullmatch(r"\s*@[\w.]+\.(vjp|jvp|vmap)\s*(#.*)?\s*", first_line)
+    return decorator[1] if decorator else None

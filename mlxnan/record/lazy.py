@@ -1,0 +1,118 @@
+"""The recording between two evaluations.
+
+Like MLX's own lazy graph it points only backwards, so what the program drops is freed.
+"""
+
+import itertools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import mlx.core as mx
+
+from mlxnan.graph.nodes import Graph, Input, Node, Var
+
+_clock = itertools.count()
+
+
+class Step:
+    """A top-level node, or a compile trace (which has none), with all it reads from outside."""
+
+    __slots__ = ("inputs", "node", "reads", "time")
+
+    def __init__(self, node: Node | None = None) -> None:
+        self.node = node
+        self.time = next(_clock)
+        self.inputs: dict[Slot, None] = {}
+        self.reads: list[Slot] = []  # what the program evaluated while the step was open
+
+    def use(self, slot: "Slot") -> None:
+        if slot.step is not self and slot not in self.inputs:
+            self.inputs[slot] = None
+            slot.uses += 1
+
+
+class Slot:
+    """One value of the program: pending with a `step`, or settled as an `input`."""
+
+    __slots__ = ("array", "input", "owners", "step", "time", "uses", "var")
+
+    def __init__(self, var: Var, step: Step | None = None, held: Input | None = None) -> None:
+        self.var = var
+        self.step = step
+        self.input = held
+        self.time = next(_clock)
+        # A snapshot, from when another step first reads it. A lazy array costs no memory.
+        self.array: mx.array | None = held.array if held else None
+        self.owners = 0  # Python objects that have this value now
+        self.uses = 0  # steps that read it
+
+    def settle(self, held: Input) -> None:
+        """Forget how it was made."""
+        self.step, self.input = None, held
+
+
+class _Owner(weakref.ref):  # type: ignore[type-arg]
+    __slots__ = ("key", "slot")
+    key: int
+    slot: Slot
+
+
+class Registry:
+    """The slot of each Python array. Arrays take weak references but no attributes."""
+
+    def __init__(self) -> None:
+        owners: dict[int, _Owner] = {}
+
+        def forget(owner: Any) -> None:
+            if owners.pop(owner.key, None) is not None:
+                owner.slot.owners -= 1
+
+        self._owners, self._forget = owners, forget
+
+    def get(self, array: mx.array) -> Slot | None:
+        owner = self._owners.get(id(array))
+        return None if owner is None else owner.slot
+
+    def bind(self, array: mx.array, slot: Slot) -> Slot:
+        owner = self._owners.get(id(array))
+        if owner is None:
+            owner = self._owners[id(array)] = _Owner(array, self._forget)
+            owner.key = id(array)
+        else:
+            owner.slot.owners -= 1
+        owner.slot = slot
+        slot.owners += 1
+        return slot
+
+    def live(self) -> list[tuple[mx.array, Slot]]:
+        pairs = [(owner(), owner.slot) for owner in list(self._owners.values())]
+        return [(array, slot) for array, slot in pairs if array is not None]
+
+    def clear(self) -> None:
+        self._owners.clear()
+
+
+def upstream(roots: Iterable[Slot]) -> tuple[list[Slot], list[Step]]:
+    """The roots and every slot that they are made from, and the steps between, in order."""
+    slots = dict.fromkeys(roots)
+    steps: set[Step] = set()
+    stack = list(slots)
+    while stack:
+        slot = stack.pop()
+        step = slot.step
+        if step is not None and step.node is None:
+            # It left a compile trace by a side effect, so it is made of that trace's constants.
+            slot.settle(Input(slot.array, "data"))
+        elif step is not None and step not in steps:
+            steps.add(step)
+            new = [source for source in step.inputs if source not in slots]
+            slots.update(dict.fromkeys(new))
+            stack += new
+    return list(slots), sorted(steps, key=lambda step: step.time)
+
+
+def graph_of(slots: list[Slot], steps: list[Step]) -> Graph:
+    """The graph of what `upstream` found."""
+    inputs = {slot.var: slot.input for slot in slots if slot.input is not None}
+    return Graph(inputs, [step.node for step in steps if step.node is not None])

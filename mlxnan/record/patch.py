@@ -1,0 +1,83 @@
+"""Puts the stand-ins into MLX for as long as anything records, and takes them out again."""
+
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from mlxnan.failures import warn_once
+from mlxnan.record import api, bindings, type_slots
+from mlxnan.record.recorder import Recorder
+from mlxnan.record.stand_ins import StandIn
+from mlxnan.record.state import ThreadState, setting
+
+_lock = threading.RLock()
+_users = 0
+_installed = ExitStack()
+_ABSENT = object()
+
+
+@functools.cache
+def _replacements() -> list[tuple[Any, str, Any]]:
+    return list(api.replacements())
+
+
+def _install(undo: ExitStack) -> None:
+    swaps = {}
+    for owner, attribute, stand_in in _replacements():
+        if isinstance(stand_in, StandIn):
+            swaps[id(stand_in)] = stand_in.real, stand_in
+            continue
+        undo.callback(_put, owner, attribute, vars(owner).get(attribute, _ABSENT))
+        setattr(owner, attribute, stand_in)
+    # MLX's modules are just some of the many places that hold its functions.
+    undo.callback(bindings.rebind(list(swaps.values())))
+    try:
+        undo.callback(type_slots.install())
+    except RuntimeError as error:
+        warn_once("watching mx.array() and numpy", error)
+
+
+def _put(owner: Any, attribute: str, value: Any) -> None:
+    if value is _ABSENT:
+        delattr(owner, attribute)
+    else:
+        setattr(owner, attribute, value)
+
+
+@contextmanager
+def _patched() -> Iterator[None]:
+    global _users
+    try:
+        with _lock:
+            _users += 1
+            if _users == 1:
+                _install(_installed)
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if _users == 0:
+                _installed.close()
+
+
+@contextmanager
+def recording(recorder: Recorder) -> Iterator[None]:
+    """Record this thread's MLX calls for a block."""
+    try:
+        with _patched(), setting(recorder=recorder, paused=False, step=None, nodes=None):
+            yield
+    finally:
+        recorder.registry.clear()
+
+
+@contextmanager
+def recording_everywhere(recorder: Recorder) -> Iterator[None]:
+    """Record the MLX calls of every thread, those started later included."""
+    with _patched():
+        ThreadState.recorder = recorder
+        try:
+            yield
+        finally:
+            ThreadState.recorder = None

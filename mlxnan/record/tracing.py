@@ -1,0 +1,73 @@
+"""Asks MLX whether a transform is running, and which arrays are its tracers.
+
+MLX has no call for either. But a compiled function that is given a tracer runs its Python
+instead of its cached trace, and that shows.
+"""
+
+import threading
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from mlxnan.record.state import paused
+
+_compile = mx.compile
+_per_thread = threading.local()
+
+
+class _Probe:
+    def __init__(self) -> None:
+        self.runs = 0
+        self.compiled = _compile(self._count, shapeless=True)
+        self.plain = mx.array(0)
+        mx.vmap(self._leak)(mx.array([0]))
+
+    def _count(self, *arrays: mx.array) -> None:
+        self.runs += 1
+
+    def _leak(self, tracer: mx.array) -> mx.array:
+        """A tracer that left its transform counts as one again whenever a transform runs."""
+        self.tracer = tracer
+        return tracer
+
+
+def _ready() -> _Probe:
+    """MLX's compile cache is per thread, and so is the probe."""
+    if not hasattr(_per_thread, "probe"):
+        with paused():
+            _per_thread.probe = _Probe()
+    return _per_thread.probe  # type: ignore[no-any-return]
+
+
+def runs_inline(arrays: Sequence[mx.array]) -> bool:
+    """Would a compiled function just run its Python on these? Call it while paused."""
+    probe = _ready()
+    for _ in range(2):  # the first call may be a trace
+        before = probe.runs
+        probe.compiled(*arrays)
+        if probe.runs == before:
+            return False
+    return True
+
+
+def compile_is_disabled() -> bool:
+    """Call it while paused."""
+    return runs_inline([_ready().plain])
+
+
+def is_tracer(array: mx.array) -> bool:
+    """Does a running transform trace this array? Call it while paused."""
+    if not runs_inline([array]):
+        return False
+    if not compile_is_disabled():
+        return True
+    mx.enable_compile()  # or else every array looks like one
+    try:
+        return runs_inline([array])
+    finally:
+        mx.disable_compile()
+
+
+def inside_transform() -> bool:
+    """Is a transform running? Call it while paused."""
+    return is_tracer(_ready().tracer)

@@ -1,0 +1,64 @@
+"""Two ways into `mx.array` that setting an attribute does not close.
+
+`mx.array(...)` goes through the type's `tp_vectorcall` and skips `__init__`, and numpy reads an
+array through `bf_getbuffer`. A proxy class and wrappers around numpy would also catch them, but
+would break `type(x) is mx.array`, pickling, and libraries that know numpy's functions by identity.
+"""
+
+import ctypes
+from collections.abc import Callable
+
+import mlx.core as mx
+
+from mlxnan.record import windows
+from mlxnan.record.state import active, paused, thread
+
+_GetBuffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+# Positions in CPython's PyTypeObject, in words after tp_name. They are the same from 3.8 on.
+_BASICSIZE, _AS_BUFFER, _FLAGS, _BASE, _VECTORCALL = 1, 17, 18, 29, 47
+
+
+def _field(position: int) -> ctypes.c_void_p:
+    return ctypes.c_void_p.from_address(
+        id(mx.array) + object.__basicsize__ + _WORD * (1 + position)
+    )
+
+
+def _layout_is_known() -> bool:
+    found = [_field(position).value for position in (_BASICSIZE, _FLAGS, _BASE)]
+    return found == [mx.array.__basicsize__, mx.array.__flags__, id(mx.array.__base__)]
+
+
+_real_get_buffer: Callable[[mx.array, int, int], int]
+
+
+@_GetBuffer  # type: ignore[untyped-decorator]
+def _get_buffer(array: mx.array, view: int, flags: int) -> int:
+    try:
+        recorder = active()
+        if recorder is not None:
+            with paused():
+                windows.evaluate(recorder, [array], lambda: mx.eval(array))
+        return _real_get_buffer(array, view, flags)
+    except BaseException as error:
+        # ctypes cannot pass it on. numpy tries `__array__` next, which raises it.
+        thread.undelivered = error
+        return -1
+
+
+def install() -> Callable[[], None]:
+    """Close both ways, and return what opens them again."""
+    global _real_get_buffer
+    if not _layout_is_known():
+        raise RuntimeError("this Python lays out its types in a way that mlxnan does not know")
+    call = _field(_VECTORCALL)
+    get_buffer = ctypes.c_void_p.from_address(_field(_AS_BUFFER).value or 0)
+    earlier = call.value, get_buffer.value
+    _real_get_buffer = _GetBuffer(get_buffer.value or 0)
+    call.value, get_buffer.value = None, ctypes.cast(_get_buffer, ctypes.c_void_p).value
+
+    def undo() -> None:
+        call.value, get_buffer.value = earlier
+
+    return undo

@@ -1,0 +1,181 @@
+"""What happens when the program evaluates: the recording up to there closes as a `Window`."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import mlx.core as mx
+
+from mlxnan.graph import trees
+from mlxnan.graph.dag import Dag
+from mlxnan.graph.nodes import Graph, Input, Value, Window
+from mlxnan.graph.ops import Function
+from mlxnan.record.calls import Args, Kwargs, known_random_key
+from mlxnan.record.lazy import Slot, Step, graph_of, upstream
+from mlxnan.record.recorder import Recorder, failsafe
+from mlxnan.record.state import thread
+
+T = TypeVar("T")
+
+# A program that never blocks would otherwise have us hold every window.
+_MOST_WAITING = 16
+
+
+def read(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    """A call that evaluates its arguments and waits for them."""
+    return evaluate(recorder, trees.arrays((args, kwargs)), lambda: real(*args, **kwargs))
+
+
+def read_as_numpy(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`__array__`, which numpy calls after it has swallowed an error from the buffer protocol."""
+    raise_undelivered()
+    return read(recorder, name, real, args, kwargs)
+
+
+def raise_undelivered() -> None:
+    """Raise what went wrong while C code was reading an array, if anything did."""
+    error, thread.undelivered = thread.undelivered, None
+    if error is not None:
+        raise error
+
+
+def read_later(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    """`async_eval`, whose results are looked at when the program next waits."""
+    arrays = trees.arrays((args, kwargs))
+    return evaluate(recorder, arrays, lambda: real(*args, **kwargs), blocking=False)
+
+
+def save(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    """A write to a file. The check comes first, so that an alarm spares the earlier file."""
+    read(recorder, name, mx.eval, (trees.arrays((args, kwargs)),), {})
+    return real(*args, **kwargs)
+
+
+def evaluate(
+    recorder: Recorder,
+    arrays: list[mx.array],
+    action: Callable[[], T],
+    blocking: bool = True,
+    names: list[str] | None = None,
+) -> T:
+    """Run an action that evaluates `arrays`, and tell the listener what it computed."""
+    if recorder.listener is None:
+        return action()
+    roots = _roots(recorder, arrays) or []
+    if thread.step is not None:
+        # A transform is still open, so there is no node to replay yet.
+        result = action()
+        thread.step.reads += roots
+        return result
+    opened = _open(recorder, roots)
+    result = action()
+    _close(recorder, opened, dict.fromkeys(roots) | dict(zip(roots, names or (), strict=False)))
+    flush(recorder, leave=0 if blocking else _MOST_WAITING)
+    return result
+
+
+def check_reads(recorder: Recorder, step: Step) -> None:
+    """Catch up on what the program evaluated inside a transform that has now ended."""
+    roots, step.reads = step.reads, []
+    if roots:
+        _close(recorder, _open(recorder, roots), dict.fromkeys(roots))
+        flush(recorder)
+
+
+def flush(recorder: Recorder, leave: int = 0) -> None:
+    """Hand waiting windows to the listener, oldest first."""
+    while len(recorder.waiting) > leave and recorder.listener is not None:
+        try:
+            window = recorder.waiting.pop(0)
+        except IndexError:  # another thread took it
+            return
+        recorder.listener(window)
+
+
+@failsafe
+def _roots(recorder: Recorder, arrays: list[mx.array]) -> list[Slot]:
+    known_random_key(recorder)
+    slots = [recorder.slot(array) for array in arrays]
+    for slot, array in zip(slots, arrays, strict=True):
+        if slot.array is None:
+            slot.array = trees.snapshot(array)
+    return slots
+
+
+@failsafe
+def _open(recorder: Recorder, roots: list[Slot]) -> tuple[Graph, list[Slot]]:
+    """The graph behind the roots, and the values in it that will outlive the evaluation.
+
+    We let go of all others first, so that MLX can free them as it goes.
+    """
+    _vet_strangers(recorder)
+    slots, steps = upstream(roots)
+    reached = Counter(slot.step for slot in slots)
+    spent = Counter(slot for step in steps if _ends_here(step, reached) for slot in step.inputs)
+    wanted, kept = set(roots), []
+    for slot in slots:
+        if slot.step is not None and slot.array is not None:
+            if slot in wanted or slot.owners or slot.uses > spent[slot]:
+                kept.append(slot)
+            else:
+                slot.array = None
+    return graph_of(slots, steps), kept
+
+
+def _ends_here(step: Step, reached: Counter[Step | None]) -> bool:
+    """False if other outputs may be evaluated later, and so still need the step's inputs."""
+    node = step.node
+    assert node is not None
+    return reached[step] == len(node.outputs) and (node.op == "compile" or not node.bodies)
+
+
+@failsafe
+def _close(
+    recorder: Recorder, opened: tuple[Graph, list[Slot]] | None, roots: dict[Slot, str | None]
+) -> None:
+    if opened is None:
+        return
+    graph, kept = opened
+    values = [
+        Value(slot.var, slot.input, True, name)
+        for slot, name in roots.items()
+        if slot.input is not None and _may_alarm(slot.input, bool(recorder.waiting))
+    ]
+    # An operand need not have been evaluated (`zeros_like` reads only its shape), so ask MLX.
+    others = [slot for slot in kept if slot not in roots]
+    dag = Dag([slot.array for slot in others]) if others else None
+    evaluated = [slot for i, slot in enumerate(others) if dag and dag.is_evaluated(i)]
+    for slot in [slot for slot in kept if slot in roots] + evaluated:
+        held = Input(slot.array, "earlier")
+        slot.settle(held)
+        values.append(Value(slot.var, held, slot in roots, roots.get(slot)))
+    if values:
+        recorder.waiting.append(Window(graph, values))
+
+
+def _may_alarm(held: Input, scans_are_due: bool) -> bool:
+    """For an array that no op of this window computes. Plain data never does."""
+    if held.source == "earlier":
+        return bool(held.marks) or scans_are_due
+    return held.source == "unseen"
+
+
+def _vet_strangers(recorder: Recorder) -> None:
+    """An unknown array that is computed from one made during the recording is not a given."""
+    strangers, recorder.strangers = recorder.strangers, []
+    strangers = [slot for slot in strangers if slot.input is not None]
+    if not strangers or not Dag([slot.array for slot in strangers]).makers:
+        return
+    ours = [
+        (array, slot)
+        for array, slot in recorder.registry.live()
+        if slot.input is None or slot.input.source != "given"
+    ]
+    dag = Dag([slot.array for slot in strangers] + [array for array, _ in ours])
+    pairs = zip(dag.names[len(strangers) :], ours, strict=True)
+    made_at = {name: slot.time for name, (_, slot) in pairs}
+    for slot, name in zip(strangers, dag.names, strict=False):
+        sources = [] if name in made_at else dag.nearest(name, made_at)
+        if slot.input is not None and any(made_at[source] < slot.time for source in sources):
+            slot.input.source = "unseen"
+            recorder.note_unseen(slot.input.site)

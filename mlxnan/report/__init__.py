@@ -1,0 +1,1 @@
+"""The report as immutable data, and its views. Nothing here runs MLX."""

@@ -1,0 +1,108 @@
+"""What a diagnosis found."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """One entry of a source stack. Columns count UTF-8 bytes, where Python has them."""
+
+    file: str
+    line: int
+    function: str
+    qualified_name: str = ""
+    column: int | None = None
+    end_column: int | None = None
+    in_mlx: bool = False
+
+
+def headline_frame(stack: Sequence[Frame]) -> Frame:
+    """The innermost frame outside MLX itself."""
+    return next((frame for frame in reversed(stack) if not frame.in_mlx), stack[-1])
+
+
+@dataclass(frozen=True)
+class Place:
+    """An op, or an input, and the non-finite values that it gave."""
+
+    op: str
+    kind: Literal["nan", "inf", "index", "input"]
+    phase: Literal["forward", "backward"]
+    module: str | None
+    input: str | None
+    stack: tuple[Frame, ...]  # outermost first
+    dtype: str
+    shape: tuple[int, ...]
+    count: int  # of the non-finite values that started here
+    index: tuple[int, ...]  # of one that reaches the result
+    value: str  # at that index: "nan", "+inf" or "-inf"
+    operands: tuple[str, ...] = ()  # at that index, or in summary where the op mixes elements
+
+    @property
+    def frame(self) -> Frame | None:
+        """The line to show."""
+        return headline_frame(self.stack) if self.stack else None
+
+
+@dataclass(frozen=True)
+class PathStep:
+    """An op that the non-finite value passed through."""
+
+    op: str
+    module: str | None
+    value: str | None = None  # where it changes
+    phase: str = "forward"
+
+
+@dataclass(frozen=True)
+class Fix:
+    """A change that was tried by replay."""
+
+    change: str
+    finite: bool
+    moved: float | None = None  # the largest difference, over the largest reference magnitude
+    reference: str | None = None  # what it was compared with
+
+
+@dataclass(frozen=True)
+class BadResult:
+    """A result that raised the alarm."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    nan: int
+    inf: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """The answer for one alarm, or for one healthy call. `str` gives the text."""
+
+    found: bool
+    headline: str
+    when: str | None = None
+    origin: Place | None = None
+    nan: Place | None = None
+    written: Place | None = None
+    why: str | None = None
+    path: tuple[PathStep, ...] = ()
+    results: tuple[BadResult, ...] = ()
+    fixes: tuple[Fix, ...] = ()
+    compile_only: bool | None = None
+    inside_op: bool | None = None
+    unseen: tuple[Frame, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that `--json` writes."""
+        from mlxnan.report.json_view import as_dict
+
+        return as_dict(self)
+
+    def __str__(self) -> str:
+        from mlxnan.report.terminal import as_text
+
+        return as_text(self)
