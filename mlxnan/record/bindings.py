@@ -5,54 +5,78 @@
 
 import functools
 import gc
+import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import CellType, FunctionType
 from typing import Any
+
+from mlxnan.record.stand_ins import StandIn
 
 Setter = Callable[[Any], None]
 _OUR_OWN = "mlxnan"
 
 
-def rebind(swaps: list[tuple[Any, Any]]) -> Callable[[], None]:
-    """Replace each old object by its new one wherever possible, and return what undoes that."""
-    new_for = {id(old): new for old, new in swaps}
-    changes = _changes(new_for, [old for old, _ in swaps], ignore=[swaps, *swaps])
-    for _, put, _, new in changes:
-        put(new)
+@dataclass(slots=True)
+class _Change:
+    get: Callable[[], Any]
+    put: Setter
+    old: Any
+    new: Any
+
+
+def rebind(stand_ins: list[StandIn]) -> Callable[[], None]:
+    """Put each stand-in wherever its real function is held, and return what undoes that."""
+    changes = _changes(stand_ins)
+    for change in changes:
+        change.put(change.new)
 
     def undo() -> None:
-        for get, put, old, new in reversed(changes):
-            if get() is new:  # or else the program has put something else there
-                put(old)
+        while changes:
+            change = changes.pop()
+            if change.get() is change.new:  # or else the program has put something else there
+                change.put(change.old)
 
     return undo
 
 
-def _changes(
-    new_for: dict[int, Any], olds: list[Any], ignore: list[Any]
-) -> list[tuple[Callable[[], Any], Setter, Any, Any]]:
-    skipped = {id(olds), *map(id, ignore), *(id(vars(new)) for new in new_for.values())}
-    skipped |= set(map(id, new_for.values()))
-    everything = gc.get_objects()
-    holders = [h for h in gc.get_referrers(*olds) if id(h) not in skipped and h is not everything]
+def _changes(stand_ins: list[StandIn]) -> list[_Change]:
+    new_for: dict[int, Any] = {id(stand_in.real): stand_in for stand_in in stand_ins}
+    ours = {id(part) for stand_in in stand_ins for part in (stand_in, vars(stand_in))}
+    holders = _holders(_widely_held(stand_ins), ours)
     # A tuple cannot change, so a changed copy replaces it in turn.
-    tuples = [h for h in holders if type(h) is tuple and len(h) < len(olds)]
+    tuples = [holder for holder in holders if type(holder) is tuple]
     for old in tuples:
         new_for[id(old)] = tuple(new_for.get(id(item), item) for item in old)
-    if tuples:
-        ours = {id(holders), id(tuples), id(everything)} | skipped
-        holders += [h for h in gc.get_referrers(*tuples) if id(h) not in ours]
-    classes = {id(_class_dict(c)): c for c in everything if issubclass(type(c), type)}
-    found = []
-    for holder in {id(h): h for h in holders}.values():
-        for get, put in _places(classes.get(id(holder), holder)):
-            if id(old := get()) in new_for:
-                found.append((get, put, old, new_for[id(old)]))
-    return found
+    holders += _holders(tuples, ours | {id(holders)})
+    classes = _classes_by_dict(holders)
+    return [
+        _Change(get, put, get(), new_for[id(get())])
+        for holder in {id(holder): holder for holder in holders}.values()
+        for get, put in _places(classes.get(id(holder), holder))
+        if id(get()) in new_for
+    ]
 
 
-def _class_dict(cls: type) -> Any:
-    return next(iter(gc.get_referents(type.__dict__["__dict__"].__get__(cls))), None)
+def _widely_held(stand_ins: list[StandIn]) -> list[Any]:
+    """A heap search takes time for each function, and most have only the holders that all have."""
+    counts = [sys.getrefcount(stand_in.real) for stand_in in stand_ins]
+    fewest = min(counts)
+    return [s.real for s, count in zip(stand_ins, counts, strict=True) if count > fewest]
+
+
+def _holders(items: list[Any], ignored: set[int]) -> list[Any]:
+    sought = tuple(items)  # which the call passes on as it is
+    ignored = ignored | {id(items), id(sought)}
+    found = gc.get_referrers(*sought) if sought else []
+    return [h for h in found if id(h) not in ignored and type(h) is not _Change]
+
+
+def _classes_by_dict(holders: list[Any]) -> dict[int, type]:
+    """A class caches its attributes, so its dict may be changed only through it."""
+    dicts = [holder for holder in holders if type(holder) is dict and "__module__" in holder]
+    classes = [owner for owner in _holders(dicts, set()) if issubclass(type(owner), type)]
+    return {id(gc.get_referents(type.__dict__["__dict__"].__get__(c))[0]): c for c in classes}
 
 
 def _places(holder: Any) -> Iterator[tuple[Callable[[], Any], Setter]]:

@@ -9,7 +9,7 @@ from typing import Any
 from mlxnan.failures import warn_once
 from mlxnan.record import api, bindings, type_slots
 from mlxnan.record.recorder import Recorder
-from mlxnan.record.stand_ins import StandIn
+from mlxnan.record.stand_ins import STAND_INS
 from mlxnan.record.state import ThreadState, setting
 
 _lock = threading.RLock()
@@ -24,15 +24,13 @@ def _replacements() -> list[tuple[Any, str, Any]]:
 
 
 def _install(undo: ExitStack) -> None:
-    swaps = {}
-    for owner, attribute, stand_in in _replacements():
-        if isinstance(stand_in, StandIn):
-            swaps[id(stand_in)] = stand_in.real, stand_in
-            continue
-        undo.callback(_put, owner, attribute, vars(owner).get(attribute, _ABSENT))
-        setattr(owner, attribute, stand_in)
-    # MLX's modules are just some of the many places that hold its functions.
-    undo.callback(bindings.rebind(list(swaps.values())))
+    replacements = _replacements()
+    # First, so that it does not find the originals that we keep below.
+    undo.callback(bindings.rebind(list(STAND_INS.values())))
+    for owner, attribute, stand_in in replacements:
+        if (current := vars(owner).get(attribute, _ABSENT)) is not stand_in:
+            undo.callback(_put, owner, attribute, current)
+            setattr(owner, attribute, stand_in)
     try:
         undo.callback(type_slots.install())
     except RuntimeError as error:
