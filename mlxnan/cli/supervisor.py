@@ -155,7 +155,7 @@ def _trim_traceback() -> None:
 
 
 def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
-    entries = []
+    entries: list[TracebackType] = []
     while trace is not None:
         if trace.tb_frame.f_code is Target.run.__code__:
             entries = []  # all before it is the command

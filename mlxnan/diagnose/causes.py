@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from mlxnan.diagnose import knowledge, masks
 from mlxnan.diagnose.operands import Element, dtype_name
@@ -36,7 +37,11 @@ def widest_value(element: Element) -> tuple[str, Any] | None:
     narrow = element.array.dtype
     wide = {mx.float16: mx.float32, mx.bfloat16: mx.float64, mx.float32: mx.float64}.get(narrow)
     # Older versions of MLX abort on some float64 ops. The element-wise ones all work.
-    safe = wide != mx.float64 or element.name in knowledge.ELEMENTWISE | {"matmul", "sum", "prod"}
+    safe = (
+        wide is None
+        or wide != mx.float64
+        or element.name in knowledge.ELEMENTWISE | {"matmul", "sum", "prod"}
+    )
     if wide is None or not safe or element.node.op.startswith(("random.", "opaque")):
         return None
     try:
@@ -70,6 +75,8 @@ def _expression(element: Element) -> str | None:
     if numbers is None:
         return None
     spelled = [number(value) for value in numbers]
+    if element.name == "power" and spelled[0].startswith("-"):
+        spelled[0] = f"({spelled[0]})"
     if element.name in knowledge.SYMBOLS:
         return f" {knowledge.SYMBOLS[element.name]} ".join(spelled)
     return f"{element.name}({', '.join(spelled)})"
@@ -95,6 +102,14 @@ def _constant_overflows(element: Element) -> Cause | None:
     return Cause(f"{dtype_name(element.array.dtype)} overflow of a constant", why)
 
 
+def _nan_constant(element: Element) -> Cause | None:
+    kinds = (float, np.ndarray, np.floating)
+    constants = [leaf for leaf in trees.leaves(element.call) if isinstance(leaf, kinds)]
+    if not math.isnan(abs(element.value)) or not any(np.isnan(c).any() for c in constants):
+        return None
+    return Cause("NaN", f"{element.name} was given the NaN as a Python number or a numpy array.")
+
+
 def _domain(element: Element) -> Cause | None:
     if (domain := outside_domain(element)) is None:
         return None
@@ -114,7 +129,9 @@ def _from_inf(element: Element) -> Cause | None:
     infinite = [x for x in element.operands if isinstance(x, mx.array) and masks.inf(x).any()]
     if not infinite:
         return None
-    if (infinite[0] == -mx.inf).all(axis=-1 if infinite[0].ndim else None).any():
+    first = infinite[0]
+    row = first[element.index[:-1]] if first.shape == element.array.shape else first
+    if "softmax" in element.name and (row == -mx.inf).all():
         return Cause(value, f"A whole row is -inf, which leaves {element.name} nothing to weigh.")
     return Cause(value, f"{element.name} makes {value} of the Inf that it is given.")
 
@@ -146,6 +163,7 @@ def _plain(element: Element) -> Cause:
 
 _CAUSES: tuple[Callable[[Element], Cause | None], ...] = (
     _constant_overflows,
+    _nan_constant,
     _domain,
     _from_inf,
     _random_tail,
@@ -164,6 +182,8 @@ def _of_derivative(element: Element, derivative: tuple[str, ...]) -> Cause:
         reason = f"{at} has no finite derivative there"
     elif zeros := [x for x in element.operands if isinstance(x, mx.array) and not x.any()]:
         reason = f"MLX's rule for it fails on this input, which is {'all ' * (zeros[0].size > 1)}0"
+    elif at is None and element.output is not None and not element.output.all():
+        reason = "its result holds a 0, and MLX's rule for it fails here"
     else:
         reason = f"MLX's rule for {at or 'it'} gives that in {dtype_name(element.array.dtype)}"
     if element.at(element.arriving) == 0:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
@@ -28,6 +28,7 @@ class Change:
     hook: Hook = unchanged
     inputs: dict[Var, mx.array] = field(default_factory=dict)
     casts_back: bool = False  # the results keep their dtypes
+    fallback: bool = False  # worth a try only while nothing smaller has worked
 
 
 def candidates(analysis: Analysis, finding: Finding) -> Iterator[Change]:
@@ -38,11 +39,11 @@ def candidates(analysis: Analysis, finding: Finding) -> Iterator[Change]:
     if finding.written is not None:
         yield _finite_mask(analysis, finding.written, dtypes[0])
     if signal.visit is None:
-        yield _clean_input(analysis, signal.var)
+        yield _clean_input(analysis, signal.var, dtypes[-1])
     else:
         yield from _guards(analysis, origin)
     if finding.nan is not None and finding.nan is not origin:
-        yield from _guards(analysis, finding.nan)
+        yield from (replace(change, fallback=True) for change in _guards(analysis, finding.nan))
     if signal.visit is not None and finding.written is None and any(d in NARROW for d in dtypes):
         yield from _wider(signal.visit)
     if signal.visit is not None and any(
@@ -96,12 +97,16 @@ def _finite_mask(analysis: Analysis, written: Birth, dtype: mx.Dtype) -> Change:
     return Change(title, _on_outputs(signal.visit, finite))
 
 
-def _clean_input(analysis: Analysis, var: Var) -> Change:
+def _clean_input(analysis: Analysis, var: Var, dtype: mx.Dtype) -> Change:
     array = analysis.seen.graph.inputs[var].array
-    name = analysis.names.of([var])[0] or "the incoming array"
-    return Change(
-        f"0 for the bad values in {name}", inputs={var: mx.where(masks.bad(array), 0, array)}
-    )
+    name, large = analysis.names.of([var])[0] or "x", _mask_value(dtype)
+    if masks.nan(array).any():
+        title, clean = f"0 for the NaN in {name}", mx.where(masks.bad(array), 0, array)
+    else:
+        large = min(large, _mask_value(array.dtype))
+        title = f"{name} with {large:g} for its Inf, sign kept"
+        clean = mx.where(masks.bad(array), mx.sign(array) * large, array)
+    return Change(title, inputs={var: clean})
 
 
 def _guards(analysis: Analysis, culprit: Culprit) -> Iterator[Change]:
@@ -120,7 +125,9 @@ def _guards(analysis: Analysis, culprit: Culprit) -> Iterator[Change]:
         yield Change(
             f"{name}(minimum(x, {top}))", _on_operand(visit, 0, lambda x: mx.minimum(x, top))
         )
-    elif signal.derivative and any(map(_is_all_zero, found.call[0][:1])):
+    elif (
+        signal.derivative and found.numbers() is None and any(map(_is_all_zero, found.call[0][:1]))
+    ):
         eps = _epsilon(dtype)
         yield Change(f"{name}(x + {eps:g})", _on_operand(visit, 0, lambda x: x + eps))
     elif math.isinf(found.value) and not signal.derivative and not culprit.birth.from_written:
@@ -190,12 +197,15 @@ def _domain_guards(visit: Visit, domain: Domain, dtype: mx.Dtype) -> Iterator[Ch
         ok = mx.stop_gradient(x != 0 if domain.only_not_zero else (x > low) & (x < high))
         return [mx.where(ok, y, 0) for y in run(_with_operand(call, at, mx.where(ok, x, safe)))]
 
-    yield Change(f"where(ok, {spell(f'where(ok, x, {safe:g})')}, 0)", _at(visit, double_where))
+    inside = "x != 0" if domain.only_not_zero else f"x > {low:g}"
+    inside = f"|x| < {high:g}" if math.isfinite(high) else inside
+    yield Change(f"double where: {spell('x')} if {inside}, else 0", _at(visit, double_where))
 
 
 def _wider(visit: Visit) -> Iterator[Change]:
     name = knowledge.name(visit.node)
-    yield _widened(f"{name} in float32, cast back", _same_source(visit), casts_back=True)
+    if name not in knowledge.MOVES:
+        yield _widened(f"{name} in float32, cast back", _same_source(visit), casts_back=True)
     title, scope = _surroundings(visit)
     if scope is not None:
         yield _widened(f"{title} in float32, cast back", scope, casts_back=True)
@@ -234,7 +244,7 @@ def _widened(title: str, scope: Scope, casts_back: bool) -> Change:
             call = trees.fill(visit.node.template, (x.astype(var.dtype) for x, var in operands))
         return run(call)
 
-    return Change(title, hook, casts_back=casts_back)
+    return Change(title, hook, casts_back=casts_back, fallback=not casts_back)
 
 
 def _all_in(analysis: Analysis, old: list[mx.Dtype], new: mx.Dtype) -> Change:

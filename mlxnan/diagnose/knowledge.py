@@ -74,7 +74,8 @@ _POSITIVE = Domain("a positive number", low=0)
 _UNIT = Domain("a number between -1 and 1", low=-1, high=1)
 _DIVISOR = Domain("a divisor other than 0", operand=1, only_not_zero=True)
 DOMAINS = {
-    **dict.fromkeys(("log", "log2", "log10", "sqrt", "rsqrt"), _POSITIVE),
+    **dict.fromkeys(("log", "log2", "log10", "rsqrt"), _POSITIVE),
+    "sqrt": Domain("a number that is not negative", low=0),
     **dict.fromkeys(("arccos", "arcsin", "arctanh", "erfinv"), _UNIT),
     **dict.fromkeys(("divide", "floor_divide", "remainder"), _DIVISOR),
     "power": Domain("a positive base", low=0),

@@ -39,7 +39,7 @@ class Marker:
         mask = mask & self.left[i]
         if masks.count(mask):
             self.marks[i].append(Mark(kind, mask, story))
-            self.left[i] &= ~mask
+            self.left[i] = self.left[i] & ~mask  # `&=` would change the analysis's own mask
 
     def _mark_harmless(self, kind: Kind) -> None:
         analysis, seen = self.analysis, self.analysis.seen

@@ -1,11 +1,12 @@
 """Which elements of an array are not finite."""
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import mlx.core as mx
 import numpy as np
 
-Mask = mx.array
+Mask: TypeAlias = mx.array
 Masks = dict[int, Mask]  # by signal
 
 
@@ -49,7 +50,7 @@ def merge(*several: Masks) -> Masks:
 
 def first(mask: Mask, how_many: int) -> tuple[Mask, tuple[int, ...]]:
     """A mask of only the first few elements, and the index of the last of them."""
-    flat = np.array(mask).reshape(-1)
+    flat: np.ndarray = np.array(mask).reshape(-1)
     last = np.flatnonzero(flat)[how_many - 1]
     flat[last + 1 :] = False
     index = tuple(int(i) for i in np.unravel_index(last, mask.shape))

@@ -1,5 +1,6 @@
 """What an op was given when it made one bad element."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,9 +8,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan import checks
-from mlxnan.diagnose import knowledge
+from mlxnan.diagnose import knowledge, masks
 from mlxnan.diagnose.observation import Observation
-from mlxnan.graph import trees
+from mlxnan.graph import ops, trees
 from mlxnan.graph.nodes import Node
 from mlxnan.graph.replay import Call
 from mlxnan.report.words import number
@@ -46,7 +47,9 @@ class Element:
         kinds = (
             (mx.array, np.ndarray, int, float) if self.name in knowledge.ELEMENTWISE else mx.array
         )
-        found = [leaf for leaf in trees.leaves(self.call) if isinstance(leaf, kinds)]
+        args, kwargs = self.call
+        given = args, {name: value for name, value in kwargs.items() if name != "key"}
+        found = [leaf for leaf in trees.leaves(given) if isinstance(leaf, kinds)]
         return found[::-1] if knowledge.is_reflected(self.node) else found
 
     def at(self, operand: Any) -> Any:
@@ -77,8 +80,10 @@ class Element:
         if (value := self.at(operand)) is not None:
             return number(value)
         array = mx.array(operand)
-        here = array.size > 1 and array.shape == self.array.shape
-        return summary(array) + (f", here {number(array[self.index].item())}" if here else "")
+        here = array[self.index] if array.size > 1 and array.shape == self.array.shape else None
+        if here is None or not masks.bad(here):
+            return summary(array)
+        return f"{summary(array)}, here {number(here.item())}"
 
 
 def summary(array: mx.array) -> str:
@@ -116,4 +121,9 @@ def element(seen: Observation, i: int, index: Index) -> Element | None:
     )
     arriving = ports.get(("output", 0, signal.derivative)) if signal.side == "operand" else None
     output = ports.get(("output", 0, ()))
+    if (
+        output is None and knowledge.name(node) in knowledge.ELEMENTWISE
+    ):  # only its gradient was used
+        with suppress(TypeError, ValueError):
+            output = trees.arrays(ops.resolve(node.op)(*call[0], **call[1]))[0]
     return Element(node, call, sample(i), index[signal.batch :], output, arriving)

@@ -46,6 +46,19 @@ def find(analysis: Analysis, target: Masks) -> Finding | None:
     return finding
 
 
+def another(analysis: Analysis, target: Masks, finding: Finding) -> Culprit | None:
+    """A birth on another line that makes the target bad without the one that was found."""
+
+    def source(birth: Birth) -> object:
+        visit = analysis.seen.signals[birth.signal].visit
+        return (visit.node.op, visit.site.stack) if visit else birth.signal
+
+    known = {source(birth) for birth in (finding.origin.birth, *finding.carriers[:1])}
+    others = [birth for birth in analysis.suspects if source(birth) not in known]
+    blamed = _Trial(analysis, target, []).blame(others)
+    return blamed[0] if blamed else None
+
+
 class _Trial:
     """Asks whether some births, with all others healed, still make the target bad."""
 

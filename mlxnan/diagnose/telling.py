@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import takewhile
+from typing import Literal
 
 import mlx.core as mx
 
@@ -63,7 +64,14 @@ def place(analysis: Analysis, culprit: Culprit, with_operands: bool = True) -> P
         index=culprit.index,
         value=value,
         operands=found.describe() if found else (),
+        part=_part(signal),
     )
+
+
+def _part(signal: Signal) -> Literal["value", "gradient", "tangent"]:
+    if "vjp" in signal.derivative or signal.objective == "gradient":
+        return "gradient"
+    return "tangent" if signal.derivative else "value"
 
 
 def _spell(value: mx.array) -> str:

@@ -12,6 +12,7 @@ from mlxnan.graph.replay import Call, Run, Visit, replay
 from mlxnan.report.data import Fix
 
 Arrays = dict[Var, mx.array]
+_CLOSE = 0.01  # a cure that moves the results further leaves room for a better one
 
 
 def try_fixes(
@@ -20,13 +21,19 @@ def try_fixes(
     """A change that MLX refuses, such as a dtype that an op lacks, is not listed."""
     results = {var: array for var, array in results.items() if masks.is_float(array) and array.size}
     changes = {change.title: change for change in fixes.candidates(analysis, finding)}
-    references, outcomes = {"the old finite results": results}, {}
+    references = {"old results": results}
+    outcomes: dict[str, Fix] = {}
     witness = _witness(analysis, finding)
     if witness is not None and witness.visit is not None:
         old = analysis.seen.values[analysis.seen.signals.index(witness)]
-        references[f"the old {knowledge.name(witness.visit.node)} values"] = {_WITNESS: old}
+        references[f"old {knowledge.name(witness.visit.node)}"] = {_WITNESS: old}
     # float32 goes first: if it cures the fault, it is the best thing to compare the others with.
     for title in sorted(changes, key=lambda title: title != fixes.ALL_FLOAT32):
+        cures = [fix for fix in outcomes.values() if fix.finite and fix.change != fixes.ALL_FLOAT32]
+        if changes[title].fallback and any(
+            fix.moved is None or fix.moved < _CLOSE for fix in cures
+        ):
+            continue
         progress.replaying()
         if (changed := _run(analysis, changes[title], list(results), witness)) is None:
             continue
@@ -34,7 +41,10 @@ def try_fixes(
             outcomes[title] = Fix(title, False)
             continue
         distances = ((_distance(changed, old), name) for name, old in references.items())
-        outcomes[title] = Fix(title, True, *next((d for d in distances if d[0] is not None), ()))
+        moved, reference = next((d for d in distances if d[0] is not None), (None, None))
+        scalars = (changed[var] for var in alarming if changed[var].size == 1)
+        value = next((mx.real(scalar).item() for scalar in scalars), None)
+        outcomes[title] = Fix(title, True, moved, reference, value)
         if title == fixes.ALL_FLOAT32:
             references = {"float32": {var: changed[var] for var in alarming}}
     return tuple(outcomes[title] for title in changes if title in outcomes)

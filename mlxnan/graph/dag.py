@@ -29,20 +29,23 @@ class Dag:
     """The unevaluated work behind `arrays`. Reading it evaluates nothing."""
 
     def __init__(self, arrays: Sequence[mx.array]) -> None:
-        # An array can have only one name, and two of ours may be the same array. So we name a
-        # new handle on each, and look at what the handle points to.
-        handles = {f"h{i}": _stop_gradient(a, stream=mx.cpu) for i, a in enumerate(arrays)}
+        # The export takes only so many names, and two of our arrays may be the same one. So we
+        # put a new handle on each, and look at what the handles, which nothing reads, point to.
+        handles = [_stop_gradient(array, stream=mx.cpu) for array in arrays]
         text = io.StringIO()
-        _on_a_deep_stack(lambda: _export_to_dot(text, **handles))
+        _on_a_deep_stack(lambda: _export_to_dot(text, handles))
         self.makers = _parse(text.getvalue())
-        self.names = [self.makers.pop(handle).inputs[0] for handle in handles]
+        read = {name for maker in self.makers.values() for name in maker.inputs}
+        ends = [name for name, maker in self.makers.items() if maker.label == "StopGradient"]
+        self.names = [self.makers.pop(name).inputs[0] for name in ends if name not in read]
 
     def is_evaluated(self, position: int) -> bool:
         return self.names[position] not in self.makers
 
     def nearest(self, name: str, known: Container[str]) -> list[str]:
         """The arrays among `known` from which `name` is computed with no other of them between."""
-        found, seen, stack = [], {name}, [name]
+        found: list[str] = []
+        seen, stack = {name}, [name]
         while stack:
             maker = self.makers.get(stack.pop())
             for source in maker.inputs if maker else ():

@@ -37,8 +37,8 @@ class _Root:
             # A module that the root only borrows has no name in it, and is a root of its own.
             own = "", _root(module)
             found = {id(part): (part, (name, self)) for name, part in root.named_modules()}
-            for key, (part, where) in ({id(module): (module, own)} | found).items():
-                self.paths[key] = weakref.ref(part), ModulePath(*where, type(part).__name__)
+            for key, (part, (name, owner)) in ({id(module): (module, own)} | found).items():
+                self.paths[key] = weakref.ref(part), ModulePath(name, owner, type(part).__name__)
         return self.paths[id(module)][1]
 
 

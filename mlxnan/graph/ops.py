@@ -31,7 +31,7 @@ def resolve(op: str) -> Function:
     target: Any = reduce(getattr, op.split("."), mx)
     if op in IN_PLACE:
         return partial(_on_a_copy, target)
-    return target.__get__ if isinstance(target, property) else target  # type: ignore[no-any-return]
+    return target.__get__ if isinstance(target, property) else target
 
 
 def transform(op: str, functions: dict[str, Function], options: dict[str, Any]) -> Function:

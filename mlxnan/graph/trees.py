@@ -5,10 +5,10 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx.core import array as Array
 
 from mlxnan.compat import is_random_state
 
-Array = mx.array
 Path = tuple[Any, ...]
 
 # Taken at import, when nothing is patched. The copy shares the data and outlives `x += 1`.

@@ -65,7 +65,7 @@ def compile(
 
 
 class Guarded:
-    """Like MLX's compiled functions, it does not bind `self` and shows its function's attributes."""
+    """Like MLX's compiled functions, it does not bind `self` and has its function's attributes."""
 
     def __init__(self, compilation: Compilation, policy: Policy) -> None:
         functools.update_wrapper(self, compilation.function, updated=())

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from mlxnan.diagnose.story import Story
-from mlxnan.graph.nodes import Graph
+from mlxnan.graph.nodes import Node
 from mlxnan.report.data import BadResult, Place, Report
 from mlxnan.report.words import location
 
@@ -23,14 +23,19 @@ def not_reproduced(compiled: bool, unseen: bool) -> str:
     return "It did not reproduce when the same ops ran again on the same inputs."
 
 
-def when(graph: Graph, otherwise: str) -> str:
-    """The last compiled call that the program itself made, if the window has one."""
-    for node in reversed(graph.nodes):
+def when(nodes: list[Node], otherwise: str) -> str:
+    """The last compiled call among top-level nodes that the program itself made, if any."""
+    for node in reversed(nodes):
         if node.op == "compile" and not node.site.module and node.options["call"] is not None:
             first = node.bodies[0].nodes[:1] if node.bodies else []
             if not any(inner.site.stack and inner.site.stack[0].in_mlx for inner in first):
                 return f"call {node.options['call']:,} of {node.options['name']}()"
     return otherwise
+
+
+def another_fault(place: Place) -> str:
+    where = f"{place.op} at {location(place.frame)}" if place.frame else "Another input"
+    return f"{where} also makes a result bad, so mending the first is not enough."
 
 
 def without_origin(results: tuple[BadResult, ...]) -> str:
@@ -46,6 +51,11 @@ def with_story(report: Report, story: Story) -> Report:
         headline = f"{story.title} from a call that mlxnan could not see into"
         return replace(report, headline=headline, unseen=frames)
     headline = f"{story.title} in {_short(story.origin)}"
+    if story.title.endswith("zero") and story.origin.frame:  # the title has named the op
+        module = story.origin.module
+        headline = story.title + (
+            f" in {module}" if module else f" at {location(story.origin.frame)}"
+        )
     if story.nan is not None and story.nan != story.origin:
         headline += f", which became NaN in {_short(story.nan)}"
     return replace(

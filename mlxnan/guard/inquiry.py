@@ -39,7 +39,7 @@ def examine(
         if not (bad := bad_values(window)):
             return None
         with progress.tracking(), device_for(window.graph):
-            return _Inquiry(window, bad, headlines.when(window.graph, when)).run(is_new)
+            return _Inquiry(window, bad, when).run(is_new)
     except Exception as error:
         report = _undiagnosed(window, bad, when, error)
         return report if report is not None and is_new(report) else None
@@ -111,9 +111,7 @@ class _Inquiry:
     ) -> Report:
         graph = self.window.graph
         compiled = any(node.op == "compile" for node in walk(graph.nodes))
-        report = _bare_report(
-            self.window, [v for v in self.results if v.var in alarming], self.when
-        )
+        report = _bare_report(self.window, alarming, self.when)
         if self.traced_late:
             report = replace(report, notes=(headlines.TRACED_LATE,))
         if not reproduced:
@@ -121,33 +119,50 @@ class _Inquiry:
         report = replace(report, compile_only=None if compiled else False)
         if finding is None:
             return replace(report, why=headlines.NO_SINGLE_ORIGIN)
+        visits = (self.analysis.seen.signals[i].visit for i in finding.path)
+        first = [visit.ancestry()[-1].node for visit in visits if visit is not None][:1]
+        report = replace(report, when=headlines.when(first, report.when or self.when))
         return headlines.with_story(report, telling.tell(self.analysis, finding))
 
     def _with_fixes(self, report: Report, finding: Finding, alarming: dict[Var, Mask]) -> Report:
         progress.stage("trying fixes")
+        analysis = self.analysis
         results = {v.var: v.held.array for v in self.window.values if v.is_result}
         try:
-            return replace(
-                report, fixes=trials.try_fixes(self.analysis, finding, results, alarming)
-            )
+            report = replace(report, fixes=trials.try_fixes(analysis, finding, results, alarming))
+            if not report.fixes or any(fix.finite for fix in report.fixes):
+                return report
+            target = {analysis.seen.results[var]: mask for var, mask in alarming.items()}
+            if other := origin.another(analysis, target, finding):
+                place = other.birth.story.origin if other.birth.story else None
+                note = headlines.another_fault(place or telling.place(analysis, other, False))
+                report = replace(report, notes=(*report.notes, note))
         except Exception as error:
             warn_once("trying fixes", error)
-            return report
+        return report
 
 
-def _bare_report(window: Window, bad: list[Value], when: str) -> Report:
-    results = tuple(_bad_result(value) for value in bad)
-    return Report(
-        True, headlines.without_origin(results), when, results=results, unseen=unseen(window.graph)
+def _bare_report(window: Window, alarming: dict[Var, Mask], when: str) -> Report:
+    names = {
+        var: name
+        for node in window.graph.nodes
+        if node.op == "compile"
+        for var, name in zip(node.outputs, node.options.get("outputs", ()), strict=False)
+    }
+    results = tuple(
+        _bad_result(value, alarming[value.var], value.name or names.get(value.var))
+        for value in window.values
+        if value.var in alarming
     )
+    headline, when = headlines.without_origin(results), headlines.when(window.graph.nodes, when)
+    return Report(True, headline, when, results=results, unseen=unseen(window.graph))
 
 
-def _bad_result(value: Value) -> BadResult:
+def _bad_result(value: Value, mask: Mask, name: str | None) -> BadResult:
     array = value.held.array
-    counts = checks.statistics(array)
-    dtype = dtype_name(array.dtype)
-    name = value.name or f"{dtype} {list(array.shape) or 'scalar'}"
-    return BadResult(name, dtype, tuple(array.shape), counts.nan, counts.posinf + counts.neginf)
+    dtype, nan = dtype_name(array.dtype), masks.count(mask & masks.nan(array))
+    name = name or f"{dtype} {list(array.shape) or 'scalar'}"
+    return BadResult(name, dtype, tuple(array.shape), nan, masks.count(mask) - nan)
 
 
 def unseen(graph: Graph) -> tuple[Frame, ...]:
@@ -161,8 +176,10 @@ def _undiagnosed(window: Window, bad: list[Value], when: str, error: Exception) 
     hidden = bool(unseen(window.graph))
     if not hidden:  # a call that could not be seen into often cannot be replayed either
         warn_once("diagnosis", error)
-    results = [v for v in bad if v.is_result and checks.statistics(v.held.array).nan]
-    if not results:
-        return None
-    why = headlines.CANNOT_REPLAY if hidden else f"The diagnosis failed: {error}"
-    return replace(_bare_report(window, results, headlines.when(window.graph, when)), why=why)
+    with device_for(window.graph):
+        results = [v for v in bad if v.is_result and checks.statistics(v.held.array).nan]
+        if not results:
+            return None
+        report = _bare_report(window, {v.var: masks.nan(v.held.array) for v in results}, when)
+    reason = f"The diagnosis failed: {str(error).partition(chr(10))[0]}"
+    return replace(report, why=headlines.CANNOT_REPLAY if hidden else reason)

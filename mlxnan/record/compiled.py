@@ -210,6 +210,7 @@ class CompiledCall:
             recorder.finish(node, recorder.step_for(node, slots), outputs)
             return
         node.bodies = [traced.body]
+        node.options["outputs"] = traced.output_names
         recorder.finish(node, recorder.step_for(node, slots + traced.frozen), outputs)
         for output, source in traced.passed_through.items():
             recorder.registry.bind(outputs[output], slots[source])

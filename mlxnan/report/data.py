@@ -39,6 +39,7 @@ class Place:
     index: tuple[int, ...]  # of one that reaches the result
     value: str  # at that index: "nan", "+inf" or "-inf"
     operands: tuple[str, ...] = ()  # at that index, or in summary where the op mixes elements
+    part: Literal["value", "gradient", "tangent"] = "value"  # which of the op's arrays it is
 
     @property
     def frame(self) -> Frame | None:
@@ -64,6 +65,7 @@ class Fix:
     finite: bool
     moved: float | None = None  # the largest difference, over the largest reference magnitude
     reference: str | None = None  # what it was compared with
+    value: float | None = None  # of the first bad result that is a scalar, such as the loss
 
 
 @dataclass(frozen=True)

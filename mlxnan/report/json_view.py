@@ -40,6 +40,7 @@ def _place(place: Place | None) -> dict[str, Any] | None:
         "module": place.module,
         "input": place.input,
         "stack": [_frame(frame) for frame in place.stack],
+        "part": place.part,
         "dtype": place.dtype,
         "shape": list(place.shape),
         "count": place.count,

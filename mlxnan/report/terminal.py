@@ -1,6 +1,7 @@
 """The report as one screen of text."""
 
 import io
+import itertools
 import linecache
 import math
 import sys
@@ -55,7 +56,10 @@ def _parts(report: Report, width: int) -> Iterator[RenderableType]:
     if report.origin is not None:
         yield from _excerpt(report.origin, width)
     if report.nan is not None and report.nan != report.origin:
-        yield from _excerpt(report.nan, width)
+        if report.origin is not None and report.nan.frame == report.origin.frame:
+            yield Padding(literal(f"then {_finding(report.nan)}", "red"), (0, 0, 0, 4))
+        else:
+            yield from _excerpt(report.nan, width)
     table = Table.grid(padding=(0, 1))
     table.add_column(style="bold", width=7)
     table.add_column(overflow="fold")
@@ -117,8 +121,8 @@ def _source(frame: Frame, room: int) -> tuple[str, str]:
 
 def _finding(place: Place) -> str:
     subject = place.input or place.op
-    if place.phase == "backward":
-        subject = f"gradient of {subject}"
+    if place.part != "value":
+        subject = f"{place.part} of {subject}"
     size, value = math.prod(place.shape), spelled(place.value)
     if not place.shape:
         return f"{subject}: the value is {value}"
@@ -132,6 +136,10 @@ def _rows(report: Report, room: int) -> Iterator[tuple[str, RenderableType]]:
         yield "Why", report.why
     if report.origin is not None and report.origin.operands:
         yield "Inputs", "; ".join(report.origin.operands)
+    if report.origin is not None and report.origin.stack and report.origin.stack[-1].in_mlx:
+        inner = report.origin.stack[-1]
+        code = linecache.getline(inner.file, inner.line).strip()
+        yield "In MLX", f"{location(inner)} in {inner.qualified_name}: {code}"
     if report.written is not None:
         frame, name = report.written.frame, report.written.input
         where = f"was written at {location(frame)}" if frame and not name else f"came in {name}"
@@ -160,19 +168,19 @@ def _result(result: BadResult) -> str:
 
 def _path(path: tuple[PathStep, ...]) -> str:
     """The first few steps and those where the value changes, with the rest counted."""
-    parts, skipped = [], 0
-    for position, step in enumerate(path):
-        if position >= _PATH_STEPS_SHOWN and step.value is None:
-            skipped += 1
-            continue
-        if skipped:
-            parts.append(counted(skipped, "op"))
-        op = f"grad of {step.op}" if step.phase == "backward" else step.op
-        value = f"({spelled(step.value)})" if step.value else None
-        parts.append(" ".join(filter(None, (step.module if value else None, op, value))))
-        skipped = 0
-    rest = [counted(skipped, "more op")] if skipped else []
-    return " > ".join([*parts, *rest, "the result"])
+    shown = [i < _PATH_STEPS_SHOWN or step.value is not None for i, step in enumerate(path)]
+    parts: list[str] = []
+    for show_all, group in itertools.groupby(zip(shown, path, strict=True), lambda pair: pair[0]):
+        steps = [step for _, step in group]
+        parts += map(_step, steps) if show_all or len(steps) == 1 else [f"{len(steps):,} more ops"]
+    return " > ".join([*parts, "the result"])
+
+
+def _step(step: PathStep) -> str:
+    op = f"grad of {step.op}" if step.phase == "backward" else step.op
+    if step.value is None:
+        return op
+    return " ".join(filter(None, (step.module, op, f"({spelled(step.value)})")))
 
 
 def _fixes(fixes: tuple[Fix, ...], room: int) -> Text:
@@ -194,9 +202,10 @@ def _fixes(fixes: tuple[Fix, ...], room: int) -> Text:
 def _outcome(fix: Fix) -> str:
     if not fix.finite:
         return "still not finite"
+    finite = "finite" if fix.value is None else f"finite ({fix.value:.4g})"
     if fix.moved is None:
-        return "finite, nothing to compare"
+        return f"{finite}, nothing to compare"
     if fix.moved == 0:
-        return f"finite, equal to {fix.reference}"
+        return f"{finite}, equal to {fix.reference}"
     distance = f"{fix.moved * 100:.2g}%" if fix.moved < 0.995 else f"{fix.moved:.2g}x"
-    return f"finite, {distance} from {fix.reference}"
+    return f"{finite}, {'<0.001%' if fix.moved < 1e-5 else distance} from {fix.reference}"

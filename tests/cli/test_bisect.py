@@ -1,0 +1,180 @@
+"""`mlxnan bisect` runs a program as `python` does, and a finding ends it."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import bisect, python, write
+
+FAULT = """
+import mlx.core as mx
+def fail():
+    return mx.log(mx.array([-1.0])).item()
+"""
+SURROUNDINGS = """
+import sys, __main__
+print(sys.argv, sys.path[0], __name__, __file__, __package__, __spec__ and __spec__.name)
+print(vars(__main__) is globals(), sorted(globals()))
+"""
+
+
+def after_fault(folder, rest):
+    return write(folder, FAULT + rest)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["pack/tool.py", "--json", "x", "-m", "--", "-h"],
+        ["-m", "pack.tool", "--json", "x", "--", "-h"],
+        ["-m", "pack"],
+        ["pack", "a"],
+    ],
+)
+def test_the_program_finds_itself_as_under_python(tmp_path, command):
+    for name in ("tool.py", "__main__.py"):
+        write(tmp_path, SURROUNDINGS, f"pack/{name}")
+    done, report = bisect(tmp_path, *command)
+    assert (done.returncode, report["found"]) == (0, False)
+    assert done.stdout == python(tmp_path, *command).stdout
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "raise SystemExit(7)",
+        "raise SystemExit('a message')",
+        "import mlx.core as mx; mx.zeros(2) + mx.zeros(3)",
+        "def broken(:",
+        "import os, signal, time; os.kill(os.getpid(), signal.SIGINT); time.sleep(9)",
+    ],
+)
+def test_a_program_that_fails_by_itself_keeps_its_traceback_and_status(tmp_path, ending):
+    script = write(tmp_path, ending + "\n")
+    plain, (done, report) = python(tmp_path, script), bisect(tmp_path, script)
+    *own, ours = done.stderr.splitlines()
+    assert (done.returncode, own) == (plain.returncode, plain.stderr.splitlines())
+    assert ours.startswith("mlxnan: nothing found") and report["found"] is False
+
+
+def test_a_clean_run_ends_with_one_line_that_says_what_was_checked(tmp_path):
+    script = write(tmp_path, "import mlx.core as mx\nprint((mx.ones(2) + 1).sum().item())")
+    done, _ = bisect(tmp_path, script)
+    assert (done.stdout, done.stderr) == ("4.0\n", "mlxnan: nothing found in 1 array from 3 ops\n")
+
+
+def test_a_finding_stops_the_program_after_its_cleanup(tmp_path):
+    rest = "import os\nos.chdir('/')\ntry:\n    fail()\n    print('on')\nfinally:\n    print('bye')"
+    done, report = bisect(tmp_path, after_fault(tmp_path, rest).name)
+    assert (done.returncode, done.stdout) == (1, "bye\n")
+    assert "Traceback" not in done.stderr
+    stack = report["origin"]["stack"]
+    assert [(frame["function"], frame["line"]) for frame in stack] == [("<module>", 7), ("fail", 3)]
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "try:\n    fail()\nexcept BaseException:\n    pass\nraise SystemExit(0)",
+        "import mlxnan\nwith mlxnan.watch(on_nan=print):\n    fail()",
+        "import mlxnan\ntry:\n    mlxnan.compile(mx.log)(mx.array(-1.0))\nexcept:\n    pass",
+        "import atexit\natexit.register(fail)",
+        "mx.async_eval(mx.log(mx.array([-1.0])))",
+        "import threading\nthreading.Timer(0.3, fail).start()",
+        "import threading, queue\nthreading.Thread(target=fail).start()\nqueue.Queue().get()",
+        "import concurrent.futures as f\nf.ThreadPoolExecutor().submit(fail).exception()",
+        "import time\nwhile True:\n try:\n  time.sleep(0.1), fail()\n except:\n  pass",
+    ],
+)
+def test_no_program_hides_a_finding(tmp_path, rest):
+    done, report = bisect(tmp_path, after_fault(tmp_path, rest))
+    assert (done.returncode, report["origin"]["op"]) == (1, "log")
+    assert done.stderr.count("Why ") == 1
+
+
+def test_a_forked_child_neither_reports_nor_ends_the_run(tmp_path):
+    script = write(tmp_path, "import os, sys\nif not os.fork():\n    sys.exit()\nos.wait()")
+    done, _ = bisect(tmp_path, script)
+    assert (done.returncode, done.stderr.count("mlxnan:")) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["bisect", "missing.py"], "missing.py: no such file"),
+        (["bisect", "-m", "json.missing"], "no module named json.missing"),
+        (["bisect", "."], "no __main__.py"),
+        (["bisect", "--json", "nowhere/r.json", "program.py"], "cannot write nowhere/r.json"),
+        (["bisect", "--json", ".", "program.py"], "cannot write ."),
+        (["bisect", "--json", "program.py", "program.py"], "overwrite the script"),
+        (["bisect", "--jsn", "r.json", "program.py"], "--jsn"),
+        (["bisect"], "give a script"),
+        ([], "command"),
+    ],
+)
+def test_bad_usage_gets_one_line_before_the_run(tmp_path, args, cause):
+    script = write(tmp_path, "print('ran')")
+    done = python(tmp_path, "-m", "mlxnan", *args)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert len(done.stderr.splitlines()) == 1 and cause in done.stderr
+    assert script.read_text() == "print('ran')"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "latin-1"])
+def test_a_script_is_read_in_its_own_encoding(tmp_path, encoding):
+    cookie = "# coding: latin-1" if encoding == "latin-1" else ""
+    source = f"{cookie}\r\nimport mlx.core as mx\r\ncafé = mx.log(mx.array(-1.0)); print(café)\r\n"
+    (tmp_path / "program.py").write_bytes(source.encode(encoding))
+    done, _ = bisect(tmp_path, "program.py")
+    assert "3 | café = mx.log" in done.stderr
+    if sys.version_info >= (3, 11):
+        assert "  |        ^^^^^^^^^^^^^^^^^^^^^^ " in done.stderr
+
+
+def on_a_terminal(folder, script, **env):
+    ours, theirs = pty.openpty()
+    env = {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm"} | env
+    command = [sys.executable, "-m", "mlxnan", "bisect", script]
+    with subprocess.Popen(command, cwd=folder, stderr=theirs, env=env):
+        shown = b""
+        while b"double where" not in shown:
+            shown += os.read(ours, 4096)
+    os.close(ours), os.close(theirs)
+    return shown.decode()
+
+
+def test_colour_only_on_a_terminal_that_wants_it(tmp_path):
+    script = after_fault(tmp_path, "fail()")
+    assert "31m" in on_a_terminal(tmp_path, script)
+    assert "31m" not in on_a_terminal(tmp_path, script, NO_COLOR="1")
+    piped = bisect(tmp_path, script)[0].stderr
+    assert "\x1b" not in piped and max(map(len, piped.splitlines())) <= 80
+
+
+def test_ctrl_c_ends_a_training_loop_as_under_python(tmp_path):
+    loop = "import mlx.core as mx\nprint(flush=True)\nwhile True:\n    mx.eval(mx.ones(9) + 1)"
+    command = [sys.executable, "-m", "mlxnan", "bisect", write(tmp_path, loop)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        assert b"KeyboardInterrupt" in process.communicate(timeout=60)[1]
+    assert process.returncode == -signal.SIGINT
+
+
+def test_the_demo_finds_the_fault_that_it_planted(tmp_path):
+    done = python(tmp_path, "-m", "mlxnan", "demo")
+    assert done.returncode == 0
+    assert "noise = mx.random.gumbel" in done.stderr and "noise * temperature" in done.stderr
+
+
+def test_without_a_back_end_the_error_names_the_extra(tmp_path):
+    # As `pip install mlx` leaves it on Linux: the module is there and its library is not.
+    write(tmp_path, "", "mlx/__init__.py")
+    write(tmp_path, "raise ImportError('libmlx.so: cannot open shared object')", "mlx/core.py")
+    command = python(tmp_path, "-m", "mlxnan", "demo")
+    assert (command.returncode, len(command.stderr.splitlines())) == (2, 1)
+    assert "mlxnan[cpu]" in command.stderr
+    assert "ImportError: MLX has no back end" in python(tmp_path, "-c", "import mlxnan").stderr

@@ -1,0 +1,79 @@
+"""Tried fixes say what the same edit of the source really does."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from support import explain
+
+from mlxnan.diagnose import progress
+
+
+def fixes(function, *args):
+    return {fix.change: fix for fix in explain(function, *args).fixes}
+
+
+def test_guards_of_an_operand_and_how_far_they_move_the_results():
+    tried = fixes(mx.grad(lambda x: mx.sqrt(x).sum()), mx.array([0.0, 1e-6]))
+    assert all(fix.finite for fix in tried.values())
+    # The slope at 2e-6 against that at 1e-6.
+    assert tried["sqrt(x + 1e-06)"].moved == pytest.approx(1 - 0.5**0.5, rel=1e-3)
+    assert tried["double where: sqrt(x) if x > 0, else 0"].moved == 0
+
+
+def test_a_guard_that_does_not_help_says_so():
+    tried = fixes(lambda x: mx.log(x), mx.array([-1.0, 2.0]))
+    assert not tried["log(x + 1e-06)"].finite
+    assert tried["log(maximum(x, 1e-06))"].finite
+
+
+def test_no_fix_is_finite_while_a_second_fault_remains():
+    report = explain(lambda x: mx.log(x) + mx.sqrt(x), mx.array([-1.0]))
+    assert report.fixes and not any(fix.finite for fix in report.fixes)
+    assert report.notes[0].startswith("sqrt at ")
+
+
+def test_a_fix_gives_the_new_value_of_a_scalar_result():
+    fix = fixes(lambda x: mx.log(x).sum(), mx.array([-1.0, 1.0]))["log(maximum(x, 1e-06))"]
+    assert fix.value == pytest.approx(-13.8155)
+
+
+def test_an_edit_applies_to_every_run_of_its_line():
+    def function(x):
+        return sum(mx.log(x - i) for i in range(3))
+
+    assert fixes(function, mx.array([-1.0]))["log(maximum(x, 1e-06))"].finite
+
+
+def test_a_finite_mask():
+    def attend(x):
+        return mx.softmax(mx.where(x > 0, x, -mx.inf), axis=-1)
+
+    x = mx.array([[1.0, -1.0], [-1.0, -1.0]])
+    fix = fixes(attend, x)["-1e+09 in place of -inf"]
+    assert (fix.finite, fix.moved) == (True, 0)
+    assert fixes(attend, x.astype(mx.float16))["-10000 in place of -inf"].finite
+
+
+class Norm(nn.Module):
+    def __call__(self, x):
+        return mx.square(x) / mx.square(x).sum()
+
+
+def test_a_wider_dtype_for_the_op_and_for_its_module():
+    x = mx.array([300.0, 10.0], mx.float16)
+    tried = fixes(nn.Sequential(Norm()), x)
+    assert not tried["square in float32, cast back"].finite
+    wide = Norm()(x.astype(mx.float32))
+    moved = (mx.abs(wide.astype(mx.float16) - wide).max() / wide.max()).item()
+    fix = tried["layers.0 in float32, cast back"]
+    assert (fix.finite, fix.reference, fix.moved) == (True, "float32", pytest.approx(moved))
+    assert tried["everything in bfloat16"].finite
+
+
+def test_a_long_diagnosis_shows_progress_and_a_healthy_call_none(monkeypatch, capfd):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    explain(lambda x: mx.log(x), mx.array([0.0]))
+    assert capfd.readouterr().err == ""
+    explain(lambda x: mx.log(x), mx.array([-1.0]))
+    shown = capfd.readouterr().err
+    assert "searching for the origin" in shown and "trying fixes" in shown

@@ -1,0 +1,57 @@
+"""What several test files need."""
+
+import json
+import linecache
+import os
+import subprocess
+import sys
+import textwrap
+
+import mlx.core as mx
+import numpy as np
+
+import mlxnan
+
+
+def source_of(place):
+    """The source line that a report shows for a place."""
+    return linecache.getline(place.frame.file, place.frame.line).strip()
+
+
+def explain(function, *args):
+    return mlxnan.explain(function, args)
+
+
+def bits(tree):
+    """The bytes of every array in a tree, by path."""
+    from mlxnan.graph.trees import with_paths
+
+    return {
+        path: np.array(array.reshape(-1).view(mx.uint8)).tobytes()
+        for path, array in with_paths(tree)
+    }
+
+
+def write(folder, source, name="program.py"):
+    path = folder / name
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
+    return path
+
+
+def python(folder, *args, env=None, timeout=240):
+    return subprocess.run(
+        [sys.executable, *map(str, args)],
+        cwd=folder,
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def bisect(folder, *args, env=None):
+    """The finished process, and its JSON report if it wrote one."""
+    path = folder / "report.json"
+    done = python(folder, "-m", "mlxnan", "bisect", "--json", path, *args, env=env)
+    return done, json.loads(path.read_text()) if path.exists() else None
