@@ -1,5 +1,7 @@
 """How each kind of op is recorded. Every function here runs the real call exactly once."""
 
+import ast
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +9,6 @@ import mlx.core as mx
 
 from mlxnan import compat
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Site
 from mlxnan.graph.ops import IN_PLACE, Function
 from mlxnan.record import sites
 from mlxnan.record.recorder import Recorder, failsafe
@@ -25,14 +26,34 @@ def op(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs
     begun = recorder.begin(name, (args, kwargs))
     result = real(*args, **kwargs)
     in_place = name in IN_PLACE and result is not NotImplemented
-    _finish(recorder, begun, args[0] if in_place else result)
+    made = args[0] if in_place else result
+    if _wraps_an_array(args, kwargs):
+        _start_record(recorder, made, "unseen")
+    else:
+        _finish(recorder, begun, made)
     return result
 
 
+def _wraps_an_array(args: Args, kwargs: Kwargs) -> bool:
+    """MLX asks such an operand for its array by running Python, which we may not run again."""
+    return any(hasattr(type(item), "__mlx_array__") for item in (*args, *kwargs.values()))
+
+
+@failsafe
 def _finish(recorder: Recorder, begun: Any, result: Any) -> None:
     outputs = trees.arrays(result)
-    if begun is not None and outputs:
+    if begun is None:
+        recorder.disown(outputs)
+    elif outputs:
         recorder.finish(begun[0], recorder.step_for(*begun), outputs)
+
+
+@failsafe
+def _start_record(recorder: Recorder, tree: Any, source: str) -> None:
+    """Make an input of each array in a tree, named by its place there."""
+    site = sites.here()[0]
+    for name, array in zip(trees.names(tree), trees.arrays(tree), strict=True):
+        recorder.add_input(array, source, site, name if name and source == "file" else None)
 
 
 def draw(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -43,17 +64,31 @@ def draw(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwar
         key = mx.random.split(state)[1]
         split = recorder.begin("random.next_key", ((state,), {}))
         _finish(recorder, split, [compat.random_key(), key])
-        args = args[:-1] if args and args[-1] is None else args  # a positional key=None
-        kwargs = kwargs | {"key": key}
+        args, kwargs = _with_key(real, args, kwargs, key) or (args, kwargs)
     _finish(recorder, recorder.begin(name, (args, kwargs)), result)
     return result
+
+
+@failsafe
+def _with_key(real: Function, args: Args, kwargs: Kwargs, key: mx.array) -> tuple[Args, Kwargs]:
+    """The same call with a key, which takes the place of a None that was given by position."""
+    if any(item is None for item in args) and (at := _key_position(real)) < len(args):
+        return (*args[:at], key, *args[at + 1 :]), kwargs
+    return args, kwargs | {"key": key}
+
+
+@functools.cache
+def _key_position(real: Any) -> int:
+    """`inspect` cannot read the signature of a nanobind function, but it is there as text."""
+    definition: Any = ast.parse(f"{real.__nb_signature__[0][0]}: ...").body[0]
+    names = [parameter.arg for parameter in definition.args.posonlyargs + definition.args.args]
+    return names.index("key") if "key" in names else len(names)
 
 
 def known_random_key(recorder: Recorder) -> mx.array:
     """This thread's random state, which the recorder knows from here on."""
     key = compat.random_key()
-    if recorder.registry.get(key) is None:  # `seed` and new threads make one out of sight
-        recorder.add_input(key, "data", Site(), "mx.random.state")
+    recorder.note_random_key(key)
     return key
 
 
@@ -62,7 +97,7 @@ def conversion(recorder: Recorder, name: str, real: Function, args: Args, kwargs
     if _is_computed(args, kwargs):
         return op(recorder, name, real, args, kwargs)
     result = real(*args, **kwargs)
-    _add_data(recorder, result)
+    _start_record(recorder, result, "unseen" if _wraps_an_array(args, kwargs) else "data")
     return result
 
 
@@ -89,21 +124,14 @@ def copy(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwar
 
 def unpickling(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> None:
     real(*args, **kwargs)
-    _add_data(recorder, args[0])
-
-
-@failsafe
-def _add_data(recorder: Recorder, array: mx.array) -> None:
-    recorder.add_input(array, "data", sites.here()[0])
+    _start_record(recorder, args[0], "data")
 
 
 def load(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     """`mx.load`: each array starts a record under its name in the file."""
     result = real(*args, **kwargs)
-    site = sites.here()[0]
     for part in result if isinstance(result, tuple) else (result,):
-        for key, array in zip(trees.names(part), trees.arrays(part), strict=True):
-            recorder.add_input(array, "file", site, key or None)
+        _start_record(recorder, part, "file")
     return result
 
 
@@ -131,7 +159,7 @@ def collective(recorder: Recorder, name: str, real: Function, args: Args, kwargs
     if alone and args and isinstance(args[0], mx.array):
         _finish(recorder, recorder.begin("array.__copy__", (args[:1], {})), result)
     else:
-        recorder.add_input(result, "unseen", sites.here()[0])
+        _start_record(recorder, result, "unseen")
     return result
 
 

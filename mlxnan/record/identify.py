@@ -76,7 +76,7 @@ def _differentiated(transformed: Any, count: int, keywords: list[str]) -> dict[s
     """A differentiated argument may hold only arrays, so it is the one that refuses a None."""
 
     def refuses_none(at: int | str | None) -> bool:
-        args = [None if i == at else [] for i in range(count)]
+        args: list[Any] = [None if i == at else [] for i in range(count)]
         kwargs: dict[str, Any] = {key: None if key == at else [] for key in keywords}
         return _refusal(transformed, args, kwargs) != "read"
 

@@ -85,6 +85,10 @@ class Registry:
         slot.owners += 1
         return slot
 
+    def unbind(self, array: mx.array) -> None:
+        if (owner := self._owners.get(id(array))) is not None:
+            self._forget(owner)
+
     def live(self) -> list[tuple[mx.array, Slot]]:
         pairs = [(owner(), owner.slot) for owner in list(self._owners.values())]
         return [(array, slot) for array, slot in pairs if array is not None]

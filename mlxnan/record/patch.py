@@ -65,6 +65,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
     """Record this thread's MLX calls for a block."""
     try:
         with _patched(), setting(recorder=recorder, paused=False, step=None, nodes=None):
+            recorder.note_existing()
             yield
     finally:
         recorder.registry.clear()

@@ -1,23 +1,28 @@
 """Turns calls into nodes, and Python arrays into the slots that link them."""
 
 import functools
+import gc
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 import mlx.core as mx
 
+from mlxnan import compat
 from mlxnan.failures import warn_once
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Body, Input, Node, Site, Trace, Var, Window
 from mlxnan.record import sites, tracing
 from mlxnan.record.lazy import Registry, Slot, Step
-from mlxnan.record.state import setting, thread
+from mlxnan.record.state import setting, thread, unrecorded
 from mlxnan.report.data import Frame, headline_frame
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_FEW = 1000  # Python 3.12 freezes a few hundred objects of its own
 
 
 def failsafe(bookkeeping: Callable[P, T]) -> Callable[P, T | None]:
@@ -51,10 +56,32 @@ class Recorder:
         self.registry = Registry()
         self.waiting: list[Window] = []  # from `async_eval`, until the next blocking read
         self.strangers: list[Slot] = []  # taken as given, until the next evaluation looks closer
+        self._older: dict[int, weakref.ref[mx.array]] | None = None  # than the recording
+        self._unrecorded_calls = unrecorded.calls
         self.unseen: dict[Frame, None] = {}
         self.late_traces: dict[Any, Callable[[], Trace]] = {}
         self.ops = 0
         self.failed = False
+
+    @failsafe
+    def note_existing(self) -> None:
+        """List the arrays that exist, so that one from an unseen call cannot pass for them."""
+        if self.listener is not None and not self.from_start:
+            base = mx.array  # not isinstance, which would wake every lazy proxy on the heap
+            arrays = [item for item in gc.get_objects() if issubclass(type(item), base)]
+            self._older = {id(array): weakref.ref(array) for array in arrays}
+
+    @failsafe
+    def note_random_key(self, key: mx.array) -> None:
+        """`seed` and new threads make one out of sight."""
+        if self.registry.get(key) is None:
+            self.add_input(key, "data", Site(), "mx.random.state")
+
+    def disown(self, arrays: list[mx.array]) -> None:
+        """Drop what is known of arrays that a call which was not recorded may have changed."""
+        for array in arrays:
+            self.registry.unbind(array)
+            (self._older or {}).pop(id(array), None)
 
     def slot(self, array: mx.array) -> Slot:
         """The slot of an array that is about to be read."""
@@ -66,8 +93,12 @@ class Recorder:
     def alias(self, array: mx.array) -> mx.array:
         """A new Python object for the same value."""
         copy = trees.snapshot(array)
-        self.registry.bind(copy, self.slot(array))
+        self._link(copy, array)
         return copy
+
+    @failsafe
+    def _link(self, copy: mx.array, array: mx.array) -> None:
+        self.registry.bind(copy, self.slot(array))
 
     def add_input(self, array: mx.array, source: Any, site: Site, name: str | None = None) -> Slot:
         """Start the record of an array here."""
@@ -81,11 +112,23 @@ class Recorder:
             self.unseen[headline_frame(site.stack)] = None
 
     def _stranger(self, array: mx.array) -> Slot:
-        unseen = self.from_start or (thread.step is not None and tracing.is_tracer(array))
-        slot = self.add_input(array, "unseen" if unseen else "given", sites.here()[0])
-        if not unseen and self.listener is not None:
-            self.strangers.append(slot)
+        if array is compat.random_key():
+            return self.add_input(array, "data", Site(), "mx.random.state")
+        site = sites.here()[0]
+        if self._older is None:
+            unseen = self.from_start or (thread.step is not None and tracing.is_tracer(array))
+            return self.add_input(array, "unseen" if unseen else "given", site)
+        older = self._older.get(id(array))
+        if older is not None and older() is array:
+            return self.add_input(array, "given", site)
+        if not self._may_be_from_elsewhere():
+            return self.add_input(array, "unseen", site)
+        self.strangers.append(slot := self.add_input(array, "given", site))
         return slot
+
+    def _may_be_from_elsewhere(self) -> bool:
+        """Another thread may have made it, or `gc.freeze` may have hidden that it existed."""
+        return unrecorded.calls != self._unrecorded_calls or gc.get_freeze_count() > _FEW
 
     @failsafe
     def begin(self, op: str, call: Any, /, **options: Any) -> tuple[Node, list[Slot]]:
@@ -124,7 +167,8 @@ class Recorder:
     def body(self, role: str, params: list[mx.array]) -> Iterator[Body]:
         """Record the program's Python while a transform of the open step calls it."""
         assert thread.step is not None
-        body = Body(role, self._bind(params, thread.step))
+        bound = failsafe(self._bind)(params, thread.step)
+        body = Body(role, bound or [Var(array.dtype) for array in params])
         with setting(nodes=body.nodes, paused=False):
             yield body
 

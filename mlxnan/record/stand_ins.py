@@ -7,7 +7,7 @@ from typing import Any
 from mlxnan.graph import ops
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.recorder import Recorder
-from mlxnan.record.state import thread
+from mlxnan.record.state import thread, unrecorded
 
 Handler = Callable[[Recorder, str, ops.Function, Args, Kwargs], Any]
 
@@ -15,6 +15,7 @@ Handler = Callable[[Recorder, str, ops.Function, Args, Kwargs], Any]
 def _dispatch(handler: Handler, op: str, real: ops.Function, args: Args, kwargs: Kwargs) -> Any:
     recorder = thread.recorder
     if recorder is None or thread.paused:
+        unrecorded.calls += not thread.paused
         return real(*args, **kwargs)
     thread.paused = True
     try:
@@ -32,6 +33,13 @@ class StandIn:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _dispatch(self.handler, self.op, self.real, args, kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        """A set or a dict that has the real function as a key must still find it."""
+        return other is self or other is self.real
+
+    def __hash__(self) -> int:
+        return hash(self.real)
 
     def __repr__(self) -> str:
         return repr(self.real)

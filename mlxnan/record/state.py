@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ class ThreadState(threading.local):
 
 
 thread = ThreadState()
+# Counts MLX calls from threads that do not record, such as one that loads batches.
+unrecorded = SimpleNamespace(calls=0)
 
 
 def active() -> "Recorder | None":

@@ -1,7 +1,8 @@
 """Asks MLX whether a transform is running, and which arrays are its tracers.
 
 MLX has no call for either. But a compiled function that is given a tracer runs its Python
-instead of its cached trace, and that shows.
+instead of its cached trace, and that shows. Where MLX finds no C++ compiler it never compiles, and
+the answers are coarser.
 """
 
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
+from mlxnan.graph.dag import Dag
 from mlxnan.record.state import paused
 
 _compile = mx.compile
@@ -27,7 +29,7 @@ class _Probe:
 
     def _leak(self, tracer: mx.array) -> mx.array:
         """A tracer that left its transform counts as one again whenever a transform runs."""
-        self.tracer = tracer
+        self.tracer = -tracer  # vmap clears the mark only on what leads to its outputs
         return tracer
 
 
@@ -62,6 +64,8 @@ def is_tracer(array: mx.array) -> bool:
     if not compile_is_disabled():
         return True
     mx.enable_compile()  # or else every array looks like one
+    if compile_is_disabled():  # for want of a compiler, so any pending array may be one
+        return inside_transform() and not Dag([array]).is_evaluated(0)
     try:
         return runs_inline([array])
     finally:
@@ -70,4 +74,12 @@ def is_tracer(array: mx.array) -> bool:
 
 def inside_transform() -> bool:
     """Is a transform running? Call it while paused."""
-    return is_tracer(_ready().tracer)
+    if not compile_is_disabled():
+        return runs_inline([_ready().tracer])
+    try:
+        mx.async_eval(_ready().tracer)  # it has no value, so MLX refuses one way or the other
+    except ValueError:
+        return True
+    except RuntimeError:
+        pass
+    return False

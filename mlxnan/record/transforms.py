@@ -9,7 +9,7 @@ from mlxnan.record import calls, identify, windows
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.compiled import CompiledCall
 from mlxnan.record.lazy import Slot
-from mlxnan.record.recorder import Recorder
+from mlxnan.record.recorder import Recorder, failsafe
 from mlxnan.record.stand_ins import recorded
 from mlxnan.record.state import paused, setting, thread
 
@@ -88,7 +88,7 @@ def transformed_call(
 ) -> Any:
     """A call of what `grad`, `vmap` or `checkpoint` returned, or `compile` before the patch."""
     transformed, args = args[0], args[1:]
-    made = identify.recipe(transformed, args, kwargs)
+    made = failsafe(identify.recipe)(transformed, args, kwargs)
     if made is None:
         return calls.opaque(recorder, "transform", transformed, args, kwargs)
     if made.op != "compile":
@@ -103,7 +103,7 @@ def custom_call(
     recorder: Recorder, name: str, real: ops.Function, args: Args, kwargs: Kwargs
 ) -> Any:
     """A call of an `mx.custom_function`."""
-    functions = identify.custom_rules(args[0])
+    functions = failsafe(identify.custom_rules)(args[0])
     if functions is None:
         return calls.opaque(recorder, "custom_function", args[0], args[1:], kwargs)
     rules = tuple(role for role in functions if role != "call")

@@ -1,8 +1,9 @@
-"""Two ways into `mx.array` that setting an attribute does not close.
+"""Ways into MLX that setting an attribute does not close.
 
 `mx.array(...)` goes through the type's `tp_vectorcall` and skips `__init__`, and numpy reads an
 array through `bf_getbuffer`. A proxy class and wrappers around numpy would also catch them, but
 would break `type(x) is mx.array`, pickling, and libraries that know numpy's functions by identity.
+In older versions of MLX, a call of a transformed function skips `__call__` in the same way.
 """
 
 import ctypes
@@ -10,6 +11,7 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
+from mlxnan import compat
 from mlxnan.record import windows
 from mlxnan.record.state import active, paused, thread
 
@@ -17,12 +19,11 @@ _GetBuffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 # Positions in CPython's PyTypeObject, in words after tp_name. They are the same from 3.8 on.
 _BASICSIZE, _AS_BUFFER, _FLAGS, _BASE, _VECTORCALL = 1, 17, 18, 29, 47
+_HAVE_VECTORCALL = 1 << 11
 
 
-def _field(position: int) -> ctypes.c_void_p:
-    return ctypes.c_void_p.from_address(
-        id(mx.array) + object.__basicsize__ + _WORD * (1 + position)
-    )
+def _field(position: int, kind: type = mx.array) -> ctypes.c_void_p:
+    return ctypes.c_void_p.from_address(id(kind) + object.__basicsize__ + _WORD * (1 + position))
 
 
 def _layout_is_known() -> bool:
@@ -48,7 +49,7 @@ def _get_buffer(array: mx.array, view: int, flags: int) -> int:
 
 
 def install() -> Callable[[], None]:
-    """Close both ways, and return what opens them again."""
+    """Close these ways, and return what opens them again."""
     global _real_get_buffer
     if not _layout_is_known():
         raise RuntimeError("this Python lays out its types in a way that mlxnan does not know")
@@ -57,8 +58,12 @@ def install() -> Callable[[], None]:
     earlier = call.value, get_buffer.value
     _real_get_buffer = _GetBuffer(get_buffer.value or 0)
     call.value, get_buffer.value = None, ctypes.cast(_get_buffer, ctypes.c_void_p).value
+    transformed = compat.transformed_type()
+    flags, shortcut = _field(_FLAGS, transformed), transformed.__flags__ & _HAVE_VECTORCALL
+    flags.value = transformed.__flags__ & ~shortcut
 
     def undo() -> None:
+        flags.value = transformed.__flags__ | shortcut
         call.value, get_buffer.value = earlier
 
     return undo

@@ -99,6 +99,7 @@ def _roots(recorder: Recorder, arrays: list[mx.array]) -> list[Slot]:
     for slot, array in zip(slots, arrays, strict=True):
         if slot.array is None:
             slot.array = trees.snapshot(array)
+    _vet_strangers(recorder)
     return slots
 
 
@@ -108,7 +109,6 @@ def _open(recorder: Recorder, roots: list[Slot]) -> tuple[Graph, list[Slot]]:
 
     We let go of all others first, so that MLX can free them as it goes.
     """
-    _vet_strangers(recorder)
     slots, steps = upstream(roots)
     reached = Counter(slot.step for slot in slots)
     spent = Counter(slot for step in steps if _ends_here(step, reached) for slot in step.inputs)
@@ -161,21 +161,10 @@ def _may_alarm(held: Input, scans_are_due: bool) -> bool:
 
 
 def _vet_strangers(recorder: Recorder) -> None:
-    """An unknown array that is computed from one made during the recording is not a given."""
+    """What another thread hands over is evaluated. A lazy array came from an unseen call."""
     strangers, recorder.strangers = recorder.strangers, []
-    strangers = [slot for slot in strangers if slot.input is not None]
-    if not strangers or not Dag([slot.array for slot in strangers]).makers:
-        return
-    ours = [
-        (array, slot)
-        for array, slot in recorder.registry.live()
-        if slot.input is None or slot.input.source != "given"
-    ]
-    dag = Dag([slot.array for slot in strangers] + [array for array, _ in ours])
-    pairs = zip(dag.names[len(strangers) :], ours, strict=True)
-    made_at = {name: slot.time for name, (_, slot) in pairs}
-    for slot, name in zip(strangers, dag.names, strict=False):
-        sources = [] if name in made_at else dag.nearest(name, made_at)
-        if slot.input is not None and any(made_at[source] < slot.time for source in sources):
+    dag = Dag([slot.array for slot in strangers]) if strangers else None
+    for position, slot in enumerate(strangers):
+        if dag and slot.input is not None and not dag.is_evaluated(position):
             slot.input.source = "unseen"
             recorder.note_unseen(slot.input.site)
