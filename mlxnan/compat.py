@@ -1,6 +1,7 @@
 """Everything that differs between MLX versions, or rests on how MLX is built."""
 
 import gc
+import platform
 from typing import Any
 
 import mlx.core as mx
@@ -36,3 +37,10 @@ def held_by(function: Any) -> list[Any]:
     if type(function).__name__ == "gc_func":  # older versions hold a C++ callable next
         return held[1:]
     return held
+
+
+def platform_name() -> str:
+    """The MLX version and the chip, for a report that blames MLX."""
+    on_gpu = mx.default_device() == mx.Device(mx.gpu)
+    chip = mx.device_info().get("device_name") or platform.machine()
+    return f"MLX {mx.__version__} on {chip}{'' if on_gpu else ' (CPU)'}"

@@ -2,9 +2,9 @@
 
 import json
 import os
+from typing import Any
 
 from mlxnan.cli.usage import UsageError
-from mlxnan.report.data import Report
 
 
 class ReportFile:
@@ -22,7 +22,7 @@ class ReportFile:
         if not existed:
             os.remove(self.path)
 
-    def write(self, report: Report) -> None:
-        text = json.dumps(report.to_dict(), indent=2, allow_nan=False)
+    def write(self, fields: dict[str, Any]) -> None:
+        text = json.dumps(fields, indent=2, allow_nan=False)
         with open(self.path, "w", encoding="utf-8") as file:
             file.write(text + "\n")

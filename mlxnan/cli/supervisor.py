@@ -14,6 +14,7 @@ from typing import Any
 from mlxnan.cli.report_file import ReportFile
 from mlxnan.cli.target import Target
 from mlxnan.graph.nodes import Window
+from mlxnan.guard.effort import USUAL_EFFORT, Effort
 from mlxnan.guard.policy import Policy
 from mlxnan.guard.session import Session
 from mlxnan.record.patch import recording_everywhere
@@ -35,9 +36,13 @@ class Supervisor(Session):
     """Ends in an exit handler, because threads and the program's own handlers outlive `run`."""
 
     def __init__(
-        self, file: ReportFile | None, found_status: int = 1, clean_status: int | None = None
+        self,
+        file: ReportFile | None,
+        effort: Effort = USUAL_EFFORT,
+        found_status: int = 1,
+        clean_status: int | None = None,
     ) -> None:
-        super().__init__(Policy(self._found), from_start=True, sees_all=True)
+        super().__init__(Policy(self._found), from_start=True, sees_all=True, effort=effort)
         self._file, self._found_status, self._clean_status = file, found_status, clean_status
         self._status: int | None = None  # once set, it overrides the program's
         self._one_at_a_time = threading.RLock()
@@ -77,7 +82,7 @@ class Supervisor(Session):
         with suppress(OSError, ValueError):  # the program may have closed it
             console.print()
             terminal.show(report, console)
-        self._status = self._found_status if self._write(report) else 2
+        self._status = self._found_status if self.write(report.to_dict()) else 2
         # The program may catch `Stopped`, or be waiting for the thread that it ends.
         threading.excepthook = lambda _: None
         with suppress(RuntimeError):  # at shutdown, when the end is near anyway
@@ -91,12 +96,12 @@ class Supervisor(Session):
         time.sleep(GRACE_SECONDS)
         _exit(self._status or 0)
 
-    def _write(self, report: Report) -> bool:
+    def write(self, fields: dict[str, Any]) -> bool:
         try:
             if self._file is not None:
-                self._file.write(report)
+                self._file.write(fields)
         except OSError as error:
-            _say(f"cannot write the report: {error}")
+            say(f"cannot write the report: {error}")
             return False
         return True
 
@@ -110,23 +115,23 @@ class Supervisor(Session):
         with self._one_at_a_time:  # a daemon thread may be in mid-diagnosis
             self._patches.close()
         if self._status is None:
-            self._report_clean()
+            _flush()
+            self._status = self._clean_status if self.conclude() and not self.recorder.failed else 2
         if self._status is not None:
             _exit(self._status)
 
-    def _report_clean(self) -> None:
-        _flush()
+    def conclude(self) -> bool:
+        """The last words of a run that found nothing. False if they could not be written."""
         summary = self.summary() + ("" if self._ended_well else " before the program ended")
-        _say(summary)
-        written = self._write(Report(False, summary, unseen=tuple(self.recorder.unseen)))
-        self._status = self._clean_status if written and not self.recorder.failed else 2
+        say(summary)
+        return self.write(Report(False, summary, unseen=tuple(self.recorder.unseen)).to_dict())
 
 
 def _stop_recording() -> None:
     ThreadState.recorder = None
 
 
-def _say(line: str) -> None:
+def say(line: str) -> None:
     with suppress(OSError, ValueError):
         terminal.stderr_console().print(terminal.literal(f"mlxnan: {line}"), soft_wrap=True)
 

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from mlxnan.diagnose import knowledge, masks
+from mlxnan.diagnose import knowledge, masks, opinions
 from mlxnan.diagnose.operands import Element, dtype_name
-from mlxnan.graph import ops, trees
+from mlxnan.graph import trees
 from mlxnan.report.words import number
 
 
@@ -18,9 +18,9 @@ class Cause(NamedTuple):
     why: str
 
 
-def cause(element: Element, derivative: tuple[str, ...]) -> Cause:
-    if derivative:
-        return _of_derivative(element, derivative)
+def cause(element: Element) -> Cause:
+    if element.derivative:
+        return _of_derivative(element)
     return next(found for explain in _CAUSES if (found := explain(element)))
 
 
@@ -30,39 +30,6 @@ def overflowing_constant(element: Element) -> float | None:
     numbers = [n for n in trees.leaves(element.call) if isinstance(n, (int, float))]
     takes_values = element.name in knowledge.ELEMENTWISE | {"full", "full_like", "setitem", "pad"}
     return next((n for n in numbers if takes_values and limit < abs(n) < math.inf), None)
-
-
-def widest_value(element: Element) -> tuple[str, Any] | None:
-    """The element when the op runs in the next wider dtype, and the name of that dtype."""
-    narrow = element.array.dtype
-    wide = {mx.float16: mx.float32, mx.bfloat16: mx.float64, mx.float32: mx.float64}.get(narrow)
-    # Older versions of MLX abort on some float64 ops. The element-wise ones all work.
-    safe = (
-        wide is None
-        or wide != mx.float64
-        or element.name in knowledge.ELEMENTWISE | {"matmul", "sum", "prod"}
-    )
-    if wide is None or not safe or element.node.op.startswith(("random.", "opaque")):
-        return None
-    try:
-        with mx.stream(mx.cpu if wide == mx.float64 else element.node.device):
-            args, kwargs = trees.map_leaves(widener([narrow], wide), element.call)
-            outputs = trees.arrays(ops.resolve(element.node.op)(*args, **kwargs))
-            (output,) = outputs
-            return dtype_name(wide), output[element.index].item()
-    except (TypeError, ValueError, RuntimeError):
-        return None
-
-
-def widener(narrow: list[mx.Dtype], wide: mx.Dtype) -> Callable[[Any], Any]:
-    """Changes a leaf of a call: an array of a narrow dtype, or that dtype as an argument."""
-
-    def widen(leaf: Any) -> Any:
-        if isinstance(leaf, mx.array):
-            return leaf.astype(wide) if leaf.dtype in narrow else leaf
-        return wide if isinstance(leaf, mx.Dtype) and leaf in narrow else leaf
-
-    return widen
 
 
 def _limit(element: Element) -> str:
@@ -144,7 +111,7 @@ def _random_tail(element: Element) -> Cause | None:
 
 
 def _overflow(element: Element) -> Cause | None:
-    wider, dtype = widest_value(element), element.array.dtype
+    wider, dtype = opinions.wider(element), element.array.dtype
     if wider is None or not math.isfinite(abs(wider[1])):
         return None
     exact = f"In {wider[0]} this value is {number(wider[1])}"
@@ -172,9 +139,9 @@ _CAUSES: tuple[Callable[[Element], Cause | None], ...] = (
 )
 
 
-def _of_derivative(element: Element, derivative: tuple[str, ...]) -> Cause:
+def _of_derivative(element: Element) -> Cause:
     value, at = number(element.value), _expression(element)
-    noun = "gradient" if "vjp" in derivative else "tangent"
+    noun = "gradient" if "vjp" in element.derivative else "tangent"
     forward = element.at(element.output)
     if forward is not None and not math.isfinite(abs(forward)):
         reason = f"{at or element.name} was already {number(forward)} in the forward pass"

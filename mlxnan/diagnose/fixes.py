@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlxnan.diagnose import causes, knowledge, masks
 from mlxnan.diagnose.births import Analysis, Birth
 from mlxnan.diagnose.knowledge import Domain
-from mlxnan.diagnose.operands import Element, dtype_name, element
+from mlxnan.diagnose.operands import Element, dtype_name, element, widener
 from mlxnan.diagnose.origin import Culprit, Finding
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Var
@@ -234,7 +234,7 @@ def _surroundings(visit: Visit) -> tuple[str, Scope | None]:
 
 
 def _widened(title: str, scope: Scope, casts_back: bool) -> Change:
-    widen = causes.widener(NARROW, mx.float32)
+    widen = widener(NARROW, mx.float32)
 
     def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
         if scope(visit) and knowledge.name(visit.node) != "view":
@@ -248,7 +248,7 @@ def _widened(title: str, scope: Scope, casts_back: bool) -> Change:
 
 
 def _all_in(analysis: Analysis, old: list[mx.Dtype], new: mx.Dtype) -> Change:
-    convert = causes.widener(old, new)
+    convert = widener(old, new)
     inputs = {var: convert(held.array) for var, held in analysis.seen.graph.inputs.items()}
 
     def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:

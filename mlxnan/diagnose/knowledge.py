@@ -47,6 +47,12 @@ MOVES = _names("""
     swapaxes take take_along_axis tile transpose tril triu unflatten unstack view
 """)
 
+# Beside the element-wise ones, these are safe to run in float64 on every version's CPU.
+HAVE_FLOAT64 = _names("""
+    addmm cumprod cumsum inner linalg.norm logsumexp matmul max mean min outer prod softmax std
+    sum var
+""")
+
 # Their -inf is the logarithm of zero.
 LOGARITHMS = _names("""
     log log2 log10 log1p logcumsumexp logsumexp linalg.slogdet random.gumbel random.laplace
@@ -87,7 +93,7 @@ DOMAINS = {
 
 def name(node: Node) -> str:
     """The op as users know it: `a / b`, `a /= b` and `mx.divide` are all "divide"."""
-    if node.op == "opaque":
+    if "function" in node.options:
         return str(node.options["name"])
     short = node.op.removeprefix("array.").strip("_")
     operator = short[1:] if _is_variant(node, "ri") else short

@@ -1,5 +1,6 @@
 """What an op was given when it made one bad element."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,17 @@ def dtype_name(dtype: mx.Dtype) -> str:
     return str(dtype).rpartition(".")[2]
 
 
+def widener(narrow: list[mx.Dtype], wide: mx.Dtype) -> Callable[[Any], Any]:
+    """Changes a leaf of a call: an array of a narrow dtype, or that dtype as an argument."""
+
+    def widen(leaf: Any) -> Any:
+        if isinstance(leaf, mx.array):
+            return leaf.astype(wide) if leaf.dtype in narrow else leaf
+        return wide if isinstance(leaf, mx.Dtype) and leaf in narrow else leaf
+
+    return widen
+
+
 @dataclass(frozen=True)
 class Element:
     """One element that one op gave. Under `vmap`, all arrays are those of its own sample."""
@@ -32,6 +44,8 @@ class Element:
     index: Index
     output: mx.array | None  # of the forward pass
     arriving: mx.array | None  # the gradient of that output, in the backward pass
+    position: int  # of the output, or in the backward pass of the operand
+    derivative: tuple[str, ...]
 
     @property
     def name(self) -> str:
@@ -126,4 +140,13 @@ def element(seen: Observation, i: int, index: Index) -> Element | None:
     ):  # only its gradient was used
         with suppress(TypeError, ValueError):
             output = trees.arrays(ops.resolve(node.op)(*call[0], **call[1]))[0]
-    return Element(node, call, sample(i), index[signal.batch :], output, arriving)
+    return Element(
+        node,
+        call,
+        sample(i),
+        index[signal.batch :],
+        output,
+        arriving,
+        signal.position,
+        signal.derivative,
+    )

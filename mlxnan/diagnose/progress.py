@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mlxnan.report.terminal import stderr_console
+from mlxnan.report.words import counted
 
 QUIET_SECONDS = 3.0
 _now = threading.local()
@@ -35,12 +36,16 @@ def stage(doing: str) -> None:
 
 def replaying() -> None:
     """Call before each replay."""
+    if progress := getattr(_now, "progress", None):
+        progress.replays += 1
+        waiting()
+
+
+def waiting() -> None:
+    """Call often while something else does the work."""
     progress: _Progress | None = getattr(_now, "progress", None)
-    if progress is None:
-        return
-    progress.replays += 1
     now = time.monotonic()
-    if progress.stage and now - progress.last_line >= QUIET_SECONDS:
+    if progress and progress.stage and now - progress.last_line >= QUIET_SECONDS:
         progress.last_line = now
-        spent = f"replay {progress.replays}, {now - progress.started:.0f} s"
+        spent = f"{counted(progress.replays, 'replay')}, {now - progress.started:.0f} s"
         stderr_console().print(f"mlxnan: {progress.stage} ({spent})", style="dim")

@@ -16,5 +16,6 @@ class Story:
     nan: Place | None = None
     written: Place | None = None
     path: tuple[PathStep, ...] = ()
+    inside_op: bool | None = False
     unseen: bool = False  # the origin is only where it came out of a call we could not see into
     time: int = field(default_factory=lambda: next(_clock))

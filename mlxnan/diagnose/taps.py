@@ -63,22 +63,26 @@ class Tapped:
         self.arrays: list[mx.array] = []  # after the edit
         self._edit = edit
         inputs = {v: self._tap(held.array, Signal(v, "input")) for v, held in graph.inputs.items()}
-        results = replay(graph, wanted, self._hook, inputs)
+        results = replay(graph, wanted, self.hook, inputs)
         self.results = list(range(len(self.signals), len(self.signals) + len(wanted)))
         for var, array in zip(wanted, results, strict=True):
             self._tap(array, Signal(var, "result"))
         self._edit = None
 
-    def _hook(self, visit: Visit, call: Call, run: Run) -> list[mx.array]:
+    def hook(self, visit: Visit, call: Call, run: Run) -> list[mx.array]:
         node = visit.node
         if node.bodies and node.op not in _DIFFERENTIATE:
             return run(call)
-        tap = self._tap_with_rules if visit.transformed else self._tap
         if not node.bodies:
+            tap = self._tap_with_rules if visit.transformed else self._tap
             operands = zip(node.inputs, trees.split(call)[1], strict=True)
             tapped = [tap(x, Signal(v, "operand", visit, i)) for i, (v, x) in enumerate(operands)]
             call = trees.fill(node.template, tapped)
-        outputs = zip(node.outputs, run(call), strict=True)
+        return self.tap_outputs(visit, run(call))
+
+    def tap_outputs(self, visit: Visit, arrays: list[mx.array]) -> list[mx.array]:
+        tap = self._tap_with_rules if visit.transformed else self._tap
+        outputs = zip(visit.node.outputs, arrays, strict=True)
         return [tap(x, Signal(v, "output", visit, i)) for i, (v, x) in enumerate(outputs)]
 
     def _edited(self, array: mx.array, signal: Signal) -> mx.array:

@@ -6,7 +6,7 @@ from typing import Literal
 
 import mlx.core as mx
 
-from mlxnan.diagnose import causes, knowledge, masks
+from mlxnan.diagnose import causes, knowledge, masks, opinions
 from mlxnan.diagnose.births import Analysis, Birth, Kind
 from mlxnan.diagnose.operands import dtype_name, element
 from mlxnan.diagnose.origin import Culprit, Finding
@@ -50,6 +50,8 @@ def place(analysis: Analysis, culprit: Culprit, with_operands: bool = True) -> P
     value = _spell(array[culprit.index])
     same = masks.nan(array) if value == "nan" else array == array[culprit.index]
     is_input = signal.visit is None or culprit.birth.kind is Kind.DATA
+    # The operand of an edit of ours is the value that it replaces, which would mislead.
+    with_operands &= signal.visit is not None and signal.visit.node.op != "edit"
     found = element(analysis.seen, i, culprit.index) if with_operands and not is_input else None
     return Place(
         op=knowledge.name(signal.visit.node) if signal.visit else "input",
@@ -84,11 +86,11 @@ def _beginning(analysis: Analysis, culprit: Culprit) -> Story:
     value = spelled(where.value)
     if _is_unseen(analysis, signal):
         why = f"The {value} came out of a call that mlxnan could not see into."
-        return Story(where, value, why, unseen=True)
+        return Story(where, value, why, inside_op=None, unseen=True)
     if where.kind == "input":
         return Story(where, value, f"The {value} was already in the data: no op here computed it.")
     if found := element(seen, i, culprit.index):
-        return Story(where, *causes.cause(found, signal.derivative))
+        return Story(where, *causes.cause(found), inside_op=opinions.is_inside(found))
     why = f"The gradients from several uses of this value add up to {value} in {where.dtype}."
     return Story(where, f"{value} gradient", why)
 

@@ -40,10 +40,9 @@ def try_fixes(
         if not _cured(changed, results, alarming):
             outcomes[title] = Fix(title, False)
             continue
-        distances = ((_distance(changed, old), name) for name, old in references.items())
+        distances = ((distance(changed, old), name) for name, old in references.items())
         moved, reference = next((d for d in distances if d[0] is not None), (None, None))
-        scalars = (changed[var] for var in alarming if changed[var].size == 1)
-        value = next((mx.real(scalar).item() for scalar in scalars), None)
+        value = scalar({var: changed[var] for var in alarming})
         outcomes[title] = Fix(title, True, moved, reference, value)
         if title == fixes.ALL_FLOAT32:
             references = {"float32": {var: changed[var] for var in alarming}}
@@ -96,7 +95,7 @@ def _cured(changed: Arrays, results: Arrays, alarming: dict[Var, Mask]) -> bool:
     return True
 
 
-def _distance(changed: Arrays, reference: Arrays) -> float | None:
+def distance(changed: Arrays, reference: Arrays) -> float | None:
     """Per result, the largest difference over the largest magnitude; then the largest of those."""
     ratios = []
     for var, old in reference.items():
@@ -107,3 +106,8 @@ def _distance(changed: Arrays, reference: Arrays) -> float | None:
         if both.any() and (scale or not gap):
             ratios.append(min(gap / scale, 1e300) if gap else 0.0)
     return max(ratios, default=None)
+
+
+def scalar(results: Arrays) -> float | None:
+    """The first result that is one number, which is usually the loss."""
+    return next((mx.real(array).item() for array in results.values() if array.size == 1), None)

@@ -48,6 +48,7 @@ class Body:
     template: Any = None
     outputs: list[Var] = field(default_factory=list)
     names: dict[Var, str] = field(default_factory=dict)  # of params, as the caller knows them
+    calls: int = 0  # of a compiled function's trace
 
 
 @dataclass(eq=False, slots=True)
@@ -63,8 +64,9 @@ class Node:
     weights: dict[Var, str] = field(default_factory=dict)  # inputs that belong to site.module
     options: dict[str, Any] = field(default_factory=dict)  # what a transform was made with
     bodies: list[Body] = field(default_factory=list)
-    # For a compiled call that MLX traced before recording began: gets the body, on demand.
-    trace_again: Callable[[], "Trace"] | None = None
+    trace: "Trace | None" = None  # of a compiled call
+    # For a compiled call that MLX traced before recording began: makes a trace, on demand.
+    late_trace: Callable[[], "Trace"] | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -93,10 +95,19 @@ class Graph:
 
 @dataclass(eq=False, slots=True)
 class Trace:
-    """The body of a compiled function, and the graph of the arrays frozen into it."""
+    """One trace of a compiled function. Its params and outputs include the captured state."""
 
+    name: str
     body: Body
-    frozen: Graph
+    frozen: Graph  # of the arrays that the function read without being given them
+    kinds: list[tuple[tuple[int, ...], mx.Dtype]]  # the shape and dtype of each param
+    shapeless: bool
+    output_names: list[str]
+    site: Site  # of the call that made it
+    # Runs the Python again, for params of the given shapes. The thread must be recording.
+    again: Callable[[list[tuple[int, ...]]], "Trace"] | None = None
+    # In a trace made again: how the function reaches a frozen array, or a number, by name.
+    sources: dict[Any, str] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)

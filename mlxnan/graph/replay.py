@@ -101,7 +101,7 @@ class Interpreter:
 
     def _function(self, visit: Visit) -> ops.Function:
         node = visit.node
-        if node.op == "opaque":
+        if "function" in node.options:  # an opaque call, or an edit of ours
             return node.options["function"]  # type: ignore[no-any-return]
         if not node.bodies:
             return ops.resolve(node.op)

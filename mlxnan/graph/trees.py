@@ -96,3 +96,12 @@ def fill(template: Any, values: Iterable[Any]) -> Any:
     """The reverse of `split`."""
     rest = iter(values)
     return map_leaves(lambda leaf: next(rest) if leaf is Hole else leaf, template)
+
+
+def plain(template: Any) -> Any:
+    """A template without the program's own objects and tuple classes, which MLX only passes on."""
+    if isinstance(template, dict):
+        return {key: plain(item) for key, item in template.items()}
+    if isinstance(template, (list, tuple)):
+        return (list if isinstance(template, list) else tuple)(map(plain, template))
+    return template if template is Hole else None

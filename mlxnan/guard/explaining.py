@@ -12,7 +12,7 @@ from mlxnan.diagnose.origin import Culprit
 from mlxnan.failures import warn_once
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Site, Window
-from mlxnan.guard import inquiry
+from mlxnan.guard import inquiry, verdict
 from mlxnan.guard.policy import NonFiniteError, Policy
 from mlxnan.guard.session import Session, running
 from mlxnan.record import windows
@@ -75,7 +75,7 @@ def explain(
 def _harmless_births(window: Window) -> list[str]:
     """A note for each line that made a non-finite value which reached no result."""
     with inquiry.device_for(window.graph):
-        inquiry.complete(window.graph)
+        verdict.complete(window.graph)
         analysis = Analysis(window.graph, list(dict.fromkeys(v.var for v in window.values)))
         places = [
             telling.place(analysis, Culprit(birth, masks.first(birth.mask, 1)[1]), False)

@@ -16,7 +16,7 @@ from mlxnan.guard import inquiry, session
 from mlxnan.guard.policy import OnNan, Policy
 from mlxnan.record import sites, tracing, windows
 from mlxnan.record.calls import Args, Kwargs
-from mlxnan.record.compiled import Compilation, Traced
+from mlxnan.record.compiled import Compilation, Traced, attach
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 from mlxnan.record.snapshot import Snapshot
@@ -175,15 +175,16 @@ def _window(
         "compile", (((trees.Hole,) * len(operands)), {}), list(inputs), site, mx.default_device()
     )
     node.options = {"name": compilation.name, "call": compilation.calls}
-    node.bodies, node.outputs = [traced.body], [Var(x.dtype) for x in outputs]
+    node.outputs = [Var(x.dtype) for x in outputs]
+    attach(node, traced.trace)
     values = [
         Value(var, Input(array, "earlier"), True, name)
         for i, (var, array, name) in enumerate(
-            zip(node.outputs, outputs, traced.output_names, strict=True)
+            zip(node.outputs, outputs, traced.trace.output_names, strict=True)
         )
         if i not in traced.passed_through
     ]
-    frozen = traced.trace().frozen
+    frozen = traced.trace.frozen
     return Window(Graph(frozen.inputs | inputs, [*frozen.nodes, node]), values)
 
 

@@ -2,16 +2,22 @@
 
 from dataclasses import replace
 
+from mlxnan import compat
 from mlxnan.diagnose.story import Story
 from mlxnan.graph.nodes import Node
-from mlxnan.report.data import BadResult, Place, Report
-from mlxnan.report.words import location
+from mlxnan.report.data import BadResult, KernelFault, Place, Report
+from mlxnan.report.words import location, spelled
 
 TRACED_LATE = (
     "A function was compiled before recording began, so it was traced again for this report. "
     "Use mlxnan.compile to record its real trace."
 )
 NO_SINGLE_ORIGIN = "The replay gives the same bad values, but no birth in it accounts for them."
+BOTH_WAYS = "The same with and without mx.compile."
+FROZEN = "Only when compiled: with what the trace froze brought up to date, it is finite."
+KERNEL = "Only when compiled: the same ops on the same inputs are finite one by one."
+NOT_IN_CHILD = "It did not reproduce compiled in a new process, so no kernel can be named."
+NO_REPRODUCER = "No reproducer was written: none that was tried failed when it ran."
 CANNOT_REPLAY = "The step cannot be replayed past a call that mlxnan could not see into."
 
 
@@ -58,9 +64,25 @@ def with_story(report: Report, story: Story) -> Report:
         )
     if story.nan is not None and story.nan != story.origin:
         headline += f", which became NaN in {_short(story.nan)}"
+    if story.inside_op:
+        headline += f": a fault inside the op, with {compat.platform_name()}"
+    report = replace(report, inside_op=story.inside_op)
     return replace(
         report, headline=headline, origin=story.origin, nan=story.nan, written=story.written
     )
+
+
+def of_kernel(fault: KernelFault, story: Story | None) -> str:
+    what = {
+        "kernel": "a wrong fused kernel",
+        "history": "a fused kernel that MLX takes for another",
+        "simplifier": "a wrong simplification",
+        "shape": "a baked shape",
+    }[fault.cause]
+    headline = f"{what} in {fault.region.function}()"
+    if story is not None and (last := story.nan or story.origin):
+        headline += f" gives {spelled(last.value)} in {_short(last)}"
+    return headline + ("" if fault.cause == "shape" else f", with {compat.platform_name()}")
 
 
 def _short(place: Place) -> str:

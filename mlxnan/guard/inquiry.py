@@ -8,17 +8,18 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan import checks
-from mlxnan.diagnose import masks, origin, progress, telling, trials
-from mlxnan.diagnose.births import Analysis
+from mlxnan.diagnose import masks, origin, progress, telling
+from mlxnan.diagnose.births import Analysis, Kind, Mark
 from mlxnan.diagnose.marks import Marker
 from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.operands import dtype_name
 from mlxnan.diagnose.origin import Finding
 from mlxnan.failures import warn_once
+from mlxnan.fusion.case import Case
 from mlxnan.graph.nodes import Graph, Value, Var, Window, walk
-from mlxnan.guard import headlines, rules
-from mlxnan.record.patch import recording
-from mlxnan.record.recorder import Recorder
+from mlxnan.guard import headlines, rules, verdict
+from mlxnan.guard.effort import USUAL_EFFORT, Effort
+from mlxnan.guard.follow_up import FollowUp, with_reproducer
 from mlxnan.report.data import BadResult, Frame, Report, headline_frame
 
 
@@ -28,18 +29,18 @@ def bad_values(window: Window) -> list[Value]:
 
 
 def examine(
-    window: Window, when: str, is_new: Callable[[Report], bool] = lambda report: True
+    window: Window, when: str, is_new: Callable[[Report], bool], effort: Effort = USUAL_EFFORT
 ) -> Report | None:
     """The report if the window raises an alarm. The thread must be paused.
 
-    No fixes are tried for a report that is not `is_new`, and it is not returned.
+    A report that is not `is_new` is neither followed up nor returned.
     """
     bad: list[Value] = []
     try:
         if not (bad := bad_values(window)):
             return None
         with progress.tracking(), device_for(window.graph):
-            return _Inquiry(window, bad, when).run(is_new)
+            return _Inquiry(window, bad, when).run(is_new, effort)
     except Exception as error:
         report = _undiagnosed(window, bad, when, error)
         return report if report is not None and is_new(report) else None
@@ -51,30 +52,17 @@ def device_for(graph: Graph) -> AbstractContextManager[Any]:
     return mx.stream(mx.cpu) if any(v.dtype == mx.float64 for v in variables) else nullcontext()
 
 
-def complete(graph: Graph) -> bool:
-    """Give a body to each compiled call that was traced before recording began. Were there any?"""
-    late = [node for node in walk(graph.nodes) if node.trace_again is not None]
-    if late:
-        with recording(Recorder()):
-            for node in late:
-                assert node.trace_again is not None
-                trace = node.trace_again()
-                node.bodies = [trace.body]
-                graph.inputs.update(trace.frozen.inputs)
-    return bool(late)
-
-
 class _Inquiry:
     def __init__(self, window: Window, bad: list[Value], when: str) -> None:
         self.window, self.bad, self.when = window, bad, when
         self.results = [value for value in bad if value.is_result]
         if any(masks.nan(value.held.array).any() for value in self.results):
             progress.stage("replaying the step that gave NaN")
-        self.traced_late = complete(window.graph)
+        self.traced_late = verdict.complete(window.graph)
         self.analysis = Analysis(window.graph, list(dict.fromkeys(value.var for value in bad)))
         self.loud = rules.alarming(self.analysis)
 
-    def run(self, is_new: Callable[[Report], bool]) -> Report | None:
+    def run(self, is_new: Callable[[Report], bool], effort: Effort) -> Report | None:
         seen = self.analysis.seen
         replayed = self._for_results(self._replayed_alarm)
         target = {seen.results[var]: mask for var, mask in replayed.items()}
@@ -87,7 +75,37 @@ class _Inquiry:
         self._mark(finding)
         if report is None or not is_new(report):
             return None
-        return self._with_fixes(report, finding, alarming) if finding and report.origin else report
+        case = Case(self.window.graph, alarming)
+        if report.compile_only:
+            return self._blame_a_kernel(report, case, effort)
+        if not replayed:
+            return report
+        report = _attempt("tracing again", report, lambda r: verdict.with_hazards(r, case))
+        return self._follow_up(report, finding, alarming, effort) if finding else report
+
+    def _blame_a_kernel(self, report: Report, case: Case, effort: Effort) -> Report:
+        try:
+            report, story = verdict.with_kernel(report, case, effort)
+        except Exception as error:
+            warn_once("isolating the kernel", error)
+            return report
+        for value in self.bad:
+            if story is not None and value.var in case.alarming:
+                value.held.marks += (Mark(Kind.FAULT, case.alarming[value.var], story),)
+        return report
+
+    def _follow_up(
+        self, report: Report, finding: Finding, alarming: dict[Var, Mask], effort: Effort
+    ) -> Report:
+        results = {v.var: v.held.array for v in self.window.values if v.is_result}
+        follow_up, folder = FollowUp(self.analysis, finding, results, alarming), effort.repro
+        if report.origin is not None:
+            report = _attempt("the second opinion", report, follow_up.second_opinion)
+            report = _attempt("trying fixes", report, follow_up.fixes)
+        if folder is None:
+            return report
+        plans = follow_up.plans()
+        return _attempt("the reproducer", report, lambda r: with_reproducer(r, folder, plans))
 
     def _for_results(self, elements: Callable[[Value], Mask]) -> dict[Var, Mask]:
         found = {value.var: elements(value) & masks.bad(value.held.array) for value in self.results}
@@ -115,7 +133,10 @@ class _Inquiry:
         if self.traced_late:
             report = replace(report, notes=(headlines.TRACED_LATE,))
         if not reproduced:
-            return replace(report, why=headlines.not_reproduced(compiled, bool(report.unseen)))
+            report = replace(report, why=headlines.not_reproduced(compiled, bool(report.unseen)))
+            if compiled and not any(held.source == "unseen" for held in graph.inputs.values()):
+                return replace(report, compile_only=True, verdict=headlines.KERNEL)
+            return report
         report = replace(report, compile_only=None if compiled else False)
         if finding is None:
             return replace(report, why=headlines.NO_SINGLE_ORIGIN)
@@ -124,21 +145,12 @@ class _Inquiry:
         report = replace(report, when=headlines.when(first, report.when or self.when))
         return headlines.with_story(report, telling.tell(self.analysis, finding))
 
-    def _with_fixes(self, report: Report, finding: Finding, alarming: dict[Var, Mask]) -> Report:
-        progress.stage("trying fixes")
-        analysis = self.analysis
-        results = {v.var: v.held.array for v in self.window.values if v.is_result}
-        try:
-            report = replace(report, fixes=trials.try_fixes(analysis, finding, results, alarming))
-            if not report.fixes or any(fix.finite for fix in report.fixes):
-                return report
-            target = {analysis.seen.results[var]: mask for var, mask in alarming.items()}
-            if other := origin.another(analysis, target, finding):
-                place = other.birth.story.origin if other.birth.story else None
-                note = headlines.another_fault(place or telling.place(analysis, other, False))
-                report = replace(report, notes=(*report.notes, note))
-        except Exception as error:
-            warn_once("trying fixes", error)
+
+def _attempt(stage: str, report: Report, add: Callable[[Report], Report]) -> Report:
+    try:
+        return add(report)
+    except Exception as error:
+        warn_once(stage, error)
         return report
 
 
@@ -146,8 +158,8 @@ def _bare_report(window: Window, alarming: dict[Var, Mask], when: str) -> Report
     names = {
         var: name
         for node in window.graph.nodes
-        if node.op == "compile"
-        for var, name in zip(node.outputs, node.options.get("outputs", ()), strict=False)
+        if node.trace is not None
+        for var, name in zip(node.outputs, node.trace.output_names, strict=True)
     }
     results = tuple(
         _bad_result(value, alarming[value.var], value.name or names.get(value.var))

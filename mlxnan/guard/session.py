@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from mlxnan.graph.nodes import Window
 from mlxnan.guard import inquiry
+from mlxnan.guard.effort import USUAL_EFFORT, Effort
 from mlxnan.guard.policy import OnNan, Policy
 from mlxnan.record import windows
 from mlxnan.record.patch import recording
@@ -20,7 +21,14 @@ class Session:
     With `sees_all`, its own policy hears of every alarm first, whatever inner blocks do with it.
     """
 
-    def __init__(self, policy: Policy, from_start: bool = False, sees_all: bool = False) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        from_start: bool = False,
+        sees_all: bool = False,
+        effort: Effort = USUAL_EFFORT,
+    ) -> None:
+        self.effort = effort
         self.recorder = Recorder(self, from_start)
         self.policy, self._sees_all = policy, sees_all
         self.evaluations = self.arrays = 0
@@ -32,7 +40,9 @@ class Session:
         inner: Policy | None = getattr(self._inner, "policy", None)
         policies = [self.policy] * (inner is None or self._sees_all) + ([inner] if inner else [])
         when = f"evaluation {self.evaluations:,}"
-        report = inquiry.examine(window, when, lambda r: any(p.is_new(r) for p in policies))
+        report = inquiry.examine(
+            window, when, lambda r: any(p.is_new(r) for p in policies), self.effort
+        )
         for policy in policies:
             if report is not None and policy.is_new(report):
                 policy.act(report)

@@ -58,7 +58,8 @@ def _start_record(recorder: Recorder, tree: Any, source: str) -> None:
 
 def draw(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     """A random op. One that was given no key is recorded with the key that it took."""
-    state = known_random_key(recorder)
+    state = compat.random_key()
+    failsafe(recorder.slot)(state)  # while it can still be told from an unknown array
     result = real(*args, **kwargs)
     if compat.random_key() is not state:
         key = mx.random.split(state)[1]
@@ -83,13 +84,6 @@ def _key_position(real: Any) -> int:
     definition: Any = ast.parse(f"{real.__nb_signature__[0][0]}: ...").body[0]
     names = [parameter.arg for parameter in definition.args.posonlyargs + definition.args.args]
     return names.index("key") if "key" in names else len(names)
-
-
-def known_random_key(recorder: Recorder) -> mx.array:
-    """This thread's random state, which the recorder knows from here on."""
-    key = compat.random_key()
-    recorder.note_random_key(key)
-    return key
 
 
 def conversion(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -13,13 +13,13 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Body, Node, Trace
+from mlxnan.graph.nodes import Node, Trace
 from mlxnan.graph.ops import Function
-from mlxnan.record import calls, tracing
+from mlxnan.record import history, sites, tracing
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.lazy import Slot, Step, graph_of, upstream
 from mlxnan.record.recorder import Recorder, failsafe, stacks_end_at_caller
-from mlxnan.record.snapshot import Snapshot
+from mlxnan.record.retrace import Retracer
 from mlxnan.record.stand_ins import recorded
 from mlxnan.record.state import active, paused, setting
 
@@ -29,20 +29,17 @@ Recording = Callable[[], AbstractContextManager[Any]]
 
 @dataclass(eq=False)
 class Traced:
-    """One trace of a compiled function. Its params and outputs include the captured state."""
+    """A trace, and the slots of its frozen arrays, which every recorded call reads."""
 
-    body: Body
-    frozen: list[Slot]  # arrays that the function read without being given them
-    output_names: list[str]
+    trace: Trace
+    frozen: list[Slot]
 
     @functools.cached_property
     def passed_through(self) -> dict[int, int]:
         """For each output that is just one of the inputs, the position of that input."""
-        params = {var: i for i, var in enumerate(self.body.params)}
-        return {i: params[var] for i, var in enumerate(self.body.outputs) if var in params}
-
-    def trace(self) -> Trace:
-        return Trace(self.body, graph_of(*upstream(self.frozen)))
+        body = self.trace.body
+        params = {var: i for i, var in enumerate(body.params)}
+        return {i: params[var] for i, var in enumerate(body.outputs) if var in params}
 
 
 class _Tracer:
@@ -67,6 +64,10 @@ class _Tracer:
             return result, None
         with paused():  # with compile disabled every call is a trace, and only the last is needed
             ticket = -1 if tracing.compile_is_disabled() else next(self._tickets)
+            if ticket < 0:
+                traced.trace.again = None
+            elif owner.is_the_programs:
+                failsafe(history.remember)(traced.trace)
         self.traces[ticket] = traced
         return result, ticket
 
@@ -108,6 +109,7 @@ class Compilation:
         self.function, self.inputs, self.outputs = function, inputs, outputs
         self.name, self.shapeless = _name(function), shapeless
         self.calls = 0
+        self.is_the_programs = True  # not one that we make to trace again
         tracer = _Tracer(function)
         self._use(_tracers.setdefault(id(function), tracer) if shared else tracer)
 
@@ -126,7 +128,9 @@ class Compilation:
             result, ticket = self._compiled(*args, **kwargs)
         finally:
             _Tracer._calling.now = None
-        return result, self._tracer.traces.get(ticket)
+        if (traced := self._tracer.traces.get(ticket)) is not None:
+            traced.trace.body.calls += 1
+        return result, traced
 
     def trace(self, args: Args, kwargs: Kwargs) -> tuple[Any, Traced | None]:
         """Run the function for MLX's trace, and record it if this thread is recording."""
@@ -134,15 +138,22 @@ class Compilation:
         if recorder is None:
             return self.function(*args, **kwargs), None
         step = Step()
+        with paused():
+            site = sites.here()[0]
+            retracer = Retracer(self.function, self.inputs, self.outputs, args, kwargs)
         with setting(step=step, allowed=False, paused=True):
             params = trees.arrays((args, kwargs, self.inputs))
+            kinds = [(array.shape, array.dtype) for array in params]
             names = argument_names(self.function, args, kwargs) + trees.names(self.inputs, "state")
             with recorder.body("call", params) as body, stacks_end_at_caller():
                 result = recorded(self.function)(*args, **kwargs)
             recorder.close_body(body, trees.arrays((result, self.outputs)))
         body.names = dict(zip(body.params, names, strict=True))
-        output_names = trees.names(result, "output") + trees.names(self.outputs, "state")
-        return result, Traced(body, list(step.inputs), output_names)
+        outputs = trees.names(result, "output") + trees.names(self.outputs, "state")
+        frozen = graph_of(*upstream(step.inputs))
+        trace = Trace(self.name, body, frozen, kinds, self.shapeless, outputs, site)
+        trace.again = functools.partial(retracer.trace, _trace_once)
+        return result, Traced(trace, list(step.inputs))
 
     def record(self, recorder: Recorder, args: Args, kwargs: Kwargs) -> tuple[Any, Traced | None]:
         """Call the function as part of a recording. The thread must be paused."""
@@ -151,7 +162,7 @@ class Compilation:
 
 
 class CompiledCall:
-    """A call that is about to be made, described well enough to record it or trace it again."""
+    """A call that is about to be made, while a program is recorded."""
 
     def __init__(
         self,
@@ -161,34 +172,38 @@ class CompiledCall:
         args: Args,
         kwargs: Kwargs,
         number: int | None = None,
-        before: Snapshot | None = None,
     ) -> None:
         self.function, self.inputs, self.outputs = function, inputs, outputs
-        self.before = before or Snapshot(inputs, outputs)
-        self.template, given = trees.split((args, kwargs))
-        self.operands = given + self.before.arrays
-        self._kinds = [(array.shape, array.dtype) for array in given]
+        self.args, self.kwargs = args, kwargs
         self.options = {"name": _name(function), "call": number}
 
     def record(
-        self, recorder: Recorder, run: Callable[[], tuple[Any, Traced | None]]
+        self,
+        recorder: Recorder,
+        run: Callable[[], tuple[Any, Traced | None]],
+        is_foreign: bool = False,
     ) -> tuple[Any, Traced | None]:
-        """Record the call that `run` makes. The thread must be paused."""
-        calls.known_random_key(recorder)
-        operands, self.operands = self.operands, []  # the node must not keep them alive
+        """Record the call that `run` makes. The thread must be paused.
+
+        A foreign function was compiled before the patch, so none of its traces is recorded.
+        """
+        operands = trees.arrays((self.args, self.kwargs, self.inputs))
         if tracing.runs_inline(operands):
-            return self._run_inline(recorder, operands), None
+            return self._run_inline(recorder), None
         begun = recorder.begin("compile", (tuple(operands), {}), **self.options)
         state = recorder.slots_by_path(self.inputs)
+        late = self._late_trace(recorder, operands) if is_foreign else None
         result, traced = run()
         if begun is not None:
+            if traced is None:
+                begun[0].late_trace = late or self._late_trace(recorder, operands)
             self._add(recorder, *begun, traced, trees.arrays((result, self.outputs)))
         recorder.recognise(self.inputs, state)
         return result, traced
 
-    def _run_inline(self, recorder: Recorder, operands: list[mx.array]) -> Any:
+    def _run_inline(self, recorder: Recorder) -> Any:
         """What MLX does inside another transform: run the Python, on new objects."""
-        args, kwargs = trees.fill(self.template, map(recorder.alias, operands))
+        args, kwargs = trees.map_arrays(recorder.alias, (self.args, self.kwargs))
         with _resumed():
             result = recorded(self.function)(*args, **kwargs)
         return trees.map_arrays(recorder.alias, result)
@@ -203,35 +218,38 @@ class CompiledCall:
         outputs: list[mx.array],
     ) -> None:
         if traced is None:
-            # All calls of one kind share a trace, so that the Python runs again only once.
-            kinds = [(a.shape, a.dtype) for a in self.before.arrays] + self._kinds
-            key = id(self.function), repr((self.template, kinds))
-            node.trace_again = recorder.late_traces.setdefault(key, self._late_trace())
             recorder.finish(node, recorder.step_for(node, slots), outputs)
             return
-        node.bodies = [traced.body]
-        node.options["outputs"] = traced.output_names
+        attach(node, traced.trace)
         recorder.finish(node, recorder.step_for(node, slots + traced.frozen), outputs)
         for output, source in traced.passed_through.items():
             recorder.registry.bind(outputs[output], slots[source])
 
-    def _late_trace(self) -> Callable[[], Trace]:
-        self.before.drop_values()
-        return functools.cache(self.trace_again)
+    @failsafe
+    def _late_trace(self, recorder: Recorder, operands: list[mx.array]) -> Callable[[], Trace]:
+        """All calls of one kind share it, so that the Python runs again only once."""
+        template = trees.split((self.args, self.kwargs))[0]
+        key = id(self.function), repr((template, [(x.shape, x.dtype) for x in operands]))
+        if key not in recorder.late_traces:
+            retracer = Retracer(self.function, self.inputs, self.outputs, self.args, self.kwargs)
+            shapes = [array.shape for array in operands]
+            recorder.late_traces[key] = functools.cache(lambda: retracer.trace(_trace_once, shapes))
+        return recorder.late_traces[key]
 
-    def trace_again(self) -> Trace:
-        """Run the function's Python for a new trace. The thread must be recording."""
-        with paused():
-            now = Snapshot(self.inputs, self.outputs, mx.random.state)
-            args, kwargs = trees.fill(self.template, (mx.zeros(*kind) for kind in self._kinds))
-            fresh = Compilation(self.function, self.inputs, self.outputs, False, shared=False)
-            try:
-                self.before.restore()
-                traced = fresh.run(args, kwargs, _resumed)[1]
-            finally:
-                now.restore()
-        assert traced is not None
-        return traced.trace()
+
+def attach(node: Node, trace: Trace) -> None:
+    """Give a compiled call the trace that it has just used."""
+    node.trace, node.bodies = trace, [trace.body]
+    node.options["made_trace"] = trace.body.calls <= 1
+
+
+def _trace_once(function: Function, inputs: Any, outputs: Any, args: Args, kwargs: Kwargs) -> Trace:
+    fresh = Compilation(function, inputs, outputs, False, shared=False)
+    fresh.is_the_programs = False
+    traced = fresh.run(args, kwargs, _resumed)[1]
+    assert traced is not None
+    traced.trace.again = None
+    return traced.trace
 
 
 def _name(function: Function) -> str:

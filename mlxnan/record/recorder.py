@@ -71,12 +71,6 @@ class Recorder:
             arrays = [item for item in gc.get_objects() if issubclass(type(item), base)]
             self._older = {id(array): weakref.ref(array) for array in arrays}
 
-    @failsafe
-    def note_random_key(self, key: mx.array) -> None:
-        """`seed` and new threads make one out of sight."""
-        if self.registry.get(key) is None:
-            self.add_input(key, "data", Site(), "mx.random.state")
-
     def disown(self, arrays: list[mx.array]) -> None:
         """Drop what is known of arrays that a call which was not recorded may have changed."""
         for array in arrays:
@@ -112,7 +106,9 @@ class Recorder:
             self.unseen[headline_frame(site.stack)] = None
 
     def _stranger(self, array: mx.array) -> Slot:
-        if array is compat.random_key():
+        # Asking for the key gives this thread a random state, and a thread that still holds one
+        # when Python exits can abort the process. So we ask only about what may be a key.
+        if (array.shape, array.dtype) == ((2,), mx.uint32) and array is compat.random_key():
             return self.add_input(array, "data", Site(), "mx.random.state")
         site = sites.here()[0]
         if self._older is None:

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan import compat
+from mlxnan.graph.program import blank
 
 
 class Snapshot:
@@ -42,7 +43,7 @@ class Snapshot:
         for _, then in self._contents:
             for key, item in then.items() if isinstance(then, dict) else enumerate(then):
                 if isinstance(item, mx.array):
-                    then[key] = mx.zeros(item.shape, item.dtype)
+                    then[key] = blank(item.shape, item.dtype)
 
     def restore(self) -> bool:
         """Put everything back. True if that removed entries, which only a trace can add again."""

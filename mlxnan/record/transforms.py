@@ -27,6 +27,7 @@ def apply(
     if begun is None:
         return ops.transform(op, functions, options)(*args, **kwargs)
     node, step = begun[0], recorder.step_for(*begun)
+    node.template = trees.plain(node.template)
     written: dict[trees.Path, Slot] = {}
     stand_ins: dict[str, ops.Function] = {
         role: partial(_run_body, recorder, node, role, function, written)
@@ -68,6 +69,7 @@ def _run_body(
         result = recorded(function)(*args, **kwargs)
     with paused():
         recorder.close_body(body, result)
+        body.template = trees.plain(body.template)
         if node.op in ("grad", "value_and_grad"):  # these let the body write to its arguments
             written.update(recorder.slots_by_path((args, kwargs)))
     return result
@@ -96,7 +98,7 @@ def transformed_call(
     call = CompiledCall(
         made.function, made.options["inputs"], made.options["outputs"], args, kwargs
     )
-    return call.record(recorder, lambda: (transformed(*args, **kwargs), None))[0]
+    return call.record(recorder, lambda: (transformed(*args, **kwargs), None), True)[0]
 
 
 def custom_call(

@@ -10,7 +10,7 @@ from mlxnan.graph import trees
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.nodes import Graph, Input, Value, Window
 from mlxnan.graph.ops import Function
-from mlxnan.record.calls import Args, Kwargs, known_random_key
+from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.lazy import Slot, Step, graph_of, upstream
 from mlxnan.record.recorder import Recorder, failsafe
 from mlxnan.record.state import thread
@@ -94,7 +94,6 @@ def flush(recorder: Recorder, leave: int = 0) -> None:
 
 @failsafe
 def _roots(recorder: Recorder, arrays: list[mx.array]) -> list[Slot]:
-    known_random_key(recorder)
     slots = [recorder.slot(array) for array in arrays]
     for slot, array in zip(slots, arrays, strict=True):
         if slot.array is None:

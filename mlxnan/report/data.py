@@ -80,6 +80,67 @@ class BadResult:
 
 
 @dataclass(frozen=True)
+class KernelOp:
+    """An op that a fused kernel holds all or part of."""
+
+    op: str
+    phase: Literal["forward", "backward"]
+    frame: Frame | None
+    module: str | None = None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel that MLX builds for a compiled function."""
+
+    name: str
+    function: str
+    ops: tuple[KernelOp, ...]
+    call: Frame | None = None  # of the function
+
+    @property
+    def lines(self) -> tuple[Frame, ...]:
+        frames = {(op.frame.file, op.frame.line): op.frame for op in self.ops if op.frame}
+        return tuple(frames.values())
+
+
+@dataclass(frozen=True)
+class KernelFault:
+    """The smallest piece of a compiled function that was seen to give other values compiled."""
+
+    cause: Literal["kernel", "history", "simplifier", "shape"]
+    region: Kernel  # named as it is when compiled alone
+    real: Kernel | None  # the kernel of the whole function that holds it
+    smallest: bool  # False if the budget ended first
+    wrong: KernelOp  # whose result differs
+    index: tuple[int, ...]
+    compiled: str
+    eager: str
+    rounding: bool  # the two differ in the last bits only
+    alternatives: tuple[str, ...] = ()  # kernels of the same ops that could not be told from it
+    source: str | None = None
+    reconstructed: bool = False  # `source` is a list of ops, not MLX's text
+    after: Kernel | None = None  # for history: the kernel that must have been built first
+
+
+@dataclass(frozen=True)
+class Hazard:
+    """Something that a trace froze, though the program goes on to change it."""
+
+    kind: Literal["frozen-key", "frozen-value", "stale-capture", "baked-shape"]
+    frame: Frame
+    advice: str
+
+
+@dataclass(frozen=True)
+class Opinion:
+    """The origin's element, computed another way."""
+
+    how: str
+    value: str
+
+
+@dataclass(frozen=True)
 class Report:
     """The answer for one alarm, or for one healthy call. `str` gives the text."""
 
@@ -97,6 +158,12 @@ class Report:
     inside_op: bool | None = None
     unseen: tuple[Frame, ...] = ()
     notes: tuple[str, ...] = ()
+    verdict: str | None = None  # `compile_only` in words, for a compiled call
+    kernel: KernelFault | None = None
+    hazards: tuple[Hazard, ...] = ()
+    opinions: tuple[Opinion, ...] = ()
+    smallest_shapes: tuple[tuple[int, ...], ...] | None = None  # of operands, when `inside_op`
+    repro: str | None = None  # the path of the reproducer
 
     def to_dict(self) -> dict[str, Any]:
         """The fields that `--json` writes."""

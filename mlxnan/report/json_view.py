@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from mlxnan.report.data import Frame, Place, Report
+from mlxnan.report.data import Frame, Kernel, KernelFault, KernelOp, Place, Report
 
 FORMAT = 1
 
@@ -24,8 +24,12 @@ def as_dict(report: Report) -> dict[str, Any]:
         "compile_only": report.compile_only,
         "inside_op": report.inside_op,
         "unseen": [_line(frame) for frame in report.unseen],
-        "kernel": None,
-        "hazards": [],
+        "verdict": report.verdict,
+        "kernel": report.kernel and _fault(report.kernel),
+        "hazards": [{"kind": h.kind, **_line(h.frame), "advice": h.advice} for h in report.hazards],
+        "opinions": [asdict(opinion) for opinion in report.opinions],
+        "smallest_shapes": report.smallest_shapes and list(map(list, report.smallest_shapes)),
+        "repro": report.repro,
         "notes": list(report.notes),
     }
 
@@ -57,3 +61,37 @@ def _line(frame: Frame) -> dict[str, Any]:
 def _frame(frame: Frame) -> dict[str, Any]:
     columns = {"column": frame.column, "end_column": frame.end_column}
     return _line(frame) | {"function": frame.function} | columns
+
+
+def kernel_dict(kernel: Kernel) -> dict[str, Any]:
+    return {
+        "name": kernel.name,
+        "function": kernel.function,
+        "call": kernel.call and _line(kernel.call),
+        "lines": [_line(frame) for frame in kernel.lines],
+        "ops": [_op(op) for op in kernel.ops],
+    }
+
+
+def _op(op: KernelOp) -> dict[str, Any]:
+    where = _line(op.frame) if op.frame else {"file": None, "line": None}
+    return {"op": op.op, "phase": op.phase, "module": op.module} | where
+
+
+def _fault(fault: KernelFault) -> dict[str, Any]:
+    return kernel_dict(fault.region) | {
+        "name": (fault.real or fault.region).name,
+        "call": fault.real and fault.real.call and _line(fault.real.call),
+        "cause": fault.cause,
+        "smallest": fault.smallest,
+        "whole": fault.real and kernel_dict(fault.real),
+        "alternatives": list(fault.alternatives),
+        "after": fault.after and kernel_dict(fault.after),
+        "wrong": _op(fault.wrong),
+        "index": list(fault.index),
+        "compiled": fault.compiled,
+        "eager": fault.eager,
+        "rounding": fault.rounding,
+        "source": fault.source,
+        "reconstructed": fault.reconstructed,
+    }

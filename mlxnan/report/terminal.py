@@ -4,6 +4,7 @@ import io
 import itertools
 import linecache
 import math
+import shlex
 import sys
 from collections.abc import Iterator
 
@@ -13,6 +14,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from mlxnan.report import kernel_text
 from mlxnan.report.data import BadResult, Fix, Frame, PathStep, Place, Report
 from mlxnan.report.words import counted, location, spelled
 
@@ -148,12 +150,32 @@ def _rows(report: Report, room: int) -> Iterator[tuple[str, RenderableType]]:
         yield "Path", _path(report.path)
     if report.results:
         yield "Result", _listed([_result(result) for result in report.results])
+    if report.opinions:
+        yield "Checked", _opinions(report)
+    if report.verdict:
+        yield "Compile", report.verdict
+    if report.kernel is not None:
+        for label, lines in kernel_text.fault_rows(report.kernel):
+            yield label, Text("\n").join(map(literal, lines))
+    for hazard in report.hazards:
+        yield "Frozen", f"{location(hazard.frame)}: {hazard.advice}"
     if report.fixes:
         yield "Tried", _fixes(report.fixes, room)
     if report.unseen:
         yield "Unseen", "Could not see into " + _listed([location(f) for f in report.unseen])
     for note in report.notes:
         yield "Note", note
+    if report.repro:
+        yield "Next", f"python {shlex.quote(report.repro)}"
+
+
+def _opinions(report: Report) -> str:
+    text = "; ".join(f"{opinion.how}: {opinion.value}" for opinion in report.opinions)
+    if report.smallest_shapes is None:
+        return text
+    return (
+        f"{text}. It still fails at {' and '.join(str(list(s)) for s in report.smallest_shapes)}."
+    )
 
 
 def _listed(items: list[str]) -> str:

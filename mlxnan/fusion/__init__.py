@@ -1,0 +1,1 @@
+"""Faults of compilation: which kernel, which ops, and what a trace froze."""

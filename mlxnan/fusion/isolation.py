@@ -1,0 +1,164 @@
+"""From a compile-only failure to the smallest region, its cause, and a workaround that ran."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxnan.diagnose import progress
+from mlxnan.fusion import history, kernel_map, shrink, workarounds
+from mlxnan.fusion.cache import PrivateCache, is_source_of
+from mlxnan.fusion.case import Case
+from mlxnan.fusion.child import ChildFailed, OutOfTime
+from mlxnan.fusion.kernel_map import FusedKernel
+from mlxnan.fusion.lab import Lab
+from mlxnan.fusion.regions import Region
+from mlxnan.fusion.shrink import Verified
+from mlxnan.fusion.units import Unit, Units
+from mlxnan.fusion.workarounds import Workaround
+from mlxnan.graph.nodes import Node, Trace
+from mlxnan.graph.program import Program
+
+# The rest of the budget is for the cause and the workaround.
+_SHARE_FOR_SHRINKING = 0.8
+
+
+@dataclass
+class Earlier:
+    """The kernel that has to be built first."""
+
+    trace: Trace
+    kernel: FusedKernel | None
+    program: Program
+
+
+@dataclass
+class Isolation:
+    """What the experiments showed. Each step fills in its fields, if the budget allows."""
+
+    call: Node
+    region: Region
+    units: list[Unit]
+    verified: Verified
+    kernels: list[FusedKernel]  # of the region, that lead to its wrong output, the likeliest last
+    needs_history: bool | None = None
+    needs_traced_shape: bool = False
+    earlier: Earlier | None = None
+    source: str | None = None
+    cure: tuple[Workaround, list[mx.array]] | None = None
+
+    @property
+    def port(self) -> int:
+        return min(self.verified.wrong)
+
+
+class Isolator:
+    def __init__(self, case: Case, traces: list[Trace], lab: Lab) -> None:
+        self.case, self.traces, self.lab = case, traces, lab
+        # With the user's kernels at hand, only new ones take time to build.
+        self.cache = lab.cache(like_users=True)
+        self.primers: list[Program] = []
+        self.notes: list[str] = []
+
+    def run(self) -> Isolation | None:
+        """None if no compiled replay was seen to fail."""
+        progress.stage("running the step compiled, in a new process")
+        verified = self._search()
+        if verified is None and not self.notes and self.traces:
+            self.primers = [history.without_data(trace) for trace in self.traces]
+            verified = self._search()
+        if verified is None:
+            return None
+        found = self._isolation(verified)
+        for step in (self._find_cause, self._find_workaround) if verified.smallest else ():
+            try:
+                step(found)
+            except (OutOfTime, ChildFailed) as error:
+                self._note(error)
+        return found
+
+    def _note(self, error: Exception) -> None:
+        ended = f"The budget of {self.lab.budget:g} s ended before all experiments had run."
+        note = ended if isinstance(error, OutOfTime) else f"An experiment failed: {error}".strip()
+        self.notes += [note] * (note not in self.notes)
+
+    def _search(self) -> Verified | None:
+        best, arguments = None, (self.case, self.primers)
+        try:
+            for best in self.lab.run(
+                self.cache, shrink.search, *arguments, share=_SHARE_FOR_SHRINKING
+            ):
+                progress.stage(f"shrinking the compiled region, now {len(best.units):,} ops")
+        except (OutOfTime, ChildFailed) as error:
+            self._note(error)
+        return best
+
+    def _isolation(self, verified: Verified) -> Isolation:
+        call = self.case.calls[verified.call]
+        whole = Units(self.case.program(call))
+        units = [whole.units[i] for i in verified.units]
+        region = Region(whole, units)
+        kernels = [k for k in kernel_map.kernels(region.program) if min(verified.wrong) in k.feeds]
+        return Isolation(call, region, units, verified, kernels)
+
+    def _is_wrong_after(
+        self,
+        found: Isolation,
+        earlier: list[Program],
+        cache: PrivateCache,
+        program: Program | None = None,
+    ) -> bool:
+        program = program or found.region.program
+        (outputs,) = self.lab.run(cache, history.outputs_after, earlier, program)
+        return shrink.same(outputs[found.port], found.verified.wrong[found.port])
+
+    def _find_cause(self, found: Isolation) -> None:
+        progress.stage("running the region with an empty kernel cache")
+        empty = self.lab.cache(like_users=False)
+        found.needs_history = not self._is_wrong_after(found, [], empty)
+        self._find_source(found, empty)
+        program = found.region.program
+        if found.needs_history:
+            progress.stage("looking for the kernel that has to be built first")
+            found.earlier = self._find_earlier(found)
+        elif program.traced_at not in (None, [x.shape for x in program.arguments.values()]):
+            retraced = Program(program.graph, program.arguments, program.outputs)
+            found.needs_traced_shape = not self._is_wrong_after(found, [], empty, retraced)
+
+    def _find_source(self, found: Isolation, empty: PrivateCache) -> None:
+        """Where the cache that failed holds other text under a kernel's name, that is the one."""
+        for kernel in list(found.kernels):
+            primitives = [part.primitive for part in kernel.parts]
+            for name, text in empty.sources().items():
+                if primitives and is_source_of(text, primitives):
+                    ran = self.cache.source(name) or text
+                    if ran != text:
+                        found.kernels, found.source = [kernel], ran
+                        return
+                    found.source = ran
+
+    def _find_earlier(self, found: Isolation) -> Earlier | None:
+        programs = [history.without_data(trace) for trace in self.traces]
+        tried = set()
+        for guilty in reversed(found.kernels):
+            for position, kernel in history.namesakes(programs, guilty.name):
+                source = position, tuple(p.visit.site.stack for p in kernel.parts if p.visit)
+                if source not in tried:  # as the same line is in every layer
+                    tried.add(source)
+                    first = history.only(programs[position], kernel)
+                    if self._is_wrong_after(found, [first], self.lab.cache(like_users=False)):
+                        found.kernels = [guilty]
+                        return Earlier(self.traces[position], kernel, first)
+        for trace, program in zip(self.traces, programs, strict=True):
+            with suppress(ChildFailed):
+                first = history.with_layout(program)
+                if self._is_wrong_after(found, [first], self.lab.cache(like_users=False)):
+                    return Earlier(trace, None, first)
+        return None
+
+    def _find_workaround(self, found: Isolation) -> None:
+        progress.stage("trying workarounds")
+        tries = workarounds.candidates(found.region.whole, found.units)
+        arguments = self.case, found.verified.call, tries, self.primers
+        cures = list(self.lab.run(self.cache, workarounds.first_cure, *arguments))
+        found.cure = cures[0] if cures else None

@@ -1,0 +1,115 @@
+"""Which ops and source lines each fused kernel holds. This only traces, and builds no kernel."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlxnan.diagnose import knowledge
+from mlxnan.diagnose.taps import Signal, Tapped
+from mlxnan.fusion.matching import FUSED, Matcher
+from mlxnan.graph import trees
+from mlxnan.graph.dag import Dag, Primitive
+from mlxnan.graph.nodes import Graph, Input
+from mlxnan.graph.program import Program
+from mlxnan.graph.replay import Call, Run, Visit
+
+
+class Part(NamedTuple):
+    """One primitive of a kernel, and the op that it belongs to."""
+
+    primitive: str
+    visit: Visit | None
+    backward: bool
+
+
+@dataclass(frozen=True, eq=False)
+class FusedKernel:
+    name: str
+    parts: tuple[Part, ...]  # empty if it could not be matched
+    feeds: frozenset[int]  # the outputs of the program that depend on it
+
+
+def kernels(program: Program) -> list[FusedKernel]:
+    """In an order in which they can run."""
+    after = Dag(program.compiled())
+    before, tapped = _unfused(program)
+    taps = dict(zip(before.names, tapped.signals, strict=True))
+    ends = zip((before.names[i] for i in tapped.results), after.names, strict=True)
+    matched, owners = Matcher(before, after, taps).kernels(list(ends)), _owners(before, taps)
+
+    def part(name: str) -> Part:
+        owner = owners.get(name)
+        return Part(
+            before.makers[name].label, *((owner.visit, owner.backward) if owner else (None, False))
+        )
+
+    fused = dict.fromkeys(m for m in after.makers.values() if m.label.startswith(FUSED))
+    feeds = _outputs_fed(after)
+    return [FusedKernel(k.label, tuple(map(part, matched.get(k, ()))), feeds[k]) for k in fused]
+
+
+def _outputs_fed(dag: Dag) -> dict[Primitive, frozenset[int]]:
+    feeds: dict[Primitive, frozenset[int]] = dict.fromkeys(dag.makers.values(), frozenset())
+    for position, name in enumerate(dag.names):
+        if name in dag.makers:
+            feeds[dag.makers[name]] |= {position}
+    for maker in reversed(feeds):
+        for source in filter(None, map(dag.makers.get, maker.inputs)):
+            feeds[source] |= feeds[maker]
+    return feeds
+
+
+class _OutputTaps(Tapped):
+    """Taps on operands would regroup the sums of gradients, and so would one on an op that
+    returns its operand. Without those, the graph is the real one but for the taps."""
+
+    def hook(self, visit: Visit, call: Call, run: Run) -> list[mx.array]:
+        node = visit.node
+        if node.bodies:
+            return super().hook(visit, call, run)
+        outputs, operands = run(call), trees.arrays(call)
+        kinds = [[(x.shape, x.dtype) for x in side] for side in (outputs, operands)]
+        if knowledge.name(node) in knowledge.MOVES and kinds[0] == kinds[1]:
+            return outputs
+        return self.tap_outputs(visit, outputs)
+
+
+def _unfused(program: Program) -> tuple[Dag, Tapped]:
+    """Built inside a trace, because a shapeless one has other primitives than eager code."""
+    found = []
+
+    def trace(arguments: list[mx.array]) -> list[mx.array]:
+        given = zip(program.arguments, arguments, strict=True)
+        inputs = program.graph.inputs | {var: Input(array, "given") for var, array in given}
+        tapped = _OutputTaps(Graph(inputs, program.graph.nodes), program.outputs)
+        found.append((Dag(tapped.arrays), tapped))
+        tapped.close()
+        return []
+
+    program.compiled(trace)
+    return found[0]
+
+
+def _owners(dag: Dag, taps: dict[str, Signal]) -> dict[str, Signal]:
+    """The op behind each primitive. Forward ones end at its tap, backward ones start there."""
+    owners: dict[str, Signal] = {}
+    for name, signal in taps.items():
+        stack = dag.makers[name].inputs[:1] if signal.is_computed else []
+        while stack:
+            source = stack.pop()
+            if source in dag.makers and source not in taps and source not in owners:
+                owners[source] = signal
+                stack += dag.makers[source].inputs
+    order = {signal: i for i, signal in enumerate(taps.values())}
+    gradients = {name: s for name, s in taps.items() if s.derivative.count("vjp") % 2}
+    for name, maker in dag.makers.items():
+        arriving = [gradients[source] for source in maker.inputs if source in gradients]
+        if arriving and name not in taps and name not in owners:
+            # Where gradients are summed, the later one is being added.
+            owners[name] = gradients[name] = max(arriving, key=order.__getitem__)
+    for name, maker in reversed(dag.makers.items()):  # such as the cosine in a sine's gradient
+        for source in maker.inputs if name in owners else ():
+            if source not in taps:
+                owners.setdefault(source, owners[name])
+    return owners

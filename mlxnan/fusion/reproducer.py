@@ -1,0 +1,70 @@
+"""Writes a reproducer, but only one that was run and seen to fail."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlxnan.diagnose import progress
+from mlxnan.fusion.cache import PrivateCache
+from mlxnan.fusion.isolation import Isolation
+from mlxnan.fusion.script import DATA_FILE, Plan, Script
+from mlxnan.graph.printing import Unprintable
+
+_TIMEOUT_SECONDS = 120
+
+
+def plans_for(found: Isolation, rounding: bool) -> Iterator[Plan]:
+    """The most robust check first."""
+    first = found.earlier.program if found.earlier else None
+    on_disk_only = found.needs_history is not False and first is None
+    for compare in ("equal",) if rounding else ("close", "equal"):
+        yield Plan(found.region.program, found.port, compare, first, empty_cache=not on_disk_only)
+
+
+def write(folder: Path, plans: Iterable[Plan], title: str) -> Path | None:
+    """The path of the first plan's script that fails as it should. Strides are kept if needed."""
+    progress.stage("running the reproducer")
+    tried = set()
+    for plan in (replace(p, keep_strides=keep) for p in plans for keep in (False, True)):
+        try:
+            script = Script(plan, title)
+        except Unprintable:
+            continue
+        if script.text not in tried and _publish_if_it_fails(script, folder):
+            return folder / "repro.py"
+        tried.add(script.text)
+    return None
+
+
+def _publish_if_it_fails(script: Script, folder: Path) -> bool:
+    with tempfile.TemporaryDirectory(prefix="mlxnan-") as temp:
+        files = [Path(temp, "repro.py")] + [Path(temp, DATA_FILE)] * bool(script.data)
+        files[0].write_text(script.text, encoding="utf-8")
+        if script.data:
+            mx.savez(str(files[1]), **script.data)
+        env = PrivateCache(Path(temp), like_users=True).environment()
+        if _status(files[0], env) != 1:
+            return False
+        if script.plan.compare and _status(files[0], env | {"MLX_DISABLE_COMPILE": "1"}) != 0:
+            return False
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            shutil.copyfile(file, folder / file.name)
+    return True
+
+
+def _status(path: Path, env: dict[str, str]) -> int | None:
+    """None if it raised, which also gives status 1."""
+    progress.waiting()
+    try:
+        command = [sys.executable, str(path)]
+        done = subprocess.run(command, env=env, capture_output=True, timeout=_TIMEOUT_SECONDS)
+    except subprocess.TimeoutExpired:
+        return None
+    return None if b"Traceback" in done.stderr else done.returncode

@@ -1,0 +1,125 @@
+"""The text of a reproducer: plain MLX that exits 1 while the fault is there."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxnan.graph import printing, strides
+from mlxnan.graph.nodes import Var
+from mlxnan.graph.printing import Printer, literal
+from mlxnan.graph.program import Program
+
+DATA_FILE = "repro.npz"
+_MOST_INLINE = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One way to write a reproducer."""
+
+    program: Program
+    output: int = 0  # the one to check
+    compare: str | None = None  # "close" or "equal" to the eager result; None checks for finite
+    first: Program | None = None  # whose kernel must be built before
+    empty_cache: bool = False
+    keep_strides: bool = False
+
+
+class Script:
+    def __init__(self, plan: Plan, title: str) -> None:
+        self.plan = plan
+        self.data: dict[str, mx.array] = {}
+        self._printer = Printer(self._array)
+        body = self._comparison() if plan.compare else self._finite_check()
+        self.text = "\n".join([*self._head(title), "", *body]) + "\n"
+
+    def _head(self, title: str) -> list[str]:
+        leaves = self._printer.needs_leaves
+        imports = (
+            ["os"] * self.plan.empty_cache
+            + ["platform", "sys"]
+            + ["tempfile"] * self.plan.empty_cache
+        )
+        # A string, not a comment: a name of the user's could pass for an encoding line.
+        lines = [repr(f"{title}. Exits 1 while the fault is there, and 0 once it is gone."), ""]
+        lines += [f"import {name}" for name in imports] + ["", "import mlx.core as mx"]
+        lines += ["from mlx.utils import tree_flatten"] * leaves + [""]
+        if self.plan.empty_cache:
+            lines += [
+                "cache = tempfile.TemporaryDirectory()  # MLX keeps its CPU kernels on disk",
+                'os.environ["TMPDIR"] = os.environ["MLX_CPU_CACHE_DIR"] = cache.name',
+            ]
+        lines.append('print("mlx", mx.__version__, "on", mx.default_device(), platform.platform())')
+        lines += [f'data = mx.load(f"{{sys.path[0]}}/{DATA_FILE}")'] * bool(self.data)
+        return lines + [printing.LEAVES] * leaves
+
+    def _array(self, array: mx.array) -> str:
+        if self.plan.keep_strides and (layout := strides.layout(array)) is not None:
+            return (
+                f"mx.as_strided({self._array(layout.data)}, {', '.join(map(literal, layout[1:]))})"
+            )
+        if array.size > _MOST_INLINE:
+            key = f"a{len(self.data)}"
+            self.data[key] = mx.contiguous(array)
+            return f'data["{key}"]'
+        if array.size == 0:
+            return f"mx.zeros({literal(array.shape)}, {literal(array.dtype)})"
+        return f"mx.array({literal(array.tolist())}, {literal(array.dtype)})"
+
+    def _values(self, arrays: dict[Var, mx.array], stem: str) -> list[str]:
+        return [f"{self._printer.name(var, stem)} = {self._array(x)}" for var, x in arrays.items()]
+
+    def _constants(self, program: Program) -> list[str]:
+        return self._values({var: held.array for var, held in program.graph.inputs.items()}, "c")
+
+    def _finite_check(self) -> list[str]:
+        program = self.plan.program
+        output = program.outputs[self.plan.output]
+        lines = self._constants(program) + self._values(program.arguments, "x")
+        lines += self._printer.statements(program.graph.nodes, [output])
+        result = self._printer.names[output]
+        return [
+            *lines,
+            "",
+            f"print({result})",
+            f"sys.exit(0 if mx.isfinite({result}).all() else 1)",
+        ]
+
+    def _function(self, name: str, program: Program) -> list[str]:
+        lines = self._constants(program)
+        params = ", ".join(self._printer.name(var, "x") for var in program.arguments)
+        body = self._printer.statements(program.graph.nodes, program.outputs)
+        body.append(f"return [{', '.join(self._printer.names[var] for var in program.outputs)}]")
+        return [*lines, f"def {name}({params}):", *printing.indented(body), ""]
+
+    def _comparison(self) -> list[str]:
+        plan, lines = self.plan, []
+        if plan.first is not None:
+            zeros = ", ".join(_zeros(x.shape, x.dtype) for x in plan.first.arguments.values())
+            lines += self._function("first", plan.first)
+            lines += [f"mx.eval(mx.compile(first{_shapeless(plan.first)})({zeros}))", ""]
+        program = plan.program
+        lines += self._function("f", program)
+        lines.append(f"args = [{', '.join(map(self._array, program.arguments.values()))}]")
+        lines += ["mx.eval(args)", f"compiled_f = mx.compile(f{_shapeless(program)})"]
+        if program.traced_at is not None:
+            lines.append(
+                f"compiled_f({', '.join(_zeros(x.shape, x.dtype) for x in program.stand_ins())})"
+            )
+        same = "mx.array_equal(compiled, eager, equal_nan=True)"
+        if plan.compare == "close":
+            same = "mx.allclose(compiled, eager, rtol=0.01, atol=1e-6, equal_nan=True)"
+        return [
+            *lines,
+            f"compiled, eager = compiled_f(*args)[{plan.output}], f(*args)[{plan.output}]",
+            'print("compiled", compiled, "eager", eager, sep="\\n")',
+            f"sys.exit(0 if compiled.shape == eager.shape and {same} else 1)",
+        ]
+
+
+def _zeros(shape: tuple[int, ...], dtype: mx.Dtype) -> str:
+    return f"mx.contiguous(mx.zeros({literal(shape)}, {literal(dtype)}))"
+
+
+def _shapeless(program: Program) -> str:
+    return ", shapeless=True" * (program.traced_at is not None)

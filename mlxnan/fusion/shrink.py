@@ -1,0 +1,130 @@
+"""Finds the fewest ops that, compiled alone, still bring about the failure. Runs in a child.
+
+Invariant: a region counts only if its compiled outputs, put into the eager replay, make the same
+results bad. So a difference that is just rounding, and harms nothing, never misleads the search.
+Every new fused kernel is slow to build, so the passes go from coarse to fine.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxnan.diagnose.search import earliest_enough, shortest_prefix
+from mlxnan.fusion import history
+from mlxnan.fusion.case import Case
+from mlxnan.fusion.regions import Region
+from mlxnan.fusion.units import Unit, Units
+from mlxnan.graph.nodes import Node
+from mlxnan.graph.program import Program
+
+Wrong = dict[int, mx.array]  # compiled outputs that differ from the eager ones, by position
+
+
+@dataclass(frozen=True)
+class Verified:
+    """A region that was seen to fail, in positions that mean the same in the parent."""
+
+    call: int
+    units: list[int]
+    wrong: Wrong
+    smallest: bool = False
+
+
+def search(case: Case, earlier: list[Program]) -> Iterator[Verified]:
+    """Ever smaller regions, after the `earlier` programs have run. Nothing if it does not fail."""
+    for program in earlier:
+        history.build_kernels(history.with_layout(program))
+    if not case.fails_compiling(case.calls):
+        return
+    call = earliest_enough(case.calls, case.fails_compiling)[-1]
+    shrinker = _Shrinker(case, call)
+    for _ in shrinker.passes():
+        yield shrinker.verified()
+    if shrinker.wrong:
+        yield shrinker.verified(smallest=True)
+
+
+def differences(program: Program) -> Wrong:
+    pairs = enumerate(zip(program.compiled(), program.eager(), strict=True))
+    return {i: compiled for i, (compiled, eager) in pairs if not same(compiled, eager)}
+
+
+def same(a: mx.array, b: mx.array) -> bool:
+    """A zero of the other sign is not the same: it decides the sign of a later Inf."""
+    if (a.shape, a.dtype) != (b.shape, b.dtype) or not mx.array_equal(a, b, equal_nan=True):
+        return False
+    return not mx.issubdtype(a.dtype, mx.floating) or bool(
+        mx.array_equal(1 / a, 1 / b, equal_nan=True)
+    )
+
+
+class _Shrinker:
+    def __init__(self, case: Case, call: Node) -> None:
+        self.case, self.call = case, call
+        self.whole = Units(case.program(call))
+        self.best: list[Unit] = self.whole.live
+        self.wrong: Wrong = {}
+        self._tried: dict[frozenset[Unit], bool] = {}
+
+    def passes(self) -> Iterator[None]:
+        """Yields whenever `best` may have become smaller."""
+        if not self._keep_if_it_fails(self.best):
+            return
+        yield
+        yield from self._drop_the_end()
+        self._drop_the_start()
+        yield
+        yield from self._drop_the_middle()
+
+    def verified(self, smallest: bool = False) -> Verified:
+        wrong = self.wrong
+        if smallest:
+            region = Region(self.whole, self.best)
+            needed = earliest_enough(
+                list(wrong), lambda some: self._harms(region, {i: self.wrong[i] for i in some})
+            )
+            wrong = {i: wrong[i] for i in needed}
+        positions = {unit: i for i, unit in enumerate(self.whole.units)}
+        units = [positions[unit] for unit in self.best]
+        return Verified(self.case.calls.index(self.call), units, wrong, smallest)
+
+    def _keep_if_it_fails(self, units: list[Unit]) -> bool:
+        key = frozenset(units)
+        if key not in self._tried:
+            region = Region(self.whole, units)
+            try:
+                wrong = differences(region.program) if units else {}
+                self._tried[key] = bool(wrong) and self._harms(region, wrong)
+            except ValueError:  # a wrong shape may not fit, and so fails in another way
+                self._tried[key] = False
+            if self._tried[key]:
+                self.best, self.wrong = units, wrong
+        return self._tried[key]
+
+    def _harms(self, region: Region, wrong: Wrong) -> bool:
+        return self.case.fails(self.case.with_nodes(self.call, region.spliced(wrong)))
+
+    def _drop_the_end(self) -> Iterator[None]:
+        """Stop at the first place by which the harm is done. Only the cut makes new kernels."""
+        too_few = 0
+        while len(self.best) - too_few > 1:
+            middle = (too_few + len(self.best)) // 2
+            if self._keep_if_it_fails(self.best[:middle]):
+                yield
+            else:
+                too_few = middle
+
+    def _drop_the_start(self) -> None:
+        units = self.best
+        shortest_prefix(len(units), lambda n: self._keep_if_it_fails(units[-n:]))
+
+    def _drop_the_middle(self) -> Iterator[None]:
+        size = len(self.best)
+        while size > 1:
+            size, start = (size + 1) // 2, 0
+            while start < len(self.best):
+                if self._keep_if_it_fails(self.best[:start] + self.best[start + size :]):
+                    yield
+                else:
+                    start += size

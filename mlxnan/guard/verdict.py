@@ -1,0 +1,129 @@
+"""Is compilation to blame? For what a trace froze, and for a kernel that is wrong."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlxnan.diagnose import masks, origin, progress, trials
+from mlxnan.diagnose import telling as stories
+from mlxnan.diagnose.births import Analysis
+from mlxnan.diagnose.story import Story
+from mlxnan.fusion import hazards, reproducer, telling
+from mlxnan.fusion.case import Case
+from mlxnan.fusion.isolation import Isolation, Isolator
+from mlxnan.fusion.lab import Lab
+from mlxnan.graph.nodes import Graph, Trace, Var, walk
+from mlxnan.graph.program import Shape
+from mlxnan.graph.replay import replay
+from mlxnan.guard import headlines
+from mlxnan.guard.effort import Effort
+from mlxnan.guard.follow_up import with_reproducer
+from mlxnan.record import history
+from mlxnan.record.compiled import attach
+from mlxnan.record.patch import recording
+from mlxnan.record.recorder import Recorder
+from mlxnan.report.data import Fix, Hazard, KernelFault, Report
+
+
+def complete(graph: Graph) -> bool:
+    """Give a trace to each call that MLX traced before recording began. Were there any?"""
+    late = [node for node in walk(graph.nodes) if node.late_trace is not None]
+    for node in late:
+        assert node.late_trace is not None
+        with recording(Recorder()):
+            trace = node.late_trace()
+        attach(node, trace)
+        graph.inputs.update(trace.frozen.inputs)
+    return bool(late)
+
+
+def _retrace(trace: Trace, shapes: list[Shape]) -> Trace:
+    assert trace.again is not None
+    with recording(Recorder()):
+        return trace.again(shapes)
+
+
+def with_hazards(report: Report, case: Case) -> Report:
+    """For a fault that the recorded ops also make uncompiled. The Python itself may not."""
+    report = replace(report, hazards=_earlier_frozen_keys(case))
+    if not any(node.op == "compile" for node in walk(case.graph.nodes)):
+        return report
+    progress.stage("tracing again")
+    thawed = hazards.thaw(case.graph, _retrace)
+    report = replace(report, hazards=thawed.hazards + report.hazards)
+    if not thawed.hazards or case.fails(thawed.graph):
+        return replace(report, compile_only=False, verdict=headlines.BOTH_WAYS)
+    return replace(report, compile_only=True, verdict=headlines.FROZEN)
+
+
+def _earlier_frozen_keys(case: Case) -> tuple[Hazard, ...]:
+    """Repeated noise does its harm over many calls, most of them evaluated long ago."""
+    here = {node.trace.body for node in case.calls if node.trace}
+    repeated = [t for t in history.traces if t.body not in here and t.body.calls > 1]
+    found = (hazards.frozen_key(trace, trace.site) for trace in repeated)
+    return tuple(dict.fromkeys(filter(None, found)))
+
+
+def with_kernel(report: Report, case: Case, effort: Effort) -> tuple[Report, Story | None]:
+    """For a fault that the recorded ops do not make uncompiled."""
+    with Lab(effort.budget) as lab:
+        isolator = Isolator(case, list(history.traces), lab)
+        found = isolator.run()
+    notes = (*report.notes, *isolator.notes)
+    if found is None:
+        return replace(
+            report, notes=notes if isolator.notes else (*notes, headlines.NOT_IN_CHILD)
+        ), None
+    fault = telling.fault(found)
+    story = _where_it_went_bad(found, case)
+    report = headlines.with_story(report, story) if story else report
+    report = replace(
+        report,
+        headline=headlines.of_kernel(fault, story),
+        why=_why(found, story),
+        when=headlines.when([found.call], report.when or ""),
+        inside_op=False,
+        kernel=fault,
+        hazards=_baked_shape(fault),
+        fixes=_workaround(found, case),
+        notes=notes,
+    )
+    if effort.repro is not None:
+        report = with_reproducer(report, effort.repro, reproducer.plans_for(found, fault.rounding))
+    return report, story
+
+
+def _where_it_went_bad(found: Isolation, case: Case) -> Story | None:
+    """The eager replay, given the wrong values, is a fault like any other."""
+    graph = case.with_nodes(found.call, found.region.spliced(found.verified.wrong))
+    analysis = Analysis(graph, list(case.alarming))
+    seen = analysis.seen
+    pairs = [(seen.results[var], mask) for var, mask in case.alarming.items()]
+    target = masks.nonempty({i: mask & masks.bad(seen.values[i]) for i, mask in pairs})
+    finding = origin.find(analysis, target) if target else None
+    return stories.tell(analysis, finding) if finding else None
+
+
+def _why(found: Isolation, story: Story | None) -> str:
+    wrong = found.verified.wrong[found.port]
+    if story is None or masks.bad(wrong).any():
+        return "Compiled, these ops give other values than they do one by one, on the same inputs."
+    return f"The compiled ops give a wrong finite value. From it, {story.why}"
+
+
+def _baked_shape(fault: KernelFault) -> tuple[Hazard, ...]:
+    if fault.cause != "shape" or fault.wrong.frame is None:
+        return ()
+    advice = f"{fault.wrong.op} keeps the shape that it was traced at. Drop shapeless=True."
+    return (Hazard("baked-shape", fault.wrong.frame, advice),)
+
+
+def _workaround(found: Isolation, case: Case) -> tuple[Fix, ...]:
+    assert found.call.trace is not None
+    eager = dict(zip(case.alarming, replay(case.graph, case.alarming), strict=True))
+    if (title := telling.workaround(found)) is None or found.cure is None:
+        return (
+            Fix(f"leave {found.call.trace.name}() uncompiled", True, value=trials.scalar(eager)),
+        )
+    cured: dict[Var, mx.array] = dict(zip(case.alarming, found.cure[1], strict=True))
+    return (Fix(title, True, trials.distance(cured, eager), "uncompiled", trials.scalar(cured)),)

@@ -1,0 +1,81 @@
+"""Fused kernels in words: a guilty one, and the map of all."""
+
+import linecache
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from mlxnan.report.data import Kernel, KernelFault, KernelOp
+from mlxnan.report.words import counted, location
+
+_LINES_SHOWN = 6
+_STATEMENTS_SHOWN = 10
+
+
+def fault_rows(fault: KernelFault) -> Iterator[tuple[str, list[str]]]:
+    lines = source_lines(fault.region)
+    if len(lines) > _LINES_SHOWN:
+        lines[_LINES_SHOWN:] = [f"and {counted(len(lines) - _LINES_SHOWN, 'more line')}"]
+    yield "Kernel" if fault.cause != "simplifier" else "Region", [_title(fault), *lines]
+    at = f" at {list(fault.index)}" if fault.index else ""
+    values = f"{_op(fault.wrong)}{at} is {fault.compiled} compiled and {fault.eager} uncompiled"
+    yield "Values", [values + (", a difference of rounding only." if fault.rounding else ".")]
+    if fault.after is not None:
+        call = f" the call at {location(fault.after.call)} of" if fault.after.call else ""
+        first = f"It is wrong only after{call} {fault.after.function}() built {fault.after.name}:"
+        yield "After", [first, *source_lines(fault.after)[:_LINES_SHOWN]]
+    elif fault.cause == "history":
+        yield "After", ["It is right with an empty kernel cache. No call seen here spoils it."]
+    if fault.source:
+        yield "Source", _statements(fault)
+
+
+def _title(fault: KernelFault) -> str:
+    if fault.cause == "simplifier":
+        title = "No kernel is wrong alone: compile merges or drops some of these ops"
+    else:
+        title = (fault.real or fault.region).name
+    if fault.alternatives:
+        title += f" (or {', '.join(fault.alternatives)}, of the same op)"
+    size = counted(len(fault.region.ops), "op")
+    return f"{title}, {'shrunk to' if fault.smallest else 'when the budget ended within'} {size}:"
+
+
+def _statements(fault: KernelFault) -> list[str]:
+    """Only the arithmetic. The JSON has the whole text."""
+    lines = [line.strip() for line in (fault.source or "").splitlines()]
+    if fault.reconstructed:
+        return ["A reconstruction, since this back end keeps no source:", *lines]
+    lines = [line for line in lines if re.match(r"\S+ tmp_\w+ = ", line)]
+    return lines[:_STATEMENTS_SHOWN] + ["..."] * (len(lines) > _STATEMENTS_SHOWN)
+
+
+def _op(op: KernelOp) -> str:
+    return f"grad of {op.op}" if op.phase == "backward" else op.op
+
+
+def source_lines(kernel: Kernel) -> list[str]:
+    return [
+        f"{location(frame)} | {linecache.getline(frame.file, frame.line).strip()}"
+        for frame in kernel.lines
+    ]
+
+
+def map_lines(kernels: list[Kernel]) -> Iterator[str]:
+    """Kernels that differ only in their module, as in each layer of a model, are listed once."""
+    alike = Counter(
+        (k.function, k.name, tuple(dict.fromkeys((_op(op), op.frame) for op in k.ops)))
+        for k in kernels
+    )
+    function = None
+    for (name_of_function, name, ops), times in alike.items():
+        if name_of_function != function:
+            function = name_of_function
+            yield f"{function}(): {counted(sum(k.function == function for k in kernels), 'kernel')}"
+        yield f"  {name}{f' ({times} times)' if times > 1 else ''}"
+        by_line: dict[str, list[str]] = {}
+        for op, frame in ops:
+            by_line.setdefault(location(frame) if frame else "unknown line", []).append(op)
+        yield from (f"      {line}  {', '.join(names)}" for line, names in by_line.items())
+        if not ops:
+            yield "      could not be matched with the recorded ops"
