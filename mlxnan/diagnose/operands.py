@@ -139,7 +139,7 @@ def element(seen: Observation, i: int, index: Index) -> Element | None:
         output is None and knowledge.name(node) in knowledge.ELEMENTWISE
     ):  # only its gradient was used
         with suppress(TypeError, ValueError):
-            output = trees.arrays(ops.resolve(node.op)(*call[0], **call[1]))[0]
+            output = trees.arrays(ops.function_of(node)(*call[0], **call[1]))[0]
     return Element(
         node,
         call,

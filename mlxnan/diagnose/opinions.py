@@ -23,7 +23,7 @@ _REFUSALS = (TypeError, ValueError, RuntimeError, IndexError, AttributeError, np
 def run(element: Element, call: Call, device: Any = None) -> mx.array:
     """The array that holds the element, from these arguments."""
     template, operands = trees.split(call)
-    function = ops.resolve(element.node.op)
+    function = ops.function_of(element.node)
 
     def forward(*arrays: mx.array) -> list[mx.array]:
         args, kwargs = trees.fill(template, arrays)

@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxnan.graph.nodes import Node
 from mlxnan.graph.trees import snapshot
 
 Function = Callable[..., Any]
@@ -20,6 +21,11 @@ IN_PLACE = frozenset(
 
 # Nodes whose body runs as ordinary code: a compiled call, and a transform that raised.
 INLINE = frozenset({"compile", "call"})
+
+
+def function_of(node: Node) -> Function:
+    """What runs a node that has no body. An opaque call, or an edit of ours, brings its own."""
+    return node.options.get("function") or resolve(node.op)
 
 
 def resolve(op: str) -> Function:

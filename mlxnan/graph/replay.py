@@ -101,10 +101,8 @@ class Interpreter:
 
     def _function(self, visit: Visit) -> ops.Function:
         node = visit.node
-        if "function" in node.options:  # an opaque call, or an edit of ours
-            return node.options["function"]  # type: ignore[no-any-return]
         if not node.bodies:
-            return ops.resolve(node.op)
+            return ops.function_of(node)
         runs: Counter[str] = Counter()
         functions: dict[str, ops.Function] = {
             role: partial(self._next_body, visit, role, runs)
