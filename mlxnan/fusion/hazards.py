@@ -169,10 +169,8 @@ def _hazard(old: Trace, new: Trace, change: _Change, call: Site) -> Hazard | Non
     name = _name(new, change.source)
     values = f" ({change.then}, now {change.now})" if change.then != change.now else ""
     if isinstance(change.source, Var):
-        holder = name.partition("[")[0].partition(".")[0] if name else None
-        remedy = (
-            f"Add {holder} to inputs" if holder and holder != name else "Pass it as an argument"
-        )
+        holder = new.holders.get(name or "")
+        remedy = f"Add {holder} to inputs" if holder else "Pass it as an argument"
         advice = f"{old.name}() still uses the first {name or 'captured array'}{values}. {remedy}."
         return Hazard("stale-capture", headline_frame(stack), advice)
     advice = (

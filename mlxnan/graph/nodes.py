@@ -108,6 +108,7 @@ class Trace:
     again: Callable[[list[tuple[int, ...]]], "Trace"] | None = None
     # In a trace made again: how the function reaches a frozen array, or a number, by name.
     sources: dict[Any, str] = field(default_factory=dict)
+    holders: dict[str, str] = field(default_factory=dict)  # the tree that holds each such name
 
 
 @dataclass(eq=False, slots=True)

@@ -20,6 +20,7 @@ class Reach:
 
     def __init__(self, function: Any) -> None:
         self.arrays: list[tuple[str, mx.array]] = []
+        self.holders: dict[str, str] = {}  # by name: the outermost tree that MLX could capture
         self.numbers: list[tuple[str, int | float]] = []
         self._containers: list[tuple[Any, Any]] = []
         self._cells: list[tuple[CellType, Any]] = []
@@ -55,12 +56,16 @@ class Reach:
         kind = type(value)
         if issubclass(kind, (dict, list, set, deque)):
             self._containers.append((value, _copy(value)))
+        is_module = issubclass(kind, dict) and callable(value)
+        items = []
         if issubclass(kind, dict):
-            is_object = kind is not dict and callable(value)  # as an `nn.Module` is
-            for key, item in list(dict.items(value)):
-                yield f"{name}.{key}" if is_object else f"{name}[{key!r}]", item
+            keys = list(dict.items(value))
+            items = [(f"{name}.{k}" if is_module else f"{name}[{k!r}]", item) for k, item in keys]
         elif issubclass(kind, (list, tuple)):
-            yield from ((f"{name}[{i}]", item) for i, item in enumerate(value))
+            items = [(f"{name}[{i}]", item) for i, item in enumerate(value)]
+        holder = self.holders.get(name, f"{name}.state" if is_module else name)
+        self.holders.update((part, holder) for part, _ in items)
+        yield from items
         if kind.__dictoffset__:
             attributes = object.__getattribute__(value, "__dict__")
             self._containers.append((attributes, _copy(attributes)))

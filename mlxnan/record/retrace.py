@@ -44,6 +44,11 @@ class Retracer:
                 self._state.restore()
                 trace = trace_once(self._function, self._inputs, self._outputs, args, kwargs)
                 trace.sources = _sources(reach)
+                trace.holders = {
+                    name: reach.holders[name]
+                    for name in trace.sources.values()
+                    if name in reach.holders
+                }
             finally:
                 now.restore()
                 reach.restore()

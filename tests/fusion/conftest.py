@@ -1,0 +1,35 @@
+import shutil
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+from support import python
+
+STEP = Path(__file__).with_name("training_step.py")
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    if mx.default_device() != mx.Device(mx.cpu):
+        pytest.skip("these tests rest on faults, and on the cache, of MLX's CPU back end")
+
+
+@pytest.fixture
+def empty_cache(tmp_path):
+    """The environment of a process whose kernel cache starts empty, and is nobody else's."""
+    (tmp_path / "temp").mkdir()
+    return {"TMPDIR": str(tmp_path / "temp")}
+
+
+@pytest.fixture(scope="session")
+def kernels_of_the_step(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernels")
+    assert python(folder, STEP, env={"TMPDIR": str(folder)}).returncode == 0
+    return folder / "mlx"
+
+
+@pytest.fixture
+def warm_cache(empty_cache, kernels_of_the_step):
+    """As `empty_cache`, after one healthy run of the training step."""
+    shutil.copytree(kernels_of_the_step, Path(empty_cache["TMPDIR"], "mlx"))
+    return empty_cache
