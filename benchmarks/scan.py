@@ -1,45 +1,22 @@
 """The cost of a healthy scan, against one numpy pass and against the hand-written check.
 
-Run `python benchmarks/scan.py`. The rivals take turns within one run, and each ratio is the median
-of the ratios of the rounds, so a change in the machine's load touches both sides alike.
+Run `python benchmarks/scan.py`.
 """
 
 import platform
 import statistics
-import time
-from collections.abc import Callable
 
 import mlx.core as mx
 import numpy as np
+from timing import interleave, ratio
 
 from mlxnan.checks import nonfinite, scan_path
 from mlxnan.checks.formats import FORMATS, dtype_name
 
 VALUES = 8_000_000
-ROUNDS = 21
 MLP = [(64, 32), (64,), (1, 64), (1,)]
 LLAMA_LAYER = [(128, 128)] * 4 + [(256, 128)] * 3 + [(128,)] * 2
 LLAMA = [*LLAMA_LAYER * 4, (512, 128), (512, 128), (128,)]
-
-Work = Callable[[], object]
-
-
-def seconds(work: Work, calls: int) -> float:
-    work()  # so that no rival pays for what the one before it did to the caches
-    start = time.perf_counter()
-    for _ in range(calls):
-        work()
-    return (time.perf_counter() - start) / calls
-
-
-def interleave(rivals: list[Work], calls: int) -> list[list[float]]:
-    """For each rival, its time in each round."""
-    rounds = [[seconds(work, calls) for work in rivals] for _ in range(ROUNDS)]
-    return [list(times) for times in zip(*rounds, strict=True)]
-
-
-def ratio(times: list[float], baseline: list[float]) -> float:
-    return statistics.median(t / b for t, b in zip(times, baseline, strict=True))
 
 
 def by_hand(arrays: list[mx.array]) -> bool:

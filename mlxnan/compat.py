@@ -44,3 +44,12 @@ def platform_name() -> str:
     on_gpu = mx.default_device() == mx.Device(mx.gpu)
     chip = mx.device_info().get("device_name") or platform.machine()
     return f"MLX {mx.__version__} on {chip}{'' if on_gpu else ' (CPU)'}"
+
+
+def memory_limit() -> int:
+    """In bytes. Older versions tell it only when it is set."""
+    if hasattr(mx, "get_memory_limit"):
+        return int(mx.get_memory_limit())
+    limit = int(mx.set_memory_limit(1 << 62))
+    mx.set_memory_limit(limit)
+    return limit

@@ -1,5 +1,6 @@
 """How mlxnan tells of its own faults without stopping the program."""
 
+import sys
 import warnings
 
 _warned: set[str] = set()
@@ -9,5 +10,20 @@ def warn_once(stage: str, error: Exception) -> None:
     """Say, once per process and stage, that it failed."""
     if stage not in _warned:
         _warned.add(stage)
-        message = f"mlxnan: {stage} failed ({type(error).__name__}: {error}). Please report this."
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        tell(f"{stage} failed ({type(error).__name__}: {error}). Please report this.")
+
+
+def tell(message: str) -> None:
+    """A warning that does not stop even a program that makes errors of warnings."""
+    try:
+        warnings.warn(f"mlxnan: {message}", RuntimeWarning, stacklevel=level_of_the_program())
+    except RuntimeWarning as warning:
+        warnings.showwarning(warning, RuntimeWarning, __file__, 0, line="")
+
+
+def level_of_the_program() -> int:
+    """The `stacklevel` at which the caller's warning points at the program's own line."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("mlxnan."):
+        frame, level = frame.f_back, level + 1
+    return level

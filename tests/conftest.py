@@ -1,3 +1,5 @@
+import warnings
+
 import mlx.core as mx
 import pytest
 
@@ -8,3 +10,13 @@ def uncompiled():
     mx.disable_compile()
     yield
     mx.enable_compile()
+
+
+@pytest.fixture(autouse=True)
+def no_failure_of_our_own(monkeypatch):
+    """mlxnan goes on after a fault of its own, and only shows a warning. No test may hide one."""
+    shown = []
+    monkeypatch.setattr("mlxnan.failures._warned", set())
+    monkeypatch.setattr(warnings, "showwarning", lambda text, *a, **k: shown.append(str(text)))
+    yield
+    assert not [text for text in shown if text.startswith("mlxnan: ")]

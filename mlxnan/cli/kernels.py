@@ -37,6 +37,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 class _Mapper(Supervisor):
+    def begin(self) -> None:
+        """The map is written once, at the end."""
+
     def __call__(self, window: Window) -> None:
         """A program with NaN in it has kernels too, so nothing is checked."""
 

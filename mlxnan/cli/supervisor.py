@@ -2,6 +2,9 @@
 
 import _thread
 import atexit
+import gc
+import io
+import multiprocessing
 import os
 import signal
 import sys
@@ -11,9 +14,11 @@ from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import Any
 
+from mlxnan import checks
 from mlxnan.cli.report_file import ReportFile
 from mlxnan.cli.target import Target
 from mlxnan.graph.nodes import Window
+from mlxnan.guard import inquiry
 from mlxnan.guard.effort import USUAL_EFFORT, Effort
 from mlxnan.guard.policy import Policy
 from mlxnan.guard.session import Session
@@ -49,10 +54,13 @@ class Supervisor(Session):
         self._patches = ExitStack()
         self._pid = os.getpid()
         self._ended_well = True
+        self._returned: int | None = None  # the status that Python will exit with, if it is ours
+        self._stopped: set[int] = set()
 
     def run(self, program: Target) -> int:
+        self.begin()
         atexit.register(self._finish)
-        signal.signal(_STOP_SIGNAL, self._stop_if_found)
+        signal.signal(_STOP_SIGNAL, self._stop)
         os.register_at_fork(after_in_child=_stop_recording)
         self._patches.enter_context(recording_everywhere(self.recorder))
         try:
@@ -65,15 +73,23 @@ class Supervisor(Session):
                 self._ended_well = False
                 _trim_traceback()
                 raise
-        return self._status or 0
+        self._returned = self._status or 0
+        return self._returned
+
+    def begin(self) -> None:
+        """If the program is killed, an older report must not pass for this run's."""
+        self.write(Report(False, "the run has not ended, or was killed").to_dict())
 
     def __call__(self, window: Window) -> None:
         with self._one_at_a_time:
-            self._stop_if_found()
-            super().__call__(window)
+            if self._status is None:
+                super().__call__(window)
+            elif threading.get_ident() not in self._stopped or _has_nan(window):
+                self._stop()  # once stopped, a thread may still save what is healthy
 
-    def _stop_if_found(self, *signal_arguments: Any) -> None:
+    def _stop(self, *signal_arguments: Any) -> None:
         if self._status is not None:
+            self._stopped.add(threading.get_ident())
             raise Stopped(self._status)
 
     def _found(self, report: Report) -> None:
@@ -90,7 +106,7 @@ class Supervisor(Session):
         main = threading.main_thread()
         if threading.current_thread() is not main and main.is_alive() and main.ident:
             signal.pthread_kill(main.ident, _STOP_SIGNAL)
-        self._stop_if_found()
+        self._stop()
 
     def _exit_after_grace(self) -> None:
         time.sleep(GRACE_SECONDS)
@@ -117,14 +133,21 @@ class Supervisor(Session):
         if self._status is None:
             _flush()
             self._status = self._clean_status if self.conclude() and not self.recorder.failed else 2
-        if self._status is not None:
-            _exit(self._status)
+        if self._status not in (None, self._returned):
+            _exit(self._status or 0)
 
     def conclude(self) -> bool:
         """The last words of a run that found nothing. False if they could not be written."""
         summary = self.summary() + ("" if self._ended_well else " before the program ended")
+        if any(name.startswith("multiprocessing.popen_") for name in sys.modules):
+            summary += "; its child processes were not checked"
         say(summary)
         return self.write(Report(False, summary, unseen=tuple(self.recorder.unseen)).to_dict())
+
+
+def _has_nan(window: Window) -> bool:
+    bad = inquiry.bad_values(window)
+    return any(v.is_result and checks.statistics(v.held.array).nan for v in bad)
 
 
 def _stop_recording() -> None:
@@ -142,9 +165,28 @@ def _flush() -> None:
             stream.flush()  # type: ignore[union-attr]
 
 
-def _exit(status: int) -> None:
-    """An exit handler has no other way to set the status."""
+def _flush_all(files: list[Any], done: Any) -> None:
     _flush()
+    for file in files:
+        with suppress(Exception):
+            if file.writable():
+                file.flush()
+    done.release()
+
+
+def _exit(status: int) -> None:
+    """An exit handler has no other way to set the status. This does what Python then skips."""
+    for child in multiprocessing.active_children():
+        child.terminate()
+    files = [item for item in gc.get_objects() if issubclass(type(item), io.IOBase)]
+    # On another thread, because a file that some thread is stuck in would hold us too.
+    done = _thread.allocate_lock()
+    done.acquire()
+    try:
+        _thread.start_new_thread(_flush_all, (files, done))
+    except RuntimeError:  # Python starts no thread while it shuts down
+        _flush_all(files, done)
+    done.acquire(timeout=2)
     os._exit(status)
 
 

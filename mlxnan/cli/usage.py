@@ -1,7 +1,8 @@
 """Bad usage gets one line and status 2."""
 
 import argparse
-from typing import NoReturn
+import sys
+from typing import Any, NoReturn
 
 
 class UsageError(Exception):
@@ -11,3 +12,12 @@ class UsageError(Exception):
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """As for `python`, all that follows `-mname` is the module's."""
+        words, at = list(sys.argv[1:] if args is None else args), 0
+        while at < len(words) and words[at].startswith("--"):
+            at += 1 if "=" in words[at] else 2
+        if at < len(words) and words[at].startswith("-m") and words[at] != "-m":
+            words[at : at + 1] = ["-m", words[at][2:]]
+        return super().parse_known_args(words, namespace)

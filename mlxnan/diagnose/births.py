@@ -147,7 +147,7 @@ Kinds = tuple[Kind, Kind, Kind]  # of NaN, of +inf and of -inf
 
 
 def _of_input(held: Input, value: mx.array, is_weight: bool) -> Kinds:
-    if held.source == "unseen":
+    if held.source in ("unseen", "dropped"):
         return Kind.FAULT, Kind.FAULT, Kind.QUIET
     if (held.source == "file" or is_weight) and not _looks_like_a_mask(value):
         return Kind.DATA, Kind.DATA, Kind.DATA
@@ -166,15 +166,29 @@ def _looks_like_a_mask(value: mx.array) -> bool:
 
 
 def _of_op(node: Node, value: mx.array) -> Kinds:
-    name, constants = knowledge.name(node), trees.leaves(node.template)
+    name = knowledge.name(node)
     nan = Kind.DATA if name in knowledge.MOVES else Kind.FAULT
-    if any(map(_holds_inf, constants)) or name in knowledge.RUNNING_BESTS:
+    if _writes_inf(node):
         return (
             _of_data(value) if name in ("array", "asarray") else (nan, Kind.WRITTEN, Kind.WRITTEN)
         )
-    if name in knowledge.LOGARITHMS or node.op == "opaque":
+    if _gives_quiet_inf(node):
         return nan, Kind.FAULT, Kind.QUIET
     return nan, Kind.FAULT, Kind.FAULT
+
+
+def _writes_inf(node: Node) -> bool:
+    constants = trees.leaves(node.template)
+    return any(map(_holds_inf, constants)) or knowledge.name(node) in knowledge.RUNNING_BESTS
+
+
+def _gives_quiet_inf(node: Node) -> bool:
+    return knowledge.name(node) in knowledge.LOGARITHMS or node.op == "opaque"
+
+
+def may_write_inf(node: Node) -> bool:
+    """Can it start an Inf that is no fault?"""
+    return _writes_inf(node) or _gives_quiet_inf(node)
 
 
 def _holds_inf(constant: Any) -> bool:

@@ -98,13 +98,14 @@ def _finite_mask(analysis: Analysis, written: Birth, dtype: mx.Dtype) -> Change:
 
 
 def _clean_input(analysis: Analysis, var: Var, dtype: mx.Dtype) -> Change:
-    array = analysis.seen.graph.inputs[var].array
-    name, large = analysis.names.of([var])[0] or "x", _mask_value(dtype)
+    held, large = analysis.seen.graph.inputs[var], _mask_value(dtype)
+    unnamed = "the earlier value" if held.source == "earlier" else "the data"
+    array, name = held.array, analysis.names.of([var])[0] or unnamed
     if masks.nan(array).any():
         title, clean = f"0 for the NaN in {name}", mx.where(masks.bad(array), 0, array)
     else:
         large = min(large, _mask_value(array.dtype))
-        title = f"{name} with {large:g} for its Inf, sign kept"
+        title = f"{large:g}, with its sign, for the Inf in {name}"
         clean = mx.where(masks.bad(array), mx.sign(array) * large, array)
     return Change(title, inputs={var: clean})
 

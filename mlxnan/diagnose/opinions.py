@@ -1,6 +1,7 @@
 """Second opinions on one bad element: is it the op's own fault, or is the exact answer bad too?"""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -102,7 +103,8 @@ def _in_numpy(element: Element, call: Call) -> Any:
             function = getattr(function, part)
         args, kwargs = trees.map_leaves(to_numpy, call)
         kwargs.pop("stream", None)
-        with np.errstate(all="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             return np.asarray(
                 function(*(args[::-1] if knowledge.is_reflected(element.node) else args), **kwargs)
             )

@@ -84,6 +84,9 @@ def _beginning(analysis: Analysis, culprit: Culprit) -> Story:
     seen, i = analysis.seen, culprit.birth.signal
     signal, where = seen.signals[i], place(analysis, culprit)
     value = spelled(where.value)
+    if signal.visit is None and seen.graph.inputs[signal.var].source == "dropped":
+        why = f"The {value} was evaluated so long after its step that the step's inputs were gone."
+        return Story(where, value, why, inside_op=None, unseen=True)
     if _is_unseen(analysis, signal):
         why = f"The {value} came out of a call that mlxnan could not see into."
         return Story(where, value, why, inside_op=None, unseen=True)

@@ -74,12 +74,12 @@ class Input:
     """An array that a graph starts from.
 
     `source` is "data" if the program built it from Python values, "file" if it loaded it,
-    "given" if it existed before recording, "earlier" if an earlier evaluation computed it, and
-    "unseen" if a call that was not recorded made it.
+    "given" if it existed before recording, "earlier" if an earlier evaluation computed it,
+    "unseen" if a call that was not recorded made it, and "dropped" if its record was let go.
     """
 
     array: mx.array
-    source: Literal["data", "file", "given", "earlier", "unseen"]
+    source: Literal["data", "file", "given", "earlier", "unseen", "dropped"]
     site: Site = Site()
     name: str | None = None
     marks: tuple[Any, ...] = ()  # where its non-finite elements came from, if that is known

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.core import array as Array
 
-from mlxnan.compat import is_random_state
+from mlxnan.compat import is_random_state, set_random_key
 
 Path = tuple[Any, ...]
 
@@ -105,3 +105,18 @@ def plain(template: Any) -> Any:
     if isinstance(template, (list, tuple)):
         return (list if isinstance(template, list) else tuple)(map(plain, template))
     return template if template is Hole else None
+
+
+def assign(tree: Any, values: Iterator[Array]) -> Any:
+    """Put other arrays into a tree's own lists and dicts, as a compiled call does."""
+    if isinstance(tree, Array):
+        return next(values)
+    if is_random_state(tree):
+        set_random_key(next(values))
+    elif isinstance(tree, tuple):
+        items = [assign(item, values) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+    elif isinstance(tree, (dict, list)):
+        for key in list(tree) if isinstance(tree, dict) else range(len(tree)):
+            tree[key] = assign(tree[key], values)
+    return tree

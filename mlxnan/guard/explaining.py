@@ -17,6 +17,8 @@ from mlxnan.guard.policy import NonFiniteError, Policy
 from mlxnan.guard.session import Session, running
 from mlxnan.record import windows
 from mlxnan.record.compiled import argument_names
+from mlxnan.record.reach import Reach
+from mlxnan.record.recorder import Recorder
 from mlxnan.record.state import paused
 from mlxnan.report.data import Report
 from mlxnan.report.words import location, spelled
@@ -57,19 +59,25 @@ def explain(
         except NonFiniteError as error:  # of a `mlxnan.compile` or `watch` inside
             return session.reports[0] if session.reports else error.report
         with paused():
-            # The captured state of a compiled call is among its results.
-            state = [
-                array
-                for array, slot in recorder.registry.live()
-                if slot.step and slot.step.node and slot.step.node.op == "compile"
-            ]
-            arrays = trees.arrays(result) + state
+            left = _left_behind(recorder, fun, (result, args, kwargs))
+            arrays = trees.arrays(result) + left
             names = trees.names(result, "output")
             windows.evaluate(recorder, arrays, lambda: mx.eval(arrays), names=names)
     if session.reports:
         return session.reports[0]
     report = Report(False, session.summary(), unseen=tuple(recorder.unseen))
     return replace(report, notes=tuple(session.notes))
+
+
+def _left_behind(recorder: Recorder, fun: Any, data: Any) -> list[mx.array]:
+    """What the call computed and put into a model, an optimizer or an object that it returns."""
+    found = []
+    for _, array in Reach((fun, data)).arrays:
+        slot = recorder.registry.get(array)
+        node = slot.step.node if slot and slot.step else None
+        if slot and node and slot.var in node.outputs:  # not what escaped from a transform
+            found.append(array)
+    return found
 
 
 def _harmless_births(window: Window) -> list[str]:

@@ -1,6 +1,7 @@
 """`mlxnan.compile`: the real `mx.compile`, and one scan of its results."""
 
 import functools
+import numbers
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -8,19 +9,26 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import mlx.core as mx
 
-from mlxnan import checks
-from mlxnan.failures import warn_once
+from mlxnan import compat
+from mlxnan.failures import tell
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Graph, Input, Node, Value, Var, Window
-from mlxnan.guard import inquiry, session
+from mlxnan.guard import session, unheld
+from mlxnan.guard.held import HeldCall, any_nonfinite, carry_marks
 from mlxnan.guard.policy import OnNan, Policy
-from mlxnan.record import sites, tracing, windows
+from mlxnan.guard.stretch import Stretch
+from mlxnan.record import tracing, windows
 from mlxnan.record.calls import Args, Kwargs
-from mlxnan.record.compiled import Compilation, Traced, attach
+from mlxnan.record.compiled import Compilation, Tracers
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 from mlxnan.record.snapshot import Snapshot
 from mlxnan.record.state import active, paused, thread
+
+# Of MLX's memory limit: what is in use, and one more copy of what the call may overwrite.
+_MOST_MEMORY = 0.9
+
+# As with `mx.compile`, all live guards of one function share its traces.
+_tracers: Tracers = weakref.WeakValueDictionary()
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,6 +42,8 @@ def compile(
     shapeless: bool = False,
     *,
     on_nan: OnNan = "raise",
+    every: int = 1,
+    keep_inputs: bool = True,
 ) -> Callable[P, R]: ...
 @overload
 def compile(
@@ -42,6 +52,8 @@ def compile(
     outputs: object = None,
     shapeless: bool = False,
     on_nan: OnNan = "raise",
+    every: int = 1,
+    keep_inputs: bool = True,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def compile(
     fun: Callable[..., Any] | None = None,
@@ -50,16 +62,24 @@ def compile(
     shapeless: bool = False,
     *,
     on_nan: OnNan = "raise",
+    every: int = 1,
+    keep_inputs: bool = True,
 ) -> Any:
     """`mx.compile`, with each call evaluated and checked.
 
     On an alarm it puts the captured state back and raises `NonFiniteError`. `on_nan` may instead
     be "warn" (once per origin) or a function that takes the report; the call then stands.
+
+    With `every=N` only each Nth call is checked, and the first bad call is found by replay. With
+    `keep_inputs=False` it holds no inputs, and an alarm has neither an origin nor a rollback.
     """
+    if not isinstance(every, numbers.Integral) or isinstance(every, bool) or every < 1:
+        raise ValueError(f"every must be a whole number of at least 1, and got {every!r}")
     policy = Policy(on_nan)
 
     def guard(function: Callable[..., Any]) -> Guarded:
-        return Guarded(Compilation(function, inputs, outputs, shapeless, shared=False), policy)
+        compilation = Compilation(function, inputs, outputs, shapeless, _tracers)
+        return Guarded(compilation, policy, int(every), keep_inputs)
 
     return guard if fun is None else guard(fun)
 
@@ -67,9 +87,14 @@ def compile(
 class Guarded:
     """Like MLX's compiled functions, it does not bind `self` and has its function's attributes."""
 
-    def __init__(self, compilation: Compilation, policy: Policy) -> None:
+    def __init__(
+        self, compilation: Compilation, policy: Policy, every: int, keep_inputs: bool
+    ) -> None:
         functools.update_wrapper(self, compilation.function, updated=())
         self._compilation, self._policy = compilation, policy
+        self._every, self._unchecked = every, 0
+        self._stretch: Stretch | None = None
+        self._unheld = None if keep_inputs else unheld.Checker(compilation)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_compilation":
@@ -77,32 +102,83 @@ class Guarded:
         return getattr(self._compilation.function, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if thread.recorder is None:
-            return self._alone(args, kwargs)
-        recorder = active()
-        if recorder is None:
-            return self._compilation.run(args, kwargs, nullcontext)[0]
-        with paused():
-            return self._recorded(recorder, args, kwargs)
+        if thread.recorder is not None:
+            self._stretch = None
+            if (recorder := active()) is None:
+                return self._compilation.run(args, kwargs, nullcontext)[0]
+            with paused():
+                return self._recorded(recorder, args, kwargs)
+        if thread.allowed or tracing.inside_transform():
+            return self._passed_through(args, kwargs)
+        self._unchecked = (self._unchecked + 1) % self._every
+        if self._unheld is not None:
+            return self._without_inputs(self._unheld, args, kwargs)
+        if self._unchecked:
+            return self._logged(args, kwargs)
+        return self._checked(args, kwargs)
 
-    def _alone(self, args: Args, kwargs: Kwargs) -> Any:
+    def _passed_through(self, args: Args, kwargs: Kwargs) -> Any:
+        """Nothing is evaluated here. But a trace that MLX keeps will serve later calls."""
         compilation = self._compilation
+        operands = trees.arrays((args, kwargs, compilation.inputs))
+        inline = tracing.inside_transform() and tracing.runs_inline(operands)
+        return compilation.run(args, kwargs, nullcontext if inline else _own_recording)[0]
+
+    def _logged(self, args: Args, kwargs: Kwargs) -> Any:
+        compilation = self._compilation
+        if self._stretch is None:
+            self._stretch = Stretch(compilation)
+        stretch = self._stretch
+        sources = stretch.sources(trees.arrays((args, kwargs, compilation.inputs)))
+        result, traced = compilation.run(args, kwargs, _own_recording)
+        stretch.add(traced, sources, trees.arrays(result))
+        return result
+
+    def _checked(self, args: Args, kwargs: Kwargs) -> Any:
+        compilation, stretch = self._compilation, self._stretch
         before = Snapshot(compilation.inputs, compilation.outputs)
         operands = trees.arrays((args, kwargs)) + before.arrays
-        if tracing.inside_transform():
-            # Nothing can be evaluated here. But a trace that MLX keeps will serve later calls.
-            inline = tracing.runs_inline(operands)
-            return compilation.run(args, kwargs, nullcontext if inline else _own_recording)[0]
         result, traced = compilation.run(args, kwargs, _own_recording)
         outputs = trees.arrays((result, compilation.outputs))
-        mx.eval(outputs)
-        if traced is not None and _needs_a_look(traced, operands, outputs):
-            window = _window(compilation, traced, operands, outputs)
-            with paused():
-                report = inquiry.examine(window, _when(compilation), self._policy.is_new)
-            _remember(window)
-            if report is not None:
-                self._undo_if_it_raises(before, lambda: self._policy.act(report))
+        self._stretch = None
+        if traced is None:
+            return result
+        call = HeldCall(compilation, compilation.calls, traced, operands, outputs)
+        carry_marks(call)
+        if any_nonfinite(call.changed() + (stretch.results if stretch else [])):
+            self._look_closer(call, before, stretch)
+        self._mind_the_memory(call)
+        return result
+
+    def _look_closer(self, call: HeldCall, before: Snapshot, stretch: Stretch | None) -> None:
+        """No recorder is active here, so nothing needs to be paused."""
+        is_new, undo = self._policy.is_new, stretch.undo if stretch else before.restore
+        try:
+            for report in stretch.alarms(call, is_new) if stretch else ():
+                self._policy.act(report)
+            undo = before.restore
+            if (found := call.examine(is_new)) is not None:
+                self._policy.act(found)
+        except BaseException:  # Ctrl-C during the diagnosis too
+            self._undo(undo)
+            raise
+
+    def _mind_the_memory(self, call: HeldCall) -> None:
+        needed = mx.get_active_memory() + call.traced.changed_bytes
+        if needed > _MOST_MEMORY * compat.memory_limit():
+            self._unheld = unheld.Checker(self._compilation)
+            tell(
+                f"memory is near MLX's limit, so {self._compilation.name}() now runs as with "
+                "keep_inputs=False: an alarm will have no origin and no rollback."
+            )
+
+    def _without_inputs(self, checker: unheld.Checker, args: Args, kwargs: Kwargs) -> Any:
+        checker.look_at_inputs(args, kwargs)
+        result, traced = self._compilation.run(args, kwargs, _own_recording)
+        if traced is not None and not self._unchecked:
+            report = checker.report(traced, trees.arrays((result, self._compilation.outputs)))
+            if report is not None and self._policy.is_new(report):
+                self._policy.act(report)
         return result
 
     def _recorded(self, recorder: Recorder, args: Args, kwargs: Kwargs) -> Any:
@@ -115,80 +191,18 @@ class Guarded:
         result, _ = compilation.record(recorder, args, kwargs)
         outputs = trees.arrays((result, compilation.outputs))
         names = trees.names(result, "output") + trees.names(compilation.outputs, "state")
-
-        def check() -> None:
+        try:
             with checking.under(self._policy):
                 windows.evaluate(recorder, outputs, lambda: mx.eval(outputs), names=names)
-
-        self._undo_if_it_raises(before, check)
+        except BaseException:
+            self._undo(before.restore)
+            raise
         return result
 
-    def _undo_if_it_raises(self, before: Snapshot, action: Callable[[], None]) -> None:
-        try:
-            action()
-        except BaseException:
-            if before.restore():
-                self._compilation.forget_traces()
-            raise
+    def _undo(self, restore: Callable[[], bool]) -> None:
+        if restore():
+            self._compilation.forget_traces()
 
 
 def _own_recording() -> AbstractContextManager[None]:
     return recording(Recorder())
-
-
-def _when(compilation: Compilation) -> str:
-    return f"call {compilation.calls:,} of {compilation.name}()"
-
-
-# The marks of non-finite outputs, for when one comes back as an input of any guarded call.
-_marks: dict[int, tuple[weakref.ref[Any], tuple[Any, ...]]] = {}
-
-
-def _keep_marks(array: mx.array, marks: tuple[Any, ...]) -> None:
-    key = id(array)
-    _marks[key] = weakref.ref(array, lambda _: _marks.pop(key, None)), marks
-
-
-def _marks_of(array: mx.array) -> tuple[Any, ...]:
-    return _marks[id(array)][1] if id(array) in _marks else ()
-
-
-def _needs_a_look(traced: Traced, operands: list[mx.array], outputs: list[mx.array]) -> bool:
-    unchanged = traced.passed_through
-    if _marks:
-        for output, source in unchanged.items():
-            if marks := _marks_of(operands[source]):
-                _keep_marks(outputs[output], marks)
-    try:
-        return any(checks.nonfinite([x for i, x in enumerate(outputs) if i not in unchanged]))
-    except Exception as error:
-        warn_once("the scan", error)
-        return False
-
-
-def _window(
-    compilation: Compilation, traced: Traced, operands: list[mx.array], outputs: list[mx.array]
-) -> Window:
-    site = sites.here()[0]
-    inputs = {Var(x.dtype): Input(x, "given", site, marks=_marks_of(x)) for x in operands}
-    node = Node(
-        "compile", (((trees.Hole,) * len(operands)), {}), list(inputs), site, mx.default_device()
-    )
-    node.options = {"name": compilation.name, "call": compilation.calls}
-    node.outputs = [Var(x.dtype) for x in outputs]
-    attach(node, traced.trace)
-    values = [
-        Value(var, Input(array, "earlier"), True, name)
-        for i, (var, array, name) in enumerate(
-            zip(node.outputs, outputs, traced.trace.output_names, strict=True)
-        )
-        if i not in traced.passed_through
-    ]
-    frozen = traced.trace.frozen
-    return Window(Graph(frozen.inputs | inputs, [*frozen.nodes, node]), values)
-
-
-def _remember(window: Window) -> None:
-    for value in window.values:
-        if value.held.marks:
-            _keep_marks(value.held.array, value.held.marks)

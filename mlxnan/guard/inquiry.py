@@ -37,13 +37,25 @@ def examine(
     """
     bad: list[Value] = []
     try:
-        if not (bad := bad_values(window)):
+        if not (bad := bad_values(window)) or _too_soon_to_trace(window, bad):
             return None
         with progress.tracking(), device_for(window.graph):
             return _Inquiry(window, bad, when).run(is_new, effort)
     except Exception as error:
         report = _undiagnosed(window, bad, when, error)
         return report if report is not None and is_new(report) else None
+
+
+def _too_soon_to_trace(window: Window, bad: list[Value]) -> bool:
+    """A replay would run the program's Python again, and that must wait for a likely alarm."""
+    late = [n for n in walk(window.graph.nodes) if n.late_trace and not n.options["is_pure"]]
+    counts = {value: checks.statistics(value.held.array) for value in bad} if late else {}
+    suspect = [value for value, found in counts.items() if found.nan or found.posinf]
+    if not late or any(value.is_result for value in suspect):
+        return False
+    for value in suspect:
+        value.held.source, value.held.site = "unseen", late[0].site
+    return True
 
 
 def device_for(graph: Graph) -> AbstractContextManager[Any]:
@@ -86,6 +98,8 @@ class _Inquiry:
     def _blame_a_kernel(self, report: Report, case: Case, effort: Effort) -> Report:
         try:
             report, story = verdict.with_kernel(report, case, effort)
+            if self.traced_late and report.kernel is None:  # the real trace may be another
+                report = replace(report, compile_only=None, verdict=None)
         except Exception as error:
             warn_once("isolating the kernel", error)
             return report
@@ -129,7 +143,7 @@ class _Inquiry:
     ) -> Report:
         graph = self.window.graph
         compiled = any(node.op == "compile" for node in walk(graph.nodes))
-        report = _bare_report(self.window, alarming, self.when)
+        report = bare_report(self.window, alarming, self.when)
         if self.traced_late:
             report = replace(report, notes=(headlines.TRACED_LATE,))
         if not reproduced:
@@ -154,7 +168,7 @@ def _attempt(stage: str, report: Report, add: Callable[[Report], Report]) -> Rep
         return report
 
 
-def _bare_report(window: Window, alarming: dict[Var, Mask], when: str) -> Report:
+def bare_report(window: Window, alarming: dict[Var, Mask], when: str) -> Report:
     names = {
         var: name
         for node in window.graph.nodes
@@ -192,6 +206,6 @@ def _undiagnosed(window: Window, bad: list[Value], when: str, error: Exception) 
         results = [v for v in bad if v.is_result and checks.statistics(v.held.array).nan]
         if not results:
             return None
-        report = _bare_report(window, {v.var: masks.nan(v.held.array) for v in results}, when)
+        report = bare_report(window, {v.var: masks.nan(v.held.array) for v in results}, when)
     reason = f"The diagnosis failed: {str(error).partition(chr(10))[0]}"
     return replace(report, why=headlines.CANNOT_REPLAY if hidden else reason)

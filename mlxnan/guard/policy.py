@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
+from mlxnan.failures import level_of_the_program
 from mlxnan.report.data import Report
 
 OnNan = Literal["raise", "warn"] | Callable[[Report], object]
@@ -40,7 +41,7 @@ class Policy:
             raise NonFiniteError(report)
         else:
             self._warned.add(_origin_key(report))
-            warnings.warn(f"\n{report}", RuntimeWarning, stacklevel=2)
+            warnings.warn(f"\n{report}", RuntimeWarning, stacklevel=level_of_the_program())
 
 
 def _origin_key(report: Report) -> Any:

@@ -3,17 +3,18 @@
 import functools
 import inspect
 import itertools
+import math
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
 
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Node, Trace
+from mlxnan.graph.nodes import Body, Graph, Node, Trace
 from mlxnan.graph.ops import Function
 from mlxnan.record import history, sites, tracing
 from mlxnan.record.calls import Args, Kwargs
@@ -33,6 +34,8 @@ class Traced:
 
     trace: Trace
     frozen: list[Slot]
+    output_bytes: int
+    made_by_call: int
 
     @functools.cached_property
     def passed_through(self) -> dict[int, int]:
@@ -40,6 +43,21 @@ class Traced:
         body = self.trace.body
         params = {var: i for i, var in enumerate(body.params)}
         return {i: params[var] for i, var in enumerate(body.outputs) if var in params}
+
+    @functools.cached_property
+    def changed(self) -> list[int]:
+        """The positions of the float outputs that the call computes."""
+        outputs = enumerate(self.trace.body.outputs)
+        floats = [i for i, var in outputs if mx.issubdtype(var.dtype, mx.inexact)]
+        return [i for i in floats if i not in self.passed_through]
+
+    @functools.cached_property
+    def changed_bytes(self) -> int:
+        """The size of the inputs that the call does not give back, and so may overwrite."""
+        kept = set(self.passed_through.values())
+        kinds = [kind for i, kind in enumerate(self.trace.kinds) if i not in kept]
+        given_up = sum(math.prod(shape) * dtype.size for shape, dtype in kinds)
+        return min(given_up, self.output_bytes)
 
 
 class _Tracer:
@@ -73,7 +91,8 @@ class _Tracer:
 
 
 # MLX shares traces between all live `mx.compile(f)` of one `f`, so we share its stand-in.
-_tracers: weakref.WeakValueDictionary[int, _Tracer] = weakref.WeakValueDictionary()
+Tracers = MutableMapping[int, _Tracer]
+_tracers: Tracers = weakref.WeakValueDictionary()
 
 
 class Compiled:
@@ -83,7 +102,7 @@ class Compiled:
         self, fun: Function, inputs: Any = None, outputs: Any = None, shapeless: bool = False
     ) -> None:
         functools.update_wrapper(self, fun, updated=())
-        self._mlxnan = Compilation(fun, inputs, outputs, shapeless)
+        self._mlxnan = Compilation(fun, inputs, outputs, shapeless, _tracers)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         recorder = active()
@@ -102,7 +121,7 @@ class Compilation:
     """One compiled function with its captured state."""
 
     def __init__(
-        self, function: Function, inputs: Any, outputs: Any, shapeless: bool, shared: bool = True
+        self, function: Function, inputs: Any, outputs: Any, shapeless: bool, shared: Tracers
     ) -> None:
         if not callable(function):
             raise TypeError(f"compile needs a function, and got {type(function).__name__}")
@@ -110,8 +129,7 @@ class Compilation:
         self.name, self.shapeless = _name(function), shapeless
         self.calls = 0
         self.is_the_programs = True  # not one that we make to trace again
-        tracer = _Tracer(function)
-        self._use(_tracers.setdefault(id(function), tracer) if shared else tracer)
+        self._use(shared.setdefault(id(function), _Tracer(function)))
 
     def _use(self, tracer: _Tracer) -> None:
         self._tracer = tracer
@@ -139,21 +157,33 @@ class Compilation:
             return self.function(*args, **kwargs), None
         step = Step()
         with paused():
-            site = sites.here()[0]
-            retracer = Retracer(self.function, self.inputs, self.outputs, args, kwargs)
+            if (started := self._start_trace(args, kwargs)) is None:
+                return self.function(*args, **kwargs), None
+        params, names, trace = started
         with setting(step=step, allowed=False, paused=True):
-            params = trees.arrays((args, kwargs, self.inputs))
-            kinds = [(array.shape, array.dtype) for array in params]
-            names = argument_names(self.function, args, kwargs) + trees.names(self.inputs, "state")
             with recorder.body("call", params) as body, stacks_end_at_caller():
                 result = recorded(self.function)(*args, **kwargs)
             recorder.close_body(body, trees.arrays((result, self.outputs)))
-        body.names = dict(zip(body.params, names, strict=True))
-        outputs = trees.names(result, "output") + trees.names(self.outputs, "state")
-        frozen = graph_of(*upstream(step.inputs))
-        trace = Trace(self.name, body, frozen, kinds, self.shapeless, outputs, site)
+            body.names = dict(zip(body.params, names, strict=True))
+            return result, self._end_trace(replace(trace, body=body), step, result)
+
+    @failsafe
+    def _start_trace(self, args: Args, kwargs: Kwargs) -> tuple[list[mx.array], list[str], Trace]:
+        params = trees.arrays((args, kwargs, self.inputs))
+        names = argument_names(self.function, args, kwargs) + trees.names(self.inputs, "state")
+        kinds = [(array.shape, array.dtype) for array in params]
+        site, empty = sites.here()[0], Graph({}, [])
+        trace = Trace(self.name, Body("call", []), empty, kinds, self.shapeless, [], site)
+        retracer = Retracer(self.function, self.inputs, self.outputs, args, kwargs)
         trace.again = functools.partial(retracer.trace, _trace_once)
-        return result, Traced(trace, list(step.inputs))
+        return params, names, trace
+
+    @failsafe
+    def _end_trace(self, trace: Trace, step: Step, result: Any) -> Traced:
+        trace.output_names = trees.names(result, "output") + trees.names(self.outputs, "state")
+        trace.frozen = graph_of(*upstream(step.inputs))
+        size = sum(array.nbytes for array in trees.arrays((result, self.outputs)))
+        return Traced(trace, list(step.inputs), size, self.calls)
 
     def record(self, recorder: Recorder, args: Args, kwargs: Kwargs) -> tuple[Any, Traced | None]:
         """Call the function as part of a recording. The thread must be paused."""
@@ -196,6 +226,8 @@ class CompiledCall:
         result, traced = run()
         if begun is not None:
             if traced is None:
+                library = str(getattr(self.function, "__module__", "")).partition(".")[0]
+                begun[0].options["is_pure"] = library in ("mlx", "mlx_lm")
                 begun[0].late_trace = late or self._late_trace(recorder, operands)
             self._add(recorder, *begun, traced, trees.arrays((result, self.outputs)))
         recorder.recognise(self.inputs, state)
@@ -244,7 +276,7 @@ def attach(node: Node, trace: Trace) -> None:
 
 
 def _trace_once(function: Function, inputs: Any, outputs: Any, args: Args, kwargs: Kwargs) -> Trace:
-    fresh = Compilation(function, inputs, outputs, False, shared=False)
+    fresh = Compilation(function, inputs, outputs, False, {})
     fresh.is_the_programs = False
     traced = fresh.run(args, kwargs, _resumed)[1]
     assert traced is not None

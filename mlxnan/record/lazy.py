@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxnan.graph.nodes import Graph, Input, Node, Var
+from mlxnan.graph.nodes import Graph, Input, Node, Site, Var
 
 _clock = itertools.count()
 
@@ -18,13 +18,19 @@ _clock = itertools.count()
 class Step:
     """A top-level node, or a compile trace (which has none), with all it reads from outside."""
 
-    __slots__ = ("inputs", "node", "reads", "time")
+    __slots__ = ("__weakref__", "dropped_at", "inputs", "node", "reads", "time")
 
     def __init__(self, node: Node | None = None) -> None:
         self.node = node
+        self.dropped_at: Site | None = None
         self.time = next(_clock)
         self.inputs: dict[Slot, None] = {}
         self.reads: list[Slot] = []  # what the program evaluated while the step was open
+
+    def drop(self) -> None:
+        """Let go of all that it read. Its pending outputs can no longer be replayed."""
+        if self.node is not None:
+            self.dropped_at, self.node, self.inputs = self.node.site, None, {}
 
     def use(self, slot: "Slot") -> None:
         if slot.step is not self and slot not in self.inputs:
@@ -105,7 +111,9 @@ def upstream(roots: Iterable[Slot]) -> tuple[list[Slot], list[Step]]:
     while stack:
         slot = stack.pop()
         step = slot.step
-        if step is not None and step.node is None:
+        if step is not None and step.dropped_at is not None:
+            slot.settle(Input(slot.array, "dropped", step.dropped_at))
+        elif step is not None and step.node is None:
             # It left a compile trace by a side effect, so it is made of that trace's constants.
             slot.settle(Input(slot.array, "data"))
         elif step is not None and step not in steps:
@@ -120,3 +128,33 @@ def graph_of(slots: list[Slot], steps: list[Step]) -> Graph:
     """The graph of what `upstream` found."""
     inputs = {slot.var: slot.input for slot in slots if slot.input is not None}
     return Graph(inputs, [step.node for step in steps if step.node is not None])
+
+
+class Unfinished:
+    """Transforms of which the program has evaluated only some outputs.
+
+    A loss that is kept for later is next to nothing in MLX's graph. But to replay it we would
+    need the weights of its step, so only so many are kept.
+    """
+
+    MOST_BYTES = 64 << 20
+    MOST_WINDOWS = 256
+    ALWAYS = 2  # the last windows, whatever their size
+
+    def __init__(self) -> None:
+        self._windows: list[tuple[list[weakref.ref[Step]], int]] = []
+
+    def add(self, steps: list[Step]) -> None:
+        held = {slot for step in steps for slot in step.inputs}
+        size = sum(slot.array.nbytes for slot in held if slot.array is not None)
+        kept = [w for w in self._windows if any(step() for step in w[0])]
+        kept.append(([weakref.ref(step) for step in steps], size))
+        total = sum(size for _, size in kept)
+        while len(kept) > self.ALWAYS and (
+            total > self.MOST_BYTES or len(kept) > self.MOST_WINDOWS
+        ):
+            oldest, size = kept.pop(0)
+            total -= size
+            for step in filter(None, (reference() for reference in oldest)):
+                step.drop()
+        self._windows = kept

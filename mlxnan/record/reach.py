@@ -2,12 +2,14 @@
 
 import functools
 import inspect
+import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlxnan import compat
 
@@ -25,6 +27,9 @@ class Reach:
         self._containers: list[tuple[Any, Any]] = []
         self._cells: list[tuple[CellType, Any]] = []
         self._globals: list[tuple[dict[str, Any], str, Any]] = []
+        self._rewinds: list[Callable[[], None]] = []
+        self._save_generator(random)
+        self._save_generator(np.random)
         queue = deque([("self", function)])
         seen: dict[int, Any] = {}  # holding each object keeps its id from being used again
         while queue and len(seen) < _MOST_OBJECTS:
@@ -39,6 +44,8 @@ class Reach:
         kind = type(value)
         if issubclass(kind, mx.array):
             self.arrays.append((name, value))
+        elif issubclass(kind, (random.Random, np.random.RandomState, np.random.Generator)):
+            self._save_generator(value)
         elif kind is FunctionType:
             yield from self._variables(value)
         elif kind is MethodType:
@@ -46,11 +53,20 @@ class Reach:
         elif kind is functools.partial:
             yield from ((name, value.func), (f"{name}.args", value.args), *value.keywords.items())
         elif kind in (compat.transformed_type(), mx.custom_function):
-            yield from ((name, part) for part in compat.held_by(value) if callable(part))
+            yield from ((name, part) for part in reversed(compat.held_by(value)))
         elif not issubclass(kind, (type, ModuleType)) and not _is_ours(kind):
             yield from self._contents(name, value)
         elif _is_ours(kind):
             yield name, getattr(value, "__wrapped__", None)
+
+    def _save_generator(self, source: Any) -> None:
+        if isinstance(source, np.random.Generator):
+            bits = source.bit_generator
+            self._rewinds.append(functools.partial(setattr, bits, "state", bits.state))
+        elif hasattr(source, "get_state"):
+            self._rewinds.append(functools.partial(source.set_state, source.get_state()))
+        elif not isinstance(source, random.SystemRandom):
+            self._rewinds.append(functools.partial(source.setstate, source.getstate()))
 
     def _contents(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
         kind = type(value)
@@ -87,6 +103,8 @@ class Reach:
 
     def restore(self) -> None:
         """Put back whatever has been rebound, added or removed since the walk."""
+        for rewind in self._rewinds:
+            rewind()
         for now, then in self._containers:
             if not _same(now, then):
                 _refill(now, then)

@@ -15,7 +15,7 @@ from mlxnan.failures import warn_once
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Body, Input, Node, Site, Trace, Var, Window
 from mlxnan.record import sites, tracing
-from mlxnan.record.lazy import Registry, Slot, Step
+from mlxnan.record.lazy import Registry, Slot, Step, Unfinished
 from mlxnan.record.state import setting, thread, unrecorded
 from mlxnan.report.data import Frame, headline_frame
 
@@ -60,6 +60,7 @@ class Recorder:
         self._unrecorded_calls = unrecorded.calls
         self.unseen: dict[Frame, None] = {}
         self.late_traces: dict[Any, Callable[[], Trace]] = {}
+        self.unfinished = Unfinished()
         self.ops = 0
         self.failed = False
 

@@ -74,8 +74,10 @@ def is_tracer(array: mx.array) -> bool:
 
 def inside_transform() -> bool:
     """Is a transform running? Call it while paused."""
+    if not runs_inline([_ready().tracer]):  # the usual answer, and a guard asks at every call
+        return False
     if not compile_is_disabled():
-        return runs_inline([_ready().tracer])
+        return True
     try:
         mx.async_eval(_ready().tracer)  # it has no value, so MLX refuses one way or the other
     except ValueError:

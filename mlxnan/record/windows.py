@@ -118,7 +118,10 @@ def _open(recorder: Recorder, roots: list[Slot]) -> tuple[Graph, list[Slot]]:
                 kept.append(slot)
             else:
                 slot.array = None
-    return graph_of(slots, steps), kept
+    graph = graph_of(slots, steps)
+    if partly := [s for s in steps if s.node and s.node.bodies and not _ends_here(s, reached)]:
+        recorder.unfinished.add(partly)
+    return graph, kept
 
 
 def _ends_here(step: Step, reached: Counter[Step | None]) -> bool:
@@ -156,7 +159,7 @@ def _may_alarm(held: Input, scans_are_due: bool) -> bool:
     """For an array that no op of this window computes. Plain data never does."""
     if held.source == "earlier":
         return bool(held.marks) or scans_are_due
-    return held.source == "unseen"
+    return held.source in ("unseen", "dropped")
 
 
 def _vet_strangers(recorder: Recorder) -> None:

@@ -31,6 +31,7 @@ def after_fault(folder, rest):
         ["pack/tool.py", "--json", "x", "-m", "--", "-h"],
         ["-m", "pack.tool", "--json", "x", "--", "-h"],
         ["-m", "pack"],
+        ["-mpack.tool", "--json", "x"],
         ["pack", "a"],
     ],
 )
@@ -181,3 +182,34 @@ def test_without_a_back_end_the_error_names_the_extra(tmp_path):
     assert (command.returncode, len(command.stderr.splitlines())) == (2, 1)
     assert "mlxnan[cpu]" in command.stderr
     assert "ImportError: MLX has no back end" in python(tmp_path, "-c", "import mlxnan").stderr
+
+
+@pytest.mark.parametrize("fault", ["fail()", "import atexit\natexit.register(fail)"])
+def test_a_finding_loses_nothing_that_the_program_wrote(tmp_path, fault):
+    script = after_fault(tmp_path, f"log = open('loss.csv', 'w')\nlog.write('0.5')\n{fault}")
+    assert bisect(tmp_path, script)[0].returncode == 1
+    assert (tmp_path / "loss.csv").read_text() == "0.5"
+
+
+def test_a_stopped_program_may_save_what_is_healthy_and_nothing_else(tmp_path):
+    saves = "    mx.save('good', mx.ones(2) * 2)\n    mx.save('bad', mx.log(-mx.ones(2)))"
+    done, _ = bisect(tmp_path, after_fault(tmp_path, f"try:\n    fail()\nfinally:\n{saves}"))
+    assert done.returncode == 1
+    assert [path.name for path in tmp_path.glob("*.npy")] == ["good.npy"]
+
+
+def test_a_killed_run_leaves_no_older_verdict(tmp_path):
+    bisect(tmp_path, after_fault(tmp_path, "fail()"))
+    done, report = bisect(tmp_path, write(tmp_path, "import os\nos._exit(3)"))
+    assert (done.returncode, report["found"]) == (3, False) and "killed" in report["headline"]
+
+
+def test_child_processes_are_not_called_clean(tmp_path):
+    source = "import multiprocessing as m\nif __name__ == '__main__':\n    m.Process().start()"
+    assert "child processes were not checked" in bisect(tmp_path, write(tmp_path, source))[0].stderr
+
+
+def test_warnings_as_errors_do_not_cost_the_alarm(tmp_path):
+    source = "import warnings, mlx.core as mx\nwarnings.simplefilter('error')\n"
+    done, report = bisect(tmp_path, write(tmp_path, source + "print(mx.zeros((0, 3)).mean(0))"))
+    assert (done.returncode, report["origin"]["op"]) == (1, "mean")

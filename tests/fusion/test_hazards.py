@@ -1,7 +1,11 @@
 """What a trace froze: the line, the argument to add, and the verdict."""
 
+import copy
+import random
+
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 import pytest
 from support import source_of
 
@@ -101,7 +105,7 @@ def test_tracing_again_leaves_no_mark_on_the_program(capsys):
         count = 0
 
     runs, tally, total, module = [], Tally(), mx.array(0), nn.Module()
-    number = 0
+    number, rng = 0, np.random.default_rng(0)
 
     def function(x):
         nonlocal number, total
@@ -111,6 +115,7 @@ def test_tracing_again_leaves_no_mark_on_the_program(capsys):
         module.last = mx.zeros(number)
         runs.append(mx.random.randint(0, 9))
         print("traced")
+        rng.random(), np.random.rand(), random.random()
         return mx.log(x)
 
     def state():
@@ -125,7 +130,9 @@ def test_tracing_again_leaves_no_mark_on_the_program(capsys):
 
     step = mlxnan.compile(function)
     step(mx.ones(2))
-    before = state()
+    before, streams = state(), copy.deepcopy((rng, np.random.get_state()[2], random.getstate()))
     assert alarm(step, -mx.ones(2)).compile_only is False
     assert state() == before
+    assert (np.random.get_state()[2], random.getstate()) == streams[1:]
+    assert rng.random() == streams[0].random()
     assert capsys.readouterr().out == "traced\n"

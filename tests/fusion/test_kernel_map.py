@@ -68,9 +68,10 @@ def test_shapeless():
 @pytest.mark.parametrize("architecture", ["llama", "mixtral"])
 def test_every_kernel_of_a_real_training_step(architecture):
     module = pytest.importorskip(f"mlx_lm.models.{architecture}")
-    config = dict(model_type=architecture, vocab_size=32, hidden_size=32, intermediate_size=32)
-    config |= dict(num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=2)
-    model = module.Model(module.ModelArgs.from_dict(config | {"rms_norm_eps": 1e-5}))
+    sizes = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size"], 32)
+    counts = dict.fromkeys(["num_hidden_layers", "num_attention_heads", "num_key_value_heads"], 2)
+    args = module.ModelArgs(model_type=architecture, rms_norm_eps=1e-5, **sizes, **counts)
+    model = module.Model(args)
     optimizer = optim.AdamW(1e-3)
     optimizer.init(model.trainable_parameters())
 

@@ -1,8 +1,10 @@
 """Each row of the table in docs/alarms.md, and `watch`, `allow` and `explain`."""
 
 import threading
+from types import SimpleNamespace
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 from support import explain, source_of
@@ -177,3 +179,45 @@ def test_explain_of_a_healthy_call_notes_an_overflow_that_ends_finite():
     assert (report.found, report.origin) == (False, None)
     assert [note.split()[0] for note in report.notes] == ["exp"]
     assert explain(mx.tanh, x()).notes == ()
+
+
+def test_a_mask_from_a_function_compiled_before_watch_runs_no_python():
+    runs = []
+    keep = mx.compile(lambda y: (runs.append(1), mx.full(3, -mx.inf))[1])
+    keep(x())
+    with mlxnan.watch():
+        mx.eval(keep(x()))
+    assert len(runs) == 1
+
+
+def test_explain_checks_what_the_call_leaves_in_a_model_or_an_object():
+    model = nn.Linear(3, 1)
+
+    def update(y):
+        model.bias = mx.sqrt(y)
+
+    assert explain(update, x()).origin.op == "sqrt"
+    assert explain(lambda y: SimpleNamespace(loss=mx.log(y)), x()).origin.op == "log"
+
+
+def test_losses_that_are_kept_unevaluated_do_not_keep_the_weights_of_every_step(monkeypatch):
+    monkeypatch.setattr("mlxnan.record.lazy.Unfinished.MOST_BYTES", 1 << 20)
+
+    def loss_fn(w, y):
+        return mx.square(w).sum() / y
+
+    def run():
+        w, losses, before = mx.ones(100_000), [], mx.get_active_memory()
+        for i in range(40):
+            loss, grad = mx.value_and_grad(loss_fn)(w, mx.array(9.0))
+            losses.append(mx.log(loss - 1e9) if i == 0 else loss)
+            mx.eval(w := w - grad)
+        return losses, mx.get_active_memory() - before
+
+    plain = run()[1]
+    with mlxnan.watch():
+        losses, used = run()
+        assert used - plain < 8 * 400_000
+        with pytest.raises(mlxnan.NonFiniteError) as caught:
+            mx.eval(losses)
+    assert caught.value.report.origin.op == "log"

@@ -248,3 +248,37 @@ def test_of_several_calls_evaluated_together_the_first_bad_one_is_named():
         step, x = mx.compile(lambda x: mx.log(x)), mx.array(2.0)
         mx.eval(step(step(step(step(x)))))
     assert caught.value.report.when == "call 3 of <lambda>()"
+
+
+def test_ctrl_c_during_the_diagnosis_rolls_back_too(monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("mlxnan.diagnose.origin.find", interrupt)
+    step, state = training(mlxnan.compile, optim.SGD(0.1, momentum=0.9))
+    step(GOOD)
+    before = bits(state)
+    with pytest.raises(KeyboardInterrupt):
+        step(BAD)
+    assert bits(state) == before
+
+
+def test_what_is_known_of_an_output_ends_when_it_is_updated_in_place():
+    y = mlxnan.compile(root, on_nan=lambda report: None)(BAD)
+    y[1] = -mx.inf
+    assert mlxnan.compile(lambda x: mx.abs(x))(y).tolist() == [1, mx.inf]
+
+
+def test_guards_of_one_function_share_its_traces_and_warn_at_the_callers_line():
+    traces = []
+
+    def function(x):
+        traces.append(1)
+        return mx.sqrt(x)
+
+    first, second = mlxnan.compile(function), mlxnan.compile(function, on_nan="warn")
+    first(GOOD), second(GOOD)
+    assert len(traces) == 1
+    with pytest.warns(RuntimeWarning) as caught:
+        second(BAD)
+    assert caught[0].filename == __file__

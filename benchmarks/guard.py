@@ -1,0 +1,65 @@
+"""The time and the peak memory that `mlxnan.compile` adds to healthy steps.
+
+Run `python benchmarks/guard.py`.
+"""
+
+import gc
+import statistics
+from collections.abc import Callable
+from functools import partial
+
+import mlx.core as mx
+from timing import interleave, ratio
+from workloads import Compile, Work, decoding, llama, llama_training, mlp_training
+
+import mlxnan
+from mlxnan.compat import platform_name
+
+MODES: dict[str, Compile] = {
+    "mx.compile": mx.compile,
+    "mlxnan.compile": mlxnan.compile,
+    "every=50": partial(mlxnan.compile, every=50),
+    "keep_inputs=False": partial(mlxnan.compile, keep_inputs=False),
+}
+Build = Callable[[Compile], Work]
+
+
+def time_row(name: str, build: Build, calls: int, rounds: int) -> str:
+    plain, *others = interleave([build(compile) for compile in MODES.values()], calls, rounds)
+    ratios = " | ".join(f"{ratio(times, plain):.2f}x" for times in others)
+    return f"| {name} | {statistics.median(plain) * 1e3:.3g} ms | {ratios} |"
+
+
+def peak(build: Build, compile: Compile) -> float:
+    """In MB, over calls that include a checked one in every mode."""
+    gc.collect()
+    before = mx.get_active_memory()
+    work = build(compile)
+    work()
+    mx.reset_peak_memory()
+    for _ in range(50):
+        work()
+    return (mx.get_peak_memory() - before) / 1e6
+
+
+def memory_row(name: str, build: Build) -> str:
+    plain, *others = (peak(build, compile) for compile in MODES.values())
+    cells = " | ".join(f"{mb:.0f} MB, {mb / plain:.2f}x" for mb in others)
+    return f"| {name} | {plain:.0f} MB | {cells} |"
+
+
+def main() -> None:
+    print(platform_name())
+    print(f"\n| Time | {' | '.join(MODES)} |")
+    print(time_row("Adam step, llama", llama_training, calls=4, rounds=25), flush=True)
+    print(time_row("Adam step, MLP", mlp_training, calls=200, rounds=41), flush=True)
+    print(time_row("Decoding", decoding, calls=10, rounds=15), flush=True)
+    print(f"\n| Peak memory | {' | '.join(MODES)} |")
+    print(memory_row("Adam step, llama", llama_training), flush=True)
+    wide = "Adam step, llama of hidden 384, batch 1"
+    print(memory_row(wide, lambda c: llama_training(c, llama(hidden=384), batch=1)), flush=True)
+    print(memory_row("Decoding", decoding))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""A call of a guarded function, outside any recording, with its inputs still at hand."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlxnan import checks
+from mlxnan.failures import warn_once
+from mlxnan.graph.dag import Dag
+from mlxnan.graph.nodes import Graph, Input, Value, Var, Window
+from mlxnan.graph.program import new_node
+from mlxnan.guard import inquiry
+from mlxnan.record import sites
+from mlxnan.record.compiled import Compilation, Traced, attach
+from mlxnan.report.data import Report
+
+# The marks of non-finite outputs, for when one comes back as an input of any guarded call.
+_marks: dict[int, tuple[weakref.ref[Any], mx.array, tuple[Any, ...]]] = {}
+
+
+class HeldCall(NamedTuple):
+    compilation: Compilation
+    number: int
+    traced: Traced
+    operands: list[mx.array]
+    outputs: list[mx.array]
+
+    def changed(self) -> list[mx.array]:
+        """Evaluates the call. Only what it computed can have become bad."""
+        outputs = self.outputs
+        mx.eval(outputs)
+        return [outputs[i] for i in self.traced.changed]
+
+    @property
+    def when(self) -> str:
+        return f"call {self.number:,} of {self.compilation.name}()"
+
+    def examine(self, is_new: Callable[[Report], bool]) -> Report | None:
+        window = self.window()
+        report = inquiry.examine(window, self.when, is_new)
+        for value in window.values:
+            _keep_marks(value.held.array, value.held.marks)
+        return report
+
+    def window(self) -> Window:
+        site, trace = sites.here()[0], self.traced.trace
+        inputs = {Var(x.dtype): Input(x, "given", site, marks=_marks_of(x)) for x in self.operands}
+        node = new_node("compile", list(inputs), [Var(x.dtype) for x in self.outputs])
+        node.site, node.options = site, {"name": trace.name, "call": self.number}
+        attach(node, trace)
+        node.options["made_trace"] = self.number == self.traced.made_by_call
+        values = [
+            Value(node.outputs[i], Input(self.outputs[i], "earlier"), True, trace.output_names[i])
+            for i in self.traced.changed
+        ]
+        return Window(Graph(trace.frozen.inputs | inputs, [*trace.frozen.nodes, node]), values)
+
+
+def any_nonfinite(arrays: list[mx.array]) -> bool:
+    try:
+        return True in checks.nonfinite(arrays)
+    except Exception as error:
+        warn_once("the scan", error)
+        return False
+
+
+def carry_marks(call: HeldCall) -> None:
+    """State that a call does not change still comes back as new Python objects."""
+    if _marks:
+        for output, source in call.traced.passed_through.items():
+            give_marks(call.outputs[output], call.operands[source])
+
+
+def copy_with_marks(array: mx.array) -> mx.array:
+    """Safe from a later `x[i] = ...` of the program's."""
+    copy = array.__copy__()
+    if _marks:
+        give_marks(copy, array)
+    return copy
+
+
+def give_marks(array: mx.array, twin: mx.array) -> None:
+    _keep_marks(array, _marks_of(twin))
+
+
+def _keep_marks(array: mx.array, marks: tuple[Any, ...]) -> None:
+    if marks:
+        key = id(array)
+        _marks[key] = weakref.ref(array, lambda _: _marks.pop(key, None)), array.__copy__(), marks
+
+
+def _marks_of(array: mx.array) -> tuple[Any, ...]:
+    if id(array) not in _marks:
+        return ()
+    _, as_marked, marks = _marks[id(array)]
+    now, then = Dag([array, as_marked]).names
+    return marks if now == then else ()  # or else the program has updated it in place

@@ -1,0 +1,90 @@
+"""Checks calls whose inputs were not kept. With no replay, the graph alone must judge an Inf."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlxnan import checks
+from mlxnan.diagnose import births, knowledge, masks
+from mlxnan.diagnose.taps import Signal
+from mlxnan.graph import trees
+from mlxnan.graph.nodes import Node, Trace, Var, walk
+from mlxnan.graph.program import reads, writes
+from mlxnan.graph.replay import Visit
+from mlxnan.guard import inquiry
+from mlxnan.guard.held import HeldCall, any_nonfinite
+from mlxnan.record.calls import Args, Kwargs
+from mlxnan.record.compiled import Compilation, Traced
+from mlxnan.report.data import Report
+
+_WHY = (
+    "Its inputs were not kept (keep_inputs=False), so the call can be neither replayed nor undone."
+)
+
+
+class Checker:
+    def __init__(self, compilation: Compilation) -> None:
+        self._compilation = compilation
+        self._state_is_finite: bool | None = None
+        self._inputs_are_finite = True
+
+    def look_at_inputs(self, args: Args, kwargs: Kwargs) -> None:
+        """An Inf that came in may be a mask. The state is known from the last check's scan."""
+        if self._state_is_finite is None:
+            self._state_is_finite = not any_nonfinite(trees.arrays(self._compilation.inputs))
+        arguments = [x for x in trees.arrays((args, kwargs)) if masks.is_float(x)]
+        self._inputs_are_finite &= self._state_is_finite and not any_nonfinite(arguments)
+
+    def report(self, traced: Traced, outputs: list[mx.array]) -> Report | None:
+        call = HeldCall(self._compilation, self._compilation.calls, traced, [], outputs)
+        clean, self._inputs_are_finite = self._inputs_are_finite, True
+        if not any_nonfinite(call.changed()):
+            return None
+        window, sources = call.window(), _Sources(traced.trace)
+        alarming = {}
+        for i, value in zip(traced.changed, window.values, strict=True):
+            var, array = traced.trace.body.outputs[i], value.held.array
+            if var in sources.meant or not any_nonfinite([array]):
+                continue
+            any_inf = var in sources.objectives or (clean and var not in sources.harmless)
+            mask = masks.bad(array) if any_inf else masks.nan(array)
+            if mask.any() and var in sources.computed:
+                alarming[value.var] = mask
+        self._state_is_finite = None
+        if not alarming:
+            return None
+        report = inquiry.bare_report(window, alarming, call.when)
+        return replace(report, why=_WHY, headline=report.headline.replace("unknown", "not kept"))
+
+
+class _Sources:
+    """For each value of a trace, what may have put a non-finite element into it."""
+
+    def __init__(self, trace: Trace) -> None:
+        constants = trace.frozen.inputs
+        flags = checks.nonfinite([held.array for held in constants.values()])
+        self.harmless = {var for var, flag in zip(constants, flags, strict=True) if flag}
+        self.meant: set[Var] = {var for var in self.harmless if constants[var].site.allowed}
+        self.computed: set[Var] = set()
+        self.objectives: set[Var] = set()
+        for node in trace.frozen.nodes + trace.body.nodes:
+            self._add(node)
+
+    def _add(self, node: Node) -> None:
+        inner, operands = list(walk([node])), reads(node)
+        starts = (
+            (self.harmless, any(map(births.may_write_inf, inner))),
+            (self.meant, any(n.site.allowed for n in inner)),
+            (self.computed, knowledge.name(node) not in knowledge.MOVES or _narrows(node)),
+        )
+        for found, starts_here in starts:
+            if starts_here or not found.isdisjoint(operands):
+                found.update(writes(node))
+        signals = (Signal(var, "output", Visit(node), i) for i, var in enumerate(node.outputs))
+        self.objectives.update(signal.var for signal in signals if signal.objective)
+
+
+def _narrows(node: Node) -> bool:
+    """A cast to float16 can overflow."""
+    dtypes = [[var.dtype == mx.float16 for var in side] for side in (node.inputs, node.outputs)]
+    return any(dtypes[1]) and not all(dtypes[0])

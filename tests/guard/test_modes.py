@@ -1,0 +1,187 @@
+"""`every=N` and `keep_inputs=False`."""
+
+import gc
+import weakref
+from functools import partial
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
+import pytest
+from support import bits
+
+import mlxnan
+from mlxnan.graph.dag import Dag
+
+GOOD, BAD = mx.array([1.0, 4.0]), mx.array([1.0, -4.0])
+
+
+def alarm(function, *args):
+    with pytest.raises(mlxnan.NonFiniteError) as caught:
+        function(*args)
+    return caught.value.report
+
+
+class Training:
+    """Between calls it changes the learning rate, draws noise and reuses its batch buffer."""
+
+    def __init__(self, compile):
+        mx.random.seed(0)
+        model, self.optimizer = nn.Linear(2, 1), optim.SGD(0.1, momentum=0.9)
+        self.state = [model.state, self.optimizer.state, mx.random.state]
+        self.batch = mx.zeros(2)
+
+        def loss_fn(x):
+            return model(mx.log(x + mx.random.uniform())).sum()
+
+        @partial(compile, inputs=self.state, outputs=self.state)
+        def step(x):
+            loss, grads = nn.value_and_grad(model, loss_fn)(x)
+            self.optimizer.update(model, grads)
+            return loss
+
+        self.step = step
+
+    def prepare(self, number, bad=False):
+        self.optimizer.learning_rate = 0.1 / number
+        self.batch[:] = (BAD if bad else GOOD) + mx.random.uniform()
+
+    def run(self, numbers, bad=()):
+        for number in numbers:
+            self.prepare(number, number in bad)
+            mx.eval(self.step(self.batch), self.state)
+
+
+@pytest.mark.parametrize("options", [{"every": 4}, {"keep_inputs": False}])
+def test_the_same_bits_as_mx_compile(options):
+    def run(compile):
+        training = Training(compile)
+        training.run(range(1, 11))
+        return bits(training.state)
+
+    assert run(partial(mlxnan.compile, **options)) == run(mx.compile)
+
+
+@pytest.mark.parametrize("first_bad", [1, 2, 4, 5, 7, 8])
+def test_every_finds_the_first_bad_call_and_goes_back_to_before_it(first_bad):
+    plain = Training(mx.compile)
+    plain.run(range(1, first_bad))
+    plain.prepare(first_bad, bad=True)
+    expected = bits(plain.state)
+
+    training = Training(partial(mlxnan.compile, every=4))
+    check = 4 if first_bad <= 4 else 8
+    training.run(range(1, check), bad=(first_bad, first_bad + 1))
+    report = alarm(training.run, [check], [first_bad])
+    assert (report.when, report.origin.op) == (f"call {first_bad} of step()", "log")
+    assert bits(training.state) == expected
+    training.run(range(1, 9))
+
+
+def test_every_evaluates_only_the_calls_that_it_checks():
+    step = mlxnan.compile(lambda x: mx.sqrt(x), every=3)
+    assert [Dag([step(GOOD)]).is_evaluated(0) for _ in range(6)] == [False, False, True] * 2
+
+
+def test_every_notices_a_bad_loss_that_left_no_trace_in_the_state():
+    step = mlxnan.compile(lambda x: mx.sqrt(x).sum(), every=3)
+    step(GOOD), step(BAD)
+    assert alarm(step, GOOD).when == "call 2 of <lambda>()"
+
+
+def test_every_follows_state_that_is_passed_as_an_argument_and_holds_one_copy_of_it():
+    step = mlxnan.compile(lambda w, x: mx.stack([w, mx.sqrt(x)]).sum(axis=0), every=6)
+    w, good, bad = mx.zeros(100_000), mx.ones(100_000), -mx.ones(100_000)
+    mx.eval(w := step(w, good), bad)
+    gc.collect()
+    before = mx.get_active_memory()
+    for x in (good, bad, good, good):
+        mx.eval(w := step(w, x))
+    assert mx.get_active_memory() - before < 1.5 * w.nbytes
+    assert alarm(step, w, good).when == "call 3 of <lambda>()"
+
+
+def test_every_tells_an_earlier_fault_from_an_earlier_log_of_zero():
+    def run(x):
+        state = [mx.zeros(2)]
+        step = mlxnan.compile(
+            lambda x: state.__setitem__(0, mx.stack([state[0], mx.log(x)]).sum(axis=0)),
+            state,
+            state,
+            every=3,
+        )
+        step(GOOD), step(x), step(GOOD)
+        return state
+
+    state = run(mx.array([0.0, 1.0]))
+
+    assert state[0][0].item() == -mx.inf
+    assert alarm(run, BAD).when == "call 2 of <lambda>()"
+
+
+def test_every_with_warn_reports_an_origin_once():
+    training = Training(partial(mlxnan.compile, every=4, on_nan="warn"))
+    with pytest.warns(RuntimeWarning, match="call 2 of step") as caught:
+        training.run(range(1, 13), bad=[2])
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("every", [0, -1, 2.5, "3", True])
+def test_a_bad_every_is_named(every):
+    with pytest.raises(ValueError, match="every must be a whole number"):
+        mlxnan.compile(mx.sqrt, every=every)
+
+
+def test_without_inputs_the_bad_results_are_named_and_the_call_stands():
+    training = Training(partial(mlxnan.compile, keep_inputs=False))
+    training.run([1, 2])
+    report = alarm(training.run, [3], [3])
+    assert (report.origin, report.when) == (None, "call 3 of step()")
+    assert {"output", "state.0.weight"} <= {result.name for result in report.results}
+    assert "keep_inputs=False" in report.why and mx.isnan(training.state[0]["weight"]).any()
+
+
+def meant(x):
+    with mlxnan.allow():
+        return mx.sqrt(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "alarms"),
+    [
+        (lambda x: mx.exp(x), mx.array([100.0]), True),
+        (lambda x: x.astype(mx.float16), mx.array([1e6]), True),
+        (lambda x: mx.value_and_grad(lambda y: mx.log(y).sum())(x)[0], mx.array([0.0]), True),
+        (lambda x: mx.log(x), mx.array([0.0]), False),
+        (lambda x: mx.maximum(x, mx.inf), mx.array([0.0]), False),
+        (lambda x: mx.negative(x), mx.array([-mx.inf]), False),
+        (lambda x: x.reshape(1, 1), mx.array([mx.nan]), False),
+        (meant, BAD, False),
+    ],
+)
+def test_without_inputs_the_graph_judges_an_inf(function, x, alarms):
+    reports = []
+    mlxnan.compile(function, on_nan=reports.append, keep_inputs=False)(x)
+    assert bool(reports) == alarms
+
+
+@pytest.mark.parametrize("keep_inputs", [True, False])
+def test_only_kept_inputs_are_alive_while_the_call_is_evaluated(keep_inputs, monkeypatch):
+    state, alive = [mx.ones(2)], []
+    step = mlxnan.compile(lambda: state.append(-state.pop()), state, state, keep_inputs=keep_inputs)
+    step()
+    old, evaluate = weakref.ref(state[0]), mx.eval
+    monkeypatch.setattr(mx, "eval", lambda *a: (alive.append(old() is not None), evaluate(*a)))
+    step()
+    assert alive[-1] is keep_inputs
+
+
+def test_near_the_memory_limit_it_gives_up_the_inputs_with_one_warning():
+    step = mlxnan.compile(lambda x: mx.sqrt(x))
+    limit = mx.set_memory_limit(1)
+    try:
+        with pytest.warns(RuntimeWarning, match="near MLX's limit") as caught:
+            step(GOOD), step(GOOD)
+    finally:
+        mx.set_memory_limit(limit)
+    assert len(caught) == 1 and alarm(step, BAD).origin is None
