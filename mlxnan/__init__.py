@@ -6,5 +6,6 @@ from mlxnan.guard.guarded import compile
 from mlxnan.guard.policy import NonFiniteError
 from mlxnan.guard.session import allow, watch
 from mlxnan.report.data import Report
+from mlxnan.scanning.in_memory import scan
 
-__all__ = ["NonFiniteError", "Report", "allow", "compile", "explain", "watch"]
+__all__ = ["NonFiniteError", "Report", "allow", "compile", "explain", "scan", "watch"]

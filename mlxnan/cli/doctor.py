@@ -1,0 +1,110 @@
+"""`mlxnan doctor`: what a bug report should say about this machine."""
+
+import argparse
+import platform
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxnan import checks
+from mlxnan.guard import guarded
+
+_ROUNDS, _STEPS = 15, 20
+_WIDTH, _BATCH = 128, 64
+
+
+def add_to(commands: Any) -> None:
+    summary = "print versions, the device, a self-check and the guard's overhead, for a bug report"
+    commands.add_parser("doctor", help=summary, description=summary).set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    # Each row is printed at once, so that a crash in a kernel leaves the rows before it.
+    _row("mlxnan", _installed("mlxnan"))
+    _row("MLX", mx.__version__)
+    _row("mlx-lm", _installed("mlx-lm"))
+    _row("numpy", np.__version__)
+    _row("Python", platform.python_version())
+    _row("OS", _system())
+    _row("device", _device())
+    _row("scan path", checks.scan_path())
+    status = report_self_check(checks.self_check())
+    try:
+        _row("overhead", _overhead())
+    except Exception as error:  # such as no C++ compiler for MLX's CPU kernels
+        _row("overhead", f"not measured: {type(error).__name__}: {error}")
+    return status
+
+
+def report_self_check(check: checks.SelfCheck) -> int:
+    _row("self-check", f"{'FAILED' if check.problems else 'passed'}, {check}")
+    return 2 if check.problems else 0
+
+
+def _row(label: str, text: str) -> None:
+    # A compiler's error can quote paths, and these two hold the user's name.
+    for folder, short in ((tempfile.gettempdir(), "$TMPDIR"), (Path.home(), "~")):
+        text = text.replace(f"{folder}/", f"{short}/")
+    print(f"{label:<12}{text}", flush=True)
+
+
+def _installed(name: str) -> str:
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        return "not installed"
+
+
+def _system() -> str:
+    mac = platform.mac_ver()[0]
+    name = f"macOS {mac}" if mac else f"{platform.system()} {platform.release()}"
+    return f"{name}, {platform.machine()}"
+
+
+def _device() -> str:
+    info = mx.device_info()
+    parts = ["cpu" if mx.default_device().type == mx.cpu else "gpu"]
+    parts += [str(info[key]) for key in ("device_name", "architecture") if key in info]
+    if "memory_size" in info:
+        parts.append(f"{info['memory_size'] / 2**30:.0f} GiB")
+    return ", ".join(parts)
+
+
+def _step(layers: list[mx.array], x: mx.array) -> tuple[mx.array, list[mx.array]]:
+    """Layers of one shape share their fused kernels, which take a second each to build on a CPU."""
+
+    def loss(layers: list[mx.array]) -> mx.array:
+        return mx.square(mx.tanh(x @ layers[0]) @ layers[1] - x).mean()
+
+    value, gradients = mx.value_and_grad(loss)(layers)
+    return value, [w - 0.01 * g for w, g in zip(layers, gradients, strict=True)]
+
+
+def _seconds_per_step(step: Callable[..., Any], layers: list[mx.array], x: mx.array) -> float:
+    start = time.perf_counter()
+    for _ in range(_STEPS):
+        loss, layers = step(layers, x)
+        mx.eval(loss, layers)
+    return (time.perf_counter() - start) / _STEPS
+
+
+def _overhead() -> str:
+    """The two take turns, so that a busy machine slows both."""
+    layers = [mx.random.normal((_WIDTH, _WIDTH)) / _WIDTH for _ in range(2)]
+    x = mx.random.normal((_BATCH, _WIDTH))
+    steps = mx.compile(_step), guarded.compile(_step)
+    rounds = [[_seconds_per_step(step, layers, x) for step in steps] for _ in range(1 + _ROUNDS)]
+    del rounds[0]  # it traced, and built the kernels
+    ratio = statistics.median(checked / plain for plain, checked in rounds)
+    plain, checked = (statistics.median(times) * 1e6 for times in zip(*rounds, strict=True))
+    return (
+        f"{ratio:.2f}x: mlxnan.compile {checked:,.0f} us, mx.compile {plain:,.0f} us "
+        f"(SGD step, MLP {_WIDTH}-{_WIDTH}-{_WIDTH}, batch {_BATCH})"
+    )

@@ -1,0 +1,142 @@
+"""`mlxnan scan`: find NaN and Inf in saved tensors."""
+
+import argparse
+import os
+import sys
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TextIO
+
+from mlxnan.cli.report_file import ReportFile
+from mlxnan.cli.usage import UsageError
+from mlxnan.report import json_view
+from mlxnan.report.terminal import literal
+from mlxnan.report.words import counted
+from mlxnan.scanning import results
+from mlxnan.scanning.listing import Listing, list_files
+from mlxnan.scanning.on_disk import FileScanner, Scanned
+from mlxnan.scanning.tensors import Skipped, Unreadable
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser(
+        "scan",
+        help="find NaN and Inf in safetensors, npz, npy and gguf files",
+        description="Name each tensor that holds a NaN or an Inf, or would overflow float16. "
+        "Exit status: 0 clean, 1 bad values, 2 something could not be read.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", metavar="FILE", help="also write every tensor's figures to FILE")
+    parser.add_argument("target", metavar="FILE_OR_FOLDER", type=Path, help="what to scan")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    listing = list_files(options.target)
+    file = None if options.json is None else _report_file(options.json, listing)
+    outcome, scanner = _Outcome(listing.other_formats), FileScanner()
+    for path, reason in listing.errors.items():
+        outcome.fail(path, reason)
+    for path in listing.files:
+        try:
+            for item in scanner.scan(path):
+                outcome.add(path, item)
+        except Unreadable as error:
+            outcome.fail(path, str(error))
+    outcome.conclude()
+    if file is not None:
+        try:
+            file.write(outcome.to_dict())
+        except OSError as error:
+            raise UsageError(f"cannot write {options.json}: {error.strerror}") from error
+    return outcome.status
+
+
+def _report_file(name: str, listing: Listing) -> ReportFile:
+    if os.path.isfile(name):
+        for path in listing.inputs():
+            if os.path.exists(path) and os.path.samefile(name, path):
+                raise UsageError(f"the report would overwrite {path}, which is being scanned")
+    return ReportFile(name, "")
+
+
+@dataclass
+class _Outcome:
+    """Prints findings as they come, because a large model takes minutes."""
+
+    other_formats: list[Path]
+    tensors: list[tuple[Path, Scanned]] = field(default_factory=list)
+    skipped: list[tuple[Path, Skipped]] = field(default_factory=list)
+    errors: dict[Path, str] = field(default_factory=dict)
+    heading: Path | None = None
+
+    @property
+    def found(self) -> bool:
+        return any(tensor.array.first_bad is not None for _, tensor in self.tensors)
+
+    @property
+    def status(self) -> int:
+        if self.found and not self.errors:
+            return 1
+        return 2 if self.errors or self.skipped else 0
+
+    def add(self, path: Path, item: Scanned | Skipped) -> None:
+        if isinstance(item, Skipped):
+            self.skipped.append((path, item))
+            _say(f"mlxnan: {path}: skipped {item.name}: {item.reason}", sys.stderr)
+            return
+        self.tensors.append((path, item))
+        if results.is_notable(item.array):
+            if self.heading != path:
+                self.heading = path
+                _say(str(path), sys.stdout)
+            _say(f"  {results.line(item.name, item.array)}", sys.stdout)
+
+    def fail(self, path: Path, reason: str) -> None:
+        self.errors[path] = reason
+        _say(f"mlxnan: {path}: {reason}", sys.stderr)
+
+    def conclude(self) -> None:
+        if not self.tensors and self.status:
+            return  # the error is all that there is to say
+        caveats = Counter(tensor.caveat for _, tensor in self.tensors if tensor.caveat)
+        for caveat, count in caveats.items():
+            _say(
+                f"float16 overflow is unknown for {counted(count, 'tensor')}: {caveat}", sys.stdout
+            )
+        if self.other_formats:
+            more = len(self.other_formats) - 1
+            names = f"{self.other_formats[0]}" + (f" and {more:,} more" if more else "")
+            _say(f"in other formats, and not read: {names}", sys.stdout)
+        parts = [results.summary([tensor.array for _, tensor in self.tensors], "tensor")]
+        if self.skipped:
+            parts.append(f"{len(self.skipped):,} skipped")
+        if self.errors:
+            parts.append(f"{counted(len(self.errors), 'file')} could not be read")
+        _say("; ".join(parts), sys.stdout)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format": json_view.FORMAT,
+            "found": self.found,
+            "tensors": [_tensor_dict(path, tensor) for path, tensor in self.tensors],
+            "skipped": [{"file": str(path), **asdict(item)} for path, item in self.skipped],
+            "errors": [{"file": str(path), "reason": why} for path, why in self.errors.items()],
+            "other_formats": list(map(str, self.other_formats)),
+        }
+
+
+def _tensor_dict(path: Path, tensor: Scanned) -> dict[str, Any]:
+    fields = {"file": str(path), "name": tensor.name, **asdict(tensor.array)}
+    if tensor.caveat and not tensor.array.overflows_float16:
+        fields["overflows_float16"] = None
+    return fields | {"caveat": tensor.caveat}
+
+
+def _say(line: str, stream: TextIO) -> None:
+    text = literal(line).plain.encode(stream.encoding, "backslashreplace").decode(stream.encoding)
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:  # under `| head`, the status and the JSON are still wanted
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
