@@ -10,7 +10,7 @@ from functools import partial
 
 import mlx.core as mx
 from timing import interleave, ratio
-from workloads import Compile, Work, decoding, llama, llama_training, mlp_training
+from workloads import Compile, Work, decoding, llama_training, mlp_training, wide_training
 
 import mlxnan
 from mlxnan.compat import platform_name
@@ -31,13 +31,13 @@ def time_row(name: str, build: Build, calls: int, rounds: int) -> str:
 
 
 def peak(build: Build, compile: Compile) -> float:
-    """In MB, over calls that include a checked one in every mode."""
+    """In MB, over a few calls. `every=50` is then between two checks."""
     gc.collect()
     before = mx.get_active_memory()
     work = build(compile)
     work()
     mx.reset_peak_memory()
-    for _ in range(50):
+    for _ in range(3):
         work()
     return (mx.get_peak_memory() - before) / 1e6
 
@@ -51,13 +51,12 @@ def memory_row(name: str, build: Build) -> str:
 def main() -> None:
     print(platform_name())
     print(f"\n| Time | {' | '.join(MODES)} |")
-    print(time_row("Adam step, llama", llama_training, calls=4, rounds=25), flush=True)
+    print(time_row("Adam step, llama", llama_training, calls=2, rounds=25), flush=True)
     print(time_row("Adam step, MLP", mlp_training, calls=200, rounds=41), flush=True)
     print(time_row("Decoding", decoding, calls=10, rounds=15), flush=True)
     print(f"\n| Peak memory | {' | '.join(MODES)} |")
     print(memory_row("Adam step, llama", llama_training), flush=True)
-    wide = "Adam step, llama of hidden 384, batch 1"
-    print(memory_row(wide, lambda c: llama_training(c, llama(hidden=384), batch=1)), flush=True)
+    print(memory_row("Adam step, MLP 1024-2048-1024, batch 1", wide_training), flush=True)
     print(memory_row("Decoding", decoding))
 
 

@@ -11,7 +11,8 @@ Work = Callable[[], object]
 
 
 def seconds(work: Work, calls: int) -> float:
-    work()  # so that no rival pays for what the one before it did to the caches
+    if calls > 1:
+        work()  # so that no rival pays for what the one before it did to the caches
     start = time.perf_counter()
     for _ in range(calls):
         work()

@@ -41,15 +41,22 @@ def adam_step(model: nn.Module, loss_fn: Callable[..., mx.array], compile: Compi
     return lambda *batch: mx.eval(step(*batch), state)
 
 
-def llama_training(compile: Compile, model: nn.Module | None = None, batch: int = 4) -> Work:
+def llama_training(compile: Compile, model: nn.Module | None = None) -> Work:
     step = adam_step(model or llama(), next_token_loss, compile)
-    return partial(step, mx.random.randint(0, 512, (batch, 65)))
+    return partial(step, mx.random.randint(0, 512, (4, 65)))
 
 
 def mlp_training(compile: Compile) -> Work:
     model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 1))
     step = adam_step(model, lambda m, x, y: nn.losses.mse_loss(m(x), y), compile)
     return partial(step, mx.random.normal((16, 32)), mx.random.normal((16, 1)))
+
+
+def wide_training(compile: Compile) -> Work:
+    """Its state outweighs its activations, which is the worst case for holding inputs."""
+    model = nn.Sequential(nn.Linear(1024, 2048), nn.ReLU(), nn.Linear(2048, 1024))
+    step = adam_step(model, lambda m, x: nn.losses.mse_loss(m(x), x), compile)
+    return partial(step, mx.random.normal((1, 1024)))
 
 
 def decoding(compile: Compile, layers: int = 8, length: int = 8192, width: int = 256) -> Work:

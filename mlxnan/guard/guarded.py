@@ -13,6 +13,7 @@ from mlxnan import compat
 from mlxnan.failures import tell
 from mlxnan.graph import trees
 from mlxnan.guard import session, unheld
+from mlxnan.guard.cells import Cells
 from mlxnan.guard.held import HeldCall, any_nonfinite, carry_marks
 from mlxnan.guard.policy import OnNan, Policy
 from mlxnan.guard.stretch import Stretch
@@ -92,6 +93,7 @@ class Guarded:
     ) -> None:
         functools.update_wrapper(self, compilation.function, updated=())
         self._compilation, self._policy = compilation, policy
+        self._inputs, self._outputs = Cells(compilation.inputs), Cells(compilation.outputs)
         self._every, self._unchecked = every, 0
         self._stretch: Stretch | None = None
         self._unheld = None if keep_inputs else unheld.Checker(compilation)
@@ -129,17 +131,17 @@ class Guarded:
         if self._stretch is None:
             self._stretch = Stretch(compilation)
         stretch = self._stretch
-        sources = stretch.sources(trees.arrays((args, kwargs, compilation.inputs)))
+        sources = stretch.sources(_arrays_of(args, kwargs), self._inputs.arrays())
         result, traced = compilation.run(args, kwargs, _own_recording)
-        stretch.add(traced, sources, trees.arrays(result))
+        stretch.add(traced, sources, _returned(result), self._outputs.arrays())
         return result
 
     def _checked(self, args: Args, kwargs: Kwargs) -> Any:
         compilation, stretch = self._compilation, self._stretch
         before = Snapshot(compilation.inputs, compilation.outputs)
-        operands = trees.arrays((args, kwargs)) + before.arrays
+        operands = _arrays_of(args, kwargs) + before.arrays
         result, traced = compilation.run(args, kwargs, _own_recording)
-        outputs = trees.arrays((result, compilation.outputs))
+        outputs = _returned(result) + self._outputs.arrays()
         self._stretch = None
         if traced is None:
             return result
@@ -202,6 +204,14 @@ class Guarded:
     def _undo(self, restore: Callable[[], bool]) -> None:
         if restore():
             self._compilation.forget_traces()
+
+
+def _arrays_of(args: Args, kwargs: Kwargs) -> list[mx.array]:
+    return trees.arrays((args, kwargs) if kwargs else args)
+
+
+def _returned(result: Any) -> list[mx.array]:
+    return [result] if type(result) is mx.array else trees.arrays(result)
 
 
 def _own_recording() -> AbstractContextManager[None]:

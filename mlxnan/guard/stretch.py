@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from operator import is_
+from typing import Any
 
 import mlx.core as mx
 
@@ -19,10 +20,14 @@ from mlxnan.report.data import Report
 _MOST_BYTES_KEPT = 4096
 
 
-class _Logged(NamedTuple):
-    number: int
-    traced: Traced
-    sources: list[Any]  # for each operand: its position among the last call's outputs, or itself
+# The number of a call, its trace, and for each operand either itself or its position among the
+# outputs of the call before.
+_Logged = tuple[int, Traced, list[Any]]
+
+
+def _locate(operands: list[mx.array], outputs: list[mx.array]) -> list[Any]:
+    position = {id(array): i for i, array in enumerate(outputs)}
+    return [position[id(x)] if id(x) in position else copy_with_marks(x) for x in operands]
 
 
 class Stretch:
@@ -36,17 +41,25 @@ class Stretch:
         self._reached: tuple[list[mx.array], list[mx.array]] | None = None
         self.results: list[mx.array] = []
 
-    def sources(self, operands: list[mx.array]) -> list[Any]:
+    def sources(self, arguments: list[mx.array], state: list[mx.array]) -> list[Any]:
+        """Where each operand of the next call comes from."""
         outputs, self._last_outputs = self._last_outputs, []
-        position = dict(zip(map(id, outputs), range(len(outputs)), strict=True))
-        return [
-            position[key] if (key := id(x)) in position else copy_with_marks(x) for x in operands
-        ]
+        start = len(outputs) - len(state)
+        if start < 0 or not all(map(is_, state, outputs[start:])):
+            return _locate(arguments + state, outputs)
+        # The usual case: nobody has touched the state since the last call.
+        return [*_locate(arguments, outputs[:start]), *range(start, len(outputs))]
 
-    def add(self, traced: Traced | None, sources: list[Any], returned: list[mx.array]) -> None:
+    def add(
+        self,
+        traced: Traced | None,
+        sources: list[Any],
+        returned: list[mx.array],
+        state: list[mx.array],
+    ) -> None:
         if traced is not None:
-            self._log.append(_Logged(self._compilation.calls, traced, sources))
-            self._last_outputs = returned + trees.arrays(self._compilation.outputs)
+            self._log.append((self._compilation.calls, traced, sources))
+            self._last_outputs = returned + state
             self.results += [x.__copy__() for x in returned if x.nbytes <= _MOST_BYTES_KEPT]
 
     def alarms(self, checked: HeldCall, is_new: Callable[[Report], bool]) -> Iterator[Report]:
@@ -67,12 +80,12 @@ class Stretch:
 
     def _replay(self) -> Iterator[HeldCall]:
         outputs: list[mx.array] = []
-        for logged in self._log:
-            operands = [outputs[x] if isinstance(x, int) else x for x in logged.sources]
+        for number, traced, sources in self._log:
+            operands = [outputs[x] if isinstance(x, int) else x for x in sources]
             self._reached = (outputs, operands) if outputs else None
             # These are the kernels that the real calls ran, so the bits are the same.
-            outputs = Program.of(logged.traced.trace, operands).compiled()
-            call = HeldCall(self._compilation, logged.number, logged.traced, operands, outputs)
+            outputs = Program.of(traced.trace, operands).compiled()
+            call = HeldCall(self._compilation, number, traced, operands, outputs)
             carry_marks(call)
             yield call
         for twin, real in zip(outputs, self._last_outputs, strict=False):

@@ -1,6 +1,7 @@
 """`every=N` and `keep_inputs=False`."""
 
 import gc
+import random
 import weakref
 from functools import partial
 
@@ -11,7 +12,9 @@ import pytest
 from support import bits
 
 import mlxnan
+from mlxnan.graph import trees
 from mlxnan.graph.dag import Dag
+from mlxnan.guard.cells import Cells
 
 GOOD, BAD = mx.array([1.0, 4.0]), mx.array([1.0, -4.0])
 
@@ -185,3 +188,23 @@ def test_near_the_memory_limit_it_gives_up_the_inputs_with_one_warning():
     finally:
         mx.set_memory_limit(limit)
     assert len(caught) == 1 and alarm(step, BAD).origin is None
+
+
+def test_the_quick_reading_of_state_follows_every_change_of_its_form():
+    rng, new = random.Random(0), lambda: mx.array(0)
+    first, second, items = {"a": new(), "n": 1}, {"b": new(), "c": (new(), [new()])}, [new()]
+    tree = [first, second, items, mx.random.state]
+    changes = [
+        lambda: first.update(a=new()),
+        lambda: first.update(n=rng.choice([1, None, new(), {"deep": new()}])),
+        lambda: second.update(b=second.pop("b")),
+        lambda: items.append(new()),
+        lambda: items and second.update(moved=items.pop(0)),
+        lambda: second.update(c=(new(), [new()])),
+        lambda: second["c"][1].append(new()),
+        lambda: mx.random.seed(1),
+    ]
+    cells = Cells(tree)
+    for _ in range(300):
+        rng.choice(changes)()
+        assert list(map(id, cells.arrays())) == list(map(id, trees.arrays(tree)))
