@@ -22,7 +22,7 @@ class Hole:
 def arrays(tree: Any) -> list[Array]:
     """The arrays of a tree."""
     found: list[Array] = []
-    _collect((tree,), found)
+    _collect(tree if type(tree) is tuple else (tree,), found)
     return found
 
 

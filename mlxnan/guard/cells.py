@@ -7,7 +7,6 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan import compat
-from mlxnan.graph import trees
 
 
 class Cells:
@@ -15,30 +14,34 @@ class Cells:
 
     def __init__(self, tree: Any) -> None:
         self._tree = tree
-        self._views: list[Any] | None = None
+        self._learn()
+
+    def peek(self) -> list[Any]:
+        """All that the known lists and dicts hold now. If none of it changes, nothing has."""
+        return list(chain.from_iterable(self._views))
+
+    def arrays_in(self, peeked: list[Any]) -> list[mx.array]:
+        return list(map(peeked.__getitem__, self._arrays_at))
 
     def arrays(self) -> list[mx.array]:
         """As `trees.arrays`."""
-        if self._views is not None:
-            values = list(chain.from_iterable(self._views))
-            at = values.__getitem__
-            if list(map(type, values)) == self._types and all(
-                map(is_, map(at, self._inner_at), self._inner)
-            ):
-                return list(map(at, self._arrays_at))
-        self._learn()
-        return trees.arrays(self._tree)
+        values = self.peek()
+        inner = map(values.__getitem__, self._inner_at)
+        if list(map(type, values)) != self._types or not all(map(is_, inner, self._inner)):
+            self._learn()
+            values = self.peek()
+        return self.arrays_in(values)
 
     def _learn(self) -> None:
-        self._views = []
+        self._views: list[Any] = []
         self._types: list[type] = []
         self._inner: list[Any] = []
         self._inner_at: list[int] = []
         self._arrays_at: list[int] = []
         self._add((self._tree,))
+        self.has_tuples = any(isinstance(inner, tuple) for inner in self._inner[1:])
 
     def _add(self, container: Any) -> None:
-        assert self._views is not None
         view = dict.values(container) if isinstance(container, dict) else container
         start = len(self._types)
         # The mark between views shows an item that moves from one to the next.

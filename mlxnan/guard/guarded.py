@@ -93,8 +93,8 @@ class Guarded:
     ) -> None:
         functools.update_wrapper(self, compilation.function, updated=())
         self._compilation, self._policy = compilation, policy
-        self._inputs, self._outputs = Cells(compilation.inputs), Cells(compilation.outputs)
         self._every, self._unchecked = every, 0
+        self._outputs = Cells(compilation.outputs if every > 1 and keep_inputs else None)
         self._stretch: Stretch | None = None
         self._unheld = None if keep_inputs else unheld.Checker(compilation)
 
@@ -115,9 +115,11 @@ class Guarded:
         self._unchecked = (self._unchecked + 1) % self._every
         if self._unheld is not None:
             return self._without_inputs(self._unheld, args, kwargs)
-        if self._unchecked:
-            return self._logged(args, kwargs)
-        return self._checked(args, kwargs)
+        if not self._unchecked:
+            return self._checked(args, kwargs)
+        if self._stretch is None:
+            self._stretch = Stretch(self._compilation, self._outputs, _own_recording)
+        return self._stretch.call(args, kwargs)
 
     def _passed_through(self, args: Args, kwargs: Kwargs) -> Any:
         """Nothing is evaluated here. But a trace that MLX keeps will serve later calls."""
@@ -126,22 +128,12 @@ class Guarded:
         inline = tracing.inside_transform() and tracing.runs_inline(operands)
         return compilation.run(args, kwargs, nullcontext if inline else _own_recording)[0]
 
-    def _logged(self, args: Args, kwargs: Kwargs) -> Any:
-        compilation = self._compilation
-        if self._stretch is None:
-            self._stretch = Stretch(compilation)
-        stretch = self._stretch
-        sources = stretch.sources(_arrays_of(args, kwargs), self._inputs.arrays())
-        result, traced = compilation.run(args, kwargs, _own_recording)
-        stretch.add(traced, sources, _returned(result), self._outputs.arrays())
-        return result
-
     def _checked(self, args: Args, kwargs: Kwargs) -> Any:
         compilation, stretch = self._compilation, self._stretch
         before = Snapshot(compilation.inputs, compilation.outputs)
-        operands = _arrays_of(args, kwargs) + before.arrays
+        operands = trees.arrays((args, kwargs)) + before.arrays
         result, traced = compilation.run(args, kwargs, _own_recording)
-        outputs = _returned(result) + self._outputs.arrays()
+        outputs = trees.arrays((result, compilation.outputs))
         self._stretch = None
         if traced is None:
             return result
@@ -204,14 +196,6 @@ class Guarded:
     def _undo(self, restore: Callable[[], bool]) -> None:
         if restore():
             self._compilation.forget_traces()
-
-
-def _arrays_of(args: Args, kwargs: Kwargs) -> list[mx.array]:
-    return trees.arrays((args, kwargs) if kwargs else args)
-
-
-def _returned(result: Any) -> list[mx.array]:
-    return [result] if type(result) is mx.array else trees.arrays(result)
 
 
 def _own_recording() -> AbstractContextManager[None]:

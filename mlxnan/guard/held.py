@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.failures import warn_once
+from mlxnan.graph import trees
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.nodes import Graph, Input, Value, Var, Window
 from mlxnan.graph.program import new_node
@@ -73,12 +74,12 @@ def carry_marks(call: HeldCall) -> None:
             give_marks(call.outputs[output], call.operands[source])
 
 
-def copy_with_marks(array: mx.array) -> mx.array:
+def copies_with_marks(arrays: list[mx.array]) -> list[mx.array]:
     """Safe from a later `x[i] = ...` of the program's."""
-    copy = array.__copy__()
-    if _marks:
+    copies = list(map(trees.snapshot, arrays))
+    for copy, array in zip(copies, arrays, strict=True) if _marks else ():
         give_marks(copy, array)
-    return copy
+    return copies
 
 
 def give_marks(array: mx.array, twin: mx.array) -> None:

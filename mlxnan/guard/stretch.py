@@ -10,8 +10,10 @@ import mlx.core as mx
 from mlxnan.failures import warn_once
 from mlxnan.graph import trees
 from mlxnan.graph.program import Program
-from mlxnan.guard.held import HeldCall, any_nonfinite, carry_marks, copy_with_marks, give_marks
-from mlxnan.record.compiled import Compilation, Traced
+from mlxnan.guard.cells import Cells
+from mlxnan.guard.held import HeldCall, any_nonfinite, carry_marks, copies_with_marks, give_marks
+from mlxnan.record.calls import Args, Kwargs
+from mlxnan.record.compiled import Compilation, Recording, Traced
 from mlxnan.record.snapshot import Snapshot
 from mlxnan.report.data import Report
 
@@ -20,47 +22,48 @@ from mlxnan.report.data import Report
 _MOST_BYTES_KEPT = 4096
 
 
-# The number of a call, its trace, and for each operand either itself or its position among the
-# outputs of the call before.
-_Logged = tuple[int, Traced, list[Any]]
-
-
-def _locate(operands: list[mx.array], outputs: list[mx.array]) -> list[Any]:
-    position = {id(array): i for i, array in enumerate(outputs)}
-    return [position[id(x)] if id(x) in position else copy_with_marks(x) for x in operands]
+# Each operand itself, or its position among the outputs of the call before. Where the list ends
+# early, the rest is the state as that call left it.
+Sources = list[Any]
 
 
 class Stretch:
     """Holds the state from its start, and of each call only what the one before did not give."""
 
-    def __init__(self, compilation: Compilation) -> None:
-        self._compilation = compilation
+    def __init__(self, compilation: Compilation, outputs: Cells, recording: Recording) -> None:
+        self._compilation, self._recording = compilation, recording
         self._start = Snapshot(compilation.inputs, compilation.outputs)
-        self._log: list[_Logged] = []
-        self._last_outputs: list[mx.array] = []
+        self._outputs = outputs
+        self._one_state = compilation.inputs is compilation.outputs
+        self._log: list[tuple[int, Traced, Sources]] = []
+        self._returned: list[mx.array] = []  # by the last call
+        self._left: list[Any] | None = None  # in the state, by the last call
         self._reached: tuple[list[mx.array], list[mx.array]] | None = None
         self.results: list[mx.array] = []
 
-    def sources(self, arguments: list[mx.array], state: list[mx.array]) -> list[Any]:
-        """Where each operand of the next call comes from."""
-        outputs, self._last_outputs = self._last_outputs, []
-        start = len(outputs) - len(state)
-        if start < 0 or not all(map(is_, state, outputs[start:])):
-            return _locate(arguments + state, outputs)
-        # The usual case: nobody has touched the state since the last call.
-        return [*_locate(arguments, outputs[:start]), *range(start, len(outputs))]
-
-    def add(
-        self,
-        traced: Traced | None,
-        sources: list[Any],
-        returned: list[mx.array],
-        state: list[mx.array],
-    ) -> None:
+    def call(self, args: Args, kwargs: Kwargs) -> Any:
+        """Make and log an unchecked call. Each function call here costs a tiny step 1%."""
+        compilation, state, left = self._compilation, self._outputs, self._left
+        arguments = trees.arrays((args, kwargs) if kwargs else args)
+        if self._one_state and left and all(map(is_, state.peek(), left)):
+            sources = _locate(arguments, self._returned)
+        else:
+            sources = _locate(arguments + trees.arrays(compilation.inputs), self._last_outputs())
+            state.arrays()  # the program may have changed its form
+        result, traced = compilation.run(args, kwargs, self._recording)
         if traced is not None:
-            self._log.append((self._compilation.calls, traced, sources))
-            self._last_outputs = returned + state
-            self.results += [x.__copy__() for x in returned if x.nbytes <= _MOST_BYTES_KEPT]
+            self._log.append((compilation.calls, traced, sources))
+            if traced.made_by_call == compilation.calls or state.has_tuples:
+                state.arrays()  # a trace can change its form, and MLX makes new tuples
+            self._left = state.peek()
+            self._returned = [result] if type(result) is mx.array else trees.arrays(result)
+            for array in self._returned:
+                if array.nbytes <= _MOST_BYTES_KEPT:
+                    self.results.append(trees.snapshot(array))
+        return result
+
+    def _last_outputs(self) -> list[mx.array]:
+        return self._returned + (self._outputs.arrays_in(self._left) if self._left else [])
 
     def alarms(self, checked: HeldCall, is_new: Callable[[Report], bool]) -> Iterator[Report]:
         """A report for each bad call, in order. Meanwhile `undo` goes back to before that call."""
@@ -82,13 +85,14 @@ class Stretch:
         outputs: list[mx.array] = []
         for number, traced, sources in self._log:
             operands = [outputs[x] if isinstance(x, int) else x for x in sources]
+            operands += outputs[len(outputs) - (len(traced.trace.kinds) - len(operands)) :]
             self._reached = (outputs, operands) if outputs else None
             # These are the kernels that the real calls ran, so the bits are the same.
             outputs = Program.of(traced.trace, operands).compiled()
             call = HeldCall(self._compilation, number, traced, operands, outputs)
             carry_marks(call)
             yield call
-        for twin, real in zip(outputs, self._last_outputs, strict=False):
+        for twin, real in zip(outputs, self._last_outputs(), strict=False):
             give_marks(real, twin)  # the checked call took the real ones
 
     def _put_back(self, outputs: list[mx.array], operands: list[mx.array]) -> bool:
@@ -100,3 +104,10 @@ class Stretch:
         for count, (tree, arrays) in zip(counts, pairs, strict=True):
             trees.assign(tree, iter(arrays[len(arrays) - count :]))
         return False
+
+
+def _locate(operands: list[mx.array], outputs: list[mx.array]) -> Sources:
+    position = dict(zip(map(id, outputs), range(len(outputs)), strict=True))
+    if position.keys().isdisjoint(map(id, operands)):
+        return copies_with_marks(operands)
+    return [position[id(x)] if id(x) in position else copies_with_marks([x])[0] for x in operands]

@@ -141,11 +141,12 @@ class Compilation:
     def run(self, args: Args, kwargs: Kwargs, recording: Recording) -> tuple[Any, Traced | None]:
         """Call the function. Should MLX trace it, that happens inside `recording()`."""
         self.calls += 1
-        _Tracer._calling.now = self, recording
+        calling = _Tracer._calling
+        calling.now = self, recording
         try:
             result, ticket = self._compiled(*args, **kwargs)
         finally:
-            _Tracer._calling.now = None
+            calling.now = None
         if (traced := self._tracer.traces.get(ticket)) is not None:
             traced.trace.body.calls += 1
         return result, traced

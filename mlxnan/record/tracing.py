@@ -74,7 +74,10 @@ def is_tracer(array: mx.array) -> bool:
 
 def inside_transform() -> bool:
     """Is a transform running? Call it while paused."""
-    if not runs_inline([_ready().tracer]):  # the usual answer, and a guard asks at every call
+    probe = getattr(_per_thread, "probe", None) or _ready()
+    runs = probe.runs
+    probe.compiled(probe.tracer)  # a guard asks at every call, and this is the usual answer
+    if probe.runs == runs or not runs_inline([probe.tracer]):
         return False
     if not compile_is_disabled():
         return True

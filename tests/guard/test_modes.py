@@ -81,6 +81,21 @@ def test_every_finds_the_first_bad_call_and_goes_back_to_before_it(first_bad):
     training.run(range(1, 9))
 
 
+@pytest.mark.parametrize("nested", [list, tuple])
+def test_every_follows_state_that_nobody_touches_between_calls(nested):
+    state = {"pair": nested([mx.zeros(2), {"count": mx.array(0)}])}
+
+    def update(x):
+        total, rest = state["pair"]
+        state["pair"] = nested([mx.stack([total, mx.sqrt(x)]).sum(0), {"count": rest["count"] - 1}])
+
+    step = mlxnan.compile(update, state, state, every=6)
+    for x in (GOOD, GOOD, GOOD, BAD, GOOD):
+        step(x)
+    assert alarm(step, GOOD).when == "call 4 of update()"
+    assert (state["pair"][0].tolist(), state["pair"][1]["count"].item()) == ([3, 6], -3)
+
+
 def test_every_evaluates_only_the_calls_that_it_checks():
     step = mlxnan.compile(lambda x: mx.sqrt(x), every=3)
     assert [Dag([step(GOOD)]).is_evaluated(0) for _ in range(6)] == [False, False, True] * 2
