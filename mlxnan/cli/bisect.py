@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxnan.cli import target
-from mlxnan.cli.report_file import ReportFile
 from mlxnan.cli.supervisor import Supervisor
-from mlxnan.cli.target import Target
 from mlxnan.cli.usage import UsageError
 from mlxnan.guard.effort import USUAL_EFFORT, Effort
 
@@ -38,9 +36,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    program = Target.of(options)
-    program.prepare()
-    file = None if options.json is None else ReportFile(options.json, program.name)
+    program, file = target.prepared(options)
     repro = None if options.repro is None else _folder(options.repro, program.name)
     return Supervisor(file, Effort(options.budget, repro)).run(program)
 

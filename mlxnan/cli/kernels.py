@@ -4,9 +4,7 @@ import argparse
 from typing import Any
 
 from mlxnan.cli import target
-from mlxnan.cli.report_file import ReportFile
 from mlxnan.cli.supervisor import Supervisor, say
-from mlxnan.cli.target import Target
 from mlxnan.fusion import telling
 from mlxnan.graph.nodes import Window
 from mlxnan.record import history
@@ -30,9 +28,7 @@ def add_to(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    program = Target.of(options)
-    program.prepare()
-    file = None if options.json is None else ReportFile(options.json, program.name)
+    program, file = target.prepared(options)
     return _Mapper(file).run(program)
 
 

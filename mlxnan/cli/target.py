@@ -11,6 +11,7 @@ import sys
 import types
 from dataclasses import dataclass
 
+from mlxnan.cli.report_file import ReportFile
 from mlxnan.cli.usage import UsageError
 from mlxnan.record.recorder import stacks_end_at_caller
 
@@ -83,6 +84,13 @@ class Target:
             loader = importlib.machinery.SourceFileLoader("__main__", path)
             vars(main).update(__file__=path, __loader__=loader, __cached__=None)
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+
+
+def prepared(options: argparse.Namespace) -> tuple[Target, ReportFile | None]:
+    """The program that the options name, ready to run, and the file for `--json`."""
+    program = Target.of(options)
+    program.prepare()
+    return program, None if options.json is None else ReportFile(options.json, program.name)
 
 
 _ours: list[types.ModuleType] = []  # our own `__main__`, which is still running

@@ -76,7 +76,11 @@ def with_kernel(report: Report, case: Case, effort: Effort) -> tuple[Report, Sto
         ), None
     fault = telling.fault(found)
     story = _where_it_went_bad(found, case)
-    report = headlines.with_story(report, story) if story else report
+    if story is not None:
+        report = headlines.with_story(report, story)
+        frames = [place.frame for place in (story.origin, story.nan) if place]
+        ops = fault.real.ops if fault.real else ()
+        fault = replace(fault, spoiled=tuple(op for op in ops if op.frame in frames))
     report = replace(
         report,
         headline=headlines.of_kernel(fault, story),

@@ -1,7 +1,7 @@
 """What a diagnosis found."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 
@@ -121,6 +121,12 @@ class KernelFault:
     source: str | None = None
     reconstructed: bool = False  # `source` is a list of ops, not MLX's text
     after: Kernel | None = None  # for history: the kernel that must have been built first
+    spoiled: tuple[KernelOp, ...] = ()  # ops of the real kernel that make it Inf or NaN
+
+    @property
+    def lines(self) -> tuple[Frame, ...]:
+        """Those of the kernel's lines that take part in the failure."""
+        return replace(self.region, ops=self.region.ops + self.spoiled).lines
 
 
 @dataclass(frozen=True)

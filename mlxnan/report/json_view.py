@@ -82,6 +82,7 @@ def _fault(fault: KernelFault) -> dict[str, Any]:
     return kernel_dict(fault.region) | {
         "name": (fault.real or fault.region).name,
         "call": fault.real and fault.real.call and _line(fault.real.call),
+        "lines": [_line(frame) for frame in fault.lines],
         "cause": fault.cause,
         "smallest": fault.smallest,
         "whole": fault.real and kernel_dict(fault.real),

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from mlxnan.report.data import Kernel, KernelFault, KernelOp
+from mlxnan.report.data import Frame, Kernel, KernelFault, KernelOp
 from mlxnan.report.words import counted, location
 
 _LINES_SHOWN = 6
@@ -13,7 +13,7 @@ _STATEMENTS_SHOWN = 10
 
 
 def fault_rows(fault: KernelFault) -> Iterator[tuple[str, list[str]]]:
-    lines = source_lines(fault.region)
+    lines = source_lines(fault.lines)
     if len(lines) > _LINES_SHOWN:
         lines[_LINES_SHOWN:] = [f"and {counted(len(lines) - _LINES_SHOWN, 'more line')}"]
     yield "Kernel" if fault.cause != "simplifier" else "Region", [_title(fault), *lines]
@@ -23,7 +23,7 @@ def fault_rows(fault: KernelFault) -> Iterator[tuple[str, list[str]]]:
     if fault.after is not None:
         call = f" the call at {location(fault.after.call)} of" if fault.after.call else ""
         first = f"It is wrong only after{call} {fault.after.function}() built {fault.after.name}:"
-        yield "After", [first, *source_lines(fault.after)[:_LINES_SHOWN]]
+        yield "After", [first, *source_lines(fault.after.lines)[:_LINES_SHOWN]]
     elif fault.cause == "history":
         yield "After", ["It is right with an empty kernel cache. No call seen here spoils it."]
     if fault.source:
@@ -54,10 +54,10 @@ def _op(op: KernelOp) -> str:
     return f"grad of {op.op}" if op.phase == "backward" else op.op
 
 
-def source_lines(kernel: Kernel) -> list[str]:
+def source_lines(frames: tuple[Frame, ...]) -> list[str]:
     return [
         f"{location(frame)} | {linecache.getline(frame.file, frame.line).strip()}"
-        for frame in kernel.lines
+        for frame in frames
     ]
 
 

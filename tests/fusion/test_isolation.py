@@ -162,3 +162,21 @@ def test_a_difference_of_rounding_is_blamed_only_when_it_does_the_harm(tmp_path,
         pytest.skip(f"MLX {mx.__version__} prints its constants in full")
     assert (report["kernel"]["rounding"], report["origin"]["op"]) == (True, "rsqrt")
     assert status(tmp_path, empty_cache) == 1
+
+
+def test_the_lines_include_where_the_same_kernel_makes_inf_of_the_wrong_value(
+    tmp_path, empty_cache
+):
+    source = """
+    import mlx.core as mx
+    @mx.compile
+    def steep(x):
+        sign = mx.tanh(x / -0.0)
+        harmless = mx.abs(x)
+        return harmless / (sign - 1)
+    print(steep(mx.ones(2)).sum().item())
+    """
+    kernel = bisect(tmp_path, write(tmp_path, source), env=empty_cache)[1]["kernel"]
+    assert [op["line"] for op in kernel["ops"]] == [4]
+    assert [line["line"] for line in kernel["lines"]] == [4, 6]
+    assert sorted(line["line"] for line in kernel["whole"]["lines"]) == [4, 5, 6]

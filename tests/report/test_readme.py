@@ -1,0 +1,23 @@
+"""The report at the top of the README is the real one."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+
+import mlxnan
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python has no columns")
+@pytest.mark.skipif(mx.default_device() != mx.Device(mx.cpu), reason="it was made on the CPU")
+def test_the_readme_shows_the_report_of_its_example(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    with pytest.raises(mlxnan.NonFiniteError) as caught:
+        runpy.run_path("examples/overflow.py")
+    # The distances of the tried fixes depend on the processor's rounding.
+    finding = str(caught.value).partition("  Why ")[0]
+    assert finding in (ROOT / "README.md").read_text(encoding="utf-8")
