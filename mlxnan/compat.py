@@ -53,3 +53,9 @@ def memory_limit() -> int:
     limit = int(mx.set_memory_limit(1 << 62))
     mx.set_memory_limit(limit)
     return limit
+
+
+def may_crash_on_other_values(op: str) -> bool:
+    """Before 0.32, a failed factorisation aborts the process, and so can a jvp of added ops."""
+    is_old = tuple(map(int, mx.__version__.split(".")[:2])) < (0, 32)
+    return is_old and (op == "jvp" or (op.startswith("linalg.") and op != "linalg.norm"))

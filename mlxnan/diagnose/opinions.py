@@ -129,11 +129,14 @@ def _by_differences(element: Element, call: Call) -> Any:
             ]
         return _in(forward, mx.float64, trees.fill(template, moved))
 
-    values = {step: at(step) for step in (0, 2**-20, -(2**-20), 2**-24)}
+    scale = max(abs(element.at(operands[element.position])), 1)
+    values = {step: at(step) for step in (0, scale / 2**20, -scale / 2**20, scale / 2**24)}
     if None in values.values() or not math.isfinite(abs(element.at(element.output) or 0)):
         return None
     slopes = [(values[step] - values[0]) / step for step in values if step]
-    agree = all(math.isclose(slope, slopes[0], rel_tol=1e-3, abs_tol=1e-9) for slope in slopes)
+    agree = all(
+        math.isclose(slope, slopes[0], rel_tol=1e-3, abs_tol=1e-9 / scale) for slope in slopes
+    )
     return slopes[0] * element.at(element.arriving) if agree else math.nan
 
 
@@ -182,7 +185,8 @@ def is_inside(element: Element) -> bool | None:
     values = [value for _, value in _exact(element) if value is not None]
     if element.derivative:  # MLX's rule fails alike in every dtype, so only a finite value tells
         forward_is_bad = element.output is not None and masks.bad(element.output).any()
-        fits = not forward_is_bad and any(_fits(element, value) for value in values)
+        finite = [value for value in values if math.isfinite(abs(value))]
+        fits = not forward_is_bad and bool(finite) and all(_fits(element, v) for v in finite)
         return True if fits else None if element.numbers() is None else False
     if values:
         return _fits(element, values[-1])

@@ -26,7 +26,9 @@ class Thawed:
 
 def thaw(graph: Graph, retrace: Retrace) -> Thawed:
     """The hazards of a window's compiled calls. A call that made its own trace froze nothing."""
-    calls = [n for n in graph.nodes if n.trace and n.trace.again and not n.options["made_trace"]]
+    calls = [
+        n for n in _ops(graph.nodes) if n.trace and n.trace.again and not n.options["made_trace"]
+    ]
     operands = iter(replay(graph, [var for node in calls for var in node.inputs]))
     fresh: dict[Any, tuple[Trace, list[Hazard]]] = {}
     bodies: dict[Node, Trace] = {}
@@ -41,7 +43,7 @@ def thaw(graph: Graph, retrace: Retrace) -> Thawed:
     found = [hazard for _, hazards in fresh.values() for hazard in hazards]
     found += filter(None, (frozen_key(node.trace, node.site) for node in calls if node.trace))
     unique = {(h.kind, h.frame.file, h.frame.line): h for h in reversed(found)}
-    return Thawed(tuple(reversed(unique.values())), _with_bodies(graph, bodies))
+    return Thawed(tuple(reversed(unique.values())), _Thawer(graph, bodies).graph)
 
 
 def frozen_key(trace: Trace, call: Site) -> Hazard | None:
@@ -68,22 +70,28 @@ def _frozen_vars(trace: Trace) -> set[Var]:
     }
 
 
-def _with_bodies(graph: Graph, traces: dict[Node, Trace]) -> Graph:
-    """Uncompiled, each draw takes up the key where the one before left it."""
-    inputs, nodes, key = dict(graph.inputs), [], None
-    for node in graph.nodes:
-        trace = traces.get(node, node.trace)
+class _Thawer:
+    """Gives calls their new bodies. Uncompiled, each draw takes the key from the one before."""
+
+    def __init__(self, graph: Graph, traces: dict[Node, Trace]) -> None:
+        self._traces = traces
+        self._key: Var | None = None
+        frozen = {
+            var: held for trace in traces.values() for var, held in trace.frozen.inputs.items()
+        }
+        self.graph = Graph(graph.inputs | frozen, list(map(self._node, graph.nodes)))
+
+    def _node(self, node: Node) -> Node:
+        trace = self._traces.get(node, node.trace)
         if trace is None:
-            nodes.append(node)
-            continue
-        inputs |= trace.frozen.inputs if node in traces else {}
+            bodies = [replace(b, nodes=list(map(self._node, b.nodes))) for b in node.bodies]
+            return replace(node, bodies=bodies)
         body = trace.body.nodes
         if draws := _frozen_draws(trace):
-            body = [*([copy_node(key, draws[0].inputs[0])] if key else []), *body]
-            key = Var(mx.uint32)
-            body.append(copy_node(draws[-1].outputs[0], key))
-        nodes.append(with_body(replace(node, bodies=[trace.body]), body))
-    return Graph(inputs, nodes)
+            body = [*([copy_node(self._key, draws[0].inputs[0])] if self._key else []), *body]
+            self._key = Var(mx.uint32)
+            body.append(copy_node(draws[-1].outputs[0], self._key))
+        return with_body(replace(node, bodies=[trace.body]), body)
 
 
 def _compare(

@@ -65,6 +65,7 @@ class Isolator:
         progress.stage("running the step compiled, in a new process")
         verified = self._search()
         if verified is None and not self.notes and self.traces:
+            self.cache = self.lab.cache(like_users=True)  # the first one now has the right kernel
             self.primers = [history.without_data(trace) for trace in self.traces]
             verified = self._search()
         if verified is None:

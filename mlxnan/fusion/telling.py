@@ -1,6 +1,7 @@
 """Puts kernels, and what the experiments showed of them, into the report's terms."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -39,7 +40,12 @@ def fault(found: Isolation) -> KernelFault:
     cause, guilty = _cause(found, port), found.kernels[-1] if found.kernels else None
     backward = port.gradient is not None
     in_backward = {p.visit.node for k in found.kernels for p in k.parts if p.visit and p.backward}
-    ops = [_op(u.node, u.node.site.within(call.site), u.node in in_backward) for u in found.units]
+    ops = [
+        op
+        for unit in found.units
+        for op in _inside(unit, guilty, call)
+        or [_op(unit.node, unit.node.site.within(call.site), unit.node in in_backward)]
+    ]
     is_kernel = guilty is not None and cause != "simplifier" and found.verified.smallest
     real = _real_kernel(found, guilty) if guilty and is_kernel else None
     compiled, eager = found.verified.wrong[found.port], found.region.program.eager()[found.port]
@@ -55,6 +61,16 @@ def fault(found: Isolation) -> KernelFault:
         reconstructed=is_kernel and found.source is None,
         after=_earlier(found.earlier) if found.earlier else None,
     )
+
+
+def _inside(unit: Unit, guilty: FusedKernel | None, call: Node) -> list[KernelOp]:
+    """A transform is never cut, but the kernel tells which of the ops in it take part."""
+    if guilty is None or call.trace is None or not unit.node.bodies:
+        return []
+    parts = [
+        p for p in guilty.parts if p.visit and unit.node in [v.node for v in p.visit.ancestry()]
+    ]
+    return list(kernel(replace(guilty, parts=tuple(parts)), call.trace, call.site).ops)
 
 
 def _earlier(earlier: Earlier) -> Kernel:

@@ -5,6 +5,7 @@ import numbers
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar, overload
 
 import mlx.core as mx
@@ -12,7 +13,7 @@ import mlx.core as mx
 from mlxnan import compat
 from mlxnan.failures import tell
 from mlxnan.graph import trees
-from mlxnan.guard import session, unheld
+from mlxnan.guard import headlines, session, unheld
 from mlxnan.guard.cells import Cells
 from mlxnan.guard.held import HeldCall, any_nonfinite, carry_marks
 from mlxnan.guard.policy import OnNan, Policy
@@ -152,7 +153,8 @@ class Guarded:
                 self._policy.act(report)
             undo = before.restore
             if (found := call.examine(is_new)) is not None:
-                self._policy.act(found)
+                lost = (headlines.STRETCH_LOST,) * bool(stretch and stretch.is_lost)
+                self._policy.act(replace(found, notes=found.notes + lost))
         except BaseException:  # Ctrl-C during the diagnosis too
             self._undo(undo)
             raise
@@ -169,8 +171,10 @@ class Guarded:
     def _without_inputs(self, checker: unheld.Checker, args: Args, kwargs: Kwargs) -> Any:
         checker.look_at_inputs(args, kwargs)
         result, traced = self._compilation.run(args, kwargs, _own_recording)
+        outputs = trees.arrays((result, self._compilation.outputs))
+        checker.expect(outputs)
         if traced is not None and not self._unchecked:
-            report = checker.report(traced, trees.arrays((result, self._compilation.outputs)))
+            report = checker.report(traced, outputs)
             if report is not None and self._policy.is_new(report):
                 self._policy.act(report)
         return result

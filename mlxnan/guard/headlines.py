@@ -14,7 +14,15 @@ TRACED_LATE = (
 )
 NO_SINGLE_ORIGIN = "The replay gives the same bad values, but no birth in it accounts for them."
 BOTH_WAYS = "The same with and without mx.compile."
-FROZEN = "Only when compiled: with what the trace froze brought up to date, it is finite."
+FROZEN = "Only when compiled: traced again, with the variables as they are now, it is finite."
+THIS_CALL_BOTH_WAYS = (
+    "This call fails without mx.compile too, but what was frozen may have spoiled earlier ones."
+)
+NESTED = "A compiled call inside another transform is not isolated. Try it outside the transform."
+STRETCH_LOST = (
+    "The calls since the last check do not replay exactly, as after an in-place update between "
+    "them, so one of them may be the first bad call. Use every=1 to tell."
+)
 KERNEL = "Only when compiled: the same ops on the same inputs are finite one by one."
 NOT_IN_CHILD = "It did not reproduce compiled in a new process, so no kernel can be named."
 NO_REPRODUCER = "No reproducer was written: none that was tried failed when it ran."

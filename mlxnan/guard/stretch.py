@@ -39,6 +39,7 @@ class Stretch:
         self._returned: list[mx.array] = []  # by the last call
         self._left: list[Any] | None = None  # in the state, by the last call
         self._reached: tuple[list[mx.array], list[mx.array]] | None = None
+        self.is_lost = False
         self.results: list[mx.array] = []
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
@@ -71,11 +72,31 @@ class Stretch:
             return  # nothing bad came before the checked call
         note = f"The check of {checked.when} noticed it, and a replay found this call."
         try:
+            if not self._replays_exactly():
+                self.is_lost, self._reached = True, None
+                return
             for call in self._replay():
                 if any_nonfinite(call.changed()) and (report := call.examine(is_new)):
                     yield replace(report, notes=(*report.notes, note))
         except Exception as error:
             warn_once("replaying the calls between two checks", error)
+
+    def _replays_exactly(self) -> bool:
+        """It does not if the program updated an array in place, which leaves no sign."""
+        kept = iter(self.results)
+        outputs: list[mx.array] = []
+        for call in self._replay():
+            outputs = call.outputs
+            mx.eval(outputs)
+            returned = zip(outputs, call.traced.trace.output_names, strict=True)
+            small = [
+                x
+                for x, name in returned
+                if name.startswith("output") and x.nbytes <= _MOST_BYTES_KEPT
+            ]
+            if not all(map(_equal, small, kept)):
+                return False
+        return all(map(_equal, outputs, self._last_outputs()))
 
     def undo(self) -> bool:
         """As `Snapshot.restore`, to before the call that is being replayed."""
@@ -111,3 +132,7 @@ def _locate(operands: list[mx.array], outputs: list[mx.array]) -> Sources:
     if position.keys().isdisjoint(map(id, operands)):
         return copies_with_marks(operands)
     return [position[id(x)] if id(x) in position else copies_with_marks([x])[0] for x in operands]
+
+
+def _equal(a: mx.array, b: mx.array) -> bool:
+    return bool(mx.array_equal(a, b, equal_nan=True))

@@ -1,5 +1,6 @@
 """Checks calls whose inputs were not kept. With no replay, the graph alone must judge an Inf."""
 
+import weakref
 from dataclasses import replace
 
 import mlx.core as mx
@@ -25,20 +26,29 @@ _WHY = (
 class Checker:
     def __init__(self, compilation: Compilation) -> None:
         self._compilation = compilation
-        self._state_is_finite: bool | None = None
+        self._scanned: list[weakref.ref[mx.array]] = []  # known to be finite
         self._inputs_are_finite = True
 
     def look_at_inputs(self, args: Args, kwargs: Kwargs) -> None:
-        """An Inf that came in may be a mask. The state is known from the last check's scan."""
-        if self._state_is_finite is None:
-            self._state_is_finite = not any_nonfinite(trees.arrays(self._compilation.inputs))
-        arguments = [x for x in trees.arrays((args, kwargs)) if masks.is_float(x)]
-        self._inputs_are_finite &= self._state_is_finite and not any_nonfinite(arguments)
+        """An Inf that came in may be a mask. What the last call was given or gave is known."""
+        known = {id(reference()) for reference in self._scanned}
+        operands = trees.arrays((args, kwargs, self._compilation.inputs))
+        new = [x for x in operands if id(x) not in known]
+        self._inputs_are_finite &= not any_nonfinite(new) if new else True
+        # Not the arguments: a batch is often written in place.
+        self._scanned = list(map(weakref.ref, trees.arrays(self._compilation.inputs)))
+
+    def expect(self, outputs: list[mx.array]) -> None:
+        """The outputs of a call count as its inputs did, until a scan finds them bad."""
+        self._scanned += map(weakref.ref, outputs)
 
     def report(self, traced: Traced, outputs: list[mx.array]) -> Report | None:
         call = HeldCall(self._compilation, self._compilation.calls, traced, [], outputs)
         clean, self._inputs_are_finite = self._inputs_are_finite, True
-        if not any_nonfinite(call.changed()):
+        found = any_nonfinite(call.changed())
+        if found or not clean:
+            self._scanned = []
+        if not found:
             return None
         window, sources = call.window(), _Sources(traced.trace)
         alarming = {}
@@ -50,7 +60,6 @@ class Checker:
             mask = masks.bad(array) if any_inf else masks.nan(array)
             if mask.any() and var in sources.computed:
                 alarming[value.var] = mask
-        self._state_is_finite = None
         if not alarming:
             return None
         report = inquiry.bare_report(window, alarming, call.when)

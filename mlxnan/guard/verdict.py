@@ -37,10 +37,17 @@ def complete(graph: Graph) -> bool:
     return bool(late)
 
 
+class _ProgramRaised(Exception):
+    """The function's Python no longer runs, which is no fault of ours."""
+
+
 def _retrace(trace: Trace, shapes: list[Shape]) -> Trace:
     assert trace.again is not None
-    with recording(Recorder()):
-        return trace.again(shapes)
+    try:
+        with recording(Recorder()):
+            return trace.again(shapes)
+    except Exception as error:
+        raise _ProgramRaised(f"{type(error).__name__}: {error}") from error
 
 
 def with_hazards(report: Report, case: Case) -> Report:
@@ -49,10 +56,15 @@ def with_hazards(report: Report, case: Case) -> Report:
     if not any(node.op == "compile" for node in walk(case.graph.nodes)):
         return report
     progress.stage("tracing again")
-    thawed = hazards.thaw(case.graph, _retrace)
+    try:
+        thawed = hazards.thaw(case.graph, _retrace)
+    except _ProgramRaised as error:
+        return replace(report, notes=(*report.notes, f"Tracing again raised {error}"))
     report = replace(report, hazards=thawed.hazards + report.hazards)
-    if not thawed.hazards or case.fails(thawed.graph):
+    if not thawed.hazards:
         return replace(report, compile_only=False, verdict=headlines.BOTH_WAYS)
+    if case.fails(thawed.graph):
+        return replace(report, compile_only=False, verdict=headlines.THIS_CALL_BOTH_WAYS)
     return replace(report, compile_only=True, verdict=headlines.FROZEN)
 
 
@@ -71,9 +83,9 @@ def with_kernel(report: Report, case: Case, effort: Effort) -> tuple[Report, Sto
         found = isolator.run()
     notes = (*report.notes, *isolator.notes)
     if found is None:
-        return replace(
-            report, notes=notes if isolator.notes else (*notes, headlines.NOT_IN_CHILD)
-        ), None
+        nested = any(n.trace and n not in case.calls for n in walk(case.graph.nodes))
+        reason = () if isolator.notes else (headlines.NESTED if nested else headlines.NOT_IN_CHILD,)
+        return replace(report, notes=notes + reason), None
     fault = telling.fault(found)
     story = _where_it_went_bad(found, case)
     if story is not None:

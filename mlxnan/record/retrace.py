@@ -70,4 +70,4 @@ def _undo_updates_in_place(reach: Reach, values: list[mx.array]) -> None:
     for (_, array), value in zip(reach.arrays, values, strict=True):
         slot = thread.recorder.registry.get(array)
         if slot is not None and slot.step is not None:  # it has become an output of an op
-            array[...] = value
+            array[None] = value  # `...` is refused for a scalar by older versions

@@ -7,6 +7,7 @@ the answers are coarser.
 
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 
@@ -22,15 +23,22 @@ class _Probe:
         self.runs = 0
         self.compiled = _compile(self._count, shapeless=True)
         self.plain = mx.array(0)
-        mx.vmap(self._leak)(mx.array([0]))
+        # Without an op if possible: a process's first op changes how often MLX traces after it.
+        _compile(self._leak)(self.plain)
+        if self._never_compiles():
+            mx.vmap(lambda x: self._leak(-x) or x)(mx.array([0]))  # it unmarks what it returns
+
+    def _never_compiles(self) -> bool:
+        for _ in range(2):
+            self.compiled(self.plain)
+        return self.runs == 2
 
     def _count(self, *arrays: mx.array) -> None:
         self.runs += 1
 
-    def _leak(self, tracer: mx.array) -> mx.array:
+    def _leak(self, tracer: mx.array) -> Any:
         """A tracer that left its transform counts as one again whenever a transform runs."""
-        self.tracer = -tracer  # vmap clears the mark only on what leads to its outputs
-        return tracer
+        self.tracer = tracer
 
 
 def _ready() -> _Probe:

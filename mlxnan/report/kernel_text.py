@@ -45,7 +45,7 @@ def _statements(fault: KernelFault) -> list[str]:
     """Only the arithmetic. The JSON has the whole text."""
     lines = [line.strip() for line in (fault.source or "").splitlines()]
     if fault.reconstructed:
-        return ["A reconstruction, since this back end keeps no source:", *lines]
+        return ["A reconstruction, since no generated source was found:", *lines]
     lines = [line for line in lines if re.match(r"\S+ tmp_\w+ = ", line)]
     return lines[:_STATEMENTS_SHOWN] + ["..."] * (len(lines) > _STATEMENTS_SHOWN)
 

@@ -213,3 +213,14 @@ def test_warnings_as_errors_do_not_cost_the_alarm(tmp_path):
     source = "import warnings, mlx.core as mx\nwarnings.simplefilter('error')\n"
     done, report = bisect(tmp_path, write(tmp_path, source + "print(mx.zeros((0, 3)).mean(0))"))
     assert (done.returncode, report["origin"]["op"]) == (1, "mean")
+
+
+def test_a_function_that_makes_the_first_op_of_its_process_is_traced_as_often(tmp_path):
+    source = """
+    import mlx.core as mx
+    step = mx.compile(lambda x: (print("traced"), mx.log(x))[1])
+    for _ in range(3):
+        mx.eval(step(mx.array(2.0)))
+    """
+    script = write(tmp_path, source)
+    assert bisect(tmp_path, script)[0].stdout == python(tmp_path, script).stdout

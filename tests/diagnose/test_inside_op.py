@@ -16,6 +16,7 @@ def half(value, *shape):
         (lambda x: mx.linalg.norm(x), mx.full(2, 1e30), True),
         (lambda x: x.std(), mx.array([0, 900], mx.float16), True),
         (mx.grad(lambda x: (x**0.0).sum()), mx.zeros(2), True),
+        (mx.grad(lambda x: (1e30 * mx.square(x).astype(mx.float32))[0]), mx.full(2, 1e12), False),
         (lambda x: x @ x, half(300, 2), False),
         (lambda x: x.sum(), half(300, 999), False),
         (lambda x: mx.log(x), half(-1, 2), False),

@@ -136,3 +136,22 @@ def test_tracing_again_leaves_no_mark_on_the_program(capsys):
     assert (np.random.get_state()[2], random.getstate()) == streams[1:]
     assert rng.random() == streams[0].random()
     assert capsys.readouterr().out == "traced\n"
+
+
+def test_a_compiled_call_on_constants_inside_a_gradient():
+    config = {"floor": 0.0}
+    with pytest.raises(mlxnan.NonFiniteError) as caught, mlxnan.watch():
+        level = mx.compile(lambda x: mx.log(mx.stack([x, mx.array(config["floor"])]).sum()))
+        mx.eval(level(mx.array(1.0)))
+        config["floor"] = 5.0
+        mx.eval(mx.grad(lambda w: w * level(mx.array(-2.0)))(mx.array(1.0)))
+    assert only_hazard(caught.value.report, "frozen-value") and caught.value.report.compile_only
+
+
+def test_a_function_that_no_longer_runs_gets_a_note_and_no_verdict():
+    config = {"shift": 1}
+    step = mlxnan.compile(lambda x: mx.log(x)[config["shift"]])
+    step(mx.ones(2))
+    config.clear()
+    report = alarm(step, -mx.ones(2))
+    assert report.compile_only is None and "KeyError" in report.notes[0]

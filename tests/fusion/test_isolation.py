@@ -81,7 +81,7 @@ def test_a_wrong_finite_value_that_needs_an_earlier_kernel(tmp_path, empty_cache
     kernel = report["kernel"]
     assert (kernel["cause"], kernel["rounding"]) == ("history", False)
     assert (kernel["lines"][0]["line"], kernel["after"]["lines"][0]["line"]) == (3, 2)
-    assert (kernel["compiled"], kernel["eager"]) == ("-3.6", "0.0666667")
+    assert (kernel["compiled"], kernel["eager"]) == ("-2.6", "0.4")  # (8 - 21) / 5
     assert (report["nan"]["op"], report["nan"]["stack"][-1]["line"]) == ("sqrt", 5)
     assert "mx.contiguous" in report["fixes"][0]["change"]
     fresh = {"TMPDIR": str(tmp_path)}

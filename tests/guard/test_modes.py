@@ -223,3 +223,26 @@ def test_the_quick_reading_of_state_follows_every_change_of_its_form():
     for _ in range(300):
         rng.choice(changes)()
         assert list(map(id, cells.arrays())) == list(map(id, trees.arrays(tree)))
+
+
+def test_every_does_not_trust_a_replay_that_missed_an_update_in_place():
+    state = {"x": mx.zeros(2)}
+
+    def update(y):
+        state["x"] = mx.stack([state["x"], -mx.ones(2)]).sum(0)
+        return mx.sqrt(y * mx.ones(2) + state["x"]), mx.full(2, -mx.inf)
+
+    step = mlxnan.compile(update, state, state, every=4)
+    for _ in range(7):
+        state["x"] += 10
+        step(0.0)
+    report = alarm(step, -100.0)
+    assert report.when == "call 8 of update()" and "in-place" in report.notes[-1]
+
+
+def test_without_inputs_a_mask_that_is_put_into_the_state_is_no_fault():
+    state = [mx.zeros(2)]
+    step = mlxnan.compile(lambda: mx.negative(state[0]), state, state, keep_inputs=False)
+    step()
+    state[0] = mx.array([0, -mx.inf])
+    assert step().tolist() == step().tolist() == [0, mx.inf]
