@@ -4,7 +4,7 @@ from mlxnan import backend as _backend  # noqa: F401  # first, for its error whe
 from mlxnan.guard.explaining import explain
 from mlxnan.guard.guarded import compile
 from mlxnan.guard.policy import NonFiniteError
-from mlxnan.guard.session import allow, watch
+from mlxnan.guard.watcher import allow, watch
 from mlxnan.report.data import Report
 from mlxnan.scanning.in_memory import scan
 

@@ -1,4 +1,4 @@
-"""Runs a program under a session, and sees to it that a finding ends the program."""
+"""Runs a program under a watcher, and sees to it that a finding ends the program."""
 
 import _thread
 import atexit
@@ -21,7 +21,7 @@ from mlxnan.graph.nodes import Window
 from mlxnan.guard import inquiry
 from mlxnan.guard.effort import USUAL_EFFORT, Effort
 from mlxnan.guard.policy import Policy
-from mlxnan.guard.session import Session
+from mlxnan.guard.watcher import Watcher
 from mlxnan.record.patch import recording_everywhere
 from mlxnan.record.state import ThreadState, thread
 from mlxnan.report import terminal
@@ -37,7 +37,7 @@ class Stopped(SystemExit):
     """Unwinds the program quietly. `except Exception` does not catch it."""
 
 
-class Supervisor(Session):
+class Supervisor(Watcher):
     """Ends in an exit handler, because threads and the program's own handlers outlive `run`."""
 
     def __init__(

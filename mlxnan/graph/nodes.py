@@ -83,6 +83,7 @@ class Input:
     site: Site = Site()
     name: str | None = None
     marks: tuple[Any, ...] = ()  # where its non-finite elements came from, if that is known
+    made_by: "Graph | None" = None  # kept for a while, if a compiled call went into it
 
 
 @dataclass(eq=False, slots=True)

@@ -14,7 +14,7 @@ from mlxnan.graph import trees
 from mlxnan.graph.nodes import Site, Window
 from mlxnan.guard import inquiry, verdict
 from mlxnan.guard.policy import NonFiniteError, Policy
-from mlxnan.guard.session import Session, running
+from mlxnan.guard.watcher import Watcher, running
 from mlxnan.record import windows
 from mlxnan.record.compiled import argument_names
 from mlxnan.record.reach import Reach
@@ -24,7 +24,7 @@ from mlxnan.report.data import Report
 from mlxnan.report.words import location, spelled
 
 
-class _Explaining(Session):
+class _Explaining(Watcher):
     def __init__(self) -> None:
         self.reports: list[Report] = []
         self.notes: dict[str, None] = {}
@@ -47,9 +47,9 @@ def explain(
     if not isinstance(args, (tuple, list)):
         raise TypeError(f"args must be a tuple of arguments, and got {type(args).__name__}")
     args, kwargs = tuple(args), dict(kwargs or {})
-    session = _Explaining()
-    recorder = session.recorder
-    with running(session):
+    watcher = _Explaining()
+    recorder = watcher.recorder
+    with running(watcher):
         with paused():
             names = argument_names(fun, args, kwargs)
             for array, name in zip(trees.arrays((args, kwargs)), names, strict=True):
@@ -57,16 +57,16 @@ def explain(
         try:
             result = fun(*args, **kwargs)
         except NonFiniteError as error:  # of a `mlxnan.compile` or `watch` inside
-            return session.reports[0] if session.reports else error.report
+            return watcher.reports[0] if watcher.reports else error.report
         with paused():
             left = _left_behind(recorder, fun, (result, args, kwargs))
             arrays = trees.arrays(result) + left
             names = trees.names(result, "output")
             windows.evaluate(recorder, arrays, lambda: mx.eval(arrays), names=names)
-    if session.reports:
-        return session.reports[0]
-    report = Report(False, session.summary(), unseen=tuple(recorder.unseen))
-    return replace(report, notes=tuple(session.notes))
+    if watcher.reports:
+        return watcher.reports[0]
+    report = Report(False, watcher.summary(), unseen=tuple(recorder.unseen))
+    return replace(report, notes=tuple(watcher.notes))
 
 
 def _left_behind(recorder: Recorder, fun: Any, data: Any) -> list[mx.array]:

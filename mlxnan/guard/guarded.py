@@ -13,7 +13,7 @@ import mlx.core as mx
 from mlxnan import compat
 from mlxnan.failures import tell
 from mlxnan.graph import trees
-from mlxnan.guard import headlines, session, unheld
+from mlxnan.guard import headlines, unheld, watcher
 from mlxnan.guard.cells import Cells
 from mlxnan.guard.held import HeldCall, any_nonfinite, carry_marks
 from mlxnan.guard.policy import OnNan, Policy
@@ -181,7 +181,7 @@ class Guarded:
 
     def _recorded(self, recorder: Recorder, args: Args, kwargs: Kwargs) -> Any:
         """Inside `watch` or `bisect`, whose recording reaches back before the call."""
-        compilation, checking = self._compilation, session.current()
+        compilation, checking = self._compilation, watcher.current()
         if checking is None or tracing.inside_transform():
             return compilation.record(recorder, args, kwargs)[0]
         checking.catch_up()

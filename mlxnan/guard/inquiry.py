@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -20,6 +21,7 @@ from mlxnan.graph.nodes import Graph, Value, Var, Window, walk
 from mlxnan.guard import headlines, rules, verdict
 from mlxnan.guard.effort import USUAL_EFFORT, Effort
 from mlxnan.guard.follow_up import FollowUp, with_reproducer
+from mlxnan.record import recent
 from mlxnan.report.data import BadResult, Frame, Report, headline_frame
 
 
@@ -92,8 +94,19 @@ class _Inquiry:
             return self._blame_a_kernel(report, case, effort)
         if not replayed:
             return report
-        report = _attempt("tracing again", report, lambda r: verdict.with_hazards(r, case))
+        case = Case(recent.with_earlier(self.window.graph), alarming)
+        report = _attempt("replaying earlier calls", report, partial(self._look_back, case, effort))
+        if report.kernel is not None:
+            return report
         return self._follow_up(report, finding, alarming, effort) if finding else report
+
+    def _look_back(self, case: Case, effort: Effort, report: Report) -> Report:
+        """This window fails uncompiled, but what it starts from may have come out wrong."""
+        if len(case.graph.nodes) == len(self.window.graph.nodes) or case.fails(case.graph):
+            return verdict.with_hazards(report, case)
+        blamed = replace(report, compile_only=True, verdict=headlines.KERNEL)
+        blamed = self._blame_a_kernel(blamed, case, effort)
+        return blamed if blamed.kernel else replace(report, compile_only=None, notes=blamed.notes)
 
     def _blame_a_kernel(self, report: Report, case: Case, effort: Effort) -> Report:
         try:

@@ -16,6 +16,7 @@ from mlxnan.graph import trees
 from mlxnan.graph.nodes import Body, Input, Node, Site, Trace, Var, Window
 from mlxnan.record import sites, tracing
 from mlxnan.record.lazy import Registry, Slot, Step, Unfinished
+from mlxnan.record.recent import Recent
 from mlxnan.record.state import setting, thread, unrecorded
 from mlxnan.report.data import Frame, headline_frame
 
@@ -61,6 +62,7 @@ class Recorder:
         self.unseen: dict[Frame, None] = {}
         self.late_traces: dict[Any, Callable[[], Trace]] = {}
         self.unfinished = Unfinished()
+        self.recent = Recent()
         self.ops = 0
         self.failed = False
 

@@ -147,10 +147,12 @@ def _close(
     others = [slot for slot in kept if slot not in roots]
     dag = Dag([slot.array for slot in others]) if others else None
     evaluated = [slot for i, slot in enumerate(others) if dag and dag.is_evaluated(i)]
+    known = len(values)
     for slot in [slot for slot in kept if slot in roots] + evaluated:
         held = Input(slot.array, "earlier")
         slot.settle(held)
         values.append(Value(slot.var, held, slot in roots, roots.get(slot)))
+    recorder.recent.add(graph, [value.held for value in values[known:]])
     if values:
         recorder.waiting.append(Window(graph, values))
 

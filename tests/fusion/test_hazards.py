@@ -155,3 +155,14 @@ def test_a_function_that_no_longer_runs_gets_a_note_and_no_verdict():
     config.clear()
     report = alarm(step, -mx.ones(2))
     assert report.compile_only is None and "KeyError" in report.notes[0]
+
+
+def test_a_stale_capture_that_did_its_harm_over_earlier_evaluations():
+    config = {"cost": mx.array(1.0)}
+    with pytest.raises(mlxnan.NonFiniteError) as caught, mlxnan.watch():
+        spend, left = mx.compile(lambda x: x - config["cost"]), mx.array(3.0)
+        for _ in range(5):
+            mx.eval(left := spend(left))
+            config["cost"] = mx.array(0.1)
+        mx.eval(mx.sqrt(left))
+    assert only_hazard(caught.value.report, "stale-capture") and caught.value.report.compile_only

@@ -180,3 +180,16 @@ def test_the_lines_include_where_the_same_kernel_makes_inf_of_the_wrong_value(
     assert [op["line"] for op in kernel["ops"]] == [4]
     assert [line["line"] for line in kernel["lines"]] == [4, 6]
     assert sorted(line["line"] for line in kernel["whole"]["lines"]) == [4, 5, 6]
+
+
+def test_a_wrong_finite_value_that_was_evaluated_long_before_the_nan(tmp_path, empty_cache):
+    source = """
+    import mlx.core as mx
+    x = mx.compile(lambda x: mx.tanh(x / -0.0))(mx.ones(2))
+    for _ in range(5):
+        mx.eval(x := x * 2)
+    print(mx.sqrt(-x).sum().item())
+    """
+    _, report = bisect(tmp_path, write(tmp_path, source), env=empty_cache)
+    assert (report["compile_only"], report["kernel"]["lines"][0]["line"]) == (True, 2)
+    assert report["origin"]["op"] == "sqrt"

@@ -15,7 +15,7 @@ from mlxnan.record.state import paused, setting, thread
 from mlxnan.report.words import counted
 
 
-class Session:
+class Watcher:
     """Gets each window from its recorder. Inner blocks may take over its policy for a while.
 
     With `sees_all`, its own policy hears of every alarm first, whatever inner blocks do with it.
@@ -74,31 +74,31 @@ class Session:
             windows.flush(self.recorder)
 
 
-def current() -> Session | None:
-    """The session that checks this thread's evaluations."""
+def current() -> Watcher | None:
+    """The watcher that checks this thread's evaluations."""
     listener = thread.recorder.listener if thread.recorder else None
-    return listener if isinstance(listener, Session) else None
+    return listener if isinstance(listener, Watcher) else None
 
 
 @contextmanager
-def running(session: Session) -> Iterator[None]:
+def running(watcher: Watcher) -> Iterator[None]:
     """Check this thread's evaluations for a block."""
-    with recording(session.recorder):
+    with recording(watcher.recorder):
         try:
             yield
         except Exception:
             windows.raise_undelivered()  # the better account of a failed `memoryview`
             raise
-        session.catch_up()
+        watcher.catch_up()
 
 
 @contextmanager
 def _watching(policy: Policy) -> Iterator[None]:
-    session = current()
-    if session is None and thread.recorder is not None:
+    watcher = current()
+    if watcher is None and thread.recorder is not None:
         yield  # inside a trace of `mlxnan.compile`, which checks the results itself
         return
-    with running(Session(policy)) if session is None else session.under(policy):
+    with running(Watcher(policy)) if watcher is None else watcher.under(policy):
         yield
 
 
