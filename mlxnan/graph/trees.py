@@ -104,7 +104,7 @@ def plain(template: Any) -> Any:
         return {key: plain(item) for key, item in template.items()}
     if isinstance(template, (list, tuple)):
         return (list if isinstance(template, list) else tuple)(map(plain, template))
-    return template if template is Hole else None
+    return template if template is Hole or type(template) is int else None  # a vmap rule's axis
 
 
 def assign(tree: Any, values: Iterator[Array]) -> Any:
