@@ -52,7 +52,7 @@ def main() -> None:
     print(platform_name())
     print(f"\n| Time | {' | '.join(MODES)} |")
     print(time_row("Adam step, llama", llama_training, calls=2, rounds=25), flush=True)
-    print(time_row("Adam step, MLP", mlp_training, calls=200, rounds=41), flush=True)
+    print(time_row("Adam step, MLP", mlp_training, calls=50, rounds=301), flush=True)
     print(time_row("Decoding", decoding, calls=10, rounds=15), flush=True)
     print(f"\n| Peak memory | {' | '.join(MODES)} |")
     print(memory_row("Adam step, llama", llama_training), flush=True)

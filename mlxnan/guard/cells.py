@@ -1,7 +1,7 @@
 """Reads the arrays of captured state at every call, several times faster than a walk does."""
 
-from itertools import chain
-from operator import is_
+from functools import reduce
+from operator import iadd, is_
 from typing import Any
 
 import mlx.core as mx
@@ -18,7 +18,7 @@ class Cells:
 
     def peek(self) -> list[Any]:
         """All that the known lists and dicts hold now. If none of it changes, nothing has."""
-        return list(chain.from_iterable(self._views))
+        return reduce(iadd, self._views, [])
 
     def arrays_in(self, peeked: list[Any]) -> list[mx.array]:
         return list(map(peeked.__getitem__, self._arrays_at))
@@ -44,9 +44,8 @@ class Cells:
     def _add(self, container: Any) -> None:
         view = dict.values(container) if isinstance(container, dict) else container
         start = len(self._types)
-        # The mark between views shows an item that moves from one to the next.
-        self._views += view, (Cells,)
-        self._types += [*map(type, view), type]
+        self._views.append(view)
+        self._types += map(type, view)
         for position, item in enumerate(view, start):
             if isinstance(item, mx.array):
                 self._arrays_at.append(position)

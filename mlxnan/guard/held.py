@@ -77,8 +77,9 @@ def carry_marks(call: HeldCall) -> None:
 def copies_with_marks(arrays: list[mx.array]) -> list[mx.array]:
     """Safe from a later `x[i] = ...` of the program's."""
     copies = list(map(trees.snapshot, arrays))
-    for copy, array in zip(copies, arrays, strict=True) if _marks else ():
-        give_marks(copy, array)
+    if _marks:
+        for copy, array in zip(copies, arrays, strict=True):
+            give_marks(copy, array)
     return copies
 
 

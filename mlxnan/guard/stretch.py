@@ -46,7 +46,8 @@ class Stretch:
         """Make and log an unchecked call. Each function call here costs a tiny step 1%."""
         compilation, state, left = self._compilation, self._outputs, self._left
         arguments = trees.arrays((args, kwargs) if kwargs else args)
-        if self._one_state and left and all(map(is_, state.peek(), left)):
+        now = state.peek() if self._one_state else ()
+        if left and len(now) == len(left) and all(map(is_, now, left)):
             sources = _locate(arguments, self._returned)
         else:
             sources = _locate(arguments + trees.arrays(compilation.inputs), self._last_outputs())
@@ -128,9 +129,9 @@ class Stretch:
 
 
 def _locate(operands: list[mx.array], outputs: list[mx.array]) -> Sources:
-    position = dict(zip(map(id, outputs), range(len(outputs)), strict=True))
-    if position.keys().isdisjoint(map(id, operands)):
+    if set(map(id, outputs)).isdisjoint(map(id, operands)):
         return copies_with_marks(operands)
+    position = {id(array): i for i, array in enumerate(outputs)}
     return [position[id(x)] if id(x) in position else copies_with_marks([x])[0] for x in operands]
 
 
