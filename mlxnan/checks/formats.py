@@ -45,3 +45,8 @@ FORMATS: dict[mx.Dtype, Format] = {
 def dtype_name(dtype: mx.Dtype) -> str:
     """The short name, such as "float32"."""
     return str(dtype).rpartition(".")[2]
+
+
+def to_numpy(array: mx.array) -> np.ndarray:
+    """A copy. numpy has no bfloat16, so that comes as float32, which holds it exactly."""
+    return np.array(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import knowledge, masks, opinions
-from mlxnan.diagnose.operands import Element, dtype_name
+from mlxnan.diagnose.operands import Element
 from mlxnan.graph import trees
 from mlxnan.report.words import number
 

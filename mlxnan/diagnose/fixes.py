@@ -7,10 +7,11 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import causes, knowledge, masks
 from mlxnan.diagnose.births import Analysis, Birth
 from mlxnan.diagnose.knowledge import Domain
-from mlxnan.diagnose.operands import Element, dtype_name, element, widener
+from mlxnan.diagnose.operands import Element, element, widener
 from mlxnan.diagnose.origin import Culprit, Finding
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Var

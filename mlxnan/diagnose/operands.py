@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan import checks
+from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import knowledge, masks
 from mlxnan.diagnose.observation import Observation
 from mlxnan.graph import ops, trees
@@ -17,10 +18,6 @@ from mlxnan.graph.replay import Call
 from mlxnan.report.words import number
 
 Index = tuple[int, ...]
-
-
-def dtype_name(dtype: mx.Dtype) -> str:
-    return str(dtype).rpartition(".")[2]
 
 
 def widener(narrow: list[mx.Dtype], wide: mx.Dtype) -> Callable[[Any], Any]:

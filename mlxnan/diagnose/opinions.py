@@ -9,8 +9,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxnan.checks.formats import dtype_name, to_numpy
 from mlxnan.diagnose import knowledge, masks
-from mlxnan.diagnose.operands import Element, dtype_name, widener
+from mlxnan.diagnose.operands import Element, widener
 from mlxnan.graph import ops, trees
 from mlxnan.graph.replay import Call
 from mlxnan.report.data import Opinion
@@ -91,17 +92,17 @@ def _as_the_op_sees_it(element: Element) -> Call:
 
 
 def _in_numpy(element: Element, call: Call) -> Any:
-    def to_numpy(leaf: Any) -> Any:
+    def widest(leaf: Any) -> Any:
         if not isinstance(leaf, mx.array):
             return leaf
-        array = np.array(leaf.astype(mx.float32) if leaf.dtype == mx.bfloat16 else leaf)
+        array = to_numpy(leaf)
         return array.astype(np.result_type(array, np.float64)) if masks.is_float(leaf) else array
 
     def compute() -> Any:
         function: Any = np
         for part in element.name.split("."):
             function = getattr(function, part)
-        args, kwargs = trees.map_leaves(to_numpy, call)
+        args, kwargs = trees.map_leaves(widest, call)
         kwargs.pop("stream", None)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

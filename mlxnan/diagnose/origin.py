@@ -7,10 +7,9 @@ import mlx.core as mx
 from mlxnan.diagnose import masks
 from mlxnan.diagnose.births import Analysis, Birth, Kind, sources
 from mlxnan.diagnose.masks import Masks
+from mlxnan.diagnose.operands import Index
 from mlxnan.diagnose.search import earliest_enough, shortest_prefix
 from mlxnan.diagnose.spread import Spread
-
-Index = tuple[int, ...]
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ from typing import Literal
 
 import mlx.core as mx
 
+from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import causes, knowledge, masks, opinions
 from mlxnan.diagnose.births import Analysis, Birth, Kind
-from mlxnan.diagnose.operands import dtype_name, element
+from mlxnan.diagnose.operands import element
 from mlxnan.diagnose.origin import Culprit, Finding
 from mlxnan.diagnose.story import Story
 from mlxnan.diagnose.taps import Signal

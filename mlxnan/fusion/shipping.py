@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxnan.checks.formats import dtype_name
 from mlxnan.graph import strides
 from mlxnan.graph.nodes import Input, Node, Site, Trace
 
@@ -25,7 +26,7 @@ class _Pickler(pickle.Pickler):
             strided = strides.layout(value)
             return NotImplemented if strided is None else (_strided, tuple(strided))
         if isinstance(value, mx.Dtype):
-            return _dtype, (str(value).rpartition(".")[2],)
+            return _dtype, (dtype_name(value),)
         if isinstance(value, (mx.Stream, mx.Device, mx.DeviceType)):
             device = getattr(value, "device", value)
             return _device, (getattr(device, "type", device) == mx.gpu,)

@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxnan.checks.formats import to_numpy
 from mlxnan.diagnose import knowledge, masks
 from mlxnan.fusion import kernel_map, workarounds
 from mlxnan.fusion.history import without_data
@@ -125,10 +126,7 @@ def _difference(compiled: mx.array, eager: mx.array) -> tuple[tuple[int, ...], s
     """Where the two differ most, both values, and whether that is within rounding."""
     if (compiled.shape, compiled.dtype) != (eager.shape, eager.dtype):
         return (), *(f"{x.dtype} {list(x.shape)}" for x in (compiled, eager)), False  # type: ignore[return-value]
-    a, b = (
-        np.array(x.astype(mx.float32) if x.dtype == mx.bfloat16 else x).astype(complex)
-        for x in (compiled, eager)
-    )
+    a, b = (to_numpy(x).astype(complex) for x in (compiled, eager))
     with np.errstate(all="ignore"):
         gap = np.nan_to_num(abs(a - b) / np.maximum(abs(a), abs(b)), nan=np.inf)
     alike = (a == b) | (np.isnan(a) & np.isnan(b))

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxnan.checks.formats import dtype_name
 from mlxnan.graph import ops, trees
 from mlxnan.graph.nodes import Body, Node, Var
 from mlxnan.graph.program import reads, writes
@@ -42,7 +43,7 @@ def literal(value: Any) -> str:
     if isinstance(value, slice):
         return f"slice{literal((value.start, value.stop, value.step))}"
     if isinstance(value, mx.Dtype):
-        return f"mx.{str(value).rpartition('.')[2].replace('bool', 'bool_')}"
+        return f"mx.{dtype_name(value).replace('bool', 'bool_')}"
     if isinstance(value, (mx.Stream, mx.Device, mx.DeviceType)):
         device = getattr(value, "device", value)
         return "mx.gpu" if getattr(device, "type", device) == mx.gpu else "mx.cpu"

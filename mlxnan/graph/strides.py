@@ -5,6 +5,8 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from mlxnan.checks.formats import to_numpy
+
 
 class Strided(NamedTuple):
     """The arguments of `mx.as_strided`."""
@@ -24,7 +26,7 @@ def layout(array: mx.array) -> Strided | None:
         strides = tuple(stride // array.itemsize for stride in view.strides)
     spans = [stride * (size - 1) for stride, size in zip(strides, array.shape, strict=True)]
     offset = -sum(span for span in spans if span < 0)
-    values = np.array(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)
+    values = to_numpy(array)
     flat = np.zeros(sum(map(abs, spans)) + 1, values.dtype)
     in_bytes = [stride * flat.itemsize for stride in strides]
     np.lib.stride_tricks.as_strided(flat[offset:], array.shape, in_bytes)[...] = values

@@ -9,11 +9,11 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan import checks
+from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import masks, origin, progress, telling
 from mlxnan.diagnose.births import Analysis, Kind, Mark
 from mlxnan.diagnose.marks import Marker
 from mlxnan.diagnose.masks import Mask
-from mlxnan.diagnose.operands import dtype_name
 from mlxnan.diagnose.origin import Finding
 from mlxnan.failures import warn_once
 from mlxnan.fusion.case import Case
