@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from mlxnan.cli import bisect, demo, doctor, kernels, scan
+from mlxnan.cli import bisect, demo, doctor, kernels, replay, scan
 from mlxnan.cli.usage import Parser, UsageError
 from mlxnan.report.terminal import literal
 
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="mlxnan", description="The NaN debugger for MLX.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for command in (bisect, kernels, scan, doctor, demo):
+    for command in (bisect, replay, kernels, scan, doctor, demo):
         command.add_to(commands)
     try:
         options = parser.parse_args(argv)

@@ -4,6 +4,7 @@ import argparse
 from importlib.resources import files
 from typing import Any
 
+from mlxnan.cli.settings import Settings
 from mlxnan.cli.supervisor import Supervisor
 from mlxnan.cli.target import Target
 
@@ -16,4 +17,4 @@ def add_to(commands: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     program = Target(str(files("mlxnan") / "examples" / "moe_gumbel.py"), [])
     program.prepare()
-    return Supervisor(None, found_status=0, clean_status=2).run(program)
+    return Supervisor(Settings(), found_status=0, clean_status=2).run(program)

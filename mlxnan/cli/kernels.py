@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from mlxnan.cli import target
+from mlxnan.cli.settings import Settings
 from mlxnan.cli.supervisor import Supervisor, say
 from mlxnan.fusion import telling
 from mlxnan.graph.nodes import Window
@@ -29,7 +30,7 @@ def add_to(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     program, file = target.prepared(options)
-    return _Mapper(file).run(program)
+    return _Mapper(Settings(file, strict=False)).run(program)
 
 
 class _Mapper(Supervisor):
@@ -39,7 +40,7 @@ class _Mapper(Supervisor):
     def __call__(self, window: Window) -> None:
         """A program with NaN in it has kernels too, so nothing is checked."""
 
-    def conclude(self) -> bool:
+    def conclude(self) -> int | None:
         kernels = telling.kernels_of(history.traces)
         for line in kernel_text.map_lines(kernels):
             print(literal(line).plain)
@@ -47,6 +48,11 @@ class _Mapper(Supervisor):
             f"{counted(len(kernels), 'fused kernel')} in {counted(len(history.traces), 'trace')}"
         )
         say(summary + (", the last ones" if len(history.traces) == history.MOST_TRACES else ""))
-        return self.write(
-            {"format": json_view.FORMAT, "kernels": list(map(json_view.kernel_dict, kernels))}
-        )
+        fields = {"format": json_view.FORMAT, "kernels": list(map(json_view.kernel_dict, kernels))}
+        try:
+            if self.settings.json is not None:
+                self.settings.json.write_json(fields)
+        except OSError as error:
+            say(f"cannot write the map: {error}")
+            return 2
+        return 2 if self.recorder.failed else None

@@ -1,4 +1,4 @@
-"""`--json FILE`."""
+"""`--json FILE` and `--html FILE`."""
 
 import json
 import os
@@ -22,7 +22,9 @@ class ReportFile:
         if not existed:
             os.remove(self.path)
 
-    def write(self, fields: dict[str, Any]) -> None:
-        text = json.dumps(fields, indent=2, allow_nan=False)
-        with open(self.path, "w", encoding="utf-8") as file:
+    def write(self, text: str) -> None:
+        with open(self.path, "w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text + "\n")
+
+    def write_json(self, fields: dict[str, Any]) -> None:
+        self.write(json.dumps(fields, indent=2, allow_nan=False))

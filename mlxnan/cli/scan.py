@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
     outcome.conclude()
     if file is not None:
         try:
-            file.write(outcome.to_dict())
+            file.write_json(outcome.to_dict())
         except OSError as error:
             raise UsageError(f"cannot write {options.json}: {error.strerror}") from error
     return outcome.status

@@ -15,16 +15,16 @@ from types import TracebackType
 from typing import Any
 
 from mlxnan import checks
-from mlxnan.cli.report_file import ReportFile
+from mlxnan.cli import debugger
+from mlxnan.cli.settings import Settings
 from mlxnan.cli.target import Target
 from mlxnan.graph.nodes import Window
 from mlxnan.guard import inquiry
-from mlxnan.guard.effort import USUAL_EFFORT, Effort
 from mlxnan.guard.policy import Policy
 from mlxnan.guard.watcher import Watcher
 from mlxnan.record.patch import recording_everywhere
 from mlxnan.record.state import ThreadState, thread
-from mlxnan.report import terminal
+from mlxnan.report import page, terminal
 from mlxnan.report.data import Report
 
 # How long a stopped program's `finally` blocks and exit handlers may take.
@@ -42,13 +42,14 @@ class Supervisor(Watcher):
 
     def __init__(
         self,
-        file: ReportFile | None,
-        effort: Effort = USUAL_EFFORT,
+        settings: Settings,
         found_status: int = 1,
         clean_status: int | None = None,
     ) -> None:
-        super().__init__(Policy(self._found), from_start=True, sees_all=True, effort=effort)
-        self._file, self._found_status, self._clean_status = file, found_status, clean_status
+        policy = Policy(self._found, settings.capture, settings.strict)
+        super().__init__(policy, from_start=True, sees_all=True, effort=settings.effort)
+        self.settings = settings
+        self._found_status, self._clean_status = found_status, clean_status
         self._status: int | None = None  # once set, it overrides the program's
         self._one_at_a_time = threading.RLock()
         self._patches = ExitStack()
@@ -78,7 +79,7 @@ class Supervisor(Watcher):
 
     def begin(self) -> None:
         """If the program is killed, an older report must not pass for this run's."""
-        self.write(Report(False, "the run has not ended, or was killed").to_dict())
+        self.write(Report(False, "the run has not ended, or was killed"))
 
     def __call__(self, window: Window) -> None:
         with self._one_at_a_time:
@@ -92,13 +93,22 @@ class Supervisor(Watcher):
             self._stopped.add(threading.get_ident())
             raise Stopped(self._status)
 
+    def alarm(self, report: Report, window: Window) -> None:
+        self._window: Window | None = window
+        try:
+            super().alarm(report, window)
+        finally:
+            self._window = None
+
     def _found(self, report: Report) -> None:
         _flush()
         console = terminal.stderr_console()
         with suppress(OSError, ValueError):  # the program may have closed it
             console.print()
             terminal.show(report, console)
-        self._status = self._found_status if self.write(report.to_dict()) else 2
+        self._status = self._found_status if self.write(report) else 2
+        if self.settings.pdb and self._window is not None:
+            debugger.open_on(report, self._window)
         # The program may catch `Stopped`, or be waiting for the thread that it ends.
         threading.excepthook = lambda _: None
         with suppress(RuntimeError):  # at shutdown, when the end is near anyway
@@ -112,10 +122,12 @@ class Supervisor(Watcher):
         time.sleep(GRACE_SECONDS)
         _exit(self._status or 0)
 
-    def write(self, fields: dict[str, Any]) -> bool:
+    def write(self, report: Report) -> bool:
         try:
-            if self._file is not None:
-                self._file.write(fields)
+            if self.settings.json is not None:
+                self.settings.json.write_json(report.to_dict())
+            if self.settings.html is not None:
+                self.settings.html.write(page.as_page(report))
         except OSError as error:
             say(f"cannot write the report: {error}")
             return False
@@ -132,17 +144,27 @@ class Supervisor(Watcher):
             self._patches.close()
         if self._status is None:
             _flush()
-            self._status = self._clean_status if self.conclude() and not self.recorder.failed else 2
+            self._status = self.conclude()
         if self._status not in (None, self._returned):
             _exit(self._status or 0)
 
-    def conclude(self) -> bool:
-        """The last words of a run that found nothing. False if they could not be written."""
+    def conclude(self) -> int | None:
+        """The last words of a run that raised no alarm, and its status if that is ours to set."""
+        report = self.last_report()
+        if report.hazards or any(report.sections.values()):
+            with suppress(OSError, ValueError):
+                terminal.show(report, terminal.stderr_console())
+        else:
+            say(report.headline)
+        if not self.write(report) or self.recorder.failed:
+            return 2
+        return self._found_status if report.found else self._clean_status
+
+    def last_report(self) -> Report:
         summary = self.summary() + ("" if self._ended_well else " before the program ended")
         if any(name.startswith("multiprocessing.popen_") for name in sys.modules):
             summary += "; its child processes were not checked"
-        say(summary)
-        return self.write(Report(False, summary, unseen=tuple(self.recorder.unseen)).to_dict())
+        return Report(False, summary, unseen=tuple(self.recorder.unseen))
 
 
 def _has_nan(window: Window) -> bool:

@@ -17,7 +17,8 @@ class Parser(argparse.ArgumentParser):
         """As for `python`, all that follows `-mname` is the module's."""
         words, at = list(sys.argv[1:] if args is None else args), 0
         while at < len(words) and words[at].startswith("--"):
-            at += 1 if "=" in words[at] else 2
+            action = self._option_string_actions.get(words[at])
+            at += 1 if "=" in words[at] or (action and action.nargs == 0) else 2
         if at < len(words) and words[at].startswith("-m") and words[at] != "-m":
             words[at : at + 1] = ["-m", words[at][2:]]
         return super().parse_known_args(words, namespace)

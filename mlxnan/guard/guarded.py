@@ -13,10 +13,10 @@ import mlx.core as mx
 from mlxnan import compat
 from mlxnan.failures import tell
 from mlxnan.graph import trees
-from mlxnan.guard import headlines, unheld, watcher
+from mlxnan.guard import headlines, keeping, unheld, watcher
 from mlxnan.guard.cells import Cells
 from mlxnan.guard.held import HeldCall, any_nonfinite, carry_marks
-from mlxnan.guard.policy import OnNan, Policy
+from mlxnan.guard.policy import Folder, OnNan, Policy
 from mlxnan.guard.stretch import Stretch
 from mlxnan.record import tracing, windows
 from mlxnan.record.calls import Args, Kwargs
@@ -45,7 +45,9 @@ def compile(
     *,
     on_nan: OnNan = "raise",
     every: int = 1,
+    strict: bool = False,
     keep_inputs: bool = True,
+    capture: Folder = None,
 ) -> Callable[P, R]: ...
 @overload
 def compile(
@@ -55,7 +57,9 @@ def compile(
     shapeless: bool = False,
     on_nan: OnNan = "raise",
     every: int = 1,
+    strict: bool = False,
     keep_inputs: bool = True,
+    capture: Folder = None,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def compile(
     fun: Callable[..., Any] | None = None,
@@ -65,7 +69,9 @@ def compile(
     *,
     on_nan: OnNan = "raise",
     every: int = 1,
+    strict: bool = False,
     keep_inputs: bool = True,
+    capture: Folder = None,
 ) -> Any:
     """`mx.compile`, with each call evaluated and checked.
 
@@ -77,7 +83,7 @@ def compile(
     """
     if not isinstance(every, numbers.Integral) or isinstance(every, bool) or every < 1:
         raise ValueError(f"every must be a whole number of at least 1, and got {every!r}")
-    policy = Policy(on_nan)
+    policy = Policy(on_nan, capture, strict)
 
     def guard(function: Callable[..., Any]) -> Guarded:
         compilation = Compilation(function, inputs, outputs, shapeless, _tracers)
@@ -149,10 +155,10 @@ class Guarded:
         """No recorder is active here, so nothing needs to be paused."""
         is_new, undo = self._policy.is_new, stretch.undo if stretch else before.restore
         try:
-            for report in stretch.alarms(call, is_new) if stretch else ():
+            for report in stretch.alarms(call, self._policy) if stretch else ():
                 self._policy.act(report)
             undo = before.restore
-            if (found := call.examine(is_new)) is not None:
+            if (found := call.examine(is_new, self._policy.capture)) is not None:
                 lost = (headlines.STRETCH_LOST,) * bool(stretch and stretch.is_lost)
                 self._policy.act(replace(found, notes=found.notes + lost))
         except BaseException:  # Ctrl-C during the diagnosis too
@@ -176,7 +182,7 @@ class Guarded:
         if traced is not None and not self._unchecked:
             report = checker.report(traced, outputs)
             if report is not None and self._policy.is_new(report):
-                self._policy.act(report)
+                self._policy.act(keeping.keep(report, None, self._policy.capture))
         return result
 
     def _recorded(self, recorder: Recorder, args: Args, kwargs: Kwargs) -> Any:

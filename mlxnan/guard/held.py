@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -12,7 +13,7 @@ from mlxnan.graph import trees
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.nodes import Graph, Input, Value, Var, Window
 from mlxnan.graph.program import new_node
-from mlxnan.guard import inquiry
+from mlxnan.guard import inquiry, keeping
 from mlxnan.record import sites
 from mlxnan.record.compiled import Compilation, Traced, attach
 from mlxnan.report.data import Report
@@ -38,12 +39,12 @@ class HeldCall(NamedTuple):
     def when(self) -> str:
         return f"call {self.number:,} of {self.compilation.name}()"
 
-    def examine(self, is_new: Callable[[Report], bool]) -> Report | None:
+    def examine(self, is_new: Callable[[Report], bool], capture: Path | None) -> Report | None:
         window = self.window()
         report = inquiry.examine(window, self.when, is_new)
         for value in window.values:
             _keep_marks(value.held.array, value.held.marks)
-        return report
+        return report and keeping.keep(report, window, capture)
 
     def window(self) -> Window:
         site, trace = sites.here()[0], self.traced.trace

@@ -12,15 +12,17 @@ from mlxnan import checks
 from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import masks, origin, progress, telling
 from mlxnan.diagnose.births import Analysis, Kind, Mark
+from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.marks import Marker
 from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.origin import Finding
 from mlxnan.failures import warn_once
 from mlxnan.fusion.case import Case
 from mlxnan.graph.nodes import Graph, Value, Var, Window, walk
-from mlxnan.guard import headlines, rules, verdict
+from mlxnan.guard import headlines, questions, rules, verdict
 from mlxnan.guard.effort import USUAL_EFFORT, Effort
 from mlxnan.guard.follow_up import FollowUp, with_reproducer
+from mlxnan.guard.questions import attempt
 from mlxnan.record import recent
 from mlxnan.report.data import BadResult, Frame, Report, headline_frame
 
@@ -89,13 +91,25 @@ class _Inquiry:
         self._mark(finding)
         if report is None or not is_new(report):
             return None
+        report = self._blame(report, finding, alarming, bool(replayed), effort)
+        evidence = Evidence(self.window, self.analysis, finding, alarming, effort.budget)
+        return questions.ask_all(evidence, report)
+
+    def _blame(
+        self,
+        report: Report,
+        finding: Finding | None,
+        alarming: dict[Var, Mask],
+        replayed: bool,
+        effort: Effort,
+    ) -> Report:
         case = Case(self.window.graph, alarming)
         if report.compile_only:
             return self._blame_a_kernel(report, case, effort)
         if not replayed:
             return report
         case = Case(recent.with_earlier(self.window.graph), alarming)
-        report = _attempt("replaying earlier calls", report, partial(self._look_back, case, effort))
+        report = attempt("replaying earlier calls", report, partial(self._look_back, case, effort))
         if report.kernel is not None:
             return report
         return self._follow_up(report, finding, alarming, effort) if finding else report
@@ -127,12 +141,12 @@ class _Inquiry:
         results = {v.var: v.held.array for v in self.window.values if v.is_result}
         follow_up, folder = FollowUp(self.analysis, finding, results, alarming), effort.repro
         if report.origin is not None:
-            report = _attempt("the second opinion", report, follow_up.second_opinion)
-            report = _attempt("trying fixes", report, follow_up.fixes)
+            report = attempt("the second opinion", report, follow_up.second_opinion)
+            report = attempt("trying fixes", report, follow_up.fixes)
         if folder is None:
             return report
         plans = follow_up.plans()
-        return _attempt("the reproducer", report, lambda r: with_reproducer(r, folder, plans))
+        return attempt("the reproducer", report, lambda r: with_reproducer(r, folder, plans))
 
     def _for_results(self, elements: Callable[[Value], Mask]) -> dict[Var, Mask]:
         found = {value.var: elements(value) & masks.bad(value.held.array) for value in self.results}
@@ -171,14 +185,6 @@ class _Inquiry:
         first = [visit.ancestry()[-1].node for visit in visits if visit is not None][:1]
         report = replace(report, when=headlines.when(first, report.when or self.when))
         return headlines.with_story(report, telling.tell(self.analysis, finding))
-
-
-def _attempt(stage: str, report: Report, add: Callable[[Report], Report]) -> Report:
-    try:
-        return add(report)
-    except Exception as error:
-        warn_once(stage, error)
-        return report
 
 
 def bare_report(window: Window, alarming: dict[Var, Mask], when: str) -> Report:

@@ -1,6 +1,6 @@
 """The calls between two checks of `every=N`, kept so that they can be run again."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from operator import is_
 from typing import Any
@@ -12,6 +12,7 @@ from mlxnan.graph import trees
 from mlxnan.graph.program import Program
 from mlxnan.guard.cells import Cells
 from mlxnan.guard.held import HeldCall, any_nonfinite, carry_marks, copies_with_marks, give_marks
+from mlxnan.guard.policy import Policy
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.compiled import Compilation, Recording, Traced
 from mlxnan.record.snapshot import Snapshot
@@ -67,7 +68,7 @@ class Stretch:
     def _last_outputs(self) -> list[mx.array]:
         return self._returned + (self._outputs.arrays_in(self._left) if self._left else [])
 
-    def alarms(self, checked: HeldCall, is_new: Callable[[Report], bool]) -> Iterator[Report]:
+    def alarms(self, checked: HeldCall, policy: Policy) -> Iterator[Report]:
         """A report for each bad call, in order. Meanwhile `undo` goes back to before that call."""
         if not any_nonfinite(checked.operands + self.results):
             return  # nothing bad came before the checked call
@@ -77,7 +78,9 @@ class Stretch:
                 self.is_lost, self._reached = True, None
                 return
             for call in self._replay():
-                if any_nonfinite(call.changed()) and (report := call.examine(is_new)):
+                if any_nonfinite(call.changed()) and (
+                    report := call.examine(policy.is_new, policy.capture)
+                ):
                     yield replace(report, notes=(*report.notes, note))
         except Exception as error:
             warn_once("replaying the calls between two checks", error)

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from mlxnan.graph.nodes import Window
-from mlxnan.guard import inquiry
+from mlxnan.guard import inquiry, keeping
 from mlxnan.guard.effort import USUAL_EFFORT, Effort
-from mlxnan.guard.policy import OnNan, Policy
+from mlxnan.guard.policy import Folder, OnNan, Policy
 from mlxnan.record import windows
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 from mlxnan.record.state import paused, setting, thread
+from mlxnan.report.data import Report
 from mlxnan.report.words import counted
 
 
@@ -37,15 +38,23 @@ class Watcher:
     def __call__(self, window: Window) -> None:
         self.evaluations += 1
         self.arrays += len(window.values)
-        inner: Policy | None = getattr(self._inner, "policy", None)
-        policies = [self.policy] * (inner is None or self._sees_all) + ([inner] if inner else [])
         when = f"evaluation {self.evaluations:,}"
-        report = inquiry.examine(
-            window, when, lambda r: any(p.is_new(r) for p in policies), self.effort
-        )
+        if (report := inquiry.examine(window, when, self.is_new, self.effort)) is not None:
+            self.alarm(report, window)
+
+    def policies(self) -> list[Policy]:
+        inner: Policy | None = getattr(self._inner, "policy", None)
+        return [self.policy] * (inner is None or self._sees_all) + ([inner] if inner else [])
+
+    def is_new(self, report: Report) -> bool:
+        return any(policy.is_new(report) for policy in self.policies())
+
+    def alarm(self, report: Report, window: Window) -> None:
+        policies = [policy for policy in self.policies() if policy.is_new(report)]
+        for folder in dict.fromkeys(policy.capture for policy in policies):
+            report = keeping.keep(report, window, folder)
         for policy in policies:
-            if report is not None and policy.is_new(report):
-                policy.act(report)
+            policy.act(report)
 
     @contextmanager
     def under(self, policy: Policy) -> Iterator[None]:
@@ -102,12 +111,14 @@ def _watching(policy: Policy) -> Iterator[None]:
         yield
 
 
-def watch(on_nan: OnNan = "raise") -> AbstractContextManager[None]:
+def watch(
+    on_nan: OnNan = "raise", strict: bool = False, capture: Folder = None
+) -> AbstractContextManager[None]:
     """Check every result that this thread evaluates in a `with` block, eager or compiled.
 
     `on_nan` is "raise", "warn" (once per origin), or a function that takes the report.
     """
-    return _watching(Policy(on_nan))
+    return _watching(Policy(on_nan, capture, strict))
 
 
 def allow() -> AbstractContextManager[None]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlxnan import compat
 from mlxnan.graph.ops import Function
-from mlxnan.record import calls, transforms, windows
+from mlxnan.record import calls, collectives, transforms, windows
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.compiled import Compiled
 from mlxnan.record.recorder import Recorder
@@ -99,7 +99,7 @@ _HANDLERS: dict[Handler, str] = {
     _at: "array.at",
 }
 _BY_NAME = {name: handler for handler, names in _HANDLERS.items() for name in names.split()}
-_BY_NAMESPACE: dict[str, Handler] = {"random": calls.draw, "distributed": calls.collective}
+_BY_NAMESPACE: dict[str, Handler] = {"random": calls.draw, "distributed": collectives.collective}
 
 
 def handler_for(name: str) -> Handler | None:

@@ -28,9 +28,9 @@ def op(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs
     in_place = name in IN_PLACE and result is not NotImplemented
     made = args[0] if in_place else result
     if _wraps_an_array(args, kwargs):
-        _start_record(recorder, made, "unseen")
+        start_record(recorder, made, "unseen")
     else:
-        _finish(recorder, begun, made)
+        finish(recorder, begun, made)
     return result
 
 
@@ -40,7 +40,7 @@ def _wraps_an_array(args: Args, kwargs: Kwargs) -> bool:
 
 
 @failsafe
-def _finish(recorder: Recorder, begun: Any, result: Any) -> None:
+def finish(recorder: Recorder, begun: Any, result: Any) -> None:
     outputs = trees.arrays(result)
     if begun is None:
         recorder.disown(outputs)
@@ -49,7 +49,7 @@ def _finish(recorder: Recorder, begun: Any, result: Any) -> None:
 
 
 @failsafe
-def _start_record(recorder: Recorder, tree: Any, source: str) -> None:
+def start_record(recorder: Recorder, tree: Any, source: str) -> None:
     """Make an input of each array in a tree, named by its place there."""
     site = sites.here()[0]
     for name, array in zip(trees.names(tree), trees.arrays(tree), strict=True):
@@ -64,9 +64,9 @@ def draw(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwar
     if compat.random_key() is not state:
         key = mx.random.split(state)[1]
         split = recorder.begin("random.next_key", ((state,), {}))
-        _finish(recorder, split, [compat.random_key(), key])
+        finish(recorder, split, [compat.random_key(), key])
         args, kwargs = _with_key(real, args, kwargs, key) or (args, kwargs)
-    _finish(recorder, recorder.begin(name, (args, kwargs)), result)
+    finish(recorder, recorder.begin(name, (args, kwargs)), result)
     return result
 
 
@@ -91,7 +91,7 @@ def conversion(recorder: Recorder, name: str, real: Function, args: Args, kwargs
     if _is_computed(args, kwargs):
         return op(recorder, name, real, args, kwargs)
     result = real(*args, **kwargs)
-    _start_record(recorder, result, "unseen" if _wraps_an_array(args, kwargs) else "data")
+    start_record(recorder, result, "unseen" if _wraps_an_array(args, kwargs) else "data")
     return result
 
 
@@ -118,14 +118,14 @@ def copy(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwar
 
 def unpickling(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> None:
     real(*args, **kwargs)
-    _start_record(recorder, args[0], "data")
+    start_record(recorder, args[0], "data")
 
 
 def load(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     """`mx.load`: each array starts a record under its name in the file."""
     result = real(*args, **kwargs)
     for part in result if isinstance(result, tuple) else (result,):
-        _start_record(recorder, part, "file")
+        start_record(recorder, part, "file")
     return result
 
 
@@ -142,19 +142,8 @@ def _each_row(array: mx.array, rows: Iterator[mx.array]) -> Iterator[mx.array]:
     for index, row in enumerate(rows):
         if (recorder := active()) is not None:
             with paused():
-                _finish(recorder, recorder.begin("array.__getitem__", ((array, index), {})), row)
+                finish(recorder, recorder.begin("array.__getitem__", ((array, index), {})), row)
         yield row
-
-
-def collective(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
-    """A replay must never wait for other ranks, so what they sent starts a new record."""
-    result = real(*args, **kwargs)
-    alone = (kwargs.get("group") or mx.distributed.init()).size() == 1
-    if alone and args and isinstance(args[0], mx.array):
-        _finish(recorder, recorder.begin("array.__copy__", (args[:1], {})), result)
-    else:
-        _start_record(recorder, result, "unseen")
-    return result
 
 
 def opaque(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -163,7 +152,7 @@ def opaque(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kw
     result = real(*args, **kwargs)
     if begun is not None:
         recorder.note_unseen(begun[0].site)
-    _finish(recorder, begun, result)
+    finish(recorder, begun, result)
     return result
 
 

@@ -1,8 +1,19 @@
 """What a diagnosis found."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+import linecache
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol
+
+Row = tuple[str, Sequence[str]]  # a label of up to 7 characters, and lines of plain text
+
+
+class Section(Protocol):
+    """The answer to one further question. Each view shows it without knowing what it is."""
+
+    def rows(self) -> Iterable[Row]: ...
+
+    def as_json(self) -> Any: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,6 +27,14 @@ class Frame:
     column: int | None = None
     end_column: int | None = None
     in_mlx: bool = False
+    # In a capture: the file's lines by number. The file of that name here may be another.
+    excerpt: Mapping[int, str] | None = field(default=None, compare=False, repr=False)
+
+    def text(self, offset: int = 0) -> str:
+        """The source line, or one near it. Empty if it is not known."""
+        if self.excerpt is not None:
+            return self.excerpt.get(self.line + offset, "")
+        return linecache.getline(self.file, self.line + offset).rstrip()
 
 
 def headline_frame(stack: Sequence[Frame]) -> Frame:
@@ -131,11 +150,12 @@ class KernelFault:
 
 @dataclass(frozen=True)
 class Hazard:
-    """Something that a trace froze, though the program goes on to change it."""
+    """Something that a trace froze though the program changes it, or a draw that can fail."""
 
-    kind: Literal["frozen-key", "frozen-value", "stale-capture", "baked-shape"]
+    kind: Literal["frozen-key", "frozen-value", "stale-capture", "baked-shape", "sampling-tail"]
     frame: Frame
     advice: str
+    probability: float | None = None  # per call, of a failing draw
 
 
 @dataclass(frozen=True)
@@ -144,6 +164,12 @@ class Opinion:
 
     how: str
     value: str
+
+
+SECTIONS = (
+    *("silent", "terms", "ranks", "batch", "noise"),
+    *("history", "headroom", "figures", "what_if"),
+)
 
 
 @dataclass(frozen=True)
@@ -170,6 +196,21 @@ class Report:
     opinions: tuple[Opinion, ...] = ()
     smallest_shapes: tuple[tuple[int, ...], ...] | None = None  # of operands, when `inside_op`
     repro: str | None = None  # the path of the reproducer
+    capture: str | None = None  # the path of the capture
+    silent: Section | None = None
+    terms: Section | None = None
+    ranks: Section | None = None
+    batch: Section | None = None
+    noise: Section | None = None
+    history: Section | None = None
+    headroom: Section | None = None
+    figures: Section | None = None
+    what_if: Section | None = None
+
+    @property
+    def sections(self) -> dict[str, Section | None]:
+        """By JSON field, in the order of the text."""
+        return {name: getattr(self, name) for name in SECTIONS}
 
     def to_dict(self) -> dict[str, Any]:
         """The fields that `--json` writes."""
@@ -181,3 +222,8 @@ class Report:
         from mlxnan.report.terminal import as_text
 
         return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from mlxnan.report.page import as_fragment
+
+        return as_fragment(self)

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from mlxnan.report.data import Frame, Kernel, KernelFault, KernelOp, Place, Report
+from mlxnan.report.data import Frame, Hazard, Kernel, KernelFault, KernelOp, Place, Report
 
 FORMAT = 1
 
@@ -26,12 +26,18 @@ def as_dict(report: Report) -> dict[str, Any]:
         "unseen": [_line(frame) for frame in report.unseen],
         "verdict": report.verdict,
         "kernel": report.kernel and _fault(report.kernel),
-        "hazards": [{"kind": h.kind, **_line(h.frame), "advice": h.advice} for h in report.hazards],
+        "hazards": [_hazard(hazard) for hazard in report.hazards],
         "opinions": [asdict(opinion) for opinion in report.opinions],
         "smallest_shapes": report.smallest_shapes and list(map(list, report.smallest_shapes)),
         "repro": report.repro,
+        "capture": report.capture,
         "notes": list(report.notes),
-    }
+    } | {name: section and section.as_json() for name, section in report.sections.items()}
+
+
+def _hazard(hazard: Hazard) -> dict[str, Any]:
+    chance = {} if hazard.probability is None else {"probability": hazard.probability}
+    return {"kind": hazard.kind, **_line(hazard.frame), "advice": hazard.advice} | chance
 
 
 def _place(place: Place | None) -> dict[str, Any] | None:

@@ -1,6 +1,5 @@
 """Fused kernels in words: a guilty one, and the map of all."""
 
-import linecache
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -55,10 +54,7 @@ def _op(op: KernelOp) -> str:
 
 
 def source_lines(frames: tuple[Frame, ...]) -> list[str]:
-    return [
-        f"{location(frame)} | {linecache.getline(frame.file, frame.line).strip()}"
-        for frame in frames
-    ]
+    return [f"{location(frame)} | {frame.text().strip()}" for frame in frames]
 
 
 def map_lines(kernels: list[Kernel]) -> Iterator[str]:

@@ -1,0 +1,19 @@
+"""What the options of a command ask of a supervised run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from mlxnan.cli.report_file import ReportFile
+from mlxnan.guard.effort import USUAL_EFFORT, Effort
+
+
+@dataclass(frozen=True)
+class Settings:
+    json: ReportFile | None = None
+    html: ReportFile | None = None
+    effort: Effort = USUAL_EFFORT
+    capture: Path | None = None
+    on_nan: Literal["raise", "warn"] = "raise"
+    strict: bool = True
+    pdb: bool = False

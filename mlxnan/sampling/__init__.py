@@ -1,0 +1,1 @@
+"""Random draws, their tails and schedules, and `stop_gradient` paths."""
