@@ -5,9 +5,14 @@ import platform
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
+
+from mlxnan.backend import VERSION
 
 # A plain list in older versions, and a per-thread object that cannot be assigned to in newer ones.
 _RANDOM_STATE_TYPE = getattr(mx.random, "_RandomState", None)
+_FUNCTION_IS_HELD_FIRST = gc.get_referents(mx.vmap(abs))[-1] is not abs
+_CONSTANTS_ARE_PER_TRACE = VERSION >= (0, 29, 3)
 
 
 def is_random_state(value: Any) -> bool:
@@ -32,17 +37,39 @@ def transformed_type() -> type:
 
 
 def held_by(function: Any) -> list[Any]:
-    """The Python objects inside a transformed or custom function, in MLX's order."""
+    """What a transformed function holds (settings, then function) or a custom one (then rules)."""
     held = gc.get_referents(function)[1:]  # its type comes first
-    if type(function).__name__ == "gc_func":  # older versions hold a C++ callable next
-        return held[1:]
-    return held
+    if type(function).__name__ != "gc_func":
+        return held
+    held = held[1:]  # older versions hold a C++ callable next
+    return [*held[1:], held[0]] if _FUNCTION_IS_HELD_FIRST else held
+
+
+def to_ticket(number: int) -> Any:
+    """A number in a form that a compiled function gives back from the trace that a call used.
+
+    Before 0.29.3 every call gets the constants of the function's first trace, so there the number
+    is the width of an empty array, which joins no kernel and is read without evaluating.
+    """
+    return number if _CONSTANTS_ARE_PER_TRACE else mx.array(np.empty((0, number), np.uint8))
+
+
+def from_ticket(ticket: Any) -> int:
+    """The number in what `to_ticket` made."""
+    return ticket if _CONSTANTS_ARE_PER_TRACE else ticket.shape[1]  # type: ignore[no-any-return]
+
+
+def device_info() -> dict[str, Any]:
+    """Facts about the default device. Older versions have them only for Metal."""
+    if hasattr(mx, "device_info"):
+        return dict(mx.device_info())
+    return dict(mx.metal.device_info()) if mx.metal.is_available() else {}
 
 
 def platform_name() -> str:
     """The MLX version and the chip, for a report that blames MLX."""
     on_gpu = mx.default_device() == mx.Device(mx.gpu)
-    chip = mx.device_info().get("device_name") or platform.machine()
+    chip = device_info().get("device_name") or platform.machine()
     return f"MLX {mx.__version__} on {chip}{'' if on_gpu else ' (CPU)'}"
 
 
@@ -57,5 +84,5 @@ def memory_limit() -> int:
 
 def may_crash_on_other_values(op: str) -> bool:
     """Before 0.32, a failed factorisation aborts the process, and so can a jvp of added ops."""
-    is_old = tuple(map(int, mx.__version__.split(".")[:2])) < (0, 32)
+    is_old = VERSION < (0, 32)
     return is_old and (op == "jvp" or (op.startswith("linalg.") and op != "linalg.norm"))

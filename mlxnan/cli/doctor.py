@@ -13,7 +13,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxnan import checks
+from mlxnan import checks, compat
 from mlxnan.guard import guarded
 
 _ROUNDS, _STEPS = 15, 20
@@ -69,7 +69,7 @@ def _system() -> str:
 
 
 def _device() -> str:
-    info = mx.device_info()
+    info = compat.device_info()
     parts = ["cpu" if mx.default_device().type == mx.cpu else "gpu"]
     parts += [str(info[key]) for key in ("device_name", "architecture") if key in info]
     if "memory_size" in info:

@@ -13,6 +13,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxnan import compat
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Body, Graph, Node, Trace
 from mlxnan.graph.ops import Function
@@ -26,6 +27,7 @@ from mlxnan.record.state import active, paused, setting
 
 _compile = mx.compile
 Recording = Callable[[], AbstractContextManager[Any]]
+_UNRECORDED, _UNCOMPILED, _FIRST_TICKET = range(3)
 
 
 @dataclass(eq=False)
@@ -63,7 +65,7 @@ class Traced:
 class _Tracer:
     """What MLX compiles in place of the program's function.
 
-    It returns a ticket beside the function's outputs. MLX keeps constants with each cached
+    It returns a ticket beside the function's outputs. MLX keeps it with each cached
     trace, so every later call tells which trace it used.
     """
 
@@ -72,22 +74,25 @@ class _Tracer:
     def __init__(self, function: Function) -> None:
         self.function = function
         self.traces: dict[int, Traced] = {}
-        self._tickets = itertools.count()
+        self._tickets = itertools.count(_FIRST_TICKET)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, int | None]:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         owner, recording = self._calling.now
         with recording():
             result, traced = owner.trace(args, kwargs)
-        if traced is None:
-            return result, None
-        with paused():  # with compile disabled every call is a trace, and only the last is needed
-            ticket = -1 if tracing.compile_is_disabled() else next(self._tickets)
-            if ticket < 0:
-                traced.trace.again = None
-            elif owner.is_the_programs:
-                failsafe(history.remember)(traced.trace)
-        self.traces[ticket] = traced
-        return result, ticket
+        with paused():
+            number = _UNRECORDED if traced is None else self._keep(traced, owner.is_the_programs)
+            return compat.to_ticket(number), result
+
+    def _keep(self, traced: Traced, is_the_programs: bool) -> int:
+        # With compile disabled every call is a trace, and only the last is needed.
+        number = _UNCOMPILED if tracing.compile_is_disabled() else next(self._tickets)
+        if number == _UNCOMPILED:
+            traced.trace.again = None
+        elif is_the_programs:
+            failsafe(history.remember)(traced.trace)
+        self.traces[number] = traced
+        return number
 
 
 # MLX shares traces between all live `mx.compile(f)` of one `f`, so we share its stand-in.
@@ -144,10 +149,10 @@ class Compilation:
         calling = _Tracer._calling
         calling.now = self, recording
         try:
-            result, ticket = self._compiled(*args, **kwargs)
+            ticket, result = self._compiled(*args, **kwargs)
         finally:
             calling.now = None
-        if (traced := self._tracer.traces.get(ticket)) is not None:
+        if (traced := self._tracer.traces.get(compat.from_ticket(ticket))) is not None:
             traced.trace.body.calls += 1
         return result, traced
 

@@ -35,12 +35,23 @@ class _Stopped(Exception):
 class _Tripwire(tuple[Any, ...]):
     """A last argument that stops a call when MLX reads it, before the function runs."""
 
-    def __init__(self, *rebuilt_from: Any) -> None:
-        if rebuilt_from:
-            raise _Stopped("rebuilt")
+    def __new__(cls) -> "_Tripwire":
+        return super().__new__(cls, [{_KeyForOneDict(): None}])
 
     def __iter__(self) -> Any:
         raise _Stopped("read")
+
+
+class _KeyForOneDict:
+    """`checkpoint` copies its arguments without iterating, and so hashes their keys again."""
+
+    is_used = False
+
+    def __hash__(self) -> int:
+        if self.is_used:
+            raise _Stopped("rebuilt")
+        self.is_used = True
+        return 0
 
 
 def recipe(transformed: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recipe | None:
