@@ -98,7 +98,7 @@ def transformed_call(
     call = CompiledCall(
         made.function, made.options["inputs"], made.options["outputs"], args, kwargs
     )
-    return call.record(recorder, lambda: (transformed(*args, **kwargs), None), True)[0]
+    return call.record(recorder, lambda: (transformed(*args, **kwargs), None), True)
 
 
 def custom_call(

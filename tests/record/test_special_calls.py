@@ -11,7 +11,7 @@ import pytest
 from record.comparing import Replayer, bits
 
 import mlxnan
-from mlxnan.record import api, calls
+from mlxnan.record import api, calls, collectives
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 
@@ -64,6 +64,8 @@ def test_deep_copy_stays_linked_to_its_original():
 
 @pytest.mark.parametrize("name", ["all_gather", "all_max", "all_min", "all_sum", "sum_scatter"])
 def test_collective_of_one_rank_replays_as_a_copy(name):
+    if not hasattr(mx.distributed, name):
+        pytest.skip(f"MLX {mx.__version__} has no {name}")
     with recording(Recorder(seen := Replayer())):
         mx.eval(getattr(mx.distributed, name)(mx.arange(4.0)))
     assert seen.ops == {"arange", "array.__copy__"}
@@ -72,7 +74,7 @@ def test_collective_of_one_rank_replays_as_a_copy(name):
 
 @pytest.mark.parametrize("name", ["send", "recv", "recv_like"])
 def test_messages_between_ranks_are_handled_as_collectives(name):
-    assert api.handler_for(f"distributed.{name}") is calls.collective
+    assert api.handler_for(f"distributed.{name}") is collectives.collective
 
 
 @pytest.mark.parametrize("name", ["metal_kernel", "cuda_kernel", "precompiled_cuda_kernel"])

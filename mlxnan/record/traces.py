@@ -1,0 +1,196 @@
+"""Records the Python of a compiled function once, during MLX's own trace."""
+
+import functools
+import inspect
+import itertools
+import math
+import threading
+from collections.abc import Callable, MutableMapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+
+from mlxnan import compat
+from mlxnan.graph import trees
+from mlxnan.graph.nodes import Body, Graph, Trace
+from mlxnan.graph.ops import Function
+from mlxnan.record import history, sites, tracing
+from mlxnan.record.calls import Args, Kwargs
+from mlxnan.record.lazy import Slot, Step, graph_of, upstream
+from mlxnan.record.recorder import failsafe, stacks_end_at_caller
+from mlxnan.record.retrace import Retracer
+from mlxnan.record.stand_ins import recorded
+from mlxnan.record.state import active, paused, setting
+
+_compile = mx.compile
+Recording = Callable[[], AbstractContextManager[Any]]
+_UNRECORDED, _UNCOMPILED, _FIRST_TICKET = range(3)
+
+
+@dataclass(eq=False)
+class Traced:
+    """A trace, and the slots of its frozen arrays, which every recorded call reads."""
+
+    trace: Trace
+    frozen: list[Slot]
+    output_bytes: int
+    made_by_call: int
+
+    @functools.cached_property
+    def passed_through(self) -> dict[int, int]:
+        """For each output that is just one of the inputs, the position of that input."""
+        body = self.trace.body
+        params = {var: i for i, var in enumerate(body.params)}
+        return {i: params[var] for i, var in enumerate(body.outputs) if var in params}
+
+    @functools.cached_property
+    def changed(self) -> list[int]:
+        """The positions of the float outputs that the call computes."""
+        outputs = enumerate(self.trace.body.outputs)
+        floats = [i for i, var in outputs if mx.issubdtype(var.dtype, mx.inexact)]
+        return [i for i in floats if i not in self.passed_through]
+
+    @functools.cached_property
+    def changed_bytes(self) -> int:
+        """The size of the inputs that the call does not give back, and so may overwrite."""
+        kept = set(self.passed_through.values())
+        kinds = [kind for i, kind in enumerate(self.trace.kinds) if i not in kept]
+        given_up = sum(math.prod(shape) * dtype.size for shape, dtype in kinds)
+        return min(given_up, self.output_bytes)
+
+
+class _Tracer:
+    """What MLX compiles in place of the program's function.
+
+    It returns a ticket beside the function's outputs. MLX keeps it with each cached
+    trace, so every later call tells which trace it used.
+    """
+
+    _calling = threading.local()
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.traces: dict[int, Traced] = {}
+        self._tickets = itertools.count(_FIRST_TICKET)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        owner, recording = self._calling.now
+        with recording():
+            result, traced = owner.trace(args, kwargs)
+        with paused():
+            number = _UNRECORDED if traced is None else self._keep(traced, owner.is_the_programs)
+            return compat.to_ticket(number), result
+
+    def _keep(self, traced: Traced, is_the_programs: bool) -> int:
+        # With compile disabled every call is a trace, and only the last is needed.
+        number = _UNCOMPILED if tracing.compile_is_disabled() else next(self._tickets)
+        if number == _UNCOMPILED:
+            traced.trace.again = None
+        elif is_the_programs:
+            failsafe(history.remember)(traced.trace)
+        self.traces[number] = traced
+        return number
+
+
+Tracers = MutableMapping[int, _Tracer]
+
+
+class Compilation:
+    """One compiled function with its captured state."""
+
+    def __init__(
+        self, function: Function, inputs: Any, outputs: Any, shapeless: bool, shared: Tracers
+    ) -> None:
+        if not callable(function):
+            raise TypeError(f"compile needs a function, and got {type(function).__name__}")
+        self.function, self.inputs, self.outputs = function, inputs, outputs
+        self.name, self.shapeless = name_of(function), shapeless
+        self.calls = 0
+        self.is_the_programs = True  # not one that we make to trace again
+        self._use(shared.setdefault(id(function), _Tracer(function)))
+
+    def _use(self, tracer: _Tracer) -> None:
+        self._tracer = tracer
+        self._compiled = _compile(tracer, self.inputs, self.outputs, self.shapeless)
+
+    def forget_traces(self) -> None:
+        self._use(_Tracer(self.function))
+
+    def run(self, args: Args, kwargs: Kwargs, recording: Recording) -> tuple[Any, Traced | None]:
+        """Call the function. Should MLX trace it, that happens inside `recording()`."""
+        self.calls += 1
+        calling = _Tracer._calling
+        calling.now = self, recording
+        try:
+            ticket, result = self._compiled(*args, **kwargs)
+        finally:
+            calling.now = None
+        if (traced := self._tracer.traces.get(compat.from_ticket(ticket))) is not None:
+            traced.trace.body.calls += 1
+        return result, traced
+
+    def trace(self, args: Args, kwargs: Kwargs) -> tuple[Any, Traced | None]:
+        """Run the function for MLX's trace, and record it if this thread is recording."""
+        recorder = active()
+        if recorder is None:
+            return self.function(*args, **kwargs), None
+        step = Step()
+        with paused():
+            if (started := self._start_trace(args, kwargs)) is None:
+                return self.function(*args, **kwargs), None
+        params, names, trace = started
+        with setting(step=step, allowed=False, paused=True):
+            with recorder.body("call", params) as body, stacks_end_at_caller():
+                result = recorded(self.function)(*args, **kwargs)
+            recorder.close_body(body, trees.arrays((result, self.outputs)))
+            body.names = dict(zip(body.params, names, strict=True))
+            return result, self._end_trace(replace(trace, body=body), step, result)
+
+    @failsafe
+    def _start_trace(self, args: Args, kwargs: Kwargs) -> tuple[list[mx.array], list[str], Trace]:
+        params = trees.arrays((args, kwargs, self.inputs))
+        names = argument_names(self.function, args, kwargs) + trees.names(self.inputs, "state")
+        kinds = [(array.shape, array.dtype) for array in params]
+        site, empty = sites.here()[0], Graph({}, [])
+        trace = Trace(self.name, Body("call", []), empty, kinds, self.shapeless, [], site)
+        retracer = Retracer(self.function, self.inputs, self.outputs, args, kwargs)
+        trace.again = functools.partial(retracer.trace, trace_once)
+        return params, names, trace
+
+    @failsafe
+    def _end_trace(self, trace: Trace, step: Step, result: Any) -> Traced:
+        trace.output_names = trees.names(result, "output") + trees.names(self.outputs, "state")
+        trace.frozen = graph_of(*upstream(step.inputs))
+        size = sum(array.nbytes for array in trees.arrays((result, self.outputs)))
+        return Traced(trace, list(step.inputs), size, self.calls)
+
+
+def trace_once(function: Function, inputs: Any, outputs: Any, args: Args, kwargs: Kwargs) -> Trace:
+    """A new trace, apart from those that the program uses."""
+    fresh = Compilation(function, inputs, outputs, False, {})
+    fresh.is_the_programs = False
+    traced = fresh.run(args, kwargs, resumed)[1]
+    assert traced is not None
+    traced.trace.again = None
+    return traced.trace
+
+
+def name_of(function: Function) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def resumed() -> AbstractContextManager[None]:
+    return setting(paused=False)
+
+
+def argument_names(function: Function, args: Args, kwargs: Kwargs) -> list[str]:
+    """A name for each array in a call, from the function's signature where it has one."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    known = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    labels = known[: len(args)] + [f"args.{i}" for i in range(len(known), len(args))]
+    return trees.names(dict(zip(labels, args, strict=True))) + trees.names(kwargs)
