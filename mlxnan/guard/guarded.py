@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import mlx.core as mx
 
@@ -17,6 +17,7 @@ from mlxnan.guard import headlines, keeping, unheld, watcher
 from mlxnan.guard.cells import Cells
 from mlxnan.guard.held import HeldCall, any_nonfinite, carry_marks
 from mlxnan.guard.policy import Folder, OnNan, Policy
+from mlxnan.guard.skipping import Skipping, excuse
 from mlxnan.guard.stretch import Stretch
 from mlxnan.record import tracing, windows
 from mlxnan.record.calls import Args, Kwargs
@@ -43,7 +44,7 @@ def compile(
     outputs: object = None,
     shapeless: bool = False,
     *,
-    on_nan: OnNan = "raise",
+    on_nan: OnNan | Literal["skip"] = "raise",
     every: int = 1,
     strict: bool = False,
     keep_inputs: bool = True,
@@ -55,7 +56,7 @@ def compile(
     inputs: object = None,
     outputs: object = None,
     shapeless: bool = False,
-    on_nan: OnNan = "raise",
+    on_nan: OnNan | Literal["skip"] = "raise",
     every: int = 1,
     strict: bool = False,
     keep_inputs: bool = True,
@@ -67,7 +68,7 @@ def compile(
     outputs: object = None,
     shapeless: bool = False,
     *,
-    on_nan: OnNan = "raise",
+    on_nan: OnNan | Literal["skip"] = "raise",
     every: int = 1,
     strict: bool = False,
     keep_inputs: bool = True,
@@ -77,15 +78,22 @@ def compile(
 
     On an alarm it puts the captured state back and raises `NonFiniteError`. `on_nan` may instead
     be "warn" (once per origin) or a function that takes the report; the call then stands.
+    With "skip" it warns, puts back all state but the random stream, and returns the bad results.
 
     With `every=N` only each Nth call is checked, and the first bad call is found by replay. With
     `keep_inputs=False` it holds no inputs, and an alarm has neither an origin nor a rollback.
     """
     if not isinstance(every, numbers.Integral) or isinstance(every, bool) or every < 1:
         raise ValueError(f"every must be a whole number of at least 1, and got {every!r}")
-    policy = Policy(on_nan, capture, strict)
+    if on_nan == "skip" and (every > 1 or not keep_inputs):
+        raise ValueError(
+            "on_nan='skip' must check each call and keep its inputs to undo it, "
+            f"and got {f'every={every}' if every > 1 else 'keep_inputs=False'}"
+        )
+    shared = None if on_nan == "skip" else Policy(on_nan, capture, strict)
 
     def guard(function: Callable[..., Any]) -> Guarded:
+        policy = shared or Skipping(capture, strict, has_state=outputs is not None)
         compilation = Compilation(function, inputs, outputs, shapeless, _tracers)
         return Guarded(compilation, policy, int(every), keep_inputs)
 
@@ -100,6 +108,7 @@ class Guarded:
     ) -> None:
         functools.update_wrapper(self, compilation.function, updated=())
         self._compilation, self._policy = compilation, policy
+        self._skipping = policy if isinstance(policy, Skipping) else None
         self._every, self._unchecked = every, 0
         self._outputs = Cells(compilation.outputs if every > 1 and keep_inputs else None)
         self._stretch: Stretch | None = None
@@ -148,8 +157,21 @@ class Guarded:
         carry_marks(call)
         if any_nonfinite(call.changed() + (stretch.results if stretch else [])):
             self._look_closer(call, before, stretch)
-        self._mind_the_memory(call)
+        if self._skipping is None:
+            self._mind_the_memory(call)
+        else:
+            self._skip_if_bad(self._skipping, before)
         return result
+
+    def _skip_if_bad(self, skipping: Skipping, before: Snapshot) -> bool:
+        try:
+            if not skipping.must_skip():
+                return False
+        except BaseException:
+            self._undo(before.restore)
+            raise
+        self._undo(before.restore_but_for_random_stream)
+        return True
 
     def _look_closer(self, call: HeldCall, before: Snapshot, stretch: Stretch | None) -> None:
         """No recorder is active here, so nothing needs to be paused."""
@@ -201,9 +223,13 @@ class Guarded:
         except BaseException:
             self._undo(before.restore)
             raise
+        if self._skipping is not None and self._skip_if_bad(self._skipping, before):
+            excuse(recorder, trees.arrays(result))
         return result
 
     def _undo(self, restore: Callable[[], bool]) -> None:
+        if self._skipping is not None:
+            self._skipping.start_call()
         if restore():
             self._compilation.forget_traces()
 

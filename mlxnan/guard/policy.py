@@ -27,17 +27,42 @@ class NonFiniteError(FloatingPointError):
 NonFiniteError.__module__ = "mlxnan"
 
 
+class Origins:
+    """Those that have been reported."""
+
+    def __init__(self) -> None:
+        self._known: set[Any] = set()
+        self._asked: list[Any] = []
+
+    def is_new(self, report: Report) -> bool:
+        if new := (key := origin_key(report)) not in self._known:
+            self._asked.append(key)
+        return new
+
+    def add(self, report: Report) -> None:
+        """A wrong kernel gets its origin only after the question, so both answers are kept."""
+        self._known.update(self._asked, [origin_key(report)])
+        self._asked = []
+
+
 class Policy:
     def __init__(self, on_nan: OnNan, capture: Folder = None, strict: bool = False) -> None:
+        if on_nan == "skip":  # type: ignore[comparison-overlap]
+            raise ValueError(
+                "on_nan='skip' needs captured state to put back, so only mlxnan.compile takes it"
+            )
         if not callable(on_nan) and on_nan not in ("raise", "warn"):
-            raise ValueError(f"on_nan must be 'raise', 'warn' or a function, and got {on_nan!r}")
+            raise ValueError(
+                "on_nan must be 'raise', 'warn', a function or, for compile, 'skip', "
+                f"and got {on_nan!r}"
+            )
         self.on_nan, self.strict = on_nan, strict
         # Absolute, because the program may change directory.
         self.capture = None if capture is None else Path(capture).absolute()
-        self._warned: set[Any] = set()
+        self.origins = Origins()
 
     def is_new(self, report: Report) -> bool:
-        return self.on_nan != "warn" or origin_key(report) not in self._warned
+        return self.on_nan != "warn" or self.origins.is_new(report)
 
     def act(self, report: Report) -> None:
         if callable(self.on_nan):
@@ -45,10 +70,11 @@ class Policy:
         elif self.on_nan == "raise":
             raise NonFiniteError(report)
         else:
-            self._warned.add(origin_key(report))
+            self.origins.add(report)
             warnings.warn(f"\n{report}", RuntimeWarning, stacklevel=level_of_the_program())
 
 
 def origin_key(report: Report) -> Any:
-    place = report.origin
-    return place and (place.op, place.phase, place.frame, place.module, place.input)
+    if (place := report.origin) is None:
+        return report.compile_only, tuple(result.name for result in report.results)
+    return (place.op, place.phase, place.frame, place.module, place.input)

@@ -61,6 +61,15 @@ class Snapshot:
             _restart_optimizers(grown)
         return bool(grown)
 
+    def restore_but_for_random_stream(self) -> bool:
+        """As `restore`. The next draws are those that follow the undone ones."""
+        is_a_list = any(now is mx.random.state for now, _ in self._contents)  # in older versions
+        if self._random_key is None and not is_a_list:
+            return self.restore()
+        key, shrank = compat.random_key(), self.restore()
+        compat.set_random_key(key)
+        return shrank
+
 
 def _restart_optimizers(states: list[Any]) -> None:
     """An optimizer fills its state in its first update, and must now do so again."""
