@@ -21,11 +21,12 @@ from mlxnan.guard.skipping import Skipping, excuse
 from mlxnan.guard.stretch import Stretch
 from mlxnan.record import tracing, windows
 from mlxnan.record.calls import Args, Kwargs
-from mlxnan.record.compiled import Compilation, Tracers
+from mlxnan.record.compiled import record_call
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 from mlxnan.record.snapshot import Snapshot
 from mlxnan.record.state import active, paused, thread
+from mlxnan.record.traces import Compilation, Tracers
 
 # Of MLX's memory limit: what is in use, and one more copy of what the call may overwrite.
 _MOST_MEMORY = 0.9
@@ -211,10 +212,10 @@ class Guarded:
         """Inside `watch` or `bisect`, whose recording reaches back before the call."""
         compilation, checking = self._compilation, watcher.current()
         if checking is None or tracing.inside_transform():
-            return compilation.record(recorder, args, kwargs)[0]
+            return record_call(compilation, recorder, args, kwargs)
         checking.catch_up()
         before = Snapshot(compilation.inputs, compilation.outputs)
-        result, _ = compilation.record(recorder, args, kwargs)
+        result = record_call(compilation, recorder, args, kwargs)
         outputs = trees.arrays((result, compilation.outputs))
         names = trees.names(result, "output") + trees.names(compilation.outputs, "state")
         try:

@@ -15,7 +15,8 @@ from mlxnan.graph.nodes import Graph, Input, Value, Var, Window
 from mlxnan.graph.program import new_node
 from mlxnan.guard import inquiry, keeping
 from mlxnan.record import sites
-from mlxnan.record.compiled import Compilation, Traced, attach
+from mlxnan.record.compiled import attach
+from mlxnan.record.traces import Compilation, Traced
 from mlxnan.report.data import Report
 
 # The marks of non-finite outputs, for when one comes back as an input of any guarded call.

@@ -14,8 +14,8 @@ from mlxnan.guard.cells import Cells
 from mlxnan.guard.held import HeldCall, any_nonfinite, carry_marks, copies_with_marks, give_marks
 from mlxnan.guard.policy import Policy
 from mlxnan.record.calls import Args, Kwargs
-from mlxnan.record.compiled import Compilation, Recording, Traced
 from mlxnan.record.snapshot import Snapshot
+from mlxnan.record.traces import Compilation, Recording, Traced
 from mlxnan.report.data import Report
 
 # A returned array up to this size, such as a loss, is kept for the next check. Its NaN may never

@@ -15,7 +15,7 @@ from mlxnan.graph.replay import Visit
 from mlxnan.guard import inquiry
 from mlxnan.guard.held import HeldCall, any_nonfinite
 from mlxnan.record.calls import Args, Kwargs
-from mlxnan.record.compiled import Compilation, Traced
+from mlxnan.record.traces import Compilation, Traced
 from mlxnan.report.data import Report
 
 _WHY = (
