@@ -23,7 +23,7 @@ class Observation:
         tapped = Tapped(graph, wanted)
         self.signals = tapped.signals
         self.results = dict(zip(wanted, tapped.results, strict=True))
-        self.parents = _link(tapped)
+        self.parents = links(tapped)
         # Signals that lead nowhere are left out. Inside `vmap` they could not be evaluated.
         self.values = {i: tapped.arrays[i] for i in sorted(self.parents)}
         tapped.close()
@@ -72,7 +72,7 @@ class Observation:
         return found
 
 
-def _link(tapped: Tapped) -> dict[int, list[int]]:
+def links(tapped: Tapped) -> dict[int, list[int]]:
     """For each signal behind the results, those it is computed from, as MLX's graph has it."""
     dag = Dag(tapped.arrays)
     number = {name: i for i, name in enumerate(dag.names)}

@@ -1,0 +1,21 @@
+"""Evaluates the many arrays of a replay a few at a time, so that MLX can free them as it goes."""
+
+from collections.abc import Iterator
+
+import mlx.core as mx
+
+_MOST_BYTES = 16 << 20
+_MOST_ARRAYS = 2000
+
+
+def batches(pending: dict[int, mx.array]) -> Iterator[dict[int, mx.array]]:
+    """Empties `pending`, in order. An array lives on only while something else needs it."""
+    batch: dict[int, mx.array] = {}
+    size = 0
+    for i in list(pending):
+        batch[i] = pending.pop(i)
+        size += batch[i].nbytes
+        if size >= _MOST_BYTES or len(batch) >= _MOST_ARRAYS or not pending:
+            mx.eval(list(batch.values()))
+            yield batch
+            batch, size = {}, 0
