@@ -16,6 +16,7 @@ from mlxnan.graph import trees
 from mlxnan.guard import headlines, keeping, unheld, watcher
 from mlxnan.guard.cells import Cells
 from mlxnan.guard.held import HeldCall, any_nonfinite, carry_marks
+from mlxnan.guard.histories import CallHistory
 from mlxnan.guard.policy import Folder, OnNan, Policy
 from mlxnan.guard.skipping import Skipping, excuse
 from mlxnan.guard.stretch import Stretch
@@ -113,6 +114,7 @@ class Guarded:
         self._every, self._unchecked = every, 0
         self._outputs = Cells(compilation.outputs if every > 1 and keep_inputs else None)
         self._stretch: Stretch | None = None
+        self._history = CallHistory()
         self._unheld = None if keep_inputs else unheld.Checker(compilation)
 
     def __getattr__(self, name: str) -> Any:
@@ -160,8 +162,9 @@ class Guarded:
             self._look_closer(call, before, stretch)
         if self._skipping is None:
             self._mind_the_memory(call)
-        else:
-            self._skip_if_bad(self._skipping, before)
+        elif self._skip_if_bad(self._skipping, before):
+            return result
+        self._history.note(call.number, traced.trace, outputs)
         return result
 
     def _skip_if_bad(self, skipping: Skipping, before: Snapshot) -> bool:
@@ -176,12 +179,12 @@ class Guarded:
 
     def _look_closer(self, call: HeldCall, before: Snapshot, stretch: Stretch | None) -> None:
         """No recorder is active here, so nothing needs to be paused."""
-        is_new, undo = self._policy.is_new, stretch.undo if stretch else before.restore
+        undo = stretch.undo if stretch else before.restore
         try:
-            for report in stretch.alarms(call, self._policy) if stretch else ():
+            for report in stretch.alarms(call, self._policy, self._history) if stretch else ():
                 self._policy.act(report)
             undo = before.restore
-            if (found := call.examine(is_new, self._policy.capture)) is not None:
+            if (found := call.examine(self._policy, self._history)) is not None:
                 lost = (headlines.STRETCH_LOST,) * bool(stretch and stretch.is_lost)
                 self._policy.act(replace(found, notes=found.notes + lost))
         except BaseException:  # Ctrl-C during the diagnosis too
@@ -203,9 +206,11 @@ class Guarded:
         outputs = trees.arrays((result, self._compilation.outputs))
         checker.expect(outputs)
         if traced is not None and not self._unchecked:
-            report = checker.report(traced, outputs)
+            number, report = self._compilation.calls, checker.report(traced, outputs)
             if report is not None and self._policy.is_new(report):
+                report = self._history.add_to(report, number, traced.trace, [])
                 self._policy.act(keeping.keep(report, None, self._policy.capture))
+            self._history.note(number, traced.trace, outputs)
         return result
 
     def _recorded(self, recorder: Recorder, args: Args, kwargs: Kwargs) -> Any:

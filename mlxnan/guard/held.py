@@ -1,8 +1,6 @@
 """A call of a guarded function, outside any recording, with its inputs still at hand."""
 
 import weakref
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -14,6 +12,8 @@ from mlxnan.graph.dag import Dag
 from mlxnan.graph.nodes import Graph, Input, Value, Var, Window
 from mlxnan.graph.program import new_node
 from mlxnan.guard import inquiry, keeping
+from mlxnan.guard.histories import CallHistory
+from mlxnan.guard.policy import Policy
 from mlxnan.record import sites
 from mlxnan.record.compiled import attach
 from mlxnan.record.traces import Compilation, Traced
@@ -40,12 +40,15 @@ class HeldCall(NamedTuple):
     def when(self) -> str:
         return f"call {self.number:,} of {self.compilation.name}()"
 
-    def examine(self, is_new: Callable[[Report], bool], capture: Path | None) -> Report | None:
+    def examine(self, policy: Policy, history: CallHistory) -> Report | None:
         window = self.window()
-        report = inquiry.examine(window, self.when, is_new)
+        report = inquiry.examine(window, self.when, policy.is_new)
         for value in window.values:
             _keep_marks(value.held.array, value.held.marks)
-        return report and keeping.keep(report, window, capture)
+        if report is None:
+            return None
+        report = history.add_to(report, self.number, self.traced.trace, self.operands)
+        return keeping.keep(report, window, policy.capture)
 
     def window(self) -> Window:
         site, trace = sites.here()[0], self.traced.trace

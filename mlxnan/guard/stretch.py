@@ -12,6 +12,7 @@ from mlxnan.graph import trees
 from mlxnan.graph.program import Program
 from mlxnan.guard.cells import Cells
 from mlxnan.guard.held import HeldCall, any_nonfinite, carry_marks, copies_with_marks, give_marks
+from mlxnan.guard.histories import CallHistory
 from mlxnan.guard.policy import Policy
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.snapshot import Snapshot
@@ -68,7 +69,7 @@ class Stretch:
     def _last_outputs(self) -> list[mx.array]:
         return self._returned + (self._outputs.arrays_in(self._left) if self._left else [])
 
-    def alarms(self, checked: HeldCall, policy: Policy) -> Iterator[Report]:
+    def alarms(self, checked: HeldCall, policy: Policy, history: CallHistory) -> Iterator[Report]:
         """A report for each bad call, in order. Meanwhile `undo` goes back to before that call."""
         if not any_nonfinite(checked.operands + self.results):
             return  # nothing bad came before the checked call
@@ -78,10 +79,9 @@ class Stretch:
                 self.is_lost, self._reached = True, None
                 return
             for call in self._replay():
-                if any_nonfinite(call.changed()) and (
-                    report := call.examine(policy.is_new, policy.capture)
-                ):
+                if any_nonfinite(call.changed()) and (report := call.examine(policy, history)):
                     yield replace(report, notes=(*report.notes, note))
+                history.note(call.number, call.traced.trace, call.outputs)
         except Exception as error:
             warn_once("replaying the calls between two checks", error)
 
