@@ -60,6 +60,11 @@ def path_of(module: Any, outermost: Any) -> ModulePath:
     return _root(outermost).path_to(module)
 
 
+def named(name: str, class_name: str) -> ModulePath:
+    """The path of a module that no longer exists, as in a capture."""
+    return ModulePath(name, _NO_ROOT, class_name)
+
+
 def _root(module: Any) -> _Root:
     return _ROOTS.get(id(module)) or _ROOTS.setdefault(id(module), _Root(module))
 
@@ -75,3 +80,6 @@ def _name_in_largest_owner(module: Any) -> str:
         parts = owner.named_modules()
         best = max([best, *((len(parts), name) for name, part in parts if part is module)])
     return best[1]
+
+
+_NO_ROOT = _Root(set())  # which is freed at once, and so has no name

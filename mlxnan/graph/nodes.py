@@ -13,10 +13,13 @@ from mlxnan.report.data import Frame
 class Var:
     """One array of the recorded program. Only its identity says which."""
 
-    __slots__ = ("dtype",)
+    __slots__ = ("dtype", "shape", "span")
 
-    def __init__(self, dtype: mx.Dtype) -> None:
+    def __init__(self, dtype: mx.Dtype, shape: tuple[int, ...] | None = None) -> None:
         self.dtype = dtype
+        # These two only spare the index check a replay, and may always be left out.
+        self.shape = shape  # as recorded
+        self.span: tuple[int, int] | None = None  # no value of these integers lies outside
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +37,7 @@ class Site:
         )
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)  # no slots, so that it can be a weak key
 class Body:
     """One run of a Python function that a transform called.
 
@@ -124,10 +127,15 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Window:
-    """One evaluation: what it computed, and the graph that computed it."""
+    """One evaluation: what it computed, and the graph that computes it.
+
+    It has no `values` while it is yet to run, as when an index in it is out of range.
+    """
 
     graph: Graph
     values: list[Value]
+    wanted: list[Var] = field(default_factory=list)  # what the program asked for
+    inspection: Any = None  # the check for silent faults, from before the evaluation to after it
 
 
 def walk(nodes: list[Node]) -> Iterator[Node]:

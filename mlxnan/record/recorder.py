@@ -102,7 +102,7 @@ class Recorder:
         if source == "unseen":
             self.note_unseen(site)
         held = Input(trees.snapshot(array), source, site, name)
-        return self.registry.bind(array, Slot(Var(array.dtype), held=held))
+        return self.registry.bind(array, Slot(Var(array.dtype, array.shape), held=held))
 
     def note_unseen(self, site: Site) -> None:
         if site.stack:
@@ -160,7 +160,8 @@ class Recorder:
             thread.nodes.append(node)
 
     def _bind(self, arrays: list[mx.array], step: Step) -> list[Var]:
-        return [self.registry.bind(array, Slot(Var(array.dtype), step)).var for array in arrays]
+        bind = self.registry.bind
+        return [bind(array, Slot(Var(array.dtype, array.shape), step)).var for array in arrays]
 
     @contextmanager
     def body(self, role: str, params: list[mx.array]) -> Iterator[Body]:
