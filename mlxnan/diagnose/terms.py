@@ -1,8 +1,140 @@
-"""The origin in a model's terms."""
+"""The origin in a model's terms. They are read off the graph, and need no library's names."""
 
+import re
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlxnan.diagnose import tokens, zeros
 from mlxnan.diagnose.evidence import Evidence
+from mlxnan.diagnose.observation import Observation
+from mlxnan.diagnose.origin import Culprit, Finding
+from mlxnan.diagnose.weights import ROUTED, op_name, operands, weight_behind, weight_signals
+from mlxnan.graph import trees
+from mlxnan.graph.nodes import Node, walk
+from mlxnan.graph.replay import replay
 from mlxnan.report.data import Report
+from mlxnan.report.terms import Terms
+
+_LAYER = re.compile(r"(?:^|\.)(\w*(?:layer|block)s?|h)\.(\d+)(?=\.|$)")
+_EXPERT = re.compile(r"(?:^|\.)\w*experts?\.(?:layers\.)?(\d+)(?=\.|$)")
 
 
 def add_terms(evidence: Evidence, report: Report) -> Report:
-    return report
+    if report.origin is None:
+        return report
+    place, finding = report.origin, evidence.finding
+    terms = Terms(weight=place.input if place.module else None)
+    if finding is not None and not report.compile_only:
+        terms = _of_finding(evidence, finding, terms, place.kind == "input")
+    path = terms.weight or place.module or ""
+    layer, expert = _LAYER.search(_EXPERT.sub("", path)), _EXPERT.search(path)
+    terms = replace(
+        terms,
+        layer=int(layer[2]) if layer else None,
+        expert=int(expert[1]) if expert else terms.expert,
+    )
+    return replace(report, terms=None if terms == Terms() else terms)
+
+
+def _of_finding(evidence: Evidence, finding: Finding, terms: Terms, is_input: bool) -> Terms:
+    seen, origin = evidence.analysis.seen, finding.origin
+    if origin.birth.story is not None and not is_input:
+        return terms  # the step and the tokens of this evaluation are not those of the birth
+    weights = weight_signals(evidence.analysis)
+    weight = _weight(seen, weights, finding)
+    terms = replace(
+        terms,
+        weight=terms.weight if weight is None else weights[weight],
+        expert=_stacked_expert(seen, weights, weight, origin),
+        step=_step(evidence, finding),
+        zero_weights=tuple(zeros.guilty_weights(seen, weights, origin)),
+    )
+    if terms.expert is None:
+        terms = replace(terms, expert=_routed_expert(seen, origin))
+    if (token := tokens.find(evidence.analysis, finding, weights)) is None:
+        return terms
+    return replace(terms, row=token.row, position=token.position, token=token.id)
+
+
+def _weight(seen: Observation, weights: dict[int, str], finding: Finding) -> int | None:
+    """The weight that the origin is, that its op reads, or that an optimizer is updating."""
+    start = finding.origin.birth.signal
+    if (itself := weight_behind(seen, weights, start)) is not None:
+        return itself
+    visit, shape = seen.signals[start].visit, seen.values[start].shape
+    if visit is None:
+        return None
+    updates = visit.site.module is None and any(
+        seen.signals[i].objective == "gradient" for i in seen.ancestors([start], seen.values)
+    )
+    for i in finding.path if updates else [start]:
+        found = [weight_behind(seen, weights, j) for j in operands(seen, i)]
+        read = [
+            j for j in found if j is not None and (not updates or seen.values[j].shape == shape)
+        ]
+        if read:  # a matrix rather than its bias, and packed numbers rather than their scales
+            return max(read, key=lambda j: seen.values[j].size)
+    return None
+
+
+def _stacked_expert(
+    seen: Observation, weights: dict[int, str], weight: int | None, origin: Culprit
+) -> int | None:
+    """For an origin with the shape of a weight that holds one matrix for each expert."""
+    array = seen.values[origin.birth.signal]
+    if weight is None or array.ndim != 3 or array.shape != seen.values[weight].shape:
+        return None
+    routed = [i for i in seen.values if op_name(seen.signals[i]) in ROUTED]
+    is_stack = "expert" in weights[weight] or any(
+        seen.signals[i].side == "operand" and weight_behind(seen, weights, i) == weight
+        for i in routed
+    )
+    return origin.index[0] if is_stack else None
+
+
+def _routed_expert(seen: Observation, origin: Culprit) -> int | None:
+    """For an origin in or after a `gather_mm`, while its array has one row for each choice."""
+    start = origin.birth.signal
+    choices = tuple(seen.values[start].shape[:-2])
+    rank = seen.values[start].ndim
+    alike = {i for i, x in seen.values.items() if x.ndim == rank and x.shape[:-2] == choices}
+    near = seen.ancestors([start], alike)
+    for i in sorted(near, reverse=True):
+        visit = seen.signals[i].visit
+        if visit is None or op_name(seen.signals[i]) not in ROUTED:
+            continue
+        given = {seen.signals[j].position: seen.values[j] for j in operands(seen, i)}
+        args, kwargs = trees.fill(
+            visit.node.template, map(given.get, range(len(visit.node.inputs)))
+        )
+        at = 3 if visit.node.op == "gather_mm" else 5
+        chosen = kwargs.get("rhs_indices", args[at] if len(args) > at else None)
+        if chosen is not None and chosen.shape == choices:
+            return int(chosen[origin.index[:-2]].item())
+    return None
+
+
+def _step(evidence: Evidence, finding: Finding) -> int | None:
+    """The call of a compiled training step, or else the count that the optimizer keeps."""
+    seen = evidence.analysis.seen
+    visit = next(filter(None, (seen.signals[i].visit for i in finding.path)), None)
+    if visit is None:
+        return None
+    top = visit.ancestry()[-1].node
+    if top.op == "compile" and any(
+        _counts_steps(n) or "grad" in n.op.split("_") for n in walk([top])
+    ):
+        return top.options.get("call")
+    nodes = evidence.window.graph.nodes
+    counters = [node for node in nodes if _counts_steps(node)]
+    if len(counters) != 1:
+        return None
+    return int(replay(evidence.window.graph, counters[0].outputs)[0].item())
+
+
+def _counts_steps(node: Node) -> bool:
+    """Is it the `step + 1` of one of MLX's optimizers?"""
+    frame = node.site.stack[-1] if node.site.stack else None
+    in_optimizer = frame is not None and frame.in_mlx and frame.function == "apply_gradients"
+    return in_optimizer and [var.dtype for var in node.outputs] == [mx.uint64]

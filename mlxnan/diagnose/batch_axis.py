@@ -1,0 +1,191 @@
+"""Finds the batch: the arrays that enter a graph with one row for each example.
+
+Signals are grouped where an op hands the first axis of an operand on to its output. A group that
+starts from data is a batch. This only chooses what to try: replays decide what is reported.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+
+from mlxnan.diagnose import knowledge
+from mlxnan.diagnose.births import Analysis
+from mlxnan.diagnose.weights import LOOKUPS, PRODUCTS, op_name, operands, weight_signals
+
+_TRANSPOSES = frozenset({"transpose", "swapaxes", "moveaxis", "matrix_transpose", "permute_dims"})
+_RESHAPES = frozenset({"reshape", "flatten", "unflatten"})
+
+
+@dataclass(frozen=True)
+class BatchAxis:
+    size: int
+    sources: list[int]  # the signals at which the rows enter: x, y, lengths, a cache, noise
+    members: set[int]  # all that have the rows on their first axis, maybe flattened with the next
+
+
+@dataclass(eq=False)
+class _Group:
+    members: set[int] = field(default_factory=set)
+    sources: list[int] = field(default_factory=list)
+    left: bool = False  # it goes through a product, as data does
+    right: bool = False  # it is the matrix of a product, or the table of a lookup
+
+
+def find(analysis: Analysis, origin: int) -> BatchAxis | None:
+    """The batch that the origin depends on, if it has more than one row."""
+    axes, seen = _Axes(analysis), analysis.seen
+    upstream = seen.ancestors([origin], seen.values)
+    groups = [group for group in axes.groups() if axes.may_be_data(group)]
+    behind = [
+        group
+        for group in groups
+        if any(i in upstream and axes.is_given(i) for i in group.sources)
+        and any(seen.values[i].ndim > 1 for i in group.members)
+    ]
+    if not behind:
+        return None
+    at_origin = [origin, *operands(seen, origin)]
+    main = max(behind, key=lambda g: (not g.members.isdisjoint(at_origin), len(g.members)))
+    size = min(axes.rows(i) for i in main.sources)
+    sources = [i for i in main.sources if axes.rows(i) % size == 0]
+    # Labels and a second tower may meet the rest only after a transpose.
+    for group in groups:
+        if group is not main:
+            others = [i for i in group.sources if axes.rows(i) == size and axes.is_given(i)]
+            sources += [i for i in others if group.left or _is_labels(seen.values[i])]
+    return BatchAxis(size, sources, main.members) if size > 1 else None
+
+
+def _is_labels(array: mx.array) -> bool:
+    is_key = (array.shape, array.dtype) == ((2,), mx.uint32)
+    return not is_key and not mx.issubdtype(array.dtype, mx.inexact)
+
+
+class _Axes:
+    def __init__(self, analysis: Analysis) -> None:
+        self.seen = seen = analysis.seen
+        weights = set(weight_signals(analysis))
+        self.learned = seen.descendants(weights | self._differentiated(), seen.values)
+        self.initialisers = seen.ancestors(weights, seen.values.keys() - self.learned) | weights
+        starts = [i for i in seen.values if seen.signals[i].visit is None and not seen.parents[i]]
+        starts += [i for i in seen.values if self._writes_some_rows(i)]
+        self.varying = seen.descendants(starts, seen.values)  # more than masks and ranges
+
+    def rows(self, i: int) -> int:
+        shape = self.seen.values[i].shape
+        return shape[0] if shape else 0
+
+    def _differentiated(self) -> set[int]:
+        """Plain arrays are weights too where the program takes their gradient."""
+        seen = self.seen
+        ports = {(s.visit, s.position) for s in seen.signals if s.side == "operand" and s.backward}
+        uses = ((i, seen.signals[i]) for i in seen.values)
+        read = (i for i, s in uses if s.side == "operand" and (s.visit, s.position) in ports)
+        return {parent for i in read for parent in seen.parents[i]}
+
+    def groups(self) -> list[_Group]:
+        seen = self.seen
+        group_of: dict[int, _Group] = defaultdict(_Group)
+        for i in seen.values:
+            if not self.rows(i) or i in self.initialisers:
+                continue
+            carriers = [j for j in self._carriers(i) if j in group_of]
+            group = max((group_of[j] for j in carriers), key=lambda g: len(g.members), default=None)
+            group = group or _Group()
+            for other in {group_of[j] for j in carriers} - {group}:
+                group.members |= other.members
+                group.sources += other.sources
+                group_of.update(dict.fromkeys(other.members, group))
+            group.members.add(i)
+            group_of[i] = group
+            if not carriers and self._is_source(i):
+                group.sources.append(i)
+        self._note_products(group_of)
+        return list(dict.fromkeys(group_of.values()))
+
+    def _carriers(self, i: int) -> list[int]:
+        """The signals whose first axis becomes that of this one."""
+        seen, signal, name = self.seen, self.seen.signals[i], op_name(self.seen.signals[i])
+        if signal.derivative or signal.visit is None:
+            return []
+        if signal.side == "operand":
+            return [j for j in seen.parents[i] if seen.values[j].shape == seen.values[i].shape]
+        if not signal.is_computed:
+            return []
+        given = [j for j in operands(seen, i) if self.rows(j)]
+        if signal.batch:
+            return [j for j in given if seen.signals[j].batch]
+        if name in _RESHAPES:
+            merges = given and self.rows(i) % self.rows(given[0]) == 0
+            return given if merges or i in self.learned else []
+        if self._writes_some_rows(i) and i not in self.learned:
+            return []  # the program is still building its batch
+        return [j for j in self._row_wise(i, given) if self.rows(j) == self.rows(i)]
+
+    def _row_wise(self, i: int, given: list[int]) -> list[int]:
+        values, name = self.seen.values, op_name(self.seen.signals[i])
+        same_rank = [j for j in given if values[j].ndim == values[i].ndim]
+        if name in knowledge.ELEMENTWISE:
+            return same_rank
+        if name in _TRANSPOSES:
+            return given if values[i].ndim > 2 else []
+        if name in LOOKUPS:
+            return given[1:] if len(given) == 2 else given
+        if name == "addmm":
+            return given[1:2]
+        if name.startswith("conv") or (name in PRODUCTS and values[i].ndim < 3):
+            return given[:1]
+        return given[:1] + same_rank
+
+    def _writes_some_rows(self, i: int) -> bool:
+        signal = self.seen.signals[i]
+        if signal.visit is None or not signal.is_computed or signal.derivative:
+            return False
+        node = signal.visit.node
+        if node.op != "array.__setitem__" and not node.op.startswith("array.at."):
+            return False
+        index = node.template[0][1]
+        first = index[0] if isinstance(index, tuple) and index else index
+        return first is not Ellipsis and not (isinstance(first, slice) and first == slice(None))
+
+    def _is_source(self, i: int) -> bool:
+        """Is it data, a draw or a selection from data, as opposed to something computed?"""
+        signal, name = self.seen.signals[i], op_name(self.seen.signals[i])
+        if i in self.learned or signal.derivative or signal.side not in ("input", "output"):
+            return False
+        selects = name in knowledge.MOVES - _TRANSPOSES or self._writes_some_rows(i)
+        return selects or name == "input" or name.startswith("random.") or i not in self.varying
+
+    def is_given(self, i: int) -> bool:
+        """False for a range or a mask, and for the noise that a model draws for itself."""
+        signal = self.seen.signals[i]
+        if signal.visit and op_name(signal).startswith("random."):
+            return signal.visit.parent is None and signal.visit.site.module is None
+        return i in self.varying
+
+    def _note_products(self, group_of: dict[int, _Group]) -> None:
+        seen = self.seen
+        for i in seen.values:
+            signal, name = seen.signals[i], op_name(seen.signals[i])
+            if signal.side != "output" or signal.derivative:
+                continue
+            given = operands(seen, i)[name == "addmm" :]
+            if name in LOOKUPS and len(given) == 2 and given[0] in group_of:
+                group_of[given[0]].right = True
+            elif (name in PRODUCTS or name.startswith("conv")) and len(given) > 1:
+                if given[0] in group_of:
+                    group_of[given[0]].left = True
+                for j in (given[1], *self._before_transpose(given[1])):
+                    if j in group_of and (seen.values[j].ndim < 3 or name != "matmul"):
+                        group_of[j].right = True
+
+    def _before_transpose(self, operand: int) -> list[int]:
+        made = self.seen.parents[operand]
+        is_transposed = made and op_name(self.seen.signals[made[0]]) in _TRANSPOSES
+        return operands(self.seen, made[0]) if is_transposed else []
+
+    def may_be_data(self, group: _Group) -> bool:
+        """An optimizer's moments meet gradients, and plain weights are what data goes through."""
+        has_gradient = any(self.seen.signals[i].objective == "gradient" for i in group.members)
+        return bool(group.sources) and not has_gradient and (group.left or not group.right)

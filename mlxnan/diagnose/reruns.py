@@ -1,0 +1,47 @@
+"""Replays that run free from some changed signals, within a limit."""
+
+import time
+from collections.abc import Iterable
+
+import mlx.core as mx
+
+from mlxnan import compat
+from mlxnan.diagnose.observation import Observation
+from mlxnan.graph.nodes import Graph, walk
+
+_MOST_REPLAYS = 48
+_ALWAYS = 4  # replays, however long they take
+_MOST_SECONDS = 20.0
+
+
+class TooCostly(Exception):
+    """A question has used up its replays."""
+
+
+def may_crash(graph: Graph) -> bool:
+    """Could this MLX abort the process if the graph ran on other values?"""
+    return any(compat.may_crash_on_other_values(node.op) for node in walk(graph.nodes))
+
+
+class Replays:
+    """The replays of one question."""
+
+    def __init__(self, seen: Observation) -> None:
+        self._seen, self._count, self._started = seen, 0, time.monotonic()
+
+    def run(self, changed: dict[int, mx.array], wanted: Iterable[int]) -> dict[int, mx.array]:
+        """The wanted signals, lazily, when the changed ones have other arrays."""
+        is_late = self._count >= _ALWAYS and time.monotonic() - self._started > _MOST_SECONDS
+        if is_late or self._count >= _MOST_REPLAYS:
+            raise TooCostly
+        self._count += 1
+        found = dict.fromkeys(wanted)
+
+        def edit(i: int, array: mx.array) -> mx.array:
+            array = changed.get(i, array)
+            if i in found:
+                found[i] = array
+            return array
+
+        self._seen.replay(edit)
+        return found

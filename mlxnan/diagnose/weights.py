@@ -1,0 +1,65 @@
+"""Which signals are a model's weights, and which weights an op was given."""
+
+from collections.abc import Iterator
+
+from mlxnan.diagnose import knowledge
+from mlxnan.diagnose.births import Analysis
+from mlxnan.diagnose.observation import Observation
+from mlxnan.diagnose.taps import Signal
+
+# Their second operand is a matrix, or a stack of them, that every row of the first goes through.
+PRODUCTS = frozenset({"matmul", "addmm", "quantized_matmul", "gather_mm", "gather_qmm"})
+ROUTED = frozenset({"gather_mm", "gather_qmm"})
+LOOKUPS = frozenset({"getitem", "take"})
+
+
+def op_name(signal: Signal) -> str:
+    return knowledge.name(signal.visit.node) if signal.visit else "input"
+
+
+def operands(seen: Observation, i: int) -> list[int]:
+    """The forward operands of the op that a signal belongs to, in the order of its arguments."""
+    visit = seen.signals[i].visit
+    ports = ((j, seen.signals[j]) for j in seen.at_visit[visit]) if visit else ()
+    found = {s.position: j for j, s in ports if s.side == "operand" and not s.derivative}
+    return [found[position] for position in sorted(found)]
+
+
+def weight_signals(analysis: Analysis) -> dict[int, str]:
+    """The attributes of modules by name, each at the signal where it enters or is made."""
+    seen, found = analysis.seen, {}
+    for i in seen.values:
+        signal = seen.signals[i]
+        if signal.derivative or signal.side == "result":
+            continue
+        if signal.side != "operand" and signal.var in analysis.names.weights:
+            found[i] = str(analysis.names.of([signal.var])[0])
+        elif signal.side == "operand" and signal.visit and seen.parents[i]:
+            # What an earlier compiled call of the window returned goes by another `Var` here.
+            module, attribute = signal.visit.site.module, signal.visit.node.weights.get(signal.var)
+            if module is not None and attribute is not None:
+                found.setdefault(seen.parents[i][0], module.name(attribute))
+    return found
+
+
+def unmoved(seen: Observation, i: int) -> Iterator[int]:
+    """A signal, and those of which it is only a transpose, a slice or a cast, latest first."""
+    while True:
+        yield i
+        signal, name = seen.signals[i], op_name(seen.signals[i])
+        before = seen.parents[i] if signal.side == "operand" else operands(seen, i)
+        is_move = signal.side == "operand" or name in knowledge.MOVES
+        if signal.derivative or not is_move or not before:
+            return
+        i = before[0]
+
+
+def weight_behind(seen: Observation, weights: dict[int, str], i: int) -> int | None:
+    """The weight that a signal is, apart from being moved. What is looked up in one is data."""
+    for j in unmoved(seen, i):
+        if j in weights:
+            return j
+        is_lookup = seen.signals[j].side == "output" and op_name(seen.signals[j]) in LOOKUPS
+        if is_lookup and len(operands(seen, j)) > 1:
+            break
+    return None

@@ -1,0 +1,80 @@
+"""Weights that are all zeros and make the origin fail, as after a lenient `load_weights`.
+
+Biases and LoRA's second matrix start at zero on purpose, so being zero is not enough.
+"""
+
+import math
+from contextlib import suppress
+
+import mlx.core as mx
+import numpy as np
+
+from mlxnan.diagnose import masks
+from mlxnan.diagnose.observation import Observation
+from mlxnan.diagnose.operands import element
+from mlxnan.diagnose.origin import Culprit
+from mlxnan.diagnose.reruns import Replays, TooCostly, may_crash
+from mlxnan.diagnose.search import earliest_enough
+from mlxnan.diagnose.weights import op_name, operands, weight_behind
+
+
+def guilty_weights(seen: Observation, weights: dict[int, str], origin: Culprit) -> list[str]:
+    """Those with which, given other values, the origin's element is finite."""
+    signal = origin.birth.signal
+    if not _is_given_a_zero(seen, origin):
+        return []
+    upstream = seen.ancestors([signal], seen.values)
+    zero = [i for i in weights if i in upstream and _is_all_zero(seen.values[i])]
+    if not zero or may_crash(seen.graph):
+        return []
+    zero = [i for i in _more_than_added(seen, weights, upstream) if i in zero]
+    replays = Replays(seen)
+
+    def cures(some: list[int]) -> bool:
+        now = replays.run({i: _other_values(seen.values[i]) for i in some}, [signal])
+        return not masks.bad(now[signal][origin.index])
+
+    if not zero or not cures(zero):
+        return []
+    with suppress(TooCostly):
+        zero = earliest_enough(zero, cures)
+    return list(dict.fromkeys(weights[i] for i in zero))
+
+
+def _is_all_zero(array: mx.array) -> bool:
+    # The first element settles it for nearly all, without a pass over the whole model.
+    is_real = mx.issubdtype(array.dtype, mx.floating)
+    return is_real and array.size > 0 and not array[(0,) * array.ndim] and not array.any()
+
+
+def _is_given_a_zero(seen: Observation, origin: Culprit) -> bool:
+    """An overflow may come and go with any change to the weights, and proves nothing."""
+    found = element(seen, origin.birth.signal, origin.index)
+    if found is None:
+        return False
+    if (numbers := found.numbers()) is not None:
+        return 0 in numbers
+    arrays = [mx.atleast_1d(x) for x in found.operands if isinstance(x, mx.array)]
+    may_be_overflow = not found.derivative and abs(found.value) == math.inf
+    return not may_be_overflow and any(not x.any(axis=-1).all() for x in arrays)
+
+
+def _more_than_added(seen: Observation, weights: dict[int, str], within: set[int]) -> list[int]:
+    """By first use. A bias is left out: other values in it would only hide a zero in the data."""
+    found = []
+    for i in sorted(within):
+        signal = seen.signals[i]
+        if signal.is_computed and weight_behind(seen, weights, i) is None:
+            given, name = operands(seen, i), op_name(signal)
+            if name in ("add", "subtract") and len(given) > 1:
+                continue
+            scaling = given[1:] if name == "addmm" else given
+            scaling = given[:2] if name == "fast.layer_norm" else scaling
+            found += [weight_behind(seen, weights, j) for j in scaling]
+    return [i for i in dict.fromkeys(found) if i is not None]
+
+
+def _other_values(like: mx.array) -> mx.array:
+    """Positive, as a scale or a variance must be, and small enough to overflow nothing."""
+    noise = np.random.default_rng(0).random(like.shape, np.float32) + 0.5
+    return mx.array(noise / np.sqrt(like.shape[-1] if like.ndim > 1 else 1)).astype(like.dtype)
