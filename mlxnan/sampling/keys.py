@@ -6,9 +6,13 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Body, Graph, Node, Trace, Var, walk
+from mlxnan.graph.nodes import Graph, Node, Var, walk
 from mlxnan.graph.program import new_node
+from mlxnan.graph.replay import Visit
+from mlxnan.report.data import Frame, headline_frame
+from mlxnan.sampling.rewriting import per_node
 
+Source = tuple[str, Frame | None]
 _MAKE_KEYS = ("random.key", "random.split", "random.next_key")
 
 
@@ -25,7 +29,7 @@ def draws(graph: Graph) -> list[Node]:
 
 def key_position(draw: Node) -> int:
     """Among the draw's inputs. By position, no array can follow the key."""
-    args, kwargs = trees.fill(draw.template, range(len(draw.inputs)))
+    kwargs = trees.fill(draw.template, range(len(draw.inputs)))[1]
     if kwargs.get("key") is not None:
         return int(kwargs["key"])
     return trees.leaves(draw.template[0]).count(trees.Hole) - 1
@@ -42,50 +46,30 @@ def reseeded(graph: Graph, seed: int) -> Graph:
     Each key is changed just before its draw. That reaches frozen and explicit keys too, and draws
     that shared a key still do.
     """
-    return Graph(graph.inputs, _Reseeder(salt(seed)).nodes(graph.nodes))
+    flips = salt(seed)
 
-
-class _Reseeder:
-    """Copies only what holds a draw. What calls of one trace shared, their copies share."""
-
-    def __init__(self, salt: int) -> None:
-        self._salt = salt
-        self._nodes: dict[Node, list[Node]] = {}
-        self._bodies: dict[Body, Body] = {}
-        self._traces: dict[Trace, Trace] = {}
-
-    def nodes(self, nodes: list[Node]) -> list[Node]:
-        for node in nodes:
-            if node not in self._nodes:
-                self._nodes[node] = self._draw(node) if is_draw(node) else [self._other(node)]
-        return [new for node in nodes for new in self._nodes[node]]
-
-    def _draw(self, node: Node) -> list[Node]:
+    def edit(node: Node) -> list[Node]:
+        if not is_draw(node):
+            return [node]
         inputs, at, key = list(node.inputs), key_position(node), Var(mx.uint32)
         flip = new_node("bitwise_xor", [inputs[at]], [key], node)
-        flip.template = (trees.Hole, self._salt), {}
+        flip.template = (trees.Hole, flips), {}
         inputs[at] = key
         return [flip, replace(node, inputs=inputs)]
 
-    def _other(self, node: Node) -> Node:
-        bodies = list(map(self._body, node.bodies))
-        trace = node.trace and self._trace(node.trace)
-        if bodies == node.bodies and trace is node.trace:
-            return node
-        return replace(node, bodies=bodies, trace=trace)
+    return per_node(graph, edit)
 
-    def _body(self, body: Body) -> Body:
-        if body not in self._bodies:
-            nodes = self.nodes(body.nodes)
-            self._bodies[body] = body if nodes == body.nodes else replace(body, nodes=nodes)
-        return self._bodies[body]
 
-    def _trace(self, trace: Trace) -> Trace:
-        if trace not in self._traces:
-            body, frozen = self._body(trace.body), self.nodes(trace.frozen.nodes)
-            self._traces[trace] = trace
-            if body is not trace.body or frozen != trace.frozen.nodes:
-                # A fresh trace would lack our nodes, and that would pass for a frozen branch.
-                graph = Graph(trace.frozen.inputs, frozen)
-                self._traces[trace] = replace(trace, body=body, frozen=graph, again=None)
-        return self._traces[trace]
+def is_initialiser(draw: Node) -> bool:
+    """Is it the draw with which one of MLX's own layers makes its first weights?"""
+    return any(frame.in_mlx and frame.function == "__init__" for frame in draw.site.stack)
+
+
+def line_of(visit: Visit) -> Frame | None:
+    stack = visit.site.stack
+    return headline_frame(stack) if stack else None
+
+
+def source_of(visit: Visit) -> Source:
+    """What all runs of one piece of source have in common, in every layer and call."""
+    return visit.node.op, line_of(visit)

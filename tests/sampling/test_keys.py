@@ -49,10 +49,10 @@ def test_draws_that_shared_a_key_still_do():
     assert first == second != results(window, window.graph)[0]
 
 
-def test_a_key_frozen_in_a_trace_changes_in_the_trace_too(uncompiled):
-    window = window_of(lambda: mx.compile(lambda x: x + mx.random.normal((9,)))(mx.zeros(9)))
+def test_a_key_frozen_in_a_trace_changes_in_the_trace_too():
+    window = window_of(lambda: mx.compile(lambda x: mx.random.permutation(x))(mx.arange(30)))
     graph = reseeded(window.graph, 1)
     (call,) = (node for node in graph.nodes if node.trace)
     assert call.bodies == [call.trace.body]
-    from_trace = Program.of(call.trace, [mx.zeros(9)]).eager()[0].tolist()
+    from_trace = Program.of(call.trace, [mx.arange(30)]).eager()[0].tolist()
     assert [from_trace] == results(window, graph) != results(window, window.graph)

@@ -1,0 +1,80 @@
+"""Noise that is evaluated in one window and does its harm in a later one.
+
+An array that a few ops made from a draw stays linked to those ops for as long as it lives.
+"""
+
+import weakref
+from dataclasses import replace
+from itertools import islice
+
+from mlxnan.graph import trees
+from mlxnan.graph.nodes import Graph, Input, Node, Var, Window, walk
+from mlxnan.graph.program import reads
+from mlxnan.sampling.keys import Source, is_draw, is_initialiser, source_of
+from mlxnan.sampling.rewriting import visits
+
+MOST_OPS = 32
+MOST_BYTES = 1 << 20  # that a link keeps alive
+
+_links: dict[int, Graph] = {}  # by the id of the array, because arrays cannot be compared
+
+
+def remember(window: Window) -> None:
+    """Link the arrays that this window made from noise."""
+    graph = window.graph
+    small = [node for node in graph.nodes if not node.bodies or _size([node]) <= MOST_OPS]
+    if not any(map(_is_noise, walk(small))):
+        return
+    behind: dict[Var, list[Node]] = {var: [] for var in graph.inputs}
+    for node in small:
+        operands = reads(node)
+        if node.late_trace is None and all(var in behind for var in operands):
+            nodes = [*dict.fromkeys(n for var in operands for n in behind[var]), node]
+            if _size(nodes) <= MOST_OPS:
+                behind.update(dict.fromkeys(node.outputs, nodes))
+    for value in window.values:
+        if any(map(_is_noise, walk(nodes := behind.get(value.var, [])))):
+            _link(value.held, nodes, graph)
+
+
+def _size(nodes: list[Node]) -> int:
+    return len(list(islice(walk(nodes), MOST_OPS + 1)))
+
+
+def _is_noise(node: Node) -> bool:
+    return is_draw(node) and not is_initialiser(node)
+
+
+def _link(held: Input, nodes: list[Node], graph: Graph) -> None:
+    inputs = {var: graph.inputs[var] for n in nodes for var in reads(n) if var in graph.inputs}
+    if sum(given.array.nbytes for given in inputs.values()) <= MOST_BYTES:
+        # New objects have no links of their own, so a random walk holds no chain of its steps.
+        for var, given in inputs.items():
+            inputs[var] = replace(given, array=trees.snapshot(given.array), made_by=None)
+        _links[id(held.array)] = Graph(inputs, nodes)
+        weakref.finalize(held.array, _links.pop, id(held.array), None).atexit = False
+
+
+def links(graph: Graph) -> dict[Var, Graph]:
+    """How inputs were drawn. A line that also draws in this graph is counted there only."""
+    found = {
+        var: link for var, held in graph.inputs.items() if (link := _links.get(id(held.array)))
+    }
+    here = _sources(graph) if found else set()
+    return {var: link for var, link in found.items() if not _sources(link) <= here}
+
+
+def _sources(graph: Graph) -> set[Source]:
+    return {source_of(visit) for visit in visits(graph.nodes) if is_draw(visit.node)}
+
+
+def with_draws(graph: Graph) -> Graph:
+    """The graph, starting from the draws behind its inputs."""
+    if not (linked := links(graph)):
+        return graph
+    parts = [*linked.values(), graph]
+    inputs = {var: held for part in parts for var, held in part.inputs.items()}
+    # An input that another link starts from keeps its value until its own link has run.
+    needed = {var for link in linked.values() for var in link.inputs}
+    inputs = {var: held for var, held in inputs.items() if var not in linked or var in needed}
+    return Graph(inputs, list(dict.fromkeys(node for part in parts for node in part.nodes)))
