@@ -1,7 +1,69 @@
 """`bisect --headroom`."""
 
+import time
+from collections.abc import Callable
+
+from mlxnan.cli.settings import Settings
 from mlxnan.cli.supervisor import Supervisor
+from mlxnan.graph.nodes import Window
+from mlxnan.guard.gauge import Gauge
+from mlxnan.report.data import Report
+
+FREE_SECONDS = 10.0  # so a short program is measured whole
+SHARE = 0.2  # of the program's own time, after that
+_MOST_KINDS = 32
+
+
+class Allowance:
+    """Spreads measurements over a run, so that they take a fixed share of its time."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._started, self._spent = clock(), 0.0
+        self._kinds: set[object] = set()
+
+    def offer(self, kind: object, measure: Callable[[], None]) -> bool:
+        """Measure if there is time, or if it is the first of its kind, as a validation pass is."""
+        now = self._clock()
+        is_first = kind not in self._kinds and len(self._kinds) < _MOST_KINDS
+        earned = FREE_SECONDS + SHARE * (now - self._started - self._spent)
+        if is_first:
+            self._kinds.add(kind)
+        elif self._spent > earned:
+            return False
+        measure()
+        self._spent += self._clock() - now
+        return True
 
 
 class HeadroomSupervisor(Supervisor):
     """Also measures the healthy evaluations."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._gauge, self._allowance = Gauge(), Allowance()
+        self._alarms = 0
+
+    def __call__(self, window: Window) -> None:
+        with self._one_at_a_time:
+            alarms = self._alarms
+            super().__call__(window)
+            if self._status is None and self._alarms == alarms and window.graph.nodes:
+                self._offer(window)
+
+    def _offer(self, window: Window) -> None:
+        if not self._allowance.offer(_kind(window), lambda: self._gauge.measure(window)):
+            self._gauge.skip()
+
+    def alarm(self, report: Report, window: Window) -> None:
+        self._alarms += 1
+        super().alarm(self._gauge.added_to(report) if self._gauge.has_measured else report, window)
+
+    def last_report(self) -> Report:
+        return self._gauge.added_to(super().last_report())
+
+
+def _kind(window: Window) -> object:
+    """The same for each step of a loop."""
+    nodes = window.graph.nodes
+    return len(nodes).bit_length(), nodes[-1].site.stack

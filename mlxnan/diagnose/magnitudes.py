@@ -1,0 +1,184 @@
+"""The largest activation and gradient of each layer, from the signals of replays."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+
+from mlxnan import checks
+from mlxnan.checks import Statistics
+from mlxnan.checks.formats import dtype_name
+from mlxnan.diagnose import knowledge, masks, sentinels
+from mlxnan.diagnose.batches import batches
+from mlxnan.diagnose.names import Names
+from mlxnan.diagnose.taps import Signal
+from mlxnan.graph.nodes import Graph, Site
+from mlxnan.report.data import Frame, headline_frame
+from mlxnan.report.headroom import FLOAT16_OVERFLOWS_AT, Layer, MaskConstant, Part, Peak
+
+_HALVES = (mx.float16, mx.bfloat16)
+
+
+class Ledger:
+    """What all replays so far have shown. It holds no array."""
+
+    def __init__(self) -> None:
+        self.layers: dict[str, Layer] = {}
+        self.overflows: dict[str, Part] = {}
+        self.masks: dict[object, MaskConstant] = {}
+        self.sentinels: set[float] = set()  # a later evaluation may start from masked values
+        self.model_is_half = False  # the last that ran; then what is float32 is so on purpose
+
+    def add(self, name: str, part: Part, peak: Peak) -> None:
+        layer = self.layers.get(name) or Layer(name)
+        known = layer.peaks.get(part)
+        if known is None or peak.rank > known.rank:
+            self.layers[name] = replace(layer, **{part: peak})  # type: ignore[arg-type]
+        if peak.overflows_float16:
+            self.overflows.setdefault(name, part)
+
+    def add_mask(self, value: float, frame: Frame | None, name: str | None = None) -> None:
+        if abs(value) >= FLOAT16_OVERFLOWS_AT:
+            key = (frame.file, frame.line) if frame else name
+            self.masks.setdefault(key, MaskConstant(value, frame, name))
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    found: Statistics
+    sentinel: float | None = None  # the most extreme of its masked elements
+
+    @property
+    def is_finite(self) -> bool:
+        return self.found.first_bad is None
+
+
+class Survey:
+    """Reads the arrays of one replay in the order they were made, and keeps none of them.
+
+    MLX frees an array once all that read it are evaluated, so lazy `arrays` take about the memory
+    of a plain run.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        graph: Graph,
+        signals: Sequence[Signal],
+        parents: Mapping[int, Sequence[int]],
+        arrays: Mapping[int, mx.array],
+    ) -> None:
+        self.ledger, self.graph, self.signals, self.parents = ledger, graph, signals, parents
+        self.readings: dict[int, Reading] = {}
+        self.bytes = 0  # of all that was read
+        self._weights = Names(graph).weights
+        if self._weights:
+            ledger.model_is_half = any(var.dtype in _HALVES for var in self._weights)
+        data = () if self._weights else graph.inputs
+        self._in_half = ledger.model_is_half or any(var.dtype in _HALVES for var in data)
+        self._same_as: dict[int, int] = {}
+        self._unread: dict[int, mx.array] = {}
+        for i in sorted(parents):
+            if signals[i].visit is None and not parents[i]:
+                continue
+            if self._is_repeat(i, arrays):
+                self._same_as[i] = self._same_as.get(parents[i][0], parents[i][0])
+            elif masks.is_float(arrays[i]):
+                self._unread[i] = arrays[i]
+
+    def run(self) -> None:
+        for batch in batches(self._unread):
+            for i in list(batch):
+                self._read(i, batch.pop(i))
+
+    def operands(self, i: int) -> list[Reading]:
+        """Weights and other inputs are large, so they are read only when asked for."""
+        sources = [self._same_as.get(parent, parent) for parent in self.parents[i]]
+        for source in sources:
+            if source not in self.readings and self.signals[source].side == "input":
+                self._read_input(source)
+        return [self.readings[source] for source in sources if source in self.readings]
+
+    def _is_repeat(self, i: int, arrays: Mapping[int, mx.array]) -> bool:
+        """Is it an array that has its own signal, or a weight that is only transposed or cast?"""
+        signal = self.signals[i]
+        if len(self.parents[i]) != 1 or signal.derivative:
+            return False
+        if signal.is_copy or signal.visit is None or signal.visit.node.bodies:
+            return True
+        node = signal.visit.node
+        moved = bool(node.weights) and knowledge.name(node) in knowledge.MOVES
+        return moved and arrays[i].size == arrays[self.parents[i][0]].size
+
+    def _read_input(self, i: int) -> None:
+        var = self.signals[i].var
+        held = self.graph.inputs[var]
+        if not masks.is_float(held.array):
+            return
+        found = checks.statistics(held.array)
+        sentinel = sentinels.in_data(held.array, found, self.ledger.sentinels)
+        self.readings[i] = Reading(found, sentinel)
+        if sentinel is not None and found.size > 1 and held.source != "earlier":
+            module, attribute = self._weights.get(var, (None, ""))
+            name = module.name(attribute) if module else held.name
+            self.ledger.add_mask(sentinel, None if name else _frame(held.site), name)
+
+    def _read(self, i: int, array: mx.array) -> None:
+        signal, found = self.signals[i], checks.statistics(array)
+        self.bytes += array.nbytes
+        self.readings[i] = Reading(found)
+        if signal.visit is None or signal.is_copy:
+            return
+        site = signal.visit.site
+        if not signal.backward and signal.is_computed and array.dtype != mx.complex64:
+            self.readings[i] = Reading(found, self._sentinel(i, array, found))
+        if (sentinel := self.readings[i].sentinel) is not None:
+            self.ledger.sentinels.add(float(f"{sentinel:.3g}"))
+            found = checks.statistics(sentinels.without(sentinel, array))
+        if found.finite_min is None or found.finite_max is None or _builds_a_model(site):
+            return
+        peak = Peak(
+            max(abs(found.finite_min), abs(found.finite_max)),
+            dtype_name(array.dtype),
+            knowledge.name(signal.visit.node),
+            _frame(site),
+            array.dtype not in _HALVES and (self._in_half or array.dtype != mx.float32),
+        )
+        self.ledger.add(layer_name(site), "gradient" if signal.backward else "activation", peak)
+
+    def _sentinel(self, i: int, array: mx.array, found: Statistics) -> float | None:
+        visit = self.signals[i].visit
+        assert visit is not None
+        given = sentinels.constants(visit.node)
+        if not sentinels.ends(found):
+            if given and (idle := sentinels.unused(visit.node, given, found)):
+                self.ledger.add_mask(idle, _frame(visit.site))
+            return None
+        operands = self.operands(i)
+        given += [end for r in operands if r.found.size == 1 for end in sentinels.ends(r.found)]
+        arriving = [r.sentinel for r in operands if r.sentinel and r.found.size > 1]
+        sentinel = sentinels.written(visit.node, given, array, found)
+        if sentinel is None:
+            return sentinels.carried(arriving, found)
+        self.ledger.add_mask(sentinel, _frame(visit.site))
+        return sentinel
+
+
+def layer_name(site: Site) -> str:
+    """A module's path, or the function and line where there is no module."""
+    if site.module is not None:
+        return site.module.name() or site.module.class_name
+    if (frame := _frame(site)) is None:
+        return "unknown line"
+    function = (frame.qualified_name or frame.function).rpartition("<locals>.")[2]
+    return f"{os.path.basename(frame.file) if function[0] == '<' else function}:{frame.line}"
+
+
+def _frame(site: Site) -> Frame | None:
+    return headline_frame(site.stack) if site.stack else None
+
+
+def _builds_a_model(site: Site) -> bool:
+    """Initial weights are no activations."""
+    return site.module is None and any(frame.function == "__init__" for frame in site.stack[-2:])
