@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from mlxnan.captures.contents import Unusable
 from mlxnan.cli import bisect, demo, doctor, kernels, replay, scan
 from mlxnan.cli.usage import Parser, UsageError
 from mlxnan.report.terminal import literal
@@ -19,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         options = parser.parse_args(argv)
         return options.run(options)  # type: ignore[no-any-return]
-    except UsageError as error:
+    except (UsageError, Unusable) as error:
         print(f"mlxnan: {literal(str(error))}", file=sys.stderr)
         return 2
 

@@ -1,13 +1,16 @@
-"""`mlxnan kernels`: run a program, and list the fused kernels of its compiled functions."""
+"""`mlxnan kernels`: list the fused kernels of a program or a capture."""
 
 import argparse
 from typing import Any
 
+from mlxnan.captures import files
 from mlxnan.cli import target
+from mlxnan.cli.report_file import ReportFile
 from mlxnan.cli.settings import Settings
 from mlxnan.cli.supervisor import Supervisor, say
 from mlxnan.fusion import telling
-from mlxnan.graph.nodes import Window
+from mlxnan.graph.nodes import Trace, Window, walk
+from mlxnan.guard import replaying
 from mlxnan.record import history
 from mlxnan.report import json_view, kernel_text
 from mlxnan.report.terminal import literal
@@ -15,22 +18,45 @@ from mlxnan.report.words import counted
 
 
 def add_to(commands: Any) -> None:
-    summary = "run a program and map each fused kernel to its ops and source lines"
+    summary = "map each fused kernel of a program or a capture to its ops and source lines"
     parser = commands.add_parser(
         "kernels",
         help=summary,
         description=summary,
-        usage="mlxnan kernels [--json FILE] (script.py | -m module) [args]",
+        usage="mlxnan kernels [--json FILE] (CAPTURE | script.py [args] | -m module [args])",
         allow_abbrev=False,
     )
     parser.add_argument("--json", metavar="FILE", help="also write the map to FILE")
     target.add_arguments(parser)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, parser=parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    program, file = target.prepared(options)
-    return _Mapper(Settings(file, strict=False)).run(program)
+    path, options = target.capture_in(options)
+    program = target.Target(str(path), []) if path else target.Target.of(options)
+    if path is None:
+        program.prepare()
+    file = None if options.json is None else ReportFile(options.json, program.name)
+    if path is None:
+        return _Mapper(Settings(file, strict=False)).run(program)
+    graph = replaying.stage(files.read(path), replaying.Changes()).contents.window.graph
+    return _show(list(dict.fromkeys(n.trace for n in walk(graph.nodes) if n.trace)), file)
+
+
+def _show(traces: list[Trace], file: ReportFile | None) -> int:
+    kernels = telling.kernels_of(traces)
+    for line in kernel_text.map_lines(kernels):
+        print(literal(line).plain)
+    summary = f"{counted(len(kernels), 'fused kernel')} in {counted(len(traces), 'trace')}"
+    say(summary + (", the last ones" if len(traces) == history.MOST_TRACES else ""))
+    fields = {"format": json_view.FORMAT, "kernels": list(map(json_view.kernel_dict, kernels))}
+    try:
+        if file is not None:
+            file.write_json(fields)
+    except OSError as error:
+        say(f"cannot write the map: {error}")
+        return 2
+    return 0
 
 
 class _Mapper(Supervisor):
@@ -41,18 +67,5 @@ class _Mapper(Supervisor):
         """A program with NaN in it has kernels too, so nothing is checked."""
 
     def conclude(self) -> int | None:
-        kernels = telling.kernels_of(history.traces)
-        for line in kernel_text.map_lines(kernels):
-            print(literal(line).plain)
-        summary = (
-            f"{counted(len(kernels), 'fused kernel')} in {counted(len(history.traces), 'trace')}"
-        )
-        say(summary + (", the last ones" if len(history.traces) == history.MOST_TRACES else ""))
-        fields = {"format": json_view.FORMAT, "kernels": list(map(json_view.kernel_dict, kernels))}
-        try:
-            if self.settings.json is not None:
-                self.settings.json.write_json(fields)
-        except OSError as error:
-            say(f"cannot write the map: {error}")
-            return 2
-        return 2 if self.recorder.failed else None
+        status = _show(list(history.traces), self.settings.json)
+        return 2 if status or self.recorder.failed else None

@@ -3,19 +3,65 @@
 import argparse
 from typing import Any
 
+from mlxnan.captures import files
+from mlxnan.cli import debugger, target
 from mlxnan.cli import options as shared
-from mlxnan.cli import target
 from mlxnan.cli.audit import Auditor
+from mlxnan.cli.usage import UsageError
+from mlxnan.graph import spelling
+from mlxnan.guard import loading, replaying
+from mlxnan.guard.replaying import Changes
+from mlxnan.report import page, terminal
 
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser("replay", allow_abbrev=False)
+    parser = commands.add_parser(
+        "replay",
+        help="diagnose a capture again, or force a program's random draws to their extremes",
+        usage="mlxnan replay [options] CAPTURE\n"
+        "       mlxnan replay [options] (script.py | -m module) [args]",
+        description="Diagnose a capture without its script, or find the random draws that can make "
+        "a healthy program fail. Exit status: 0 nothing found, 1 a fault found, 2 bad usage or a "
+        "capture that cannot be used.",
+        allow_abbrev=False,
+    )
     shared.add_to(parser)
+    add = parser.add_argument_group("what if (for a capture)").add_argument
+    add("--dtype", choices=loading.FLOAT_NAMES, help="run in this dtype")
+    add("--device", choices=list(spelling.DEVICES), help="run on this device")
+    add("--no-compile", action="store_true", help="run as the Python would without mx.compile")
+    add("--seed", type=int, metavar="N", help="run with other random keys")
     target.add_arguments(parser)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, parser=parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    program = target.Target.of(options)
-    program.prepare()
-    return Auditor(shared.settings(options, program.name)).run(program)
+    path, options = target.capture_in(options)
+    try:
+        changes = loading.changes_from(
+            options.dtype, options.device, not options.no_compile, options.seed
+        )
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    if path is None:
+        program = target.Target.of(options)
+        program.prepare()
+        if changes != Changes():
+            raise UsageError(
+                "--dtype, --device, --no-compile and --seed need a capture: "
+                "make one with mlxnan bisect --capture DIR"
+            )
+        return Auditor(shared.settings(options, program.name)).run(program)
+    settings = shared.settings(options, str(path))
+    report, staged = replaying.diagnose(files.read(path), changes, settings.effort)
+    terminal.show(report, terminal.stdout_console())
+    try:
+        if settings.json is not None:
+            settings.json.write_json(report.to_dict())
+        if settings.html is not None:
+            settings.html.write(page.as_page(report))
+    except OSError as error:
+        raise UsageError(f"cannot write the report: {error}") from error
+    if settings.pdb:
+        debugger.open_on(report, staged.contents.window)
+    return int(report.found)

@@ -10,8 +10,9 @@ import runpy
 import sys
 import types
 from dataclasses import dataclass
+from pathlib import Path
 
-from mlxnan.cli.report_file import ReportFile
+from mlxnan.captures import files
 from mlxnan.cli.usage import UsageError
 from mlxnan.record.recorder import stacks_end_at_caller
 
@@ -86,11 +87,15 @@ class Target:
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
-def prepared(options: argparse.Namespace) -> tuple[Target, ReportFile | None]:
-    """The program that the options name, ready to run, and the file for `--json`."""
-    program = Target.of(options)
-    program.prepare()
-    return program, None if options.json is None else ReportFile(options.json, program.name)
+def capture_in(options: argparse.Namespace) -> tuple[Path | None, argparse.Namespace]:
+    """The capture that the options name, if any. It takes no arguments, so what follows is ours."""
+    words = options.script[1:] if options.script[:1] == ["--"] else options.script
+    if options.module is not None or not words or not files.is_meant(Path(words[0])):
+        return None, options
+    options = options.parser.parse_args(words[1:], options)
+    if options.script or options.module is not None:
+        raise UsageError(f"a capture takes no arguments, and got {' '.join(words[1:])}")
+    return Path(words[0]), options
 
 
 _ours: list[types.ModuleType] = []  # our own `__main__`, which is still running

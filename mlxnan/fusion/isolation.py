@@ -53,8 +53,8 @@ class Isolation:
 
 
 class Isolator:
-    def __init__(self, case: Case, traces: list[Trace], lab: Lab) -> None:
-        self.case, self.traces, self.lab = case, traces, lab
+    def __init__(self, case: Case, traces: list[Trace], lab: Lab, ran_here: bool = True) -> None:
+        self.case, self.traces, self.lab, self.ran_here = case, traces, lab, ran_here
         # With the user's kernels at hand, only new ones take time to build.
         self.cache = lab.cache(like_users=True)
         self.primers: list[Program] = []
@@ -65,7 +65,8 @@ class Isolator:
         progress.stage("running the step compiled, in a new process")
         verified = self._search()
         if verified is None and not self.notes and self.traces:
-            self.cache = self.lab.cache(like_users=True)  # the first one now has the right kernel
+            # The first cache now has the right kernel, and so may that of another machine.
+            self.cache = self.lab.cache(like_users=self.ran_here)
             self.primers = [history.without_data(trace) for trace in self.traces]
             verified = self._search()
         if verified is None:

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan.checks.formats import dtype_name
-from mlxnan.graph import strides
+from mlxnan.graph import spelling, strides
 from mlxnan.graph.nodes import Input, Node, Site, Trace
 
 
@@ -26,10 +26,9 @@ class _Pickler(pickle.Pickler):
             strided = strides.layout(value)
             return NotImplemented if strided is None else (_strided, tuple(strided))
         if isinstance(value, mx.Dtype):
-            return _dtype, (dtype_name(value),)
-        if isinstance(value, (mx.Stream, mx.Device, mx.DeviceType)):
-            device = getattr(value, "device", value)
-            return _device, (getattr(device, "type", device) == mx.gpu,)
+            return spelling.dtype_named, (dtype_name(value),)
+        if spelling.is_device(value):
+            return spelling.device_named, (spelling.device_name(value),)
         if isinstance(value, Site):
             return Site, ()
         if isinstance(value, Input):
@@ -45,11 +44,3 @@ def _strided(*arguments: Any) -> mx.array:
     array = mx.as_strided(*arguments)
     mx.eval(array)
     return array
-
-
-def _dtype(name: str) -> mx.Dtype:
-    return getattr(mx, "bool_" if name == "bool" else name)
-
-
-def _device(gpu: bool) -> mx.Device:
-    return mx.Device(mx.gpu if gpu else mx.cpu)

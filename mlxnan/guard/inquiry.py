@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.checks.formats import dtype_name
-from mlxnan.diagnose import masks, origin, progress, telling
+from mlxnan.diagnose import masks, origin, progress, rules, telling
 from mlxnan.diagnose.births import Analysis, Kind, Mark
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.marks import Marker
@@ -19,7 +19,7 @@ from mlxnan.diagnose.origin import Finding
 from mlxnan.failures import warn_once
 from mlxnan.fusion.case import Case
 from mlxnan.graph.nodes import Graph, Value, Var, Window, walk
-from mlxnan.guard import headlines, questions, rules, verdict
+from mlxnan.guard import headlines, questions, verdict
 from mlxnan.guard.effort import USUAL_EFFORT, Effort
 from mlxnan.guard.follow_up import FollowUp, with_reproducer
 from mlxnan.guard.questions import attempt
@@ -117,7 +117,7 @@ class _Inquiry:
     def _look_back(self, case: Case, effort: Effort, report: Report) -> Report:
         """This window fails uncompiled, but what it starts from may have come out wrong."""
         if len(case.graph.nodes) == len(self.window.graph.nodes) or case.fails(case.graph):
-            return verdict.with_hazards(report, case)
+            return verdict.with_hazards(report, case, effort)
         blamed = replace(report, compile_only=True, verdict=headlines.KERNEL)
         blamed = self._blame_a_kernel(blamed, case, effort)
         return blamed if blamed.kernel else replace(report, compile_only=None, notes=blamed.notes)

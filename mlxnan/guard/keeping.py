@@ -1,11 +1,151 @@
-"""Saves the window of an alarm as a capture."""
+"""Saves the window of an alarm as a capture, and checks that it fails again when loaded."""
 
+import hashlib
+import platform
+import re
+from contextlib import suppress
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from mlxnan.graph.nodes import Window
+import mlx.core as mx
+
+from mlxnan import compat, ranks
+from mlxnan.captures import comparing, files, running
+from mlxnan.captures.contents import Contents, Retraces
+from mlxnan.diagnose import progress
+from mlxnan.diagnose.observation import Observation
+from mlxnan.fusion import hazards
+from mlxnan.fusion.lab import Lab
+from mlxnan.graph import spelling
+from mlxnan.graph.nodes import Graph, Trace, Window
+from mlxnan.graph.program import Shape
+from mlxnan.guard import inquiry, verdict
+from mlxnan.guard.effort import USUAL_EFFORT
+from mlxnan.record import history, recent
 from mlxnan.report.data import Report
+
+_NO_INPUTS = "No capture was saved: the guard did not keep the inputs of this call."
+_HEALTHY = "The capture does not fail when it is loaded and run again."
+_FIRST = "The capture is of the first time that this origin failed."
+
+_saved: set[Path] = set()  # by this process
 
 
 def keep(report: Report, window: Window | None, folder: Path | None) -> Report:
     """The report, with the capture's path or the reason why there is none. It never raises."""
-    return report
+    if folder is None:
+        return report
+    if window is None:
+        return _noted(report, _NO_INPUTS)
+    try:
+        path = ranks.own_path(folder / _name(report))
+        if path in _saved and path.exists():
+            return _noted(replace(report, capture=str(path)), _FIRST)
+        with progress.tracking(), inquiry.device_for(window.graph):
+            progress.stage("saving the capture")
+            files.write(_contents(report, window), path)
+    except Exception as error:
+        return _noted(report, f"The capture could not be saved: {_reason(error)}")
+    _saved.add(path)
+    return _checked(replace(report, capture=str(path)), window, path)
+
+
+def _noted(report: Report, note: str) -> Report:
+    return replace(report, notes=(*report.notes, note))
+
+
+def _reason(error: Exception) -> str:
+    return str(error).partition("\n")[0] or type(error).__name__
+
+
+def _name(report: Report) -> str:
+    """The same for every alarm of one origin, in this run and the next."""
+    place = report.origin
+    frame = place.frame if place else None
+    key = (
+        (
+            place.op,
+            place.phase,
+            place.module,
+            place.input,
+            frame and (frame.file, frame.line, frame.column),
+        )
+        if place
+        else (report.headline, [result.name for result in report.results])
+    )
+    words = (Path(frame.file).stem, str(frame.line)) if frame else ("capture",)
+    readable = re.sub(r"[^A-Za-z0-9_]+", "-", "-".join(words)).strip("-")[-60:]
+    return f"{readable}-{hashlib.sha256(ascii(key).encode()).hexdigest()[:8]}"
+
+
+def _contents(report: Report, window: Window) -> Contents:
+    # A wrong kernel or a frozen trace may have done its harm in an earlier evaluation.
+    of_compile = bool(report.compile_only or report.hazards)
+    graph = recent.with_earlier(window.graph) if of_compile else window.graph
+    verdict.complete(graph)
+    contents = Contents(
+        Window(graph, window.values),
+        report.to_dict(),
+        versions(),
+        earlier=tuple(history.traces) if of_compile else (),
+        retraces=_retraces(graph) if report.hazards else {},
+    )
+    if report.origin is None or report.origin.kind in ("index", "input") or report.kernel:
+        return contents
+    seen = Observation(graph, [value.var for value in window.values if value.is_result])
+    witness, fingerprints = comparing.evidence(seen, report.origin)
+    return replace(contents, witness=witness, fingerprints=fingerprints)
+
+
+def versions() -> dict[str, str]:
+    found = {
+        "mlx": mx.__version__,
+        "device": spelling.device_name(mx.default_device()),
+        "platform": compat.platform_name(),
+        "python": platform.python_version(),
+    }
+    for name in ("mlxnan", "mlx-lm"):
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found
+
+
+def _retraces(graph: Graph) -> Retraces:
+    """The script will be gone, so the traces that show what was frozen go into the capture."""
+    made: Retraces = {}
+
+    def retrace(trace: Trace, shapes: list[Shape]) -> Trace:
+        made[trace, tuple(shapes)] = verdict.retrace(trace, shapes)
+        return made[trace, tuple(shapes)]
+
+    with suppress(verdict.ProgramRaised):
+        hazards.thaw(graph, retrace)
+    return made
+
+
+def _checked(report: Report, window: Window, path: Path) -> Report:
+    try:
+        with progress.tracking(), inquiry.device_for(window.graph):
+            progress.stage("checking the capture")
+            fails = _fails_again(files.read(path)(), window)
+    except Exception as error:
+        return _noted(report, f"The capture could not be run again: {_reason(error)}")
+    return report if fails else _noted(report, _HEALTHY)
+
+
+def _fails_again(contents: Contents, real: Window) -> bool:
+    """As on another machine, which has none of this one's kernels."""
+    before = running.bad_counts(real)
+
+    def is_as_bad(window: Window) -> bool:
+        pairs = list(zip(before, running.bad_counts(window), strict=True))
+        kind = 0 if any(then[0] for then, _ in pairs) else 1
+        return any(then[kind] and now[kind] for then, now in pairs)
+
+    if is_as_bad(running.eager(contents.window)):
+        return True
+    if not running.has_compiled_calls(contents.window.graph):
+        return False
+    with Lab(USUAL_EFFORT.budget) as lab:
+        return is_as_bad(running.compiled(contents, lab, with_users_cache=False))

@@ -18,7 +18,6 @@ from mlxnan.graph.replay import replay
 from mlxnan.guard import headlines
 from mlxnan.guard.effort import Effort
 from mlxnan.guard.follow_up import with_reproducer
-from mlxnan.record import history
 from mlxnan.record.compiled import attach
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
@@ -37,28 +36,28 @@ def complete(graph: Graph) -> bool:
     return bool(late)
 
 
-class _ProgramRaised(Exception):
+class ProgramRaised(Exception):
     """The function's Python no longer runs, which is no fault of ours."""
 
 
-def _retrace(trace: Trace, shapes: list[Shape]) -> Trace:
+def retrace(trace: Trace, shapes: list[Shape]) -> Trace:
     assert trace.again is not None
     try:
         with recording(Recorder()):
             return trace.again(shapes)
     except Exception as error:
-        raise _ProgramRaised(f"{type(error).__name__}: {error}") from error
+        raise ProgramRaised(f"{type(error).__name__}: {error}") from error
 
 
-def with_hazards(report: Report, case: Case) -> Report:
+def with_hazards(report: Report, case: Case, effort: Effort) -> Report:
     """For a fault that the recorded ops also make uncompiled. The Python itself may not."""
-    report = replace(report, hazards=_earlier_frozen_keys(case))
+    report = replace(report, hazards=_earlier_frozen_keys(case, effort.traces))
     if not any(node.op == "compile" for node in walk(case.graph.nodes)):
         return report
     progress.stage("tracing again")
     try:
-        thawed = hazards.thaw(case.graph, _retrace)
-    except _ProgramRaised as error:
+        thawed = hazards.thaw(case.graph, retrace)
+    except ProgramRaised as error:
         return replace(report, notes=(*report.notes, f"Tracing again raised {error}"))
     report = replace(report, hazards=thawed.hazards + report.hazards)
     if not thawed.hazards:
@@ -68,10 +67,10 @@ def with_hazards(report: Report, case: Case) -> Report:
     return replace(report, compile_only=True, verdict=headlines.FROZEN)
 
 
-def _earlier_frozen_keys(case: Case) -> tuple[Hazard, ...]:
+def _earlier_frozen_keys(case: Case, traces: list[Trace]) -> tuple[Hazard, ...]:
     """Repeated noise does its harm over many calls, most of them evaluated long ago."""
     here = {node.trace.body for node in case.calls if node.trace}
-    repeated = [t for t in history.traces if t.body not in here and t.body.calls > 1]
+    repeated = [t for t in traces if t.body not in here and t.body.calls > 1]
     found = (hazards.frozen_key(trace, trace.site) for trace in repeated)
     return tuple(dict.fromkeys(filter(None, found)))
 
@@ -79,7 +78,7 @@ def _earlier_frozen_keys(case: Case) -> tuple[Hazard, ...]:
 def with_kernel(report: Report, case: Case, effort: Effort) -> tuple[Report, Story | None]:
     """For a fault that the recorded ops do not make uncompiled."""
     with Lab(effort.budget) as lab:
-        isolator = Isolator(case, list(history.traces), lab)
+        isolator = Isolator(case, effort.traces, lab, ran_here=effort.earlier is None)
         found = isolator.run()
     notes = (*report.notes, *isolator.notes)
     if found is None:

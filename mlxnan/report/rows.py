@@ -18,9 +18,14 @@ def finding(place: Place) -> str:
     if place.part != "value":
         subject = f"{place.part} of {subject}"
     size, value = math.prod(place.shape), spelled(place.value)
+    verb = "is" if place.count == 1 else "are"
+    if place.kind == "index":
+        many = f"{place.count:,} of {size:,} indices {verb} out of range, {value} at "
+        return f"{place.op}: " + (
+            many + str(list(place.index)) if place.shape else f"the index is {value}"
+        )
     if not place.shape:
         return f"{subject}: the value is {value}"
-    verb = "is" if place.count == 1 else "are"
     at = f"{'at' if place.count == 1 else 'one at'} {list(place.index)}"
     return f"{subject}: {place.count:,} of {counted(size, 'value')} {verb} {value}, {at}"
 

@@ -3,6 +3,7 @@
 import io
 import sys
 from collections.abc import Iterator
+from typing import TextIO
 
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
@@ -18,8 +19,17 @@ _WIDEST = 100
 
 
 def stderr_console() -> Console:
+    return _console(sys.__stderr__)
+
+
+def stdout_console() -> Console:
+    """For a command that runs no program, which would own stdout."""
+    return _console(sys.stdout)
+
+
+def _console(file: TextIO | None) -> Console:
     """Rich takes care of `NO_COLOR`, pipes and `COLUMNS`."""
-    console = Console(file=sys.__stderr__, highlight=False, markup=False, emoji=False)
+    console = Console(file=file, highlight=False, markup=False, emoji=False)
     if not console.is_terminal:
         console.width = int(min(console.width, 80))
     console.width = min(console.width, _WIDEST)

@@ -1,0 +1,1 @@
+"""A failing evaluation on disk. docs/captures.md defines the format."""

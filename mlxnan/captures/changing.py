@@ -1,0 +1,104 @@
+"""Moves a capture to another dtype or device. It edits in place, so give it a fresh copy."""
+
+from collections.abc import Iterator
+
+import mlx.core as mx
+
+from mlxnan.captures.contents import Contents
+from mlxnan.diagnose import knowledge
+from mlxnan.diagnose.operands import widener
+from mlxnan.graph import spelling, trees
+from mlxnan.graph.nodes import Graph, Node, Trace, Var, walk
+from mlxnan.graph.program import new_node
+from mlxnan.graph.replay import Call, Run, Visit, replay
+
+FLOATS = (mx.float16, mx.bfloat16, mx.float32, mx.float64)
+
+
+def _traces(contents: Contents) -> list[Trace]:
+    called = [node.trace for node in walk(contents.window.graph.nodes) if node.trace]
+    return list(dict.fromkeys([*called, *contents.retraces.values(), *contents.earlier]))
+
+
+def _graphs(contents: Contents) -> Iterator[Graph]:
+    yield contents.window.graph
+    for trace in _traces(contents):
+        yield trace.frozen
+        yield Graph({}, trace.body.nodes)
+
+
+def _nodes(contents: Contents) -> list[Node]:
+    return list(dict.fromkeys(node for graph in _graphs(contents) for node in walk(graph.nodes)))
+
+
+def _variables(graph: Graph) -> Iterator[Var]:
+    yield from graph.inputs
+    for node in walk(graph.nodes):
+        yield from node.outputs
+        yield from (var for body in node.bodies for var in body.params)
+
+
+def devices(contents: Contents) -> set[str]:
+    """Of the nodes, and of their `stream=` arguments."""
+    found = (x for n in _nodes(contents) for x in (n.device, *trees.leaves(n.template)))
+    return {spelling.device_name(x) for x in found if spelling.is_device(x)}
+
+
+def to_device(contents: Contents, device: mx.Device) -> None:
+    """An op that the program itself sent to the CPU stays there: it may run nowhere else."""
+    for node in _nodes(contents):
+        node.device = device
+        if device == spelling.DEVICES["cpu"]:
+            node.template = trees.map_leaves(
+                lambda x: device if spelling.is_device(x) else x, node.template
+            )
+
+
+def to_dtype(contents: Contents, dtype: mx.Dtype) -> list[mx.Dtype]:
+    """Returns the dtypes that it replaced: the step's narrowest, and all narrower than `dtype`.
+
+    So what a float16 model casts to float32 on purpose stays in float32.
+    """
+    used = {var.dtype for var in _variables(contents.window.graph)}.intersection(FLOATS)
+    narrowest = min((kind.size for kind in used), default=0)
+    old = [
+        k for k in FLOATS if k in used - {dtype} and (k.size == narrowest or k.size < dtype.size)
+    ]
+    convert = widener(old, dtype)
+    for graph in _graphs(contents):
+        for held in graph.inputs.values():
+            held.array = convert(held.array)
+        for var in _variables(graph):
+            var.dtype = convert(var.dtype)
+    for trace in _traces(contents):
+        trace.kinds = [(shape, convert(kind)) for shape, kind in trace.kinds]
+    for node in _nodes(contents):
+        if knowledge.name(node) != "view":
+            node.template = trees.map_leaves(convert, node.template)
+    _cast_strays(contents.window.graph)
+    return old
+
+
+def _cast_strays(graph: Graph) -> None:
+    """An op such as `mx.ones(3)` has a dtype of its own, and would promote all that follows."""
+    strays: dict[Var, mx.Dtype] = {}
+
+    def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+        pairs = list(zip(visit.node.outputs, run(call), strict=True))
+        strays.update({var: x.dtype for var, x in pairs if x.dtype != var.dtype})
+        return [x.astype(var.dtype) for var, x in pairs]
+
+    replay(graph, [], hook)
+    bodies = dict.fromkeys(body for node in walk(graph.nodes) for body in node.bodies)
+    for nodes in [graph.nodes, *(body.nodes for body in bodies)]:
+        nodes[:] = [each for node in nodes for each in _with_casts(node, strays)]
+
+
+def _with_casts(node: Node, strays: dict[Var, mx.Dtype]) -> Iterator[Node]:
+    yield node
+    for position, var in enumerate(node.outputs):
+        if var in strays:
+            node.outputs[position] = Var(strays[var])
+            cast = new_node("array.astype", [node.outputs[position]], [var], node)
+            cast.template = (trees.Hole, var.dtype), {}
+            yield cast

@@ -1,0 +1,178 @@
+"""Names the first op on which two devices, or two versions of MLX, disagree."""
+
+import math
+
+import mlx.core as mx
+
+from mlxnan import checks
+from mlxnan.captures.contents import Contents, Fingerprint, Port, Witness
+from mlxnan.checks.formats import dtype_name
+from mlxnan.diagnose import knowledge, masks
+from mlxnan.diagnose.observation import Observation
+from mlxnan.diagnose.operands import element
+from mlxnan.diagnose.taps import Tapped
+from mlxnan.graph import ops, trees
+from mlxnan.graph.nodes import Var, Window
+from mlxnan.graph.replay import Visit
+from mlxnan.report.data import Place, headline_frame
+from mlxnan.report.what_if import Disagreement
+from mlxnan.report.words import counted, number
+
+MOST_FINGERPRINTS = 10_000
+# Two right kernels differ by this share of an array's largest value, as sums are reordered.
+_TOLERANCE = {mx.float16: 0.02, mx.bfloat16: 0.05}
+_USUAL_TOLERANCE = 1e-3
+
+
+def evidence(seen: Observation, origin: Place) -> tuple[Witness | None, dict[Port, Fingerprint]]:
+    """What to store, so that a machine that does not fail can tell where it parts from this one."""
+    at = next((i for i in sorted(seen.bad) if _is_origin(seen, i, origin)), None)
+    if at is None:
+        return None, {}
+    before = [i for i in sorted(seen.ancestors([at], seen.values)) if _is_compared(seen, i)]
+    prints = {_port(seen, i): _fingerprint(seen.values[i]) for i in before[-MOST_FINGERPRINTS:]}
+    return _witness(seen, at, origin), prints
+
+
+def _is_compared(seen: Observation, i: int) -> bool:
+    return seen.signals[i].is_computed and masks.is_float(seen.values[i])
+
+
+def _is_origin(seen: Observation, i: int, origin: Place) -> bool:
+    signal, array = seen.signals[i], seen.values[i]
+    if signal.visit is None or not signal.is_computed or tuple(array.shape) != origin.shape:
+        return False
+    site = signal.visit.site
+    found = (
+        knowledge.name(signal.visit.node),
+        site.stack,
+        (site.module and site.module.name()) or None,
+    )
+    return (
+        found == (origin.op, origin.stack, origin.module)
+        and signal.backward == (origin.phase == "backward")
+        and bool(masks.bad(array[origin.index]))
+    )
+
+
+def _port(seen: Observation, i: int) -> Port:
+    signal = seen.signals[i]
+    assert signal.visit is not None
+    return Port(tuple(v.node for v in signal.visit.ancestry()), signal.position, signal.derivative)
+
+
+def _fingerprint(array: mx.array) -> Fingerprint:
+    found = checks.statistics(array)
+    return Fingerprint(found.nan + found.posinf + found.neginf, found.finite_min, found.finite_max)
+
+
+def _witness(seen: Observation, i: int, origin: Place) -> Witness | None:
+    """None where the op alone cannot give the array, as for a second derivative."""
+    found = element(seen, i, origin.index)
+    if found is None or found.node.op == "opaque" or found.derivative not in ((), ("vjp",)):
+        return None
+    operands = trees.arrays(found.call)
+    if len(operands) != len(found.node.inputs):
+        return None
+    if found.derivative and (found.arriving is None or len(found.node.outputs) > 1):
+        return None
+    return Witness(_port(seen, i), operands, found.arriving, found.array)
+
+
+def with_capture(contents: Contents) -> Disagreement | None:
+    """The origin's op on its stored operands. If that agrees, its operands must differ here."""
+    witness = contents.witness
+    if witness and (found := _between(witness.port, witness.result, _again(witness))):
+        return found
+    seen = Observation(contents.window.graph, _wanted(contents.window))
+    here = {_port(seen, i): i for i in seen.values if _is_compared(seen, i)}
+    for port, there in contents.fingerprints.items():
+        array = seen.values[here[port]] if port in here else None
+        if array is not None and _differ(there, now := _fingerprint(array), array.dtype):
+            return _disagreement(port, None, _spell(there), _spell(now))
+    return None
+
+
+def _wanted(window: Window) -> list[Var]:
+    return [value.var for value in window.values]
+
+
+def _again(witness: Witness) -> mx.array:
+    node, position = witness.port.nodes[0], witness.port.position
+
+    def run(operands: list[mx.array]) -> list[mx.array]:
+        args, kwargs = trees.fill(node.template, operands)
+        return trees.arrays(ops.function_of(node)(*args, **kwargs))
+
+    if witness.arriving is None:
+        return run(witness.operands)[position]
+    before, operand, after = (
+        witness.operands[:position],
+        witness.operands[position],
+        witness.operands[position + 1 :],
+    )
+    return mx.vjp(lambda x: run([*before, x, *after]), [operand], [witness.arriving])[1][0]
+
+
+def between(failing: Window, other: Window) -> Disagreement | None:
+    """For two copies of one graph on two devices: each op of `other` gets `failing`'s operands."""
+    seen = Observation(failing.graph, _wanted(failing))
+    given: dict[int, mx.array] = {}
+
+    def pin(i: int, array: mx.array) -> mx.array:
+        if i not in seen.values:
+            return array
+        given[i] = array
+        return seen.values[i]
+
+    Tapped(other.graph, _wanted(other), pin).close()
+    compared = (i for i in sorted(given) if seen.signals[i].is_computed)
+    found = (_between(_port(seen, i), seen.values[i], given[i]) for i in compared)
+    return next(filter(None, found), None)
+
+
+def _between(port: Port, there: mx.array, here: mx.array) -> Disagreement | None:
+    if (there.shape, there.dtype) != (here.shape, here.dtype):
+        kinds = [f"{dtype_name(x.dtype)} {list(x.shape)}" for x in (there, here)]
+        return _disagreement(port, (), *kinds)
+    wrong = there != here
+    if masks.is_float(there) and there.size:
+        bad = masks.bad(there) | masks.bad(here)
+        room = _TOLERANCE.get(there.dtype, _USUAL_TOLERANCE) * mx.where(bad, 0, mx.abs(there)).max()
+        wrong &= mx.where(bad, ~(masks.nan(there) & masks.nan(here)), mx.abs(there - here) > room)
+        wrong = wrong & bad if (wrong & bad).any() else wrong
+    if not wrong.any():
+        return None
+    index = masks.first(wrong, 1)[1]
+    return _disagreement(port, index, number(there[index].item()), number(here[index].item()))
+
+
+def _differ(there: Fingerprint, here: Fingerprint, dtype: mx.Dtype) -> bool:
+    a, b = ([end or 0.0 for end in side[1:]] for side in (there, here))
+    room = _TOLERANCE.get(dtype, _USUAL_TOLERANCE) * max(map(abs, a))
+    close = all(math.isclose(x, y, abs_tol=room) for x, y in zip(a, b, strict=True))
+    return there.nonfinite != here.nonfinite or not close
+
+
+def _spell(found: Fingerprint) -> str:
+    parts = [counted(found.nonfinite, "non-finite value")] * bool(found.nonfinite)
+    if found.low is not None and found.high is not None:
+        parts.append(f"values from {number(found.low)} to {number(found.high)}")
+    return " and ".join(parts) or "no values"
+
+
+def _disagreement(port: Port, index: tuple[int, ...] | None, there: str, here: str) -> Disagreement:
+    visit = None
+    for node in reversed(port.nodes):
+        visit = Visit(node, visit)
+    assert visit is not None
+    site = visit.site
+    return Disagreement(
+        op=knowledge.name(visit.node),
+        phase="backward" if "vjp" in port.derivative else "forward",
+        frame=headline_frame(site.stack) if site.stack else None,
+        module=(site.module.name() or None) if site.module else None,
+        index=index,
+        there=there,
+        here=here,
+    )

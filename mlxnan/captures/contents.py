@@ -1,0 +1,53 @@
+"""What a capture holds, once it is in memory."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlxnan.graph.nodes import Node, Trace, Window
+from mlxnan.graph.program import Shape
+from mlxnan.report.history import History
+
+# What a function's Python gave when it was traced again at some shapes.
+Retraces = dict[tuple[Trace, tuple[Shape, ...]], Trace]
+
+
+class Unusable(ValueError):
+    """A capture is damaged, or needs what this machine lacks. The message is one line."""
+
+
+class Port(NamedTuple):
+    """One array of one op, in terms that outlive a replay."""
+
+    nodes: tuple[Node, ...]  # the op, then the transforms and compiled calls around it
+    position: int  # among its outputs, or for a gradient among its operands
+    derivative: tuple[str, ...]
+
+
+class Fingerprint(NamedTuple):
+    nonfinite: int
+    low: float | None
+    high: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Witness:
+    """The origin's op as it ran. For a gradient, `arriving` is that of the op's output."""
+
+    port: Port
+    operands: list[mx.array]
+    arriving: mx.array | None
+    result: mx.array
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    window: Window
+    report: dict[str, Any]  # as JSON, from when the capture was made
+    versions: dict[str, str]
+    history: History | None = None  # of the calls before
+    earlier: tuple[Trace, ...] = ()  # of that process: a kernel can be wrong because of them
+    retraces: Retraces = field(default_factory=dict)
+    witness: Witness | None = None
+    fingerprints: dict[Port, Fingerprint] = field(default_factory=dict)  # on the way to it

@@ -1,0 +1,138 @@
+"""Finds a window's inputs, intermediates and gradients by the names that a user has for them."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import PurePath
+
+import mlx.core as mx
+
+from mlxnan.diagnose import knowledge
+from mlxnan.diagnose.names import Names
+from mlxnan.diagnose.taps import Signal, Tapped
+from mlxnan.graph.nodes import Graph, Site, Var
+from mlxnan.graph.replay import replay
+from mlxnan.report.data import headline_frame
+
+Where = str | int
+
+
+def inputs(graph: Graph) -> dict[str, mx.array]:
+    """What the graph starts from, and what its compiled calls are given."""
+    names = Names(graph)
+    given = [var for node in graph.nodes if node.op == "compile" for var in node.inputs]
+    variables = list(dict.fromkeys([*given, *graph.inputs]))
+    taken: Counter[str] = Counter()
+    found = {}
+    for var, array in zip(variables, replay(graph, variables), strict=True):
+        name = names.of([var])[0] or _unnamed(graph, var)
+        taken[name] += 1
+        found[name if taken[name] == 1 else f"{name} #{taken[name]}"] = array
+    return found
+
+
+def _unnamed(graph: Graph, var: Var) -> str:
+    """The line that made it, or else the first that reads it."""
+    readers = (node.site for node in graph.nodes if var in node.inputs)
+    site = graph.inputs[var].site if var in graph.inputs else Site()
+    stack = site.stack or next(readers, site).stack
+    if not stack:
+        return "input"
+    frame = headline_frame(stack)
+    return f"{PurePath(frame.file).name}:{frame.line}"
+
+
+def values(graph: Graph, where: Sequence[Where], op: str | None) -> list[mx.array]:
+    """The output of each op at a place, in the order they ran."""
+    return [array for _, array in _outputs(graph, where, op, ())]
+
+
+def gradients(graph: Graph, where: Sequence[Where], op: str | None) -> list[mx.array]:
+    """The gradient of each of those outputs that has one, or that of a weight."""
+    if len(where) == 1 and op is None and (uses := _of_weight(graph, str(where[0]))):
+        return [sum(uses[1:], uses[0])]
+    if not (found := _outputs(graph, where, op, ("vjp",))):
+        raise LookupError(f"no gradient flows through {_spell(where, op)}")
+    return [array for _, array in reversed(found)]
+
+
+def _tapped(graph: Graph, wanted: Callable[[Signal], bool]) -> list[tuple[Signal, mx.array]]:
+    """Lazy. Inside `vmap` only the array of the whole batch can be evaluated."""
+    tapped = Tapped(graph, [])
+    pairs = [(s, x) for s, x in zip(tapped.signals, tapped.arrays, strict=True) if wanted(s)]
+    tapped.close()
+    widest: Counter[object] = Counter()
+    for signal, _ in pairs:
+        widest[signal.visit, signal.position] = max(
+            widest[signal.visit, signal.position], signal.batch
+        )
+    return [(s, x) for s, x in pairs if s.batch == widest[s.visit, s.position]]
+
+
+def _outputs(
+    graph: Graph, where: Sequence[Where], op: str | None, derivative: tuple[str, ...]
+) -> list[tuple[Signal, mx.array]]:
+    tests = list(map(_test_for, where))
+
+    def is_there(signal: Signal) -> bool:
+        visit = signal.visit
+        if visit is None or visit.node.bodies or signal.side != "output":
+            return False
+        if any(outer.role != "call" for outer in visit.ancestry()) and not _names_a_line(where):
+            return False  # a custom rule runs under a module's name, but is not its output
+        return op in (None, knowledge.name(visit.node)) and all(t(visit.site) for t in tests)
+
+    found = _tapped(graph, is_there)
+    if not found:
+        raise LookupError(f"no op ran at {_spell(where, op)}")
+    return [(signal, array) for signal, array in found if signal.derivative == derivative]
+
+
+def _of_weight(graph: Graph, name: str) -> list[mx.array]:
+    def is_use(signal: Signal) -> bool:
+        visit = signal.visit
+        if visit is None or signal.side != "operand" or signal.derivative != ("vjp",):
+            return False
+        attribute, module = visit.node.weights.get(signal.var), visit.site.module
+        return attribute is not None and module is not None and _ends(module.name(attribute), name)
+
+    found = _tapped(graph, is_use)
+    whole = {s.visit.site.module.name() for s, _ in found if s.visit and s.visit.site.module}
+    if len(whole) > 1:
+        raise LookupError(f"{name} is a weight of several modules: {', '.join(sorted(whole)[:3])}")
+    return [array for _, array in found]
+
+
+def _ends(path: str, end: str) -> bool:
+    return f".{path}".endswith(f".{end}")
+
+
+def _line_of(place: Where) -> tuple[str, int] | None:
+    if isinstance(place, int):
+        return "", place
+    match = re.fullmatch(r"(.+):(\d+)", place)
+    return (match[1], int(match[2])) if match else None
+
+
+def _names_a_line(where: Sequence[Where]) -> bool:
+    return any(map(_line_of, where))
+
+
+def _test_for(place: Where) -> Callable[[Site], bool]:
+    if not isinstance(place, (str, int)):
+        raise TypeError(
+            f"a place is 'file.py:41', a line number or a module path, and got {place!r}"
+        )
+    if (line := _line_of(place)) is None:
+        return lambda site: site.module is not None and f".{place}." in f".{site.module.name()}."
+    parts = PurePath(line[0]).parts
+    return lambda site: any(
+        frame.line == line[1]
+        and (PurePath(frame.file).parts[-len(parts) :] == parts if parts else not frame.in_mlx)
+        for frame in site.stack
+    )
+
+
+def _spell(where: Sequence[Where], op: str | None) -> str:
+    places = [f"line {place}" if isinstance(place, int) else place for place in where]
+    return " in ".join(places or ["any place"]) + (f" that is called {op}" if op else "")
