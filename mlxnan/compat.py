@@ -2,6 +2,7 @@
 
 import gc
 import platform
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -57,6 +58,16 @@ def to_ticket(number: int) -> Any:
 def from_ticket(ticket: Any) -> int:
     """The number in what `to_ticket` made."""
     return ticket if _CONSTANTS_ARE_PER_TRACE else ticket.shape[1]  # type: ignore[no-any-return]
+
+
+def can_share_traces(captured_outputs: Any) -> bool:
+    """Before 0.29.3, a second `mx.compile(f, outputs=...)` crashes on a trace of the first."""
+    return _CONSTANTS_ARE_PER_TRACE or captured_outputs is None
+
+
+def kernel_folder(temp: str | Path) -> Path:
+    """Where the CPU back end keeps the kernels that it builds, given the temporary folder."""
+    return Path(temp) if VERSION < (0, 29) else Path(temp, "mlx", mx.__version__, "cpu")
 
 
 def device_info() -> dict[str, Any]:

@@ -9,8 +9,16 @@ import textwrap
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
 import mlxnan
+from mlxnan.backend import VERSION
+
+
+def needs_mlx(version, feature):
+    """A mark that skips a test where MLX is too old to have what the test's program uses."""
+    is_old = tuple(map(int, version.split("."))) > VERSION
+    return pytest.mark.skipif(is_old, reason=f"before {version}, MLX lacks {feature}")
 
 
 def source_of(place):

@@ -4,28 +4,24 @@ import os
 import re
 from pathlib import Path
 
-import mlx.core as mx
+from mlxnan import compat
 
 _CACHE_VARIABLES = ("MLX_CPU_CACHE_DIR", "MLX_PTX_CACHE_DIR")
-
-
-def _under(temp: str | Path) -> Path:
-    return Path(temp, "mlx", mx.__version__, "cpu")
 
 
 def users_folder() -> Path:
     temp = next(filter(None, map(os.environ.get, ("TMPDIR", "TMP", "TEMP", "TEMPDIR"))), "/tmp")
     chosen = os.environ.get(_CACHE_VARIABLES[0])
     # Older versions ignore the variable, and never make the folder.
-    return Path(chosen) if chosen and os.path.isdir(chosen) else _under(temp)
+    return Path(chosen) if chosen and os.path.isdir(chosen) else compat.kernel_folder(temp)
 
 
 class PrivateCache:
     """A cache for child processes, in a folder that the caller removes."""
 
     def __init__(self, temp: Path, like_users: bool) -> None:
-        self.folder, self._temp = _under(temp), temp
-        self.folder.mkdir(parents=True)
+        self.folder, self._temp = compat.kernel_folder(temp), temp
+        self.folder.mkdir(parents=True, exist_ok=True)
         self._users = users_folder() if like_users else None
         # MLX never writes to a library that exists, so links leave the user's files untouched.
         for library in self._users.glob("lib*.so") if self._users else ():

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import math
 import threading
+import weakref
 from collections.abc import Callable, MutableMapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -64,8 +65,8 @@ class Traced:
 class _Tracer:
     """What MLX compiles in place of the program's function.
 
-    It returns a ticket beside the function's outputs. MLX keeps it with each cached
-    trace, so every later call tells which trace it used.
+    It returns a ticket beside the function's outputs. MLX keeps it with each cached trace, so
+    every later call tells which trace it used.
     """
 
     _calling = threading.local()
@@ -73,10 +74,13 @@ class _Tracer:
     def __init__(self, function: Function) -> None:
         self.function = function
         self.traces: dict[int, Traced] = {}
+        self.users: weakref.WeakSet[Compilation] = weakref.WeakSet()
         self._tickets = itertools.count(_FIRST_TICKET)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        owner, recording = self._calling.now
+        owner, recording, spared = self._calling.now
+        # When a user is collected MLX erases these traces, and before 0.32 even one in progress.
+        spared += self.users
         with recording():
             result, traced = owner.trace(args, kwargs)
         with paused():
@@ -109,10 +113,13 @@ class Compilation:
         self.name, self.shapeless = name_of(function), shapeless
         self.calls = 0
         self.is_the_programs = True  # not one that we make to trace again
+        if not compat.can_share_traces(outputs):
+            shared = {}
         self._use(shared.setdefault(id(function), _Tracer(function)))
 
     def _use(self, tracer: _Tracer) -> None:
         self._tracer = tracer
+        tracer.users.add(self)
         self._compiled = _compile(tracer, self.inputs, self.outputs, self.shapeless)
 
     def forget_traces(self) -> None:
@@ -122,7 +129,8 @@ class Compilation:
         """Call the function. Should MLX trace it, that happens inside `recording()`."""
         self.calls += 1
         calling = _Tracer._calling
-        calling.now = self, recording
+        spared: list[Compilation] = []  # a local too, because a nested call replaces `now`
+        calling.now = self, recording, spared
         try:
             ticket, result = self._compiled(*args, **kwargs)
         finally:

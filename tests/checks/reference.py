@@ -5,6 +5,7 @@ import math
 import mlx.core as mx
 import numpy as np
 
+from mlxnan.backend import VERSION
 from mlxnan.checks import Statistics
 
 FLOATS = ["float16", "bfloat16", "float32", "float64", "complex64"]
@@ -99,4 +100,6 @@ def _random_layout(rng, array):
         ]
     for choice in rng.integers(len(layouts), size=rng.integers(3)):
         array = layouts[choice](array)
+        if VERSION < (0, 30) and min(memoryview(array).strides, default=0) < 0:
+            break  # old versions slice such a view wrongly, into stray memory
     return array

@@ -25,11 +25,11 @@ def empty_cache(tmp_path):
 def kernels_of_the_step(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernels")
     assert python(folder, STEP, env={"TMPDIR": str(folder)}).returncode == 0
-    return folder / "mlx"
+    return folder
 
 
 @pytest.fixture
 def warm_cache(empty_cache, kernels_of_the_step):
     """As `empty_cache`, after one healthy run of the training step."""
-    shutil.copytree(kernels_of_the_step, Path(empty_cache["TMPDIR"], "mlx"))
+    shutil.copytree(kernels_of_the_step, empty_cache["TMPDIR"], dirs_exist_ok=True)
     return empty_cache

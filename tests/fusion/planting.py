@@ -6,9 +6,11 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from mlxnan import compat
+
 
 def sources(temp):
-    return sorted(Path(temp, "mlx", mx.__version__, "cpu").glob("*.cpp"))
+    return sorted(compat.kernel_folder(temp).glob("*.cpp"))
 
 
 def kernel_name(source):

@@ -94,8 +94,8 @@ def test_a_wrong_finite_value_that_needs_an_earlier_kernel(tmp_path, empty_cache
 def test_without_a_disk_cache_the_earlier_calls_are_run_first(tmp_path, empty_cache):
     """As on Metal, where a wrong kernel lives only in its process."""
     source = COLLISION.rpartition("print")[0] + (
-        "import shutil, tempfile\n"
-        "shutil.rmtree(tempfile.gettempdir() + '/mlx')\n"
+        "import os, shutil, tempfile\n"
+        "shutil.rmtree(tempfile.gettempdir()); os.mkdir(tempfile.gettempdir())\n"
         "print(mx.sqrt(cold(mx.array([3.0, 8.0]))).sum().item())\n"
     )
     kernel = bisect(tmp_path, write(tmp_path, source), env=empty_cache)[1]["kernel"]

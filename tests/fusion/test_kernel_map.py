@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 import pytest
-from support import python, source_of, write
+from support import needs_mlx, python, source_of, write
 
 from mlxnan.fusion import telling
 from mlxnan.fusion.matching import FUSED
@@ -53,7 +53,9 @@ def test_each_kernel_has_its_own_lines_forward_and_backward():
         lambda f: mx.vmap(mx.grad(f)),
         lambda f: mx.grad(lambda x: mx.grad(f)(x).sum()),
         lambda f: mx.grad(mx.checkpoint(f)),
-        lambda f: lambda x: mx.jvp(f, [x], [x])[1],
+        pytest.param(
+            lambda f: lambda x: mx.jvp(f, [x], [x])[1], marks=needs_mlx("0.30.1", "a jvp of sum")
+        ),
     ],
 )
 def test_transforms(transform):

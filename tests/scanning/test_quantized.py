@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from scanning.writers import write_gguf, write_safetensors
+from support import needs_mlx
 
 from mlxnan.scanning import gguf_file
 from mlxnan.scanning.tensors import RUN
@@ -67,6 +68,7 @@ def test_without_usable_settings_the_scales_are_still_checked(tmp_path, scan, co
     assert done.out[-2].startswith("float16 overflow is unknown for 1 tensor: not dequantized")
 
 
+@needs_mlx("0.29.4", "these modes")
 @pytest.mark.parametrize(("mode", "group"), [("mxfp4", 32), ("mxfp8", 32), ("nvfp4", 16)])
 def test_float_modes_need_no_config(tmp_path, scan, mode, group):
     packed, scales = mx.quantize(weights(rows=700), mode=mode)
@@ -77,6 +79,7 @@ def test_float_modes_need_no_config(tmp_path, scan, mode, group):
     assert (w.finite_min, w.finite_max) == (exact.min().item(), exact.max().item())
 
 
+@needs_mlx("0.29.4", "mxfp8")
 def test_a_nan_among_the_codes_of_mxfp8(tmp_path, scan):
     packed, scales = mx.quantize(weights(), mode="mxfp8")
     packed[0, 1, 2] = 0x7F00
