@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -78,14 +78,16 @@ class Analysis:
     def suspects(self) -> list[Birth]:
         return self.of_kind(Kind.QUIET, Kind.DATA, Kind.FAULT)
 
-    def spread(self, births: Iterable[Birth], barriers: Masks | None = None) -> Spread:
-        """What these births reach, when all others are healed."""
-        return self.spreader.spread(masks.merge(self.written, sources(births)), barriers)
+    def spread(
+        self, births: Iterable[Birth], barriers: Masks | None = None, keep: Container[int] = ()
+    ) -> Spread:
+        """What these births reach, when all others are healed. See `Spread` for `keep`."""
+        return self.spreader.spread(masks.merge(self.written, sources(births)), barriers, keep=keep)
 
     @cached_property
     def baseline(self) -> Spread:
         """What the written Infs reach by themselves."""
-        return self.spread([])
+        return self.spread([], keep=self.seen.bad)
 
     def reached(self, spread: Spread, signal: int) -> Mask:
         """The elements that are as bad as observed, and not just for a written Inf."""
@@ -119,7 +121,7 @@ class Analysis:
         if birth.story is not None:
             return 0, birth.story.time
         if self.seen.signals[birth.signal].side == "input":
-            return 1, min(i for i, parents in self.seen.parents.items() if birth.signal in parents)
+            return 1, self.seen.first_reader(birth.signal)
         return 2, birth.signal
 
     def _classify(self, i: int, mask: Mask) -> Iterator[Birth]:

@@ -19,9 +19,10 @@ class Marker:
 
     def __init__(self, analysis: Analysis, alarming: Masks) -> None:
         self.analysis, self.alarming = analysis, alarming
-        results = analysis.seen.results.values()
+        seen = analysis.seen
+        results = seen.results.values()
         self.marks: dict[int, list[Mark]] = {i: [] for i in results}
-        self.left = {i: analysis.spreader.bad[i] for i in results if i in analysis.seen.bad}
+        self.left = {i: masks.bad(seen.values[i]) for i in results if i in seen.bad}
 
     def mark_all(self, known: Finding | None) -> dict[int, list[Mark]]:
         """`known` is the finding of this window's alarm, if it had one."""
@@ -46,14 +47,17 @@ class Marker:
         births = analysis.of_kind(kind)
         if not births or not self.left:
             return
-        passed = seen.values
-        if len(births) < len(analysis.births):
-            passed = analysis.spreader.spread(sources(births)).passed
-        for i in list(self.left):
-            upstream = seen.ancestors([i], seen.bad)
-            if birth := next((b for b in births if b.signal in upstream), None):
+        passed = analysis.spreader.spread(sources(births)).passed
+        unclaimed = set(seen.bad)
+        for birth in births:  # each value goes to the earliest birth that it comes from
+            if birth.signal not in unclaimed:
+                continue
+            unclaimed -= (reached := seen.descendants([birth.signal], unclaimed))
+            if ends := [i for i in reached if i in self.left]:
+                story = Story(telling.written_place(analysis, birth))
+            for i in ends:
                 harmless = masks.bad(passed[i]) & ~self.alarming.get(i, mx.array(False))
-                self._add(i, kind, harmless, Story(telling.written_place(analysis, birth)))
+                self._add(i, kind, harmless, story)
         self.left = masks.nonempty(self.left)
 
     def _mark_from(self, finding: Finding) -> None:

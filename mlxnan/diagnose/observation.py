@@ -1,5 +1,6 @@
 """One replay in which every signal is kept, and the questions that need no further replay."""
 
+import math
 from collections import defaultdict
 from collections.abc import Container, Iterable
 from functools import cached_property
@@ -7,28 +8,79 @@ from functools import cached_property
 import mlx.core as mx
 
 from mlxnan import checks
-from mlxnan.diagnose import progress
-from mlxnan.diagnose.taps import Edit, Tapped
+from mlxnan.diagnose import limits, progress
+from mlxnan.diagnose.batches import batches
+from mlxnan.diagnose.taps import Edit, Signal, Tapped
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.nodes import Graph, Var
 from mlxnan.graph.replay import Visit
 
 
 class Observation:
-    """The signals from which the wanted values are computed: their arrays and their links."""
+    """The signals from which the wanted values are computed: their arrays and their links.
+
+    `bad`, `with_nan` and `all_nan` are sets of signals. `repeats` takes each signal that is just
+    another one again, as most operands are, to that one. The two share their entry in `values`.
+    """
 
     def __init__(self, graph: Graph, wanted: list[Var]) -> None:
         self.graph, self.wanted = graph, wanted
+        limits.check_length(graph)
         progress.replaying()
         tapped = Tapped(graph, wanted)
         self.signals = tapped.signals
         self.results = dict(zip(wanted, tapped.results, strict=True))
-        self.parents = links(tapped)
         # Signals that lead nowhere are left out. Inside `vmap` they could not be evaluated.
-        self.values = {i: tapped.arrays[i] for i in sorted(self.parents)}
+        self.parents, self.repeats = _links_and_repeats(tapped)
+        order = sorted(self.parents)
+        pending = {i: tapped.arrays[i] for i in order if i not in self.repeats}
         tapped.close()
-        mx.eval(list(self.values.values()))
-        self.bad = self.nonfinite(self.values)
+        self.bad: set[int] = set()
+        self.with_nan: set[int] = set()
+        self.all_nan: set[int] = set()
+        self.values: dict[int, mx.array] = {}
+        self._nans: dict[tuple[tuple[int, ...], mx.Dtype], mx.array] = {}
+        kept = self._evaluate(pending)
+        for i in order:
+            source = self.repeats.get(i, i)
+            for group in self.bad, self.with_nan, self.all_nan:
+                if source in group:
+                    group.add(i)
+            if kept is not None:
+                self.values[i] = kept[i] if source == i else self.values[source]
+        if kept is None:
+            raise limits.TooLarge(self._room.shortage(self._first_on_the_way()))
+
+    def _evaluate(self, pending: dict[int, mx.array]) -> dict[int, mx.array] | None:
+        """Scan all of the arrays. They are returned if there is room for them."""
+        self._room = limits.Room()
+        kept: dict[int, mx.array] | None = {}
+        for batch in batches(pending):
+            for i in self.nonfinite(batch):
+                batch[i] = self._note_bad(i, batch[i])
+            if kept is not None:
+                kept.update(batch)
+                kept = None if self._room.is_used_up() else kept
+        return kept
+
+    def _note_bad(self, i: int, array: mx.array) -> mx.array:
+        """Past a fault most arrays are NaN throughout, and those need take no memory."""
+        self.bad.add(i)
+        if nans := checks.statistics(array).nan:
+            self.with_nan.add(i)
+        if nans < array.size or array.dtype == mx.complex64:
+            return array
+        self.all_nan.add(i)
+        kind = tuple(array.shape), array.dtype
+        if kind not in self._nans:
+            self._nans[kind] = mx.broadcast_to(mx.array(math.nan, array.dtype), array.shape)
+        return self._nans[kind]
+
+    def _first_on_the_way(self) -> Signal | None:
+        """The earliest signal from which an unbroken line of arrays with NaN leads to a result."""
+        ends = [i for i in self.results.values() if i in self.with_nan]
+        on_the_way = self.ancestors(ends, self.with_nan)
+        return self.signals[min(on_the_way)] if ends else None
 
     def nonfinite(self, arrays: dict[int, mx.array]) -> set[int]:
         flags = checks.nonfinite(list(arrays.values()))
@@ -52,10 +104,23 @@ class Observation:
     def descendants(self, signals: Iterable[int], through: Container[int]) -> set[int]:
         """The signals, and all that come from them by way of `through` only."""
         found = set(signals)
-        for i in self.values:
-            if i in through and not found.isdisjoint(self.parents[i]):
-                found.add(i)
+        stack = list(found)
+        while stack:
+            new = {i for i in self._children[stack.pop()] if i in through and i not in found}
+            found.update(new)
+            stack += new
         return found
+
+    @cached_property
+    def _children(self) -> dict[int, list[int]]:
+        found = defaultdict(list)
+        for i in self.values:
+            for parent in self.parents[i]:
+                found[parent].append(i)
+        return found
+
+    def first_reader(self, i: int) -> int:
+        return self._children[i][0]
 
     def path_to(self, end: int, through: Container[int]) -> list[int]:
         """A chain of signals in `through` that ends at `end`, and goes as far back as it can."""
@@ -74,13 +139,21 @@ class Observation:
 
 def links(tapped: Tapped) -> dict[int, list[int]]:
     """For each signal behind the results, those it is computed from, as MLX's graph has it."""
+    return _links_and_repeats(tapped)[0]
+
+
+def _links_and_repeats(tapped: Tapped) -> tuple[dict[int, list[int]], dict[int, int]]:
+    """With the links, each signal that is the very array of a parent, and that parent."""
     dag = Dag(tapped.arrays)
     number = {name: i for i, name in enumerate(dag.names)}
     parents: dict[int, list[int]] = {}
+    repeats: dict[int, int] = {}
     stack = list(tapped.results)
     while stack:
         i = stack.pop()
         if i not in parents:
             parents[i] = [number[name] for name in dag.nearest(dag.names[i], number)]
+            if (name := dag.repeated(dag.names[i], number)) is not None:
+                repeats[i] = number[name]
             stack += parents[i]
-    return parents
+    return parents, repeats

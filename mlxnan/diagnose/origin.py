@@ -72,7 +72,7 @@ class _Trial:
     def hits(self, births: list[Birth]) -> Masks:
         key = frozenset(births)
         if key not in self._answers:
-            spread = self.analysis.spread(self._fixed + births, self._barriers)
+            spread = self.analysis.spread(self._fixed + births, self._barriers, keep=self.target)
             hits = {i: mask & self.analysis.reached(spread, i) for i, mask in self.target.items()}
             self._answers[key] = masks.nonempty(hits)
             if self._answers[key]:
@@ -127,9 +127,7 @@ def _path(analysis: Analysis, trial: _Trial, stops: list[Culprit]) -> list[int]:
     seen = analysis.seen
     hits = {i: m & analysis.reached(trial.spread, i) for i, m in trial.target.items()}
     signals = [stop.birth.signal for stop in stops]
-    carrying = seen.nonfinite(
-        {i: trial.spread.passed[i] for i in seen.descendants(signals[:1], seen.bad)}
-    )
+    carrying = trial.spread.carrying(seen.descendants(signals[:1], seen.bad))
     path = signals[:1]
     for end in [*signals[1:], None]:
         ahead = seen.descendants(path[-1:], carrying)
@@ -141,7 +139,7 @@ def _path(analysis: Analysis, trial: _Trial, stops: list[Culprit]) -> list[int]:
 def _written_path(analysis: Analysis, end: int) -> list[int]:
     seen = analysis.seen
     upstream = seen.ancestors([end], seen.bad)
-    return seen.path_to(end, seen.nonfinite({i: analysis.baseline.passed[i] for i in upstream}))
+    return seen.path_to(end, analysis.baseline.carrying(upstream))
 
 
 def _written_at(analysis: Analysis, signal: int) -> Birth | None:
@@ -162,13 +160,15 @@ def _written_objective(analysis: Analysis, target: Masks) -> Finding | None:
     negative log-likelihood of a masked label does, or else the last op on the way.
     """
     seen = analysis.seen
-    passed = analysis.baseline.passed if analysis.written else {}
-    hits = masks.nonempty({i: m & masks.bad(passed[i]) for i, m in target.items() if passed})
+    if not analysis.written:
+        return None
+    passed = analysis.baseline.passed
+    hits = masks.nonempty({i: m & masks.bad(passed[i]) for i, m in target.items()})
     path = _written_path(analysis, min(hits)) if hits else []
     computed = [i for i in path[1:] if seen.signals[i].is_computed]
     if not computed:
         return None
-    positive = [i for i in path if (mx.real(passed[i]) == mx.inf).any()]
+    positive = masks.nonempty({i: (mx.real(passed[i]) == mx.inf).any() for i in path})
     blamed = next((i for i in computed if i in positive and path[0] not in positive), computed[-1])
     birth = Birth(blamed, masks.bad(passed[blamed]), Kind.FAULT, from_written=True)
     culprit = Culprit(birth, masks.first(birth.mask, 1)[1])
@@ -186,7 +186,7 @@ def _behind_finite_values(analysis: Analysis, culprit: Culprit) -> Masks:
     earlier = sorted(seen.descendants(starts, seen.bad) & upstream)
     if not earlier:
         return {}
-    healable = {i: analysis.spreader.bad[i] for i in earlier}
+    healable = {i: masks.bad(seen.values[i]) for i in earlier}
     if analysis.written:
         healable = {i: m & ~masks.bad(analysis.baseline.passed[i]) for i, m in healable.items()}
 

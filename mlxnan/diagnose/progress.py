@@ -32,6 +32,7 @@ def tracking() -> Iterator[None]:
 def stage(doing: str) -> None:
     if progress := getattr(_now, "progress", None):
         progress.stage = doing
+        waiting()
 
 
 def replaying() -> None:

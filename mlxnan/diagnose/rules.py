@@ -12,7 +12,7 @@ def alarming(analysis: Analysis) -> Masks:
     """For each wanted value, the elements that would raise an alarm if it were a result."""
     seen = analysis.seen
     computed = _computed(analysis)
-    found = {i: analysis.spreader.bad[i] for i in seen.results.values() if i in computed}
+    found = {i: masks.bad(seen.values[i]) for i in seen.results.values() if i in computed}
     for excuse in (_harmless_infs, _meant):
         if found and (excused := excuse(analysis, list(found))):
             found = masks.nonempty({i: mask & ~excused[i] for i, mask in found.items()})
@@ -35,9 +35,7 @@ def _harmless_infs(analysis: Analysis, signals: list[int]) -> Masks:
     infs = masks.nonempty({i: masks.inf(seen.values[i]) for i in signals}) if births else {}
     if not infs:
         return {}
-    passed = seen.values
-    if objectives or len(births) < len(analysis.births):
-        passed = analysis.spreader.spread(sources(births), only_inf=True, stop=objectives).passed
+    passed = analysis.spreader.spread(sources(births), only_inf=True, stop=objectives).passed
     return {i: infs[i] & masks.inf(passed[i]) if i in infs else mx.array(False) for i in signals}
 
 

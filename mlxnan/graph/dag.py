@@ -1,17 +1,17 @@
 """MLX's own graph of primitives behind some arrays, read from `mx.export_to_dot`."""
 
-import _thread
 import io
 import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 import mlx.core as mx
 
+from mlxnan.graph.stack import on_a_deep_stack
+
 _LINE = re.compile(r'^(?:\{ (\d+) \[label ="(.*)", shape|"(\w+)" -> \d|\d+ -> "(\w+)")', re.M)
-# The exporter recurses, and overflows an ordinary stack somewhere past 30,000 chained ops.
-_STACK_BYTES = 512 << 20
-_STACK_SIZE_LOCK = _thread.allocate_lock()
+# Each gives its last input as it is. A custom function takes its result after its arguments.
+_HANDLES = ("StopGradient", "CustomTransforms")
 _export_to_dot, _stop_gradient = mx.export_to_dot, mx.stop_gradient
 
 
@@ -33,7 +33,7 @@ class Dag:
         # put a new handle on each, and look at what the handles, which nothing reads, point to.
         handles = [_stop_gradient(array, stream=mx.cpu) for array in arrays]
         text = io.StringIO()
-        _on_a_deep_stack(lambda: _export_to_dot(text, handles))
+        on_a_deep_stack(lambda: _export_to_dot(text, handles))
         self.makers = _parse(text.getvalue())
         read = {name for maker in self.makers.values() for name in maker.inputs}
         ends = [name for name, maker in self.makers.items() if maker.label == "StopGradient"]
@@ -54,6 +54,15 @@ class Dag:
                     (found if source in known else stack).append(source)
         return found
 
+    def repeated(self, name: str, known: Container[str]) -> str | None:
+        """The nearest array among `known` of which `name` is no more than a new handle."""
+        while (maker := self.makers.get(name)) and maker.label in _HANDLES:
+            if len(maker.outputs) > 1:
+                break
+            if (name := maker.inputs[-1]) in known:
+                return name
+        return None
+
 
 def _parse(text: str) -> dict[str, Primitive]:
     makers = {}
@@ -66,30 +75,3 @@ def _parse(text: str) -> dict[str, Primitive]:
             primitive.outputs.append(output)
             makers[output] = primitive
     return makers
-
-
-def _on_a_deep_stack(work: Callable[[], None]) -> None:
-    """Uses a bare thread, which the program's `threading.enumerate` does not list."""
-    errors: list[BaseException] = []
-    done = _thread.allocate_lock()
-    done.acquire()
-
-    def run() -> None:
-        try:
-            work()
-        except BaseException as error:
-            errors.append(error)
-        finally:
-            done.release()
-
-    with _STACK_SIZE_LOCK:
-        usual = _thread.stack_size(_STACK_BYTES)
-        try:
-            _thread.start_new_thread(run, ())
-        except RuntimeError:  # Python starts no thread while it shuts down
-            run()
-        finally:
-            _thread.stack_size(usual)
-    done.acquire()
-    if errors:
-        raise errors[0]

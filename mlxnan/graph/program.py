@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Body, Graph, Node, Site, Trace, Var
-from mlxnan.graph.replay import Hook, replay, unchanged
+from mlxnan.graph.replay import Hook, exactly, replay, unchanged
 
 Shape = tuple[int, ...]
 
@@ -42,9 +42,10 @@ class Program:
         arguments = [mx.stop_gradient(array) for array in self.arguments.values()]
         mx.eval(arguments)
         compiled = mx.compile(function or self.call, shapeless=self.traced_at is not None)
-        if self.traced_at is not None:
-            compiled(self.stand_ins())
-        return compiled(arguments)  # type: ignore[no-any-return]
+        with exactly():
+            if self.traced_at is not None:
+                compiled(self.stand_ins())
+            return compiled(arguments)  # type: ignore[no-any-return]
 
     def stand_ins(self) -> list[mx.array]:
         """Lazy arguments of the shapes that the program was traced at."""

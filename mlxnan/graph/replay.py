@@ -1,17 +1,23 @@
 """The interpreter. Every question about a recording is one replay with a hook."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlxnan.graph import ops, trees
-from mlxnan.graph.nodes import Body, Graph, Node, Site, Var
+from mlxnan.graph import indexing, ops, trees
+from mlxnan.graph.nodes import Body, Graph, Node, Site, Var, walk
+from mlxnan.graph.stack import on_a_deep_stack
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 Run = Callable[[Call], list[mx.array]]
+
+_LONG_CHAIN = 2000
+_is_exact = ContextVar("is_exact", default=False)
 
 
 class CannotReplay(Exception):
@@ -53,6 +59,19 @@ def unchanged(visit: Visit, call: Call, run: Run) -> list[mx.array]:
     return run(call)
 
 
+@contextmanager
+def exactly() -> Iterator[None]:
+    """For replays in a trace of `mx.compile`, which must give the kernels of the real program.
+
+    Any other replay clamps indices, since an edit can put one out of range and MLX would crash.
+    """
+    token = _is_exact.set(True)
+    try:
+        yield
+    finally:
+        _is_exact.reset(token)
+
+
 def replay(
     graph: Graph,
     wanted: Iterable[Var],
@@ -60,6 +79,40 @@ def replay(
     inputs: dict[Var, mx.array] | None = None,
 ) -> list[mx.array]:
     """Build the wanted arrays again, lazily and uncompiled. `inputs` replaces some of them."""
+    if _is_exact.get() or not _is_deep(graph):
+        return _replay(graph, wanted, hook, inputs)
+    streams = [mx.default_stream(mx.cpu), mx.default_stream(mx.default_device())]
+
+    def on_our_streams() -> list[mx.array]:
+        with mx.stream(streams[0]), mx.stream(streams[1]):
+            return _replay(graph, wanted, hook, inputs)
+
+    return on_a_deep_stack(on_our_streams)
+
+
+def _is_deep(graph: Graph) -> bool:
+    """Does it have a transform, and a chain of ops that a hook could make too long for one?"""
+    nodes = list(walk(graph.nodes))
+    if len(nodes) <= _LONG_CHAIN or all(not n.bodies or n.op in ops.INLINE for n in nodes):
+        return False
+    depths: dict[Var, int] = {}
+    _measure(graph.nodes, depths)
+    return max(depths.values()) > _LONG_CHAIN
+
+
+def _measure(nodes: list[Node], depths: dict[Var, int]) -> None:
+    for node in nodes:
+        depth = max((depths.get(var, 0) for var in node.inputs), default=0)
+        for body in node.bodies:
+            depths.update(dict.fromkeys(body.params, depth))
+            _measure(body.nodes, depths)
+            depth = max([depth, *(depths.get(var, 0) for var in body.outputs)])
+        depths.update(dict.fromkeys(node.outputs, depth + 1))
+
+
+def _replay(
+    graph: Graph, wanted: Iterable[Var], hook: Hook, inputs: dict[Var, mx.array] | None
+) -> list[mx.array]:
     values = {var: held.array for var, held in graph.inputs.items()} | (inputs or {})
     interpreter = Interpreter(values, hook)
     try:
@@ -93,6 +146,8 @@ class Interpreter:
         return trees.fill(body.template, self.read(body.outputs))
 
     def _execute(self, visit: Visit, call: Call) -> list[mx.array]:
+        if not _is_exact.get():
+            call = indexing.clamped(visit.node.op, call)
         function, (args, kwargs) = self._function(visit), call
         if visit.node.device == mx.default_device():
             return trees.arrays(function(*args, **kwargs))

@@ -1,0 +1,42 @@
+"""Finite values to put in the place of non-finite ones."""
+
+import functools
+
+import mlx.core as mx
+import numpy as np
+
+from mlxnan.diagnose import masks
+from mlxnan.diagnose.observation import Observation
+
+# Healed values are first near 0.5. The others are for ops that fail on that, such as `arccosh`.
+SCALES = (1.0, 4.0, 1e-3)
+
+
+class Healer:
+    """Keeps no healed array. Its fillers are views of one buffer for each dtype and scale."""
+
+    def __init__(self, seen: Observation) -> None:
+        self._seen = seen
+        self._largest = max((seen.values[i].size for i in seen.bad), default=0)
+        self._buffers: dict[tuple[mx.Dtype, float], mx.array] = {}
+        self._fillers: dict[tuple[tuple[int, ...], mx.Dtype, float], mx.array] = {}
+
+    def healed(self, i: int, scale: float) -> mx.array:
+        value = self._seen.values[i]
+        filler = self._filler(value, scale)
+        return filler if i in self._seen.all_nan else mx.where(masks.bad(value), filler, value)
+
+    def _filler(self, like: mx.array, scale: float) -> mx.array:
+        """Uneven, so that a healed matrix is not singular and a healed row has a variance."""
+        key = tuple(like.shape), like.dtype, scale
+        if key not in self._fillers:
+            if key[1:] not in self._buffers:
+                tile = (mx.array(_noise()) * scale).astype(like.dtype)
+                self._buffers[key[1:]] = mx.tile(tile, self._largest // tile.size + 1)
+            self._fillers[key] = self._buffers[key[1:]][: like.size].reshape(like.shape)
+        return self._fillers[key]
+
+
+@functools.cache
+def _noise() -> np.ndarray:
+    return np.random.default_rng(0).uniform(0.3, 0.7, 1021).astype(np.float32)

@@ -1,0 +1,79 @@
+"""How large a graph a diagnosis takes on. Past that it says so, and the program goes on."""
+
+import itertools
+import re
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlxnan import compat
+from mlxnan.diagnose import knowledge
+from mlxnan.diagnose.taps import Signal
+from mlxnan.graph.nodes import Graph, walk
+from mlxnan.report.data import headline_frame
+from mlxnan.report.words import location
+
+MOST_OPS = 200_000
+# Of the free memory, for the arrays that are kept. Each later replay needs about a step's worth.
+_SHARE = 0.5
+
+
+class TooLarge(Exception):
+    """The message is for the user."""
+
+
+def check_length(graph: Graph) -> None:
+    if next(itertools.islice(walk(graph.nodes), MOST_OPS, None), None):
+        raise TooLarge(
+            f"This evaluation has more than {MOST_OPS:,} ops, which is the most that mlxnan "
+            "searches. Evaluate more often to get the origin."
+        )
+
+
+class Room:
+    """The memory that one observation may take, counted from now."""
+
+    def __init__(self) -> None:
+        self._before = mx.get_active_memory()
+        self._bytes = _SHARE * _free_memory()
+
+    def is_used_up(self) -> bool:
+        return bool(mx.get_active_memory() - self._before > self._bytes)
+
+    def shortage(self, first: Signal | None) -> str:
+        """`first` is where NaN is first seen on the way, which takes no memory to know."""
+        text = (
+            f"Searching for the origin would take more than {self._bytes / 1e6:,.0f} MB, half of "
+            "the free memory. Try a smaller batch."
+        )
+        if first is None or first.visit is None or not first.visit.site.stack:
+            return text
+        site = first.visit.site
+        module = f" in {site.module.name()}" if site.module and site.module.name() else ""
+        op = "the gradient of " * first.backward + knowledge.name(first.visit.node)
+        return (
+            f"{text} The first NaN on the way to the result is in {op}{module}, at "
+            f"{location(headline_frame(site.stack))}. No replay has shown that it is the cause."
+        )
+
+
+def _free_memory() -> float:
+    """Under MLX's limit, and where the system tells, under what it has left."""
+    under_the_limit = compat.memory_limit() - mx.get_active_memory()
+    return max(0, min(under_the_limit, _left_on_linux() + mx.get_cache_memory()))
+
+
+def _left_on_linux() -> float:
+    available = _number("/proc/meminfo", r"MemAvailable: +(\d+) kB") * 1024
+    allowed = _number("/sys/fs/cgroup/memory.max", r"(\d+)")  # of a container
+    if allowed < float("inf"):
+        allowed -= _number("/sys/fs/cgroup/memory.stat", r"\banon (\d+)", 0)
+    return min(available, allowed)
+
+
+def _number(file: str, pattern: str, otherwise: float = float("inf")) -> float:
+    try:
+        found = re.search(pattern, Path(file).read_text())
+    except OSError:
+        return otherwise
+    return int(found[1]) if found else otherwise
