@@ -1,5 +1,6 @@
 """Compares arrays bit for bit, and replays each evaluation as it happens."""
 
+import ctypes
 from pathlib import Path
 
 import mlx.core as mx
@@ -13,6 +14,16 @@ from mlxnan.guard.verdict import complete
 ROOT = Path(__file__).parents[2]  # where a new Python finds mlxnan, installed or not
 # The tests were written for this release. Older ones lack some ops and some kinds of index.
 MLX_IS_OLDER = tuple(map(int, mx.__version__.split(".")[:3])) < (0, 32, 5)
+_NO_FUSE = 2  # of MLX's C++ `CompileMode`, which Python cannot set
+
+
+def stop_fusing():
+    """MLX still traces, simplifies and caches, but builds no kernel. False if it cannot."""
+    library = ctypes.CDLL(mx.__file__)
+    set_mode = getattr(library, "_ZN3mlx4core16set_compile_modeENS0_11CompileModeE", None)
+    if set_mode is not None:
+        set_mode(_NO_FUSE)
+    return set_mode is not None
 
 
 def bits(tree):

@@ -6,119 +6,27 @@ Lines at the top of the module run before recording begins, and `main` runs duri
 
 import linecache
 import random
+import re
 from dataclasses import dataclass, field, replace
 
-from record.comparing import MLX_IS_OLDER
+from record import vocabulary as words
+from record.api_examples import EXAMPLES
+from record.vocabulary import FAULTS, TRANSFORMS
 
-# `{a}` is any array in scope, which may belong to an enclosing function.
-OPS = [
-    "h = mx.tanh(h @ {a})",
-    "h = mx.sin(h) * {a} + 0.25",
-    "h = mx.sigmoid(h - {a}.T)",
-    "h = h / (1 + mx.square({a}))",
-    "h = mx.softmax(h * 2, axis=0)",
-    "h = mx.logaddexp(h, {a}) - 1",
-    "h = mx.maximum(h, {a} - 0.5)",
-    "h = mx.where({a} > 0.1, h, -h)",
-    "h = mx.cumsum(h, axis=1) / 4",
-    "h = h - h.mean(axis=0, keepdims=True) * 0.5",
-    "h = mx.sqrt(1 + h * h) - 1",
-    "h = mx.fast.rms_norm(h, None, 0.1)",
-    "h = softplus(h) * 0.5",
-    "h = mx.einsum('ij,kj->ik', h, {a}) / 4",
-    "h = mx.concatenate(mx.split(h, 2)[::-1])",
-    "h = mx.stack([row * 0.5 for row in h])",
-    "h = mx.array([h, {a}.astype(h.dtype)]).mean(0)",
-    "h = h.reshape(2, 8).T.reshape(4, 4)",
-    "h = h[::-1] * 0.5 + {a}[1, None]",
-    "h = h[order]",
-    "h = h * (mx.argmax({a}, axis=1) % 2 + 1) / 2",
-    "h = h + ({a} * 8).astype(mx.int32).astype(mx.float32) / 16",
-    "h = h.astype(mx.float16)",
-    "h = h.astype(mx.bfloat16)",
-    "h = h.astype(mx.float32)",
-    "h = h * 0.5; alias = h; h += {a}; h = alias * 0.5",
-    "h = h * 0.5; copy = mx.array(h); h *= 0.5; h = h + copy",
-    "h = h * 1; h[1:3] = {a}[:2] * h[:2]",
-]
-# MLX cannot vectorise these, or lacks some of their derivatives.
-OPS_OUTSIDE_TRANSFORMS = [
-    "h = h.at[order // 2].add({a}.astype(h.dtype)) / 3",
-    "h = h * 1; h[order[:2], 1] = 0.5",
-    "h = mx.sort(h, axis=0)",
-    "h = mx.fft.irfft(mx.fft.rfft(h.astype(mx.float32)))",
-]
-DRAWS = [
-    "h = h + mx.random.normal((4, 4){key}) * 0.1",
-    "h = h * mx.random.uniform(0.5, 1, (4,), mx.float16{key})",
-    "h = h * (1 + mx.random.bernoulli(0.5, (4, 4){key})) / 2",
-    "h = h[mx.random.permutation(4{key})]",
-]
-# `d` carries no gradient, or else the discarded values would come back in the backward pass.
-DECOYS = [
-    "h = h + mx.where(d > 1e4, mx.log(-1 - d * d), 0)",
-    "h = h + mx.concatenate([d * 0.1, mx.sqrt(-1 - d * d)])[:4]",
-    "h = mx.softmax(h + mask, axis=1)",
-    "h = mx.softmax(mx.where(mx.eye(4) > 0, -mx.inf, h), axis=1)",
-    "h = h + 1 / mx.exp(d.astype(mx.float32) + 200)",
-    "h = h + mx.exp(mx.log(d * 0))",
-]
-HARMLESS_RESULTS = [
-    "mx.eval(h + mask)",
-    "mx.eval(mx.log(mx.zeros_like(h)))",
-    "mask = mx.triu(mx.full((4, 4), -mx.inf), 1); mx.eval(mask)",
-]
-READS = [
-    "mx.eval(h); results.append(mx.array(h))",
-    "mx.async_eval(h); results.append(mx.array(h))",
-    "total = h.sum(); total.item(); results.append(total)",
-    "row = h[0].astype(mx.float32); np.array(row); results.append(row)",
-]
-FAULTS = {
-    "forward": ["h = h + mx.log(-1 - h * h)  # origin"],
-    "overflow": [
-        "big = mx.square((h + 300).astype(mx.float16))  # origin",
-        "h = h * 0.5",
-        "h = h + (big - big)  # becomes NaN",
-    ],
-    "backward": ["h = h + mx.sqrt(h * 0)  # origin"],
-}
+# Two more kinds of fault put any op of MLX's API on the guilty line. The op may well survive them.
+ANY_OP = ("extreme operands", "masked operands")
+_PLANTED = "  # planted"
+# Each new stream is a thread that never ends.
+_CALLS = [source for _, source in EXAMPLES if "new_stream" not in source]
 
-# How to make `{g}` from the function `{f}`, and how to call it.
-TRANSFORMS = {
-    "grad": ("{g} = mx.grad(lambda *xs: {f}(*xs).sum(), argnums=(0, 1))", "h = sum({g}(h, {a}))"),
-    "value_and_grad": (
-        "{g} = mx.value_and_grad(lambda p, x: ({f}(p['w'], x).mean(), x))",
-        "(loss, aux), grads = {g}({{'w': h}}, x={a}); h = grads['w'] + loss * aux",
-    ),
-    "vjp": ("{g} = {f}", "(y,), (dh, _) = mx.vjp({g}, [h, {a}], [mx.ones((4, 4))]); h = y + dh"),
-    "jvp": ("{g} = {f}", "(y,), (dy,) = mx.jvp({g}, [h, h * 2], [h * 0 + 1, h]); h = y + dy"),
-    "vmap": ("{g} = mx.vmap({f}, (0, None), 2)", "h = {g}(mx.stack([h, h * 0.5]), {a}).mean(2)"),
-    "checkpoint": ("{g} = mx.checkpoint({f})", "h = {g}(h, {a})"),
-    "custom_function": ("{g} = mx.custom_function({f})", "h = {g}(h, {a})"),
-    "compile": (
-        "{g} = mx.compile({f}, inputs=mx.random.state, outputs=mx.random.state)",
-        "h = {g}({g}(h, {a}), {a})",
-    ),
-}
-if MLX_IS_OLDER:  # on 0.31.1, some of these programs crash in jvp with nothing recording
-    del TRANSFORMS["jvp"]
-RULES = {
-    "vjp": ("primals, cot, output", "[(cot * mx.cos(p)).astype(p.dtype) for p in primals]"),
-    "jvp": ("primals, ts", "sum(t * 0.5 for t in ts if t is not None).astype(mx.float32)"),
-}
-_REVERSE = {"grad", "value_and_grad", "vjp"}
 
-PRELUDE = """\
-import mlx.core as mx
-import numpy as np
-from mlx.core import tanh
-softplus = mx.compile(lambda x: mx.logaddexp(x, 0), shapeless=True)
-order = mx.array([2, 0, 3, 1])
-mask = mx.triu(mx.full((4, 4), -mx.inf), 1)
-weight = mx.sin(mx.arange(16.0)).reshape(4, 4)
-mx.eval(mask, weight)
-"""
+def _operands(call):
+    return [name for name in words.OPERANDS if re.search(rf"(?<![\w.']){name}\b(?!')", call)]
+
+
+_FLOAT_CALLS = [call for call in _CALLS if set(_operands(call)) & set(words.FLOAT_OPERANDS)]
+# An Inf in a gradient raises the alarm even if it was written.
+_MASKED_CALLS = [call for call in _FLOAT_CALLS if not re.search("vjp|grad\\(", call)]
 
 
 @dataclass(frozen=True)
@@ -141,14 +49,19 @@ class Program:
 
     def line_of(self, comment):
         lines = enumerate(self.source.splitlines(), 1)
-        return next(number for number, line in lines if line.endswith(f"# {comment}"))
+        return next((number for number, line in lines if f"# {comment}" in line), None)
+
+    def without_fault(self):
+        """The same program, with nothing on the lines of its planted fault."""
+        source = re.sub(rf"(?m)^( *).*{_PLANTED}$", r"\1pass", self.source)
+        return Program(f"{self.file[:-1]} without its fault>", source)
 
 
-def generate(seed, decoys=False, fault=None):
-    """A healthy program, or one with a fault from `FAULTS` on the line that says "origin"."""
-    writer = _Writer(random.Random(seed), decoys)
+def generate(seed, decoys=False, fault=None, whole_api=False):
+    """A healthy program, or one with a fault of `FAULTS` or `ANY_OP` where it says "origin"."""
+    writer = _Writer(random.Random(seed), decoys, whole_api)
     main = writer.main(seed, fault)
-    source = PRELUDE + "\n".join(writer.early + main) + "\n"
+    source = words.PRELUDE + "\n".join(writer.early + main) + "\n"
     return Program(f"<program {seed} {decoys} {fault}>", source)
 
 
@@ -160,6 +73,7 @@ def _indented(lines):
 class _Writer:
     rng: random.Random
     decoys: bool
+    whole_api: bool
     early: list[str] = field(default_factory=list)
     names: int = 0
 
@@ -186,13 +100,45 @@ class _Writer:
         return lines
 
     def plant(self, scope, fault):
-        if fault == "backward" and not _REVERSE & set(scope.transforms):
-            return self.transform(scope, sorted(_REVERSE), fault)
-        if len(scope.transforms) < 2 and self.rng.random() < 0.5:
+        backward = fault.startswith("backward")
+        if backward and not words.REVERSE & set(scope.transforms):
+            return self.transform(scope, sorted(words.REVERSE), fault)
+        if fault != "masked operands" and len(scope.transforms) < 2 and self.rng.random() < 0.5:
             # A jvp would meet a backward fault first, and a custom rule would skip it.
-            hiding = {"jvp", "custom_function"} if fault == "backward" else set()
+            hiding = {"jvp", "custom_function"} if backward else set()
             return self.transform(scope, sorted(set(TRANSFORMS) - hiding), fault)
-        return FAULTS[fault]
+        lines = [f"spot = {self.rng.choice(words.SPOTS)}", *self.faulty_lines(scope, fault)]
+        return [line + _PLANTED for line in lines]
+
+    def faulty_lines(self, scope, fault):
+        dtype = self.rng.choice(words.FLOATS)
+        if fault in FAULTS:
+            read = "pass" if scope.transforms else "masked.append(low); mx.eval(low)"
+            real = dtype.replace("complex64", "float32")
+            return [line.format(dtype=real, read=read) for line in FAULTS[fault]]
+        call = self.rng.choice(_MASKED_CALLS if fault == "masked operands" else _FLOAT_CALLS)
+        *lines, last = self.call(call, dtype)
+        floats = [name for name in _operands(call) if name in words.FLOAT_OPERANDS]
+        for name in self.rng.sample(floats, self.rng.randint(1, len(floats))):
+            where = f"mx.tile(spot.flatten(), 256)[:{name}.size].reshape({name}.shape)"
+            if fault == "masked operands":
+                lines.append(f"{name} = mx.where({where}, -mx.inf, {name})")
+            else:
+                value = self.rng.choice(words.EXTREMES).format(most=words.MOST.get(dtype, "3e38"))
+                lines.append(f"{name} = mx.where({where}, {name} * 0 + {value}, {name})")
+        use = (
+            "masked.extend(parts(r)); mx.eval(r)"
+            if fault == "masked operands"
+            else "h = fold(h, r)"
+        )
+        return [*lines, f"{last}  # origin", use]
+
+    def call(self, call, dtype):
+        """Lines that leave the result of an example of MLX's API in `r`."""
+        dtypes = {"dtype": dtype, "integer": self.rng.choice(words.INTEGERS)}
+        lines = [f"{name} = {words.OPERANDS[name].format(**dtypes)}" for name in _operands(call)]
+        statements, separator, result = call.rpartition("; ")
+        return [*lines, f"{statements}{separator}r = {result}"]
 
     def statement(self, scope):
         roll, top = self.rng.random(), not scope.transforms
@@ -200,12 +146,15 @@ class _Writer:
             return self.transform(scope, list(TRANSFORMS), None)
         if roll < 0.4:
             key = self.rng.choice(["", "", f", key=mx.random.key({self.rng.randrange(99)})"])
-            return [self.rng.choice(DRAWS).format(key=key)]
+            return [self.rng.choice(words.DRAWS).format(key=key)]
         if roll < 0.55 and top:
-            return [self.rng.choice(READS + HARMLESS_RESULTS * self.decoys)]
+            return [self.rng.choice(words.READS + words.HARMLESS_RESULTS * self.decoys)]
         if roll < 0.75 and self.decoys:
-            return ["d = mx.stop_gradient(tanh(h))", self.rng.choice(DECOYS)]
-        line = self.rng.choice(OPS + OPS_OUTSIDE_TRANSFORMS * top)
+            return ["d = mx.stop_gradient(tanh(h))", self.rng.choice(words.DECOYS)]
+        if self.whole_api and self.rng.random() < 0.6 / (1 + len(scope.transforms)):
+            call = self.call(self.rng.choice(_CALLS), self.rng.choice(words.FLOATS))
+            return [*call, "h = fold(h, r)"]
+        line = self.rng.choice(words.OPS + words.OPS_OUTSIDE_TRANSFORMS * top)
         return [line.format(a=self.rng.choice(scope.arrays))]
 
     def transform(self, scope, kinds, fault):
@@ -227,7 +176,7 @@ class _Writer:
 
     def rules(self, custom):
         lines = []
-        for role, (parameters, result) in RULES.items():
+        for role, (parameters, result) in words.RULES.items():
             if self.rng.random() < 0.6:
                 lines += [f"@{custom}.{role}", f"def rule({parameters}):", f"    return {result}"]
         return lines

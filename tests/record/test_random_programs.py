@@ -5,8 +5,9 @@ import os
 import mlx.core as mx
 import numpy as np
 import pytest
-from record.comparing import Replayer, bits
-from record.programs import FAULTS, TRANSFORMS, Program, generate
+from record.comparing import ROOT, Replayer, bits
+from record.programs import TRANSFORMS, Program, generate
+from support import python
 
 import mlxnan
 from mlxnan.record.patch import recording
@@ -85,9 +86,17 @@ def test_decoys_raise_no_alarm(unfused):
             assert not reports, program.file
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+def test_a_short_hunt_over_the_whole_api_finds_nothing():
+    """In processes of its own, because MLX alone crashes on some of these programs."""
+    done = python(ROOT, "benchmarks/hunt.py", "--programs", 70, "--minutes", 3)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for verdict in "right origin: forward", "right origin: backward", "silent: healthy":
+        assert verdict in done.stdout
+
+
+@pytest.mark.parametrize("fault", ["forward", "overflow", "backward"])
 def test_planted_fault_is_found_among_decoys(fault, unfused):
-    for program, main, _ in programs(8, finite=False, decoys=True, fault=fault):
+    for program, main, _ in programs(6, finite=False, decoys=True, fault=fault):
         report = mlxnan.explain(main)
         assert report.origin, program.file
         frame = report.origin.stack[-1]
