@@ -97,3 +97,13 @@ def may_crash_on_other_values(op: str) -> bool:
     """Before 0.32, a failed factorisation aborts the process, and so can a jvp of added ops."""
     is_old = VERSION < (0, 32)
     return is_old and (op == "jvp" or (op.startswith("linalg.") and op != "linalg.norm"))
+
+
+def finish_failed_evaluation() -> None:
+    """Call it in the `except` of an evaluation, while the traceback still holds the arrays.
+
+    Older versions raise while the ops before the refused one still run, and those would write to
+    freed memory.
+    """
+    mx.synchronize()
+    mx.synchronize(mx.default_stream(mx.cpu))
