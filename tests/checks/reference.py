@@ -101,5 +101,5 @@ def _random_layout(rng, array):
     for choice in rng.integers(len(layouts), size=rng.integers(3)):
         array = layouts[choice](array)
         if VERSION < (0, 30) and min(memoryview(array).strides, default=0) < 0:
-            break  # old versions slice such a view wrongly, into stray memory
+            array = mx.contiguous(array)  # these slice a reversed view wrongly, into stray memory
     return array
