@@ -2,8 +2,10 @@
 
 import json
 import os
+from pathlib import Path
 from typing import Any
 
+from mlxnan import ranks
 from mlxnan.cli.usage import UsageError
 
 
@@ -12,8 +14,14 @@ class ReportFile:
 
     def __init__(self, path: str, script: str) -> None:
         self.path = os.path.abspath(path)  # the script may change directory
+        if os.path.isfile(path) or not os.path.exists(path):  # not for /dev/stdout
+            self.path = str(ranks.own_path(Path(self.path)))
         existed = os.path.lexists(self.path)
-        if os.path.exists(self.path) and os.path.exists(script) and os.path.samefile(path, script):
+        if (
+            os.path.exists(self.path)
+            and os.path.exists(script)
+            and os.path.samefile(self.path, script)
+        ):
             raise UsageError(f"the report would overwrite the script {script}")
         try:
             open(self.path, "a").close()
@@ -27,4 +35,8 @@ class ReportFile:
             file.write(text + "\n")
 
     def write_json(self, fields: dict[str, Any]) -> None:
-        self.write(json.dumps(fields, indent=2, allow_nan=False))
+        self.write(json_text(fields))
+
+
+def json_text(fields: dict[str, Any]) -> str:
+    return json.dumps(fields, indent=2, allow_nan=False)

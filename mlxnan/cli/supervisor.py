@@ -2,30 +2,32 @@
 
 import _thread
 import atexit
-import gc
-import io
-import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from types import TracebackType
 from typing import Any
 
 from mlxnan import checks
-from mlxnan.cli import debugger
+from mlxnan.cli import debugger, ending
+from mlxnan.cli.report_file import ReportFile, json_text
 from mlxnan.cli.settings import Settings
 from mlxnan.cli.target import Target
 from mlxnan.graph.nodes import Window
-from mlxnan.guard import inquiry
-from mlxnan.guard.policy import Policy
+from mlxnan.guard import inquiry, peers
+from mlxnan.guard.policy import Origins, Policy
+from mlxnan.guard.rendering import rendered, say, show
 from mlxnan.guard.watcher import Watcher
 from mlxnan.record.patch import recording_everywhere
 from mlxnan.record.state import ThreadState, thread
-from mlxnan.report import page, terminal
+from mlxnan.report import page
 from mlxnan.report.data import Report
+from mlxnan.report.words import counted
+
+__all__ = ["Stopped", "Supervisor", "say"]
 
 # How long a stopped program's `finally` blocks and exit handlers may take.
 GRACE_SECONDS = 10
@@ -47,10 +49,14 @@ class Supervisor(Watcher):
         clean_status: int | None = None,
     ) -> None:
         policy = Policy(self._found, settings.capture, settings.strict)
+        if settings.on_nan == "warn":
+            policy.origins = Origins()
         super().__init__(policy, from_start=True, sees_all=True, effort=settings.effort)
         self.settings = settings
         self._found_status, self._clean_status = found_status, clean_status
         self._status: int | None = None  # once set, it overrides the program's
+        self._first: Report | None = None
+        self._findings, self._is_written = 0, True
         self._one_at_a_time = threading.RLock()
         self._patches = ExitStack()
         self._pid = os.getpid()
@@ -72,9 +78,9 @@ class Supervisor(Watcher):
         except BaseException:
             if self._status is None:
                 self._ended_well = False
-                _trim_traceback()
+                ending.trim_traceback()
                 raise
-        self._returned = self._status or 0
+        self._returned = self._status or self._status_of_findings() or 0
         return self._returned
 
     def begin(self) -> None:
@@ -101,14 +107,23 @@ class Supervisor(Watcher):
             self._window = None
 
     def _found(self, report: Report) -> None:
-        _flush()
-        console = terminal.stderr_console()
-        with suppress(OSError, ValueError):  # the program may have closed it
-            console.print()
-            terminal.show(report, console)
-        self._status = self._found_status if self.write(report) else 2
+        ending.flush()
+        show(report, lead="\n")
+        self._findings += 1
+        if self._first is None:
+            self._first, self._is_written = report, self.write(report)
+        if self.settings.on_nan != "warn":
+            self._status = self._status_of_findings()
         if self.settings.pdb and self._window is not None:
             debugger.open_on(report, self._window)
+        if self._status is not None:
+            peers.wait(report, self.policy.took)
+            self._stop_all()
+
+    def _status_of_findings(self) -> int | None:
+        return None if self._first is None else self._found_status if self._is_written else 2
+
+    def _stop_all(self) -> None:
         # The program may catch `Stopped`, or be waiting for the thread that it ends.
         threading.excepthook = lambda _: None
         with suppress(RuntimeError):  # at shutdown, when the end is near anyway
@@ -120,18 +135,12 @@ class Supervisor(Watcher):
 
     def _exit_after_grace(self) -> None:
         time.sleep(GRACE_SECONDS)
-        _exit(self._status or 0)
+        ending.exit_now(self._status or 0)
 
     def write(self, report: Report) -> bool:
-        try:
-            if self.settings.json is not None:
-                self.settings.json.write_json(report.to_dict())
-            if self.settings.html is not None:
-                self.settings.html.write(page.as_page(report))
-        except OSError as error:
-            say(f"cannot write the report: {error}")
-            return False
-        return True
+        views = (self.settings.json, _as_json), (self.settings.html, page.as_page)
+        written = [_write(file, view, report) for file, view in views if file is not None]
+        return all(written)
 
     def _finish(self) -> None:
         if os.getpid() != self._pid:
@@ -143,17 +152,24 @@ class Supervisor(Watcher):
         with self._one_at_a_time:  # a daemon thread may be in mid-diagnosis
             self._patches.close()
         if self._status is None:
-            _flush()
-            self._status = self.conclude()
+            ending.flush()
+            self._status = self._sum_up() if self._findings else self.conclude()
+            if self._status:  # the launcher would kill ranks that are still at work
+                peers.wait(self._first, self.policy.took, all_go_on=True)
+            else:
+                peers.post(None)
         if self._status not in (None, self._returned):
-            _exit(self._status or 0)
+            ending.exit_now(self._status or 0)
+
+    def _sum_up(self) -> int | None:
+        say(f"{counted(self._findings, 'fault')} reported above")
+        return self._status_of_findings()
 
     def conclude(self) -> int | None:
         """The last words of a run that raised no alarm, and its status if that is ours to set."""
         report = self.last_report()
         if report.hazards or any(report.sections.values()):
-            with suppress(OSError, ValueError):
-                terminal.show(report, terminal.stderr_console())
+            show(report)
         else:
             say(report.headline)
         if not self.write(report) or self.recorder.failed:
@@ -167,6 +183,21 @@ class Supervisor(Watcher):
         return Report(False, summary, unseen=tuple(self.recorder.unseen))
 
 
+def _as_json(report: Report) -> str:
+    return json_text(report.to_dict())
+
+
+def _write(file: ReportFile, view: Callable[[Report], str], report: Report) -> bool:
+    if (text := rendered(view, report)) is None:
+        return False
+    try:
+        file.write(text)
+    except OSError as error:
+        say(f"cannot write the report: {error}")
+        return False
+    return True
+
+
 def _has_nan(window: Window) -> bool:
     bad = inquiry.bad_values(window)
     return any(v.is_result and checks.statistics(v.held.array).nan for v in bad)
@@ -174,63 +205,3 @@ def _has_nan(window: Window) -> bool:
 
 def _stop_recording() -> None:
     ThreadState.recorder = None
-
-
-def say(line: str) -> None:
-    with suppress(OSError, ValueError):
-        terminal.stderr_console().print(terminal.literal(f"mlxnan: {line}"), soft_wrap=True)
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with suppress(AttributeError, OSError, ValueError):
-            stream.flush()  # type: ignore[union-attr]
-
-
-def _flush_all(files: list[Any], done: Any) -> None:
-    _flush()
-    for file in files:
-        with suppress(Exception):
-            if file.writable():
-                file.flush()
-    done.release()
-
-
-def _exit(status: int) -> None:
-    """An exit handler has no other way to set the status. This does what Python then skips."""
-    for child in multiprocessing.active_children():
-        child.terminate()
-    files = [item for item in gc.get_objects() if issubclass(type(item), io.IOBase)]
-    # On another thread, because a file that some thread is stuck in would hold us too.
-    done = _thread.allocate_lock()
-    done.acquire()
-    try:
-        _thread.start_new_thread(_flush_all, (files, done))
-    except RuntimeError:  # Python starts no thread while it shuts down
-        _flush_all(files, done)
-    done.acquire(timeout=2)
-    os._exit(status)
-
-
-def _trim_traceback() -> None:
-    """Python will print the error and set the status, for Ctrl-C too. We only trim our frames."""
-    hook = sys.excepthook
-
-    def trimmed(kind: Any, value: BaseException, trace: TracebackType | None) -> None:
-        trace = _without_our_frames(trace)
-        hook(kind, value.with_traceback(trace), trace)
-
-    sys.excepthook = trimmed
-
-
-def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
-    entries: list[TracebackType] = []
-    while trace is not None:
-        if trace.tb_frame.f_code is Target.run.__code__:
-            entries = []  # all before it is the command
-        elif str(trace.tb_frame.f_globals.get("__name__")).partition(".")[0] != "mlxnan":
-            entries.append(trace)
-        trace = trace.tb_next
-    for entry in reversed(entries):
-        trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return trace

@@ -1,12 +1,15 @@
 """What `on_nan` does with a report."""
 
 import os
+import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from mlxnan.failures import level_of_the_program
+from mlxnan.guard import peers
+from mlxnan.guard.rendering import text_of
 from mlxnan.report.data import Report
 
 OnNan = Literal["raise", "warn"] | Callable[[Report], object]
@@ -21,7 +24,7 @@ class NonFiniteError(FloatingPointError):
         self.report = report
 
     def __str__(self) -> str:
-        return str(self.report)
+        return text_of(self.report)
 
 
 NonFiniteError.__module__ = "mlxnan"
@@ -59,19 +62,40 @@ class Policy:
         self.on_nan, self.strict = on_nan, strict
         # Absolute, because the program may change directory.
         self.capture = None if capture is None else Path(capture).absolute()
-        self.origins = Origins()
+        self.origins = Origins() if on_nan == "warn" else None  # None: every alarm is new
+        self.took = 0.0  # seconds, for the last report, from when its origin was known
+        self._since: float | None = None
 
     def is_new(self, report: Report) -> bool:
-        return self.on_nan != "warn" or self.origins.is_new(report)
+        new = self.origins is None or self.origins.is_new(report)
+        if new and self._since is None:
+            self._since = time.monotonic()
+        return new
 
     def act(self, report: Report) -> None:
-        if callable(self.on_nan):
-            self.on_nan(report)
-        elif self.on_nan == "raise":
-            raise NonFiniteError(report)
-        else:
+        if self.on_nan == "raise":
+            self.raise_(report)
+        if self.origins is not None:
             self.origins.add(report)
-            warnings.warn(f"\n{report}", RuntimeWarning, stacklevel=level_of_the_program())
+        report = self._ready(report)
+        try:
+            if callable(self.on_nan):
+                self.on_nan(report)
+            else:
+                warnings.warn(f"\n{text_of(report)}", RuntimeWarning, level_of_the_program())
+        except Exception:
+            peers.wait_at_exit(report, self.took)
+            raise
+
+    def raise_(self, report: Report) -> NoReturn:
+        report = self._ready(report)
+        peers.wait_at_exit(report, self.took)
+        raise NonFiniteError(report)
+
+    def _ready(self, report: Report) -> Report:
+        now = time.monotonic()
+        self.took, self._since = now - (self._since or now), None
+        return peers.labelled(report)
 
 
 def origin_key(report: Report) -> Any:

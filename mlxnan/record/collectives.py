@@ -1,20 +1,210 @@
-"""Records what other ranks send."""
+"""Records collectives. See `graph/collectives.py` for how they replay.
 
+Evaluating a collective that the program has not would hang this rank. So a graph never holds a
+result itself, only a blank, and `fill_in` replaces the blanks of those that have been evaluated.
+"""
+
+import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
 
+from mlxnan import checks, compat
+from mlxnan.checks.formats import dtype_name
+from mlxnan.graph import collectives, trees
+from mlxnan.graph.dag import Dag
+from mlxnan.graph.nodes import Graph, Input, Node, Site, Trace, Var, walk
 from mlxnan.graph.ops import Function
+from mlxnan.graph.program import blank
+from mlxnan.graph.replay import Call, Run, Visit, replay
+from mlxnan.record import recent, sites
 from mlxnan.record.calls import Args, Kwargs, finish, start_record
-from mlxnan.record.recorder import Recorder
+from mlxnan.record.lazy import Slot, Step
+from mlxnan.record.recorder import Recorder, failsafe
+from mlxnan.record.state import thread
+
+Kind = tuple[tuple[int, ...], mx.Dtype]
 
 
-def collective(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
-    """A replay must never wait for other ranks, so what they sent starts a new record."""
+class _Awaited(Input):
+    __slots__ = ("__weakref__",)
+
+
+# Beside the inputs and not in them, so that nothing which copies or saves a graph meets a result.
+_results: weakref.WeakKeyDictionary[Input, mx.array | None] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    kind: Kind  # of what is received
+    site: Site
+    group: Any  # None unless all of its ranks take part
+
+
+@dataclass(eq=False)
+class Exchanges:
+    """The collectives of a compiled function's trace.
+
+    The trace returns their results beside its own, which changes no kernel because a collective
+    is never fused. What each received is one more param of the body, after the state.
+    """
+
+    listed: list[_Exchange] = field(default_factory=list)
+    params: list[Var] = field(default_factory=list)
+    results: list[mx.array] = field(default_factory=list)  # of the last call, until taken
+    returned: list[int] = field(default_factory=list)  # the exchange that each result is of
+
+    @property
+    def groups(self) -> list[Any]:
+        """In the order of first use, which is the same on all ranks."""
+        found = {id(e.group): e.group for e in self.listed if e.group is not None}
+        return list(found.values())
+
+    def take(self) -> list[tuple[_Exchange, mx.array | None]]:
+        known, self.results = dict(zip(self.returned, self.results, strict=False)), []
+        return [(exchange, known.get(i)) for i, exchange in enumerate(self.listed)]
+
+    def take_inputs(self) -> list[Input]:
+        """For the params of the last call, outside any recording."""
+        return [_awaited(exchange, result) for exchange, result in self.take()]
+
+
+_of_traces: weakref.WeakKeyDictionary[Step, Exchanges] = weakref.WeakKeyDictionary()
+
+
+def collective(recorder: Recorder, op: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     result = real(*args, **kwargs)
-    alone = (kwargs.get("group") or mx.distributed.init()).size() == 1
-    if alone and args and isinstance(args[0], mx.array):
-        finish(recorder, recorder.begin("array.__copy__", (args[:1], {})), result)
-    else:
-        start_record(recorder, result, "unseen")
+    _record(recorder, op.rpartition(".")[2], args, kwargs, result)
     return result
+
+
+@failsafe
+def _record(recorder: Recorder, name: str, args: Args, kwargs: Kwargs, result: mx.array) -> None:
+    group = kwargs.get("group") or mx.distributed.init()  # the call has made it already
+    if name not in (*collectives.NAMES, "send"):  # of a newer MLX
+        start_record(recorder, result, "unseen")
+        return
+    shares = [] if name in collectives.BETWEEN_TWO else [args[0] if args else kwargs["x"]]
+    if shares and not isinstance(shares[0], mx.array):
+        shares = [mx.array(shares[0], result.dtype)]
+        start_record(recorder, shares, "data")
+    if shares and (group.size() == 1 or name == "send"):
+        finish(recorder, recorder.begin("array.__copy__", (tuple(shares), {})), result)
+        return
+    kind = collectives.received_kind(result)
+    slot = _receive(_Exchange(kind, sites.here()[0], group if shares else None), result)
+    recorder.registry.bind(given := blank(*kind), slot)
+    options = {"dtype": dtype_name(result.dtype), "rank": group.rank(), "size": group.size()}
+    finish(recorder, recorder.begin(collectives.PREFIX + name, ((given, *shares), options)), result)
+
+
+def _receive(exchange: _Exchange, result: mx.array | None) -> Slot:
+    var, step = Var(exchange.kind[1]), thread.step
+    if step is None or step.node is not None:
+        return Slot(var, held=_awaited(exchange, result))
+    exchanges = _of_traces.setdefault(step, Exchanges())
+    if result is not None:
+        exchanges.returned.append(len(exchanges.listed))
+        exchanges.results.append(trees.snapshot(result))
+    exchanges.listed.append(exchange)
+    exchanges.params.append(var)
+    return Slot(var, step)
+
+
+def _awaited(exchange: _Exchange, result: mx.array | None) -> Input:
+    kind = exchange.kind if result is None else collectives.received_kind(result)
+    held = _Awaited(blank(*kind), "data", exchange.site, "what other ranks sent")
+    _results[held] = None if result is None else trees.snapshot(result)
+    return held
+
+
+def close_trace(step: Step, trace: Trace, outputs: list[mx.array]) -> Exchanges:
+    """Give a trace its further params. `results` are then what it must return as well."""
+    if (exchanges := _of_traces.pop(step, None)) is None:
+        return Exchanges()
+    trace.body.params = trace.body.params + exchanges.params
+    trace.kinds = trace.kinds + [exchange.kind for exchange in exchanges.listed]
+    # One that leads to no output may be a stand-in of `vmap`, which compile would refuse.
+    dag = Dag(exchanges.results + outputs)
+    needed, stack = set[str](), dag.names[len(exchanges.results) :]
+    while stack:
+        if (name := stack.pop()) not in needed:
+            needed.add(name)
+            stack += dag.makers[name].inputs if name in dag.makers else ()
+    kept = [
+        i for i in range(len(exchanges.results)) if dag.names[i] in needed or dag.is_evaluated(i)
+    ]
+    exchanges.returned = [exchanges.returned[i] for i in kept]
+    exchanges.results = [exchanges.results[i] for i in kept]
+    return exchanges
+
+
+class Returner:
+    """Gives what each trace of one function returns beside its own outputs."""
+
+    def __init__(self) -> None:
+        self._first: int | None = None
+
+    def __call__(self, exchanges: Exchanges | None) -> list[mx.array]:
+        results = exchanges.results if exchanges else []
+        if self._first is None or compat.VERSION >= (0, 29, 3):
+            self._first = len(results)
+        return results[: self._first] + [mx.array([]) for _ in range(self._first - len(results))]
+
+
+def join(call: Node, exchanges: Exchanges) -> list[Slot]:
+    """Give a recorded compiled call its further operands."""
+    if not exchanges.listed:
+        return []
+    slots = [_receive(exchange, result) for exchange, result in exchanges.take()]
+    _add_operands(call, [slot.var for slot in slots])
+    return slots
+
+
+def _add_operands(call: Node, operands: list[Var]) -> None:
+    call.inputs = call.inputs + operands
+    call.template = (trees.Hole,) * len(call.inputs), {}
+
+
+def fill_in(graph: Graph) -> None:
+    """Put in what the graph's collectives gave. Call it after the evaluation, before a replay."""
+    for node in walk(graph.nodes):
+        if node.trace is not None and len(node.inputs) < len(node.trace.kinds):
+            # The trace was made after the call, whose results are gone.
+            kinds = node.trace.kinds[len(node.inputs) :]
+            lost = {Var(kind[1]): Input(blank(*kind), "unseen", node.site) for kind in kinds}
+            graph.inputs.update(lost)
+            _add_operands(node, list(lost))
+    if not _results:
+        return
+    awaited = [held for held in recent.with_earlier(graph).inputs.values() if held in _results]
+    for held in awaited:
+        held.source = "unseen"
+    known = {held: result for held in awaited if (result := _results[held]) is not None}
+    dag = Dag(list(known.values())) if known else None
+    arrived = {held: known[held] for i, held in enumerate(known) if dag and dag.is_evaluated(i)}
+    for held, result in arrived.items():
+        held.array, held.source = collectives.received("", result), "data"
+        del _results[held]
+    flags = checks.nonfinite(list(arrived.values()))
+    if bad := {held: arrived[held] for held, flag in zip(arrived, flags, strict=True) if flag}:
+        _find_own_shares(graph, bad)
+    mx.eval([held.array for held in arrived])
+
+
+def _find_own_shares(graph: Graph, results: dict[Input, mx.array]) -> None:
+    """A compiled call does not show what it sent, but a replay does."""
+    by_array = {id(held.array): held for held in results}
+    found: dict[Input, mx.array] = {}
+
+    def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+        (name, (args, options)) = collectives.name_of(visit.node), call
+        if name and len(args) == 2 and (held := by_array.get(id(args[0]))):
+            share = collectives.placed(name, args[1], options["rank"], options["size"])
+            found[held] = collectives.received(name, results[held], share)
+        return run(call)
+
+    replay(graph, [], hook)
+    for held, array in found.items():
+        held.array = array

@@ -1,0 +1,53 @@
+"""A view of a report that fails must not cost the finding."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from mlxnan.failures import warn_once
+from mlxnan.report import terminal
+from mlxnan.report.data import Report
+
+T = TypeVar("T")
+
+
+def rendered(view: Callable[[Report], T], report: Report) -> T | None:
+    """The view of the report, or else of the report without its further sections."""
+    bare: dict[str, Any] = dict.fromkeys(report.sections)
+    for candidate in (report, replace(report, **bare)):
+        try:
+            return view(candidate)
+        except Exception as error:
+            warn_once("rendering the report", error)
+    return None
+
+
+def text_of(report: Report) -> str:
+    return rendered(str, report) or in_one_line(report)
+
+
+def in_one_line(report: Report) -> str:
+    frame = report.origin.frame if report.origin else None
+    line = report.headline + (f", at {frame.file}:{frame.line}" if frame else "")
+    return line if line.isprintable() else ascii(line)
+
+
+def say(line: str) -> None:
+    with suppress(OSError, ValueError):  # the program may have closed stderr
+        terminal.stderr_console().print(terminal.literal(f"mlxnan: {line}"), soft_wrap=True)
+
+
+def show(report: Report, lead: str = "") -> None:
+    """On stderr, in one write, so that the reports of several ranks do not mix."""
+    console = terminal.stderr_console()
+
+    def styled(report: Report) -> str:
+        with console.capture() as captured:
+            terminal.show(report, console)
+        return captured.get()
+
+    text = rendered(styled, report) or in_one_line(report) + "\n"
+    with suppress(AttributeError, OSError, ValueError):
+        console.file.write(lead + text)
+        console.file.flush()
