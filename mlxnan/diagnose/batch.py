@@ -16,6 +16,7 @@ from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.origin import Culprit
 from mlxnan.diagnose.reruns import Replays, TooCostly, may_crash
 from mlxnan.diagnose.search import earliest_enough
+from mlxnan.diagnose.weights import value_of
 from mlxnan.report.batch import Batch, Company
 from mlxnan.report.data import Report
 
@@ -29,13 +30,13 @@ def add_batch(evidence: Evidence, report: Report) -> Report:
     if origin.birth.story is not None and report.origin.kind != "input":
         return report  # it was born in an earlier evaluation, whose batch is gone
     axis = batch_axis.find(evidence.analysis, origin.birth.signal)
-    if axis is None:
+    if axis is None or may_crash(evidence.analysis.seen.graph):
         return report
     search = _Search(evidence, origin, axis)
-    if not may_crash(evidence.analysis.seen.graph):
-        with suppress(TooCostly):
-            search.run()
-    return replace(report, batch=search.found if search.found.bad else None)
+    with suppress(TooCostly):
+        search.run()
+    found = search.found
+    return replace(report, batch=found if found.alone or found.company else None)
 
 
 class _Search:
@@ -48,6 +49,7 @@ class _Search:
         self.has_rows = self._has_rows(origin.birth.signal)
         bad = np.flatnonzero(self._by_row(origin.birth.mask)).tolist() if self.has_rows else []
         self.found = Batch(axis.size, tuple(bad))
+        self._blends: dict[int, mx.array] = {}  # to use in place of copies
         self._answers: dict[tuple[int | None, bytes], bool] = {}
 
     def run(self) -> None:
@@ -57,8 +59,11 @@ class _Search:
         bad = self.found.bad
         guilty = self.origin.index[0] * self.axis.size // self.origin.birth.mask.shape[0]
         if good := self._without(bad):
+            if self._fails(good):  # copies fail by themselves where distances or variances matter
+                self._blends = {i: _blends(self._rows_of(i), good) for i in self.axis.sources}
+                self._answers.clear()
             if self._fails(good):
-                return  # copies fail by themselves, as where distances between rows matter
+                return
             self.found = replace(self.found, rest_finite=True)
         self._try(guilty, may_search=True)
         if good or self.found.company:
@@ -76,8 +81,9 @@ class _Search:
             others = self._without([row])
             beside = earliest_enough(others, lambda some: self._fails([row, *some], row))
         else:
-            beside = list(found.company[0].beside) if found.company else []
-            if not beside or row in beside or not self._fails([row, *beside], row):
+            first = found.company[0] if found.company else Company(row, ())
+            beside = [first.row if other == row else other for other in first.beside]
+            if not beside or not self._fails([row, *beside], row):
                 return
         self._add_company(row, beside, at=row)
 
@@ -114,13 +120,11 @@ class _Search:
         return sorted(set(range(self.axis.size)).difference(rows))
 
     def _has_rows(self, i: int) -> bool:
-        """A gradient has the axes of its value."""
-        signal = self.seen.signals[i]
-        ports = self.seen.at_visit[signal.visit] if signal.derivative else [i]
-        value = replace(signal, derivative=())
-        twins = [j for j in ports if self.seen.signals[j] == value]
-        is_member = not self.axis.members.isdisjoint(twins)
+        is_member = value_of(self.seen, i) in self.axis.members
         return is_member and self.seen.values[i].shape[0] % self.axis.size == 0
+
+    def _rows_of(self, i: int) -> mx.array:
+        return self.seen.values[i].reshape(self.axis.size, -1)
 
     def _by_row(self, mask: mx.array) -> np.ndarray:
         return np.array(mask.reshape(self.axis.size, -1).any(axis=1))
@@ -148,6 +152,9 @@ class _Search:
 
         results = {seen.results[var]: mask for var, mask in self.evidence.alarming.items()}
         changed = {i: arranged(seen.values[i]) for i in self.axis.sources}
+        is_kept = (order == mx.arange(size))[:, None]
+        for i, blends in self._blends.items():
+            changed[i] = mx.where(is_kept, self._rows_of(i), blends).reshape(changed[i].shape)
         now = self.replays.run(changed, [birth.signal, *results])
         if row is not None:
             at_origin = self._by_row(masks.bad(now[birth.signal]) & birth.mask)[row]
@@ -155,3 +162,16 @@ class _Search:
             at_origin = newly_bad(birth.signal, birth.mask).any()
         # The results are evaluated only if they have to be, which often spares the backward pass.
         return bool(at_origin) and any(newly_bad(i, mask).any() for i, mask in results.items())
+
+
+def _blends(rows: mx.array, good: list[int]) -> mx.array:
+    """Rows that differ from one another, with each element between those of two good rows."""
+    random = np.random.default_rng(0)
+    one, other = (
+        mx.take_along_axis(rows, mx.array(random.choice(good, rows.shape)), axis=0) for _ in "12"
+    )
+    if not masks.is_float(rows):
+        return one
+    share = mx.array(random.random(rows.shape, np.float32))
+    blend = (share * one + (1 - share) * other).astype(rows.dtype)
+    return mx.where(masks.bad(blend), one, blend)

@@ -12,6 +12,7 @@ import mlx.core as mx
 from mlxnan.diagnose import knowledge
 from mlxnan.diagnose.births import Analysis
 from mlxnan.diagnose.weights import LOOKUPS, PRODUCTS, op_name, operands, weight_signals
+from mlxnan.graph import trees
 
 _TRANSPOSES = frozenset({"transpose", "swapaxes", "moveaxis", "matrix_transpose", "permute_dims"})
 _RESHAPES = frozenset({"reshape", "flatten", "unflatten"})
@@ -147,6 +148,8 @@ class _Axes:
             return False
         index = node.template[0][1]
         first = index[0] if isinstance(index, tuple) and index else index
+        if first is trees.Hole and node.op != "array.__setitem__":
+            return False  # it adds data up by class or cluster
         return first is not Ellipsis and not (isinstance(first, slice) and first == slice(None))
 
     def _is_source(self, i: int) -> bool:

@@ -11,7 +11,7 @@ from mlxnan.diagnose.births import Analysis
 from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.operands import element
 from mlxnan.diagnose.origin import Culprit, Finding
-from mlxnan.diagnose.weights import LOOKUPS, op_name, operands, unmoved, weight_behind
+from mlxnan.diagnose.weights import LOOKUPS, op_name, operands, unmoved, value_of, weight_behind
 
 # What makes the positions, segments and experts that are looked up in tables too.
 _NO_TOKENS = frozenset({"arange", "add", "zeros", "zeros_like", "argpartition", "argsort"})
@@ -31,6 +31,10 @@ def find(analysis: Analysis, finding: Finding, weights: dict[int, str]) -> Token
     if lookup is None:
         return None
     tokens = seen.values[operands(seen, lookup)[1]]
+    # A weight's gradient and its update may have the shape of the tokens too, by chance.
+    forward = {i for i in seen.values if not seen.signals[i].backward}
+    activations = seen.descendants([lookup], forward)
+    path = [i for i in path if value_of(seen, i) in activations]
     at = _first_token_reached(analysis, finding.origin, path, tuple(tokens.shape))
     if at is None:
         return None

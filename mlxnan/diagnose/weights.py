@@ -1,6 +1,7 @@
 """Which signals are a model's weights, and which weights an op was given."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mlxnan.diagnose import knowledge
 from mlxnan.diagnose.births import Analysis
@@ -23,6 +24,15 @@ def operands(seen: Observation, i: int) -> list[int]:
     ports = ((j, seen.signals[j]) for j in seen.at_visit[visit]) if visit else ()
     found = {s.position: j for j, s in ports if s.side == "operand" and not s.derivative}
     return [found[position] for position in sorted(found)]
+
+
+def value_of(seen: Observation, i: int) -> int | None:
+    """The signal of which this one is a gradient or a tangent, or else itself."""
+    signal = seen.signals[i]
+    if not signal.derivative:
+        return i
+    value = replace(signal, derivative=())
+    return next((j for j in seen.at_visit[signal.visit] if seen.signals[j] == value), None)
 
 
 def weight_signals(analysis: Analysis) -> dict[int, str]:

@@ -44,7 +44,7 @@ class Batch:
         told = len(self.alone) + len(self.company)
         if len(self.bad) == self.size and not self.company:
             shown = f", and {_rows(self.alone)} {_fail(self.alone)} alone" if self.alone else ""
-            yield f"All {self.size:,} rows are bad{shown}."
+            yield f"{'Both' if self.size == 2 else f'All {self.size:,}'} rows are bad{shown}."
             return
         if len(self.alone) > 1 and self.rest_finite is False:
             yield f"Every row that was tried fails alone: {_listed(self.alone)} of {self.size:,}."

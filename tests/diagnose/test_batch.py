@@ -146,14 +146,19 @@ def test_copies_that_overflow_a_sum_are_not_held_against_their_row():
     assert batch is None or not batch.alone
 
 
-def test_nothing_is_claimed_where_copies_of_good_rows_fail():
+def test_two_equal_rows_where_any_copy_would_fail():
     def closeness(x):
         distances = mx.abs(x[:, None] - x[None]).sum(axis=-1) + mx.eye(len(x))
         return (1 / distances).sum()
 
     x = mx.random.normal((6, 3))
     x[4] = x[1]
-    assert said(explain(closeness, x)) == "Of 6 rows, rows 1 and 4 are bad at the origin."
+    both = "Row 1 fails only beside row 4. Row 4 fails only beside row 1."
+    assert said(explain(closeness, x)) == both
+
+
+def test_nothing_is_claimed_of_a_matrix_whose_rows_only_work_together():
+    assert explain(lambda x: 1 / (x - x.T + mx.eye(3)), mx.ones((3, 3))).batch is None
 
 
 def test_it_is_brief_when_every_row_fails():

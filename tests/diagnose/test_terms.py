@@ -91,6 +91,15 @@ def test_the_step_and_the_weight_that_an_optimizer_spoils(compiled):
     assert caught.value.report.terms == Terms(layer=1, weight="layers.1.weight", step=3)
 
 
+def test_an_update_has_no_token_though_its_weight_has_as_many_rows_as_there_are_tokens():
+    model, optimizer = nn.Embedding(16, 8), optim.Adam(1e-3, eps=0.0)
+
+    def step(tokens):
+        optimizer.update(model, nn.value_and_grad(model, lambda: model(tokens).sum())()[1])
+
+    assert explain(step, TOKENS).terms == Terms(weight="weight", step=1)
+
+
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()
