@@ -60,7 +60,7 @@ class _Search:
         guilty = self.origin.index[0] * self.axis.size // self.origin.birth.mask.shape[0]
         if good := self._without(bad):
             if self._fails(good):  # copies fail by themselves where distances or variances matter
-                self._blends = {i: _blends(self._rows_of(i), good) for i in self.axis.sources}
+                self._blends = {i: _blends(self._rows_of(i), good) for i in self.axis.given}
                 self._answers.clear()
             if self._fails(good):
                 return
@@ -151,7 +151,7 @@ class _Search:
             return masks.bad(now[i]) & ~harmless & ~arranged(harmless)
 
         results = {seen.results[var]: mask for var, mask in self.evidence.alarming.items()}
-        changed = {i: arranged(seen.values[i]) for i in self.axis.sources}
+        changed = {i: arranged(seen.values[i]) for i in self._blends or self.axis.sources}
         is_kept = (order == mx.arange(size))[:, None]
         for i, blends in self._blends.items():
             changed[i] = mx.where(is_kept, self._rows_of(i), blends).reshape(changed[i].shape)

@@ -22,6 +22,7 @@ _RESHAPES = frozenset({"reshape", "flatten", "unflatten"})
 class BatchAxis:
     size: int
     sources: list[int]  # the signals at which the rows enter: x, y, lengths, a cache, noise
+    given: list[int]  # those of them that are no masks, ranges or noise of the model's own
     members: set[int]  # all that have the rows on their first axis, maybe flattened with the next
 
 
@@ -55,7 +56,8 @@ def find(analysis: Analysis, origin: int) -> BatchAxis | None:
         if group is not main:
             others = [i for i in group.sources if axes.rows(i) == size and axes.is_given(i)]
             sources += [i for i in others if group.left or _is_labels(seen.values[i])]
-    return BatchAxis(size, sources, main.members) if size > 1 else None
+    given = list(filter(axes.is_given, sources))
+    return BatchAxis(size, sources, given, main.members) if size > 1 else None
 
 
 def _is_labels(array: mx.array) -> bool:

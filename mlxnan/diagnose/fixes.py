@@ -2,34 +2,22 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
 from mlxnan.checks.formats import dtype_name
-from mlxnan.diagnose import causes, knowledge, masks
+from mlxnan.diagnose import causes, knowledge, masks, precision
 from mlxnan.diagnose.births import Analysis, Birth
+from mlxnan.diagnose.changes import Change, same_source
 from mlxnan.diagnose.knowledge import Domain
-from mlxnan.diagnose.operands import Element, element, widener
+from mlxnan.diagnose.operands import Element, element
 from mlxnan.diagnose.origin import Culprit, Finding
+from mlxnan.diagnose.precision import NARROW
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Var
-from mlxnan.graph.replay import Call, Hook, Run, Visit, unchanged
-from mlxnan.report.data import Frame, headline_frame
-
-Scope = Callable[[Visit], bool]
-NARROW = [mx.float16, mx.bfloat16]
-ALL_FLOAT32 = "everything in float32"
-
-
-@dataclass(frozen=True)
-class Change:
-    title: str
-    hook: Hook = unchanged
-    inputs: dict[Var, mx.array] = field(default_factory=dict)
-    casts_back: bool = False  # the results keep their dtypes
-    fallback: bool = False  # worth a try only while nothing smaller has worked
+from mlxnan.graph.replay import Call, Hook, Run, Visit
 
 
 def candidates(analysis: Analysis, finding: Finding) -> Iterator[Change]:
@@ -46,32 +34,21 @@ def candidates(analysis: Analysis, finding: Finding) -> Iterator[Change]:
     if finding.nan is not None and finding.nan is not origin:
         yield from (replace(change, fallback=True) for change in _guards(analysis, finding.nan))
     if signal.visit is not None and finding.written is None and any(d in NARROW for d in dtypes):
-        yield from _wider(signal.visit)
+        yield from precision.wider(seen, finding.path)
     if signal.visit is not None and any(
         seen.values[i].dtype in NARROW for i in _behind(analysis, origin)
     ):
-        yield _all_in(analysis, NARROW, mx.float32)
+        yield precision.all_in(seen.graph, NARROW, mx.float32)
         if mx.float16 in dtypes:
-            yield _all_in(analysis, [mx.float16], mx.bfloat16)
+            yield precision.all_in(seen.graph, [mx.float16], mx.bfloat16)
 
 
 def _behind(analysis: Analysis, culprit: Culprit) -> set[int]:
     return analysis.seen.ancestors([culprit.birth.signal], analysis.seen.values)
 
 
-def _from_headline(visit: Visit) -> tuple[Frame, ...]:
-    stack = visit.site.stack
-    return stack[len(stack) - stack[::-1].index(headline_frame(stack)) - 1 :] if stack else ()
-
-
-def _same_source(visit: Visit) -> Scope:
-    """An edit changes every run of that piece of source, in every layer."""
-    op, stack = visit.node.op, _from_headline(visit)
-    return lambda other: other.node.op == op and _from_headline(other) == stack
-
-
 def _at(visit: Visit, edit: Callable[[Call, Run], list[mx.array]]) -> Hook:
-    same = _same_source(visit)
+    same = same_source(visit)
     return lambda other, call, run: edit(call, run) if same(other) else run(call)
 
 
@@ -202,60 +179,3 @@ def _domain_guards(visit: Visit, domain: Domain, dtype: mx.Dtype) -> Iterator[Ch
     inside = "x != 0" if domain.only_not_zero else f"x > {low:g}"
     inside = f"|x| < {high:g}" if math.isfinite(high) else inside
     yield Change(f"double where: {spell('x')} if {inside}, else 0", _at(visit, double_where))
-
-
-def _wider(visit: Visit) -> Iterator[Change]:
-    name = knowledge.name(visit.node)
-    if name not in knowledge.MOVES:
-        yield _widened(f"{name} in float32, cast back", _same_source(visit), casts_back=True)
-    title, scope = _surroundings(visit)
-    if scope is not None:
-        yield _widened(f"{title} in float32, cast back", scope, casts_back=True)
-    yield _widened(f"{title} in float32, no cast back", scope or _same_source(visit), False)
-
-
-def _surroundings(visit: Visit) -> tuple[str, Scope | None]:
-    """The op's module, or else its function."""
-    site = visit.site
-    if site.module is not None:
-        path = site.module.name()
-
-        def in_module(other: Visit) -> bool:
-            module = other.site.module
-            return module is not None and f"{module.name()}.".startswith(f"{path}." if path else "")
-
-        return path or site.module.class_name, in_module
-    frame = site.stack[-1] if site.stack else None
-    if frame is None or frame.function == "<module>":
-        return knowledge.name(visit.node), None
-    function = frame.file, frame.qualified_name
-    return (
-        f"{frame.function}()",
-        lambda other: any((f.file, f.qualified_name) == function for f in other.site.stack),
-    )
-
-
-def _widened(title: str, scope: Scope, casts_back: bool) -> Change:
-    widen = widener(NARROW, mx.float32)
-
-    def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
-        if scope(visit) and knowledge.name(visit.node) != "view":
-            return run(trees.map_leaves(widen, call))
-        if casts_back:
-            operands = zip(trees.split(call)[1], visit.node.inputs, strict=True)
-            call = trees.fill(visit.node.template, (x.astype(var.dtype) for x, var in operands))
-        return run(call)
-
-    return Change(title, hook, casts_back=casts_back, fallback=not casts_back)
-
-
-def _all_in(analysis: Analysis, old: list[mx.Dtype], new: mx.Dtype) -> Change:
-    convert = widener(old, new)
-    inputs = {var: convert(held.array) for var, held in analysis.seen.graph.inputs.items()}
-
-    def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
-        return run(
-            call if knowledge.name(visit.node) == "view" else trees.map_leaves(convert, call)
-        )
-
-    return Change(f"everything in {dtype_name(new)}", hook, inputs)

@@ -4,8 +4,10 @@ import mlx.core as mx
 
 from mlxnan.diagnose import fixes, knowledge, masks, progress
 from mlxnan.diagnose.births import Analysis
+from mlxnan.diagnose.changes import Change
 from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.origin import Finding
+from mlxnan.diagnose.precision import ALL_FLOAT32, NARROW
 from mlxnan.diagnose.taps import Signal
 from mlxnan.graph.nodes import Var
 from mlxnan.graph.replay import Call, Run, Visit, replay
@@ -28,8 +30,8 @@ def try_fixes(
         old = analysis.seen.values[analysis.seen.signals.index(witness)]
         references[f"old {knowledge.name(witness.visit.node)}"] = {_WITNESS: old}
     # float32 goes first: if it cures the fault, it is the best thing to compare the others with.
-    for title in sorted(changes, key=lambda title: title != fixes.ALL_FLOAT32):
-        cures = [fix for fix in outcomes.values() if fix.finite and fix.change != fixes.ALL_FLOAT32]
+    for title in sorted(changes, key=lambda title: title != ALL_FLOAT32):
+        cures = [fix for fix in outcomes.values() if fix.finite and fix.change != ALL_FLOAT32]
         if changes[title].fallback and any(
             fix.moved is None or fix.moved < _CLOSE for fix in cures
         ):
@@ -44,7 +46,7 @@ def try_fixes(
         moved, reference = next((d for d in distances if d[0] is not None), (None, None))
         value = scalar({var: changed[var] for var in alarming})
         outcomes[title] = Fix(title, True, moved, reference, value)
-        if title == fixes.ALL_FLOAT32:
+        if title == ALL_FLOAT32:
             references = {"float32": {var: changed[var] for var in alarming}}
     return tuple(outcomes[title] for title in changes if title in outcomes)
 
@@ -60,13 +62,15 @@ def _witness(analysis: Analysis, finding: Finding) -> Signal | None:
         signal = seen.signals[i]
         if signal.is_computed and not signal.derivative and signal.visit is not None:
             in_vmap = any(visit.node.op == "vmap" for visit in signal.visit.ancestry())
+            if knowledge.name(signal.visit.node) in knowledge.MOVES and i not in origin:
+                continue
             if not in_vmap and i in seen.values and not masks.bad(seen.values[i]).all():
                 return signal
     return None
 
 
 def _run(
-    analysis: Analysis, change: fixes.Change, wanted: list[Var], witness: Signal | None
+    analysis: Analysis, change: Change, wanted: list[Var], witness: Signal | None
 ) -> Arrays | None:
     changed = {}
 
@@ -100,7 +104,7 @@ def distance(changed: Arrays, reference: Arrays) -> float | None:
     ratios = []
     for var, old in reference.items():
         both = ~masks.bad(old) & ~masks.bad(changed[var])
-        wide = mx.float32 if old.dtype in fixes.NARROW else old.dtype
+        wide = mx.float32 if old.dtype in NARROW else old.dtype
         old, new = (mx.where(both, x.astype(wide), 0) for x in (old, changed[var]))
         scale, gap = mx.abs(old).max().item(), mx.abs(new - old).max().item()
         if both.any() and (scale or not gap):

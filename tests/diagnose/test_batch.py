@@ -158,7 +158,7 @@ def test_two_equal_rows_where_any_copy_would_fail():
 
 
 def test_nothing_is_claimed_of_a_matrix_whose_rows_only_work_together():
-    assert explain(lambda x: 1 / (x - x.T + mx.eye(3)), mx.ones((3, 3))).batch is None
+    assert explain(lambda x: 1 / mx.tril(x), mx.random.normal((3, 3))).batch is None
 
 
 def test_it_is_brief_when_every_row_fails():

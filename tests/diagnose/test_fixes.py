@@ -70,6 +70,51 @@ def test_a_wider_dtype_for_the_op_and_for_its_module():
     assert tried["everything in bfloat16"].finite
 
 
+class Block(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.norm, self.wi, self.wo = nn.RMSNorm(4), nn.Linear(4, 4), nn.Linear(4, 4, bias=False)
+        self.wi.weight, self.wo.weight = mx.eye(4) * 3, mx.eye(4) * gain
+
+    def __call__(self, x):
+        return x + self.wo(self.wi(self.norm(x).astype(self.norm.weight.dtype)))
+
+
+def stack_of_blocks(*gains):
+    mx.random.seed(0)
+    model = nn.Sequential(*map(Block, gains), nn.RMSNorm(4))
+    model.set_dtype(mx.float16)
+    return model, mx.array([[1.0, 2.0, 1.5, 1.0]], mx.float16)
+
+
+def test_one_part_and_the_residual_in_float32_in_every_layer():
+    model, x = stack_of_blocks(1, 3e4, 3e4)
+    tried = fixes(model, x)
+    assert not tried["layers.*.wo in float32, cast back"].finite
+    for block in model.layers[:-1]:
+        block.wo.set_dtype(mx.float32)
+    edited = model(x)
+    model.set_dtype(mx.float32)
+    exact = model(x.astype(mx.float32))
+    moved = (mx.abs(edited - exact).max() / mx.abs(exact).max()).item()
+    fix = tried["layers.*.wo and the residual in float32"]
+    assert fix.finite and fix.moved == pytest.approx(moved, rel=0.01)
+
+
+def test_a_residual_that_overflows_by_itself():
+    assert fixes(*stack_of_blocks(1e4, 1e4, 1e4))["the residual in float32"].finite
+    tried = fixes(*stack_of_blocks(1e4, 1e4, 3e4))
+    assert not tried["the residual in float32"].finite
+    assert tried["layers.*.wo and the residual in float32"].finite
+
+
+def test_a_part_has_one_name_in_an_encoder_and_a_decoder():
+    model = nn.Module()
+    (model.encoder, x), (model.decoder, _) = stack_of_blocks(3e4), stack_of_blocks(3e4)
+    tried = fixes(lambda x: model.decoder(model.encoder(x)), x)
+    assert tried["*.wo and the residual in float32"].finite
+
+
 def test_a_long_diagnosis_shows_progress_and_a_healthy_call_none(monkeypatch, capfd):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     explain(lambda x: mx.log(x), mx.array([0.0]))
