@@ -158,7 +158,9 @@ class Supervisor(Watcher):
                 peers.wait(self._first, self.policy.took, all_go_on=True)
             else:
                 peers.post(None)
-        if self._status not in (None, self._returned):
+        # A join that our signal interrupted leaves its thread running, and MLX aborts if Python
+        # ends under it.
+        if self._status not in (None, self._returned) or self._stopped - {threading.get_ident()}:
             ending.exit_now(self._status or 0)
 
     def _sum_up(self) -> int | None:

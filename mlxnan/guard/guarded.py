@@ -156,7 +156,8 @@ class Guarded:
         self._stretch = None
         if traced is None:
             return result
-        call = HeldCall(compilation, compilation.calls, traced, operands, outputs)
+        made_trace = traced.trace.body.calls == 1
+        call = HeldCall(compilation, compilation.calls, traced, operands, outputs, made_trace)
         carry_marks(call)
         if any_nonfinite(call.changed() + (stretch.results if stretch else [])):
             self._look_closer(call, before, stretch)

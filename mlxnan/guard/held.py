@@ -29,6 +29,7 @@ class HeldCall(NamedTuple):
     traced: Traced
     operands: list[mx.array]
     outputs: list[mx.array]
+    made_trace: bool = False
 
     def changed(self) -> list[mx.array]:
         """Evaluates the call. Only what it computed can have become bad."""
@@ -56,7 +57,7 @@ class HeldCall(NamedTuple):
         node = new_node("compile", list(inputs), [Var(x.dtype) for x in self.outputs])
         node.site, node.options = site, {"name": trace.name, "call": self.number}
         attach(node, trace)
-        node.options["made_trace"] = self.number == self.traced.made_by_call
+        node.options["made_trace"] = self.made_trace  # later calls may have used it since
         values = [
             Value(node.outputs[i], Input(self.outputs[i], "earlier"), True, trace.output_names[i])
             for i in self.traced.changed

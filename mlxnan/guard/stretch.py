@@ -37,7 +37,7 @@ class Stretch:
         self._start = Snapshot(compilation.inputs, compilation.outputs)
         self._outputs = outputs
         self._one_state = compilation.inputs is compilation.outputs
-        self._log: list[tuple[int, Traced, Sources]] = []
+        self._log: list[tuple[int, Traced, bool, Sources]] = []
         self._returned: list[mx.array] = []  # by the last call
         self._left: list[Any] | None = None  # in the state, by the last call
         self._reached: tuple[list[mx.array], list[mx.array]] | None = None
@@ -56,8 +56,9 @@ class Stretch:
             state.arrays()  # the program may have changed its form
         result, traced = compilation.run(args, kwargs, self._recording)
         if traced is not None:
-            self._log.append((compilation.calls, traced, sources))
-            if traced.made_by_call == compilation.calls or state.has_tuples:
+            made_trace = traced.trace.body.calls == 1
+            self._log.append((compilation.calls, traced, made_trace, sources))
+            if made_trace or state.has_tuples:
                 state.arrays()  # a trace can change its form, and MLX makes new tuples
             self._left = state.peek()
             self._returned = [result] if type(result) is mx.array else trees.arrays(result)
@@ -108,13 +109,13 @@ class Stretch:
 
     def _replay(self) -> Iterator[HeldCall]:
         outputs: list[mx.array] = []
-        for number, traced, sources in self._log:
+        for number, traced, made_trace, sources in self._log:
             operands = [outputs[x] if isinstance(x, int) else x for x in sources]
             operands += outputs[len(outputs) - (len(traced.trace.kinds) - len(operands)) :]
             self._reached = (outputs, operands) if outputs else None
             # These are the kernels that the real calls ran, so the bits are the same.
             outputs = Program.of(traced.trace, operands).compiled()
-            call = HeldCall(self._compilation, number, traced, operands, outputs)
+            call = HeldCall(self._compilation, number, traced, operands, outputs, made_trace)
             carry_marks(call)
             yield call
         for twin, real in zip(outputs, self._last_outputs(), strict=False):
