@@ -3,17 +3,29 @@
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 
-from mlxnan.graph.nodes import Window
-from mlxnan.guard import inquiry, keeping
+import mlx.core as mx
+
+from mlxnan.failures import tell, warn_once
+from mlxnan.graph.nodes import Graph, Var, Window
+from mlxnan.guard import inquiry, keeping, silent, verdict
 from mlxnan.guard.effort import USUAL_EFFORT, Effort
+from mlxnan.guard.histories import WindowHistory
 from mlxnan.guard.policy import Folder, OnNan, Policy
 from mlxnan.record import windows
+from mlxnan.record.lazy import Slot
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 from mlxnan.record.state import paused, setting, thread
 from mlxnan.report.data import Report
 from mlxnan.report.words import counted
+from mlxnan.sampling import earlier
+
+_UNCHECKED = (
+    "{}() was compiled before the watch began, so it is not checked for silent faults. "
+    "Compile it inside the block, or with mlxnan.compile."
+)
 
 
 class Watcher:
@@ -21,6 +33,9 @@ class Watcher:
 
     With `sees_all`, its own policy hears of every alarm first, whatever inner blocks do with it.
     """
+
+    # May it run the Python of a function that was compiled before the recording, with no alarm?
+    traces_again = False
 
     def __init__(
         self,
@@ -34,13 +49,54 @@ class Watcher:
         self.policy, self._sees_all = policy, sees_all
         self.evaluations = self.arrays = 0
         self._inner = threading.local()
+        self._history = WindowHistory()
+        self._unchecked: set[str] = set()
+        self.recorder.preview = self._preview
 
     def __call__(self, window: Window) -> None:
-        self.evaluations += 1
-        self.arrays += len(window.values)
-        when = f"evaluation {self.evaluations:,}"
-        if (report := inquiry.examine(window, when, self.is_new, self.effort)) is not None:
-            self.alarm(report, window)
+        """A window without values has not run, and has an index out of range."""
+        number = self.evaluations + 1
+        when, report = f"evaluation {number:,}", None
+        if window.values:
+            self.evaluations, self.arrays = number, self.arrays + len(window.values)
+            _remember_draws(window)
+            report = inquiry.examine(window, when, self.is_new, self.effort)
+        if window.inspection is not None and window.inspection.stray and window.values:
+            report = None  # it has had its alarm, and the program chose to go on
+        elif report is None:
+            report = silent.report(window.inspection, when, self.is_new, self.effort)
+        window.inspection = None
+        if report is not None:
+            self.alarm(self._history.add_to(report, window, number), window)
+        if window.values:
+            self._history.note(window, number)
+
+    def _preview(self, window: Window, slots: list[Slot]) -> None:
+        """Strictness is never given up to an inner block."""
+        inner: Policy | None = getattr(self._inner, "policy", None)
+        if not self.policy.strict and not (inner and inner.strict):
+            return
+        known = {slot.var: slot.array for slot in slots if slot.array is not None}
+        known |= self._trace_late(window.graph)
+        inspection = window.inspection = silent.inspect(window.graph, window.wanted, known)
+        if inspection is not None and inspection.stray:
+            windows.flush(self.recorder)  # an earlier fault comes first
+            self(replace(window))
+
+    def _trace_late(self, graph: Graph) -> dict[Var, mx.array]:
+        """Looks into calls that were compiled before the recording. Gives what they had frozen."""
+        late = [node for node in graph.nodes if node.late_trace is not None]
+        allowed = [node for node in late if node.options["is_pure"] or self.traces_again]
+        for name in {node.options["name"] for node in set(late) - set(allowed)} - self._unchecked:
+            self._unchecked.add(name)
+            tell(_UNCHECKED.format(name))
+        part = Graph({}, allowed)
+        try:
+            verdict.complete(part)
+        except Exception as error:
+            warn_once("tracing again", error)
+        graph.inputs.update(part.inputs)
+        return {var: held.array for var, held in part.inputs.items()}
 
     def policies(self) -> list[Policy]:
         inner: Policy | None = getattr(self._inner, "policy", None)
@@ -83,6 +139,13 @@ class Watcher:
             windows.flush(self.recorder)
 
 
+def _remember_draws(window: Window) -> None:
+    try:
+        earlier.remember(window)
+    except Exception as error:
+        warn_once("remembering random draws", error)
+
+
 def current() -> Watcher | None:
     """The watcher that checks this thread's evaluations."""
     listener = thread.recorder.listener if thread.recorder else None
@@ -116,7 +179,8 @@ def watch(
 ) -> AbstractContextManager[None]:
     """Check every result that this thread evaluates in a `with` block, eager or compiled.
 
-    `on_nan` is "raise", "warn" (once per origin), or a function that takes the report.
+    `on_nan` is "raise", "warn" (once per origin), or a function that takes the report. With
+    `strict`, an index out of range and a NaN that an op such as argmax swallows are alarms too.
     """
     return _watching(Policy(on_nan, capture, strict))
 

@@ -53,6 +53,8 @@ class Recorder:
         self, listener: Callable[[Window], None] | None = None, from_start: bool = False
     ) -> None:
         self.listener = listener
+        # Gets each window before it runs, with the program's lazy arrays in it. It may raise.
+        self.preview: Callable[[Window, list[Slot]], None] | None = None
         self.from_start = from_start
         self.registry = Registry()
         self.waiting: list[Window] = []  # from `async_eval`, until the next blocking read

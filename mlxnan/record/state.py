@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, contextmanager
 from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from mlxnan.graph import stack
+
 if TYPE_CHECKING:
     from mlxnan.graph.nodes import Node
     from mlxnan.record.lazy import Step
@@ -25,6 +27,7 @@ class ThreadState(threading.local):
 
 
 thread = ThreadState()
+stack.CARRIED.append(thread)
 # Counts MLX calls from threads that do not record, such as one that loads batches.
 unrecorded = SimpleNamespace(calls=0)
 

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import mlx.core as mx
 
 from mlxnan.graph import trees
 from mlxnan.graph.dag import Dag
-from mlxnan.graph.nodes import Graph, Input, Value, Window
+from mlxnan.graph.nodes import Input, Value, Window
 from mlxnan.graph.ops import Function
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.lazy import Slot, Step, graph_of, upstream
@@ -102,13 +103,29 @@ def _roots(recorder: Recorder, arrays: list[mx.array]) -> list[Slot]:
     return slots
 
 
-@failsafe
-def _open(recorder: Recorder, roots: list[Slot]) -> tuple[Graph, list[Slot]]:
-    """The graph behind the roots, and the values in it that will outlive the evaluation.
+def _open(recorder: Recorder, roots: list[Slot]) -> tuple[Window, list[Slot]] | None:
+    """The window that is about to run, and the values in it that will outlive it."""
+    if (found := _behind(roots)) is None:
+        return None
+    window, slots, steps = found
+    if recorder.preview is not None and steps:
+        recorder.preview(window, slots)
+    kept = _let_go(recorder, roots, slots, steps)
+    return None if kept is None else (window, kept)
 
-    We let go of all others first, so that MLX can free them as it goes.
-    """
+
+@failsafe
+def _behind(roots: list[Slot]) -> tuple[Window, list[Slot], list[Step]]:
     slots, steps = upstream(roots)
+    wanted = list(dict.fromkeys(slot.var for slot in roots))
+    return Window(graph_of(slots, steps), [], wanted), slots, steps
+
+
+@failsafe
+def _let_go(
+    recorder: Recorder, roots: list[Slot], slots: list[Slot], steps: list[Step]
+) -> list[Slot]:
+    """Keep only what will outlive the evaluation, so that MLX can free the rest as it goes."""
     reached = Counter(slot.step for slot in slots)
     spent = Counter(slot for step in steps if _ends_here(step, reached) for slot in step.inputs)
     wanted, kept = set(roots), []
@@ -118,10 +135,9 @@ def _open(recorder: Recorder, roots: list[Slot]) -> tuple[Graph, list[Slot]]:
                 kept.append(slot)
             else:
                 slot.array = None
-    graph = graph_of(slots, steps)
     if partly := [s for s in steps if s.node and s.node.bodies and not _ends_here(s, reached)]:
         recorder.unfinished.add(partly)
-    return graph, kept
+    return kept
 
 
 def _ends_here(step: Step, reached: Counter[Step | None]) -> bool:
@@ -133,11 +149,11 @@ def _ends_here(step: Step, reached: Counter[Step | None]) -> bool:
 
 @failsafe
 def _close(
-    recorder: Recorder, opened: tuple[Graph, list[Slot]] | None, roots: dict[Slot, str | None]
+    recorder: Recorder, opened: tuple[Window, list[Slot]] | None, roots: dict[Slot, str | None]
 ) -> None:
     if opened is None:
         return
-    graph, kept = opened
+    window, kept = opened
     values = [
         Value(slot.var, slot.input, True, name)
         for slot, name in roots.items()
@@ -152,9 +168,11 @@ def _close(
         held = Input(slot.array, "earlier")
         slot.settle(held)
         values.append(Value(slot.var, held, slot in roots, roots.get(slot)))
-    recorder.recent.add(graph, [value.held for value in values[known:]])
+    recorder.recent.add(window.graph, [value.held for value in values[known:]])
     if values:
-        recorder.waiting.append(Window(graph, values))
+        recorder.waiting.append(replace(window, values=values))
+        if window.inspection is not None:
+            window.inspection.start()
 
 
 def _may_alarm(held: Input, scans_are_due: bool) -> bool:

@@ -1,0 +1,174 @@
+"""The check of one graph for silent faults: its indices before it runs, its swallowers after."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlxnan import checks
+from mlxnan.diagnose.silent import discards, liveness, swallowers
+from mlxnan.diagnose.silent.liveness import Live
+from mlxnan.diagnose.silent.probes import Operands, Picks, Probe
+from mlxnan.diagnose.silent.screening import Screen
+from mlxnan.graph import indexing, trees
+from mlxnan.graph.indexing import Limit
+from mlxnan.graph.nodes import Graph, Node, Var, walk
+from mlxnan.graph.program import reads, writes
+from mlxnan.graph.replay import Visit, replay
+
+
+class Stray(NamedTuple):
+    """A gather or a scatter with an index out of range."""
+
+    visit: Visit
+    limit: Limit
+    indices: np.ndarray
+    outside: np.ndarray  # a mask of them
+    variables: dict[trees.Path, Var]  # of the operands, by their place in the call
+
+
+class Operand(NamedTuple):
+    """What goes into a swallower."""
+
+    visit: Visit
+    var: Var
+    array: mx.array
+    axis: int | None
+
+
+class Swallow(NamedTuple):
+    operand: Operand
+    bad: swallowers.Bad
+
+
+class Inspection:
+    """`known` has the program's own lazy arrays for what the top-level nodes read.
+
+    Those are evaluated only as a step of the evaluation that needs them, and so cost nothing
+    twice. Without them, and for what is inside a body, the operands come from a replay.
+    """
+
+    def __init__(
+        self, graph: Graph, wanted: list[Var], known: Mapping[Var, mx.array] | None = None
+    ) -> None:
+        self.graph, self.wanted = graph, wanted
+        self.stray: Stray | None = None
+        self.operands: list[Operand] = []
+        self._late: list[tuple[Visit, Operands]] = []
+        if live := liveness.behind(graph.nodes, wanted):
+            self._inspect(live, _replayed(graph) if known is None else known, known is not None)
+
+    def _inspect(self, live: list[Live], known: Mapping[Var, mx.array], are_real: bool) -> None:
+        """In order, so that no index is evaluated before the gathers behind it have passed."""
+        screen = Screen(known, are_real)
+        waiting = _after_collectives(self.graph) if any(map(_has_collective, live)) else set()
+        for top in live:
+            waits = top.node in waiting
+            suspects = screen.suspects(top, may_evaluate=not waits)
+            gathers = list(_operands(top.node, suspects.gathers, known).items())
+            for visit, found in _operands(top.node, suspects.swallowers, known).items():
+                axis = swallowers.axis_of(visit.node, found.call)
+                self.operands += [Operand(visit, *item, axis) for item in found.arrays.items()]
+            if waits:
+                self._late += gathers
+            elif stray := _first_stray(gathers):
+                self.stray = stray
+                return
+
+    @property
+    def is_over(self) -> bool:
+        """Is nothing left to look at once the graph has run?"""
+        return not self.operands and not self._late
+
+    def start(self) -> None:
+        """Call it once the graph runs, on the same thread: no other may evaluate its arrays."""
+        if not self.is_over:
+            late = [list(found.arrays.values()) for _, found in self._late]
+            mx.async_eval([operand.array for operand in self.operands], late)
+
+    def late_stray(self) -> Stray | None:
+        """Indices from other ranks cannot be had first: collectives must keep their order."""
+        late, self._late = self._late, []
+        return _first_stray(late)
+
+    def swallows(self) -> Iterator[Swallow]:
+        """Those that a result depends on, in the order that they ran."""
+        flags = checks.nonfinite([operand.array for operand in self.operands])
+        found = [
+            Swallow(operand, bad)
+            for operand, flag in zip(self.operands, flags, strict=True)
+            if flag
+            and (bad := swallowers.bad_elements(operand.visit.node, operand.array, operand.axis))
+        ]
+        if found and self._reach(found):
+            yield from (one for one in found if len(found) == 1 or self._reach([one]))
+
+    def _reach(self, some: list[Swallow]) -> bool:
+        starts = {o.visit: discards.Swallowed(bad.mask, o.axis) for o, bad in some}
+        return len(starts) < len(some) or discards.reach(self.graph, self.wanted, starts)
+
+
+def first_fault(graph: Graph, wanted: list[Var]) -> Stray | Swallow | None:
+    """By replay alone. It does not ask where a NaN is from, so one from `allow` counts too."""
+    inspection = Inspection(graph, wanted)
+    return inspection.stray or inspection.late_stray() or next(inspection.swallows(), None)
+
+
+def _replayed(graph: Graph) -> dict[Var, mx.array]:
+    earlier = Graph(graph.inputs, graph.nodes[:-1])  # nothing reads what the last one makes
+    made = [var for node in earlier.nodes for var in writes(node)]
+    arrays = dict(zip(made, replay(earlier, made), strict=True)) if made else {}
+    return arrays | {var: held.array for var, held in graph.inputs.items()}
+
+
+def _operands(top: Node, picks: Picks, known: Mapping[Var, mx.array]) -> dict[Visit, Operands]:
+    if not picks:
+        return {}
+    if not top.bodies:
+        call = trees.fill(top.template, [known[var] for var in top.inputs])
+        return {v: Operands(call, {var: known[var] for var in picks[v]}) for v in picks}
+    probe = Probe(top, picks)
+    if any(map(liveness.is_collective, walk(probe.nodes))):  # a replay lacks what they will bring
+        return _operands(top, dict(list(picks.items())[:-1]), known)
+    return probe.operands(known)
+
+
+def _first_stray(gathers: list[tuple[Visit, Operands]]) -> Stray | None:
+    for visit, (call, arrays) in gathers:
+        paths = [path for path, _ in trees.with_paths(call)]
+        variables = dict(zip(paths, visit.node.inputs, strict=True))
+        for limit in indexing.limits(visit.node.op, call):
+            indices = arrays[variables[limit.path]] if limit.path in variables else limit.indices
+            if _passes(indices, limit):
+                continue
+            indices = np.array(indices)
+            outside = np.asarray((indices < limit.low) | (indices >= limit.bound))
+            if limit.part is not None:
+                outside &= np.arange(indices.shape[-1]) == limit.part
+            if outside.any():
+                return Stray(visit, limit, indices, outside, variables)
+    return None
+
+
+def _passes(indices: object, limit: Limit) -> bool:
+    """The usual case, without a copy."""
+    wraps = isinstance(indices, mx.array) and limit.low == -limit.bound
+    return wraps and checks.first_out_of_range(indices, limit.bound) is None
+
+
+def _has_collective(live: Live) -> bool:
+    inside = (inner for _, part in live.inside for inner in part)
+    return liveness.is_collective(live.node) or any(map(_has_collective, inside))
+
+
+def _after_collectives(graph: Graph) -> set[Node]:
+    """The top-level nodes that read something from other ranks."""
+    received: set[Var] = set()
+    found = set()
+    for node in graph.nodes:
+        if not received.isdisjoint(reads(node)):
+            found.add(node)
+        if node in found or any(map(liveness.is_collective, walk([node]))):
+            received.update(writes(node))
+    return found
