@@ -52,6 +52,8 @@ def _first(mask: mx.array) -> int | None:
 
 
 def _integer_tally(block: mx.array) -> Tally:
+    if block.itemsize < 4:  # MLX 0.26.2 compares these as unsigned
+        block = block.astype(mx.int32)
     return Tally(finite_range=(int(block.min().item()), int(block.max().item())))
 
 

@@ -7,7 +7,7 @@ from mlx.nn.utils import checkpoint
 
 mx.random.seed(0)
 block = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm(4, track_running_stats=False), nn.Dropout(0.5))
-optimizer = optim.Muon(learning_rate=0.01)
+optimizer = optim.Lion(learning_rate=0.01)
 runs = []
 
 
