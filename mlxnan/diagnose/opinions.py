@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxnan import compat
 from mlxnan.checks.formats import dtype_name, to_numpy
 from mlxnan.diagnose import knowledge, masks
 from mlxnan.diagnose.operands import Element, widener
@@ -52,6 +53,7 @@ def _attempt(element: Element, compute: Callable[[], Any]) -> Any:
         array = compute()
         return array[element.index].item() if array.shape == element.array.shape else None
     except _REFUSALS:
+        compat.finish_failed_evaluation()
         return None
 
 

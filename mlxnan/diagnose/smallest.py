@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from mlxnan import compat
 from mlxnan.diagnose import masks, opinions, progress
 from mlxnan.diagnose.operands import Element
 from mlxnan.diagnose.search import shortest_prefix
@@ -65,6 +66,7 @@ def _still_failing(element: Element, arrays: list[mx.array]) -> Element | None:
         if not bad.any():
             return None
     except (ValueError, RuntimeError):  # the shapes no longer go together
+        compat.finish_failed_evaluation()
         return None
     smaller = replace(smaller, array=array, index=masks.first(bad, 1)[1], output=None)
     return smaller if opinions.is_inside(smaller) else None
