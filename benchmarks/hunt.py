@@ -54,7 +54,7 @@ def show(seed: int) -> None:
     trial = Trial(seed)
     for number, line in enumerate(trial.program.source.splitlines(), 1):
         print(f"{number:4} {line}")
-    print(f"fault: {trial.fault}, run by: {trial.way}", flush=True)
+    print(f"fault: {trial.fault}, run by: {trial.way}, strict: {trial.strict}", flush=True)
     try:
         trial.ask_mlx()
         print(trial.judge())

@@ -41,11 +41,11 @@ class Replayer:
         self.clear()
 
     def clear(self):
-        self.real, self.replayed, self.results = [], [], []
+        self.real, self.replayed, self.results, self.traced_late = [], [], [], []
         self.ops, self.sources = set(), set()
 
     def __call__(self, window):
-        complete(window.graph)
+        self.traced_late.append(complete(window.graph))
         self.ops |= {node.op for node in walk(window.graph.nodes)}
         self.sources |= {held.source for held in window.graph.inputs.values()}
         self.results += bits([value.held.array for value in window.values if value.is_result])

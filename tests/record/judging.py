@@ -3,7 +3,9 @@
 import json
 import random
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -14,6 +16,9 @@ import mlxnan
 from mlxnan import failures
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
+
+
+_PLANTS = [*FAULTS, *ANY_OP * 5, *[None] * 10]
 
 
 class Unfit(Exception):
@@ -37,8 +42,8 @@ def outcome(main):
 
 
 def outcome_of(results, masked):
-    values = [np.array(x.astype(mx.float32) if x.dtype == mx.bfloat16 else x) for x in results]
-    values += [np.array(x.astype(mx.float32) if x.dtype == mx.bfloat16 else x) for x in masked]
+    wide = (x.astype(mx.float32) if x.dtype == mx.bfloat16 else x for x in results + masked)
+    values = list(map(np.array, wide))
     return Outcome(
         bits([masked, results, mx.random.state[0]]),
         any(np.isnan(x).any() for x in values),
@@ -57,11 +62,14 @@ def plain(program):
 class Trial:
     """A seed decides on the program, and on how mlxnan runs it."""
 
-    def __init__(self, seed, faults=(None, None, *FAULTS, *ANY_OP * 4, *[None] * 10)):
+    def __init__(self, seed):
         rng = random.Random(f"trial {seed}")
-        self.fault, self.decoys = rng.choice(faults), rng.random() < 0.8
-        self.way = rng.choice(["watch", "watch", "explain", "watch" if self.fault else "strict"])
-        self.program = generate(seed, self.decoys, self.fault, whole_api=True)
+        self.fault, self.decoys = rng.choice(_PLANTS), rng.random() < 0.8
+        ways = ["watch", "explain", "compile"] if self.fault != "masked operands" else ["watch"]
+        self.way = rng.choice(ways)
+        # A swallowed NaN is a fault to `strict`, and plain runs cannot tell if there was one.
+        self.strict = self.fault is None and self.way != "explain" and rng.random() < 0.6
+        self.program = generate(seed, self.decoys, self.fault, True, self.way == "compile")
 
     def ask_mlx(self):
         """Run the program without mlxnan. A crash in here is MLX's own."""
@@ -93,6 +101,8 @@ class Trial:
             raise Wrong("no origin", str(report))
         if self.fault is None:
             return "alarm: a fault that was not planted"
+        if self._is_past_a_limit(report):
+            return "limit: log(0) behind a function that was compiled before the watch"
         self._check_places(report)
         return f"right origin: {report.origin.phase}"
 
@@ -102,6 +112,7 @@ class Trial:
             results = main()
         if outcome_of(results, main.__globals__["masked"]) != self.plain:
             raise Wrong("recording changed the results")
+        self._traced_late = any(seen.traced_late)
         if seen.replayed != seen.real:
             raise Wrong("the replay differs")
         if "unseen" in seen.sources:
@@ -112,18 +123,26 @@ class Trial:
         if self.way == "explain":
             report = mlxnan.explain(main)
             return report if report.found else None
-        with mlxnan.watch(on_nan=reports.append, strict=self.way == "strict"):
+        options = {"on_nan": reports.append, "strict": self.strict}
+        if self.way == "compile":
+            main.__globals__["compile_step"] = partial(mlxnan.compile, **options)
+        with mlxnan.watch(**options) if self.way == "watch" else nullcontext():
             results = main()
         if outcome_of(results, main.__globals__["masked"]) != self.plain:
             raise Wrong("watching changed the results")
         return reports[0] if reports else None
 
-    def _check_places(self, report):
-        def line(place):
-            frames = [f for f in place.stack if f.file == self.program.file] if place else []
-            return frames[-1].line if frames else None
+    def _line(self, place):
+        frames = [f for f in place.stack if f.file == self.program.file] if place else []
+        return frames[-1].line if frames else None
 
-        text = str(report)
+    def _is_past_a_limit(self, report):
+        """Only a second run of the function's Python could tell that -inf from a mask."""
+        names_the_nan = self._line(report.origin) == self.program.line_of("becomes NaN")
+        return self.fault == "log of zero" and self._traced_late and names_the_nan
+
+    def _check_places(self, report):
+        text, line = str(report), self._line
         if line(report.origin) != self.program.line_of("origin"):
             raise Wrong("wrong origin", text)
         is_backward = self.fault.startswith("backward")

@@ -13,8 +13,8 @@ from record import vocabulary as words
 from record.api_examples import EXAMPLES
 from record.vocabulary import FAULTS, TRANSFORMS
 
-# Two more kinds of fault put any op of MLX's API on the guilty line. The op may well survive them.
-ANY_OP = ("extreme operands", "masked operands")
+# These kinds of fault involve any op of MLX's API, which may well survive them.
+ANY_OP = ("extreme operands", "masked operands", "beside a decoy")
 _PLANTED = "  # planted"
 # Each new stream is a thread that never ends.
 _CALLS = [source for _, source in EXAMPLES if "new_stream" not in source]
@@ -57,10 +57,13 @@ class Program:
         return Program(f"{self.file[:-1]} without its fault>", source)
 
 
-def generate(seed, decoys=False, fault=None, whole_api=False):
-    """A healthy program, or one with a fault of `FAULTS` or `ANY_OP` where it says "origin"."""
+def generate(seed, decoys=False, fault=None, whole_api=False, as_step=False):
+    """A healthy program, or one with a fault of `FAULTS` or `ANY_OP` where it says "origin".
+
+    With `as_step`, all of it is one function, which it hands to its global `compile_step`.
+    """
     writer = _Writer(random.Random(seed), decoys, whole_api)
-    main = writer.main(seed, fault)
+    main = writer.step(seed, fault) if as_step else writer.main(seed, fault)
     source = words.PRELUDE + "\n".join(writer.early + main) + "\n"
     return Program(f"<program {seed} {decoys} {fault}>", source)
 
@@ -83,6 +86,17 @@ class _Writer:
         body = self.block(Scope(("weight",)), self.rng.randint(5, 9), fault)
         end = ["mx.eval(h)", "return [*results, h]"]
         return ["def main():", *_indented(start + body + end)]
+
+    def step(self, seed, fault):
+        body = self.block(Scope(("weight",), ("compile",)), self.rng.randint(3, 7), fault)
+        main = [
+            f"mx.random.seed({seed})",
+            "compiled = compile_step(step, inputs=mx.random.state, outputs=mx.random.state)",
+            "h = compiled(compiled(mx.random.uniform(-1, 1, (4, 4))))",
+            "mx.eval(h)",
+            "return [h]",
+        ]
+        return ["def step(h):", *_indented([*body, "return h"]), "def main():", *_indented(main)]
 
     def name(self, prefix):
         self.names += 1
@@ -107,8 +121,26 @@ class _Writer:
             # A jvp would meet a backward fault first, and a custom rule would skip it.
             hiding = {"jvp", "custom_function"} if backward else set()
             return self.transform(scope, sorted(set(TRANSFORMS) - hiding), fault)
+        if fault == "beside a decoy":
+            return self.beside_a_decoy()
         lines = [f"spot = {self.rng.choice(words.SPOTS)}", *self.faulty_lines(scope, fault)]
         return [line + _PLANTED for line in lines]
+
+    def beside_a_decoy(self):
+        """Two lines spoil one operand. All that the earlier one spoils in the result is dropped."""
+        call = self.rng.choice([call for call in _FLOAT_CALLS if "random" not in call])
+        *operands, last = self.call(call, self.rng.choice(words.FLOATS))
+        name = self.rng.choice([name for name in _operands(call) if name in words.FLOAT_OPERANDS])
+        places = f"mx.arange({name}.size).reshape({name}.shape)"
+        decoy, fault = (
+            f"{name} = {name} + {self.rng.choice(words.SPOILERS).format(f'({places} == {at})')}"
+            f".astype({name}.dtype)"
+            for at in self.rng.sample(range(16), 2)
+        )
+        keep = "keep = [mx.stop_gradient(mx.abs(part) < mx.inf) for part in parts(r)]"
+        use = "h = fold(h, [mx.where(ok, part, 0) for ok, part in zip(keep, parts(r))])"
+        first = [*operands, decoy, last, keep]
+        return [*first, *operands, decoy, f"{fault}  # origin{_PLANTED}", last, use]
 
     def faulty_lines(self, scope, fault):
         dtype = self.rng.choice(words.FLOATS)

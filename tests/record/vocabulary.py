@@ -118,6 +118,7 @@ FAULTS = {
         "h = h + batch.T.astype(mx.float16)",
     ],
 }
+SPOILERS = ["mx.sqrt(-1.0 * {})", "mx.expm1(200.0 * {})", "mx.log(1.0 - {})"]
 SPOTS = ["mx.ones((4, 4)) > 0", "mx.eye(4) > 0", "mx.arange(16).reshape(4, 4) == 6"]
 
 # The operands of the examples in api_examples.py, made of `h` and in the domain of every op.
@@ -176,6 +177,7 @@ mask = mx.triu(mx.full((4, 4), -mx.inf), 1)
 weight = mx.sin(mx.arange(16.0)).reshape(4, 4)
 gaps = mx.array([[0.5, float('nan'), 0.25, 0]] * 4)
 mx.eval(mask, weight, gaps)
+compile_step = mx.compile
 masked = []  # results in which an Inf is meant
 def parts(tree):
     return [tree] if isinstance(tree, mx.array) else [x for item in tree for x in parts(item)]
