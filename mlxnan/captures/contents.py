@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlxnan.graph.nodes import Node, Trace, Window
+from mlxnan.graph.nodes import Node, Trace, Var, Window
 from mlxnan.graph.program import Shape
 from mlxnan.report.history import History
 
@@ -46,6 +46,7 @@ class Contents:
     window: Window
     report: dict[str, Any]  # as JSON, from when the capture was made
     versions: dict[str, str]
+    variables: dict[Var, str] = field(default_factory=dict)  # the program's names for arrays
     history: History | None = None  # of the calls before
     earlier: tuple[Trace, ...] = ()  # of that process: a kernel can be wrong because of them
     retraces: Retraces = field(default_factory=dict)

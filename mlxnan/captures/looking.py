@@ -17,15 +17,15 @@ from mlxnan.report.data import headline_frame
 Where = str | int
 
 
-def inputs(graph: Graph) -> dict[str, mx.array]:
-    """What the graph starts from, and what its compiled calls are given."""
+def inputs(graph: Graph, variables: dict[Var, str]) -> dict[str, mx.array]:
+    """What the graph starts from, and what its compiled and transformed calls are given."""
     names = Names(graph)
-    given = [var for node in graph.nodes if node.op == "compile" for var in node.inputs]
-    variables = list(dict.fromkeys([*given, *graph.inputs]))
+    given = [var for node in graph.nodes if node.bodies for var in node.inputs]
+    wanted = list(dict.fromkeys([*given, *graph.inputs]))
     taken: Counter[str] = Counter()
     found = {}
-    for var, array in zip(variables, replay(graph, variables), strict=True):
-        name = names.of([var])[0] or _unnamed(graph, var)
+    for var, array in zip(wanted, replay(graph, wanted), strict=True):
+        name = names.of([var])[0] or variables.get(var) or _unnamed(graph, var)
         taken[name] += 1
         found[name if taken[name] == 1 else f"{name} #{taken[name]}"] = array
     return found

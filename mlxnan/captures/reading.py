@@ -58,6 +58,7 @@ class _Reader:
             Window(self.graph(document["graph"]), values),
             typed(document["report"], dict),
             {name: typed(text, str) for name, text in document["versions"].items()},
+            self.named(document["variables"]),
             None if (past := document["report"]["history"]) is None else History.from_json(past),
             tuple(self.traces.each(document["earlier"])),
             retraces,

@@ -34,7 +34,7 @@ class _Writer:
 
     def document(self, contents: Contents) -> dict[str, Any]:
         results = [value for value in contents.window.values if value.is_result]
-        head = {
+        head: dict[str, Any] = {
             "versions": contents.versions,
             "report": contents.report,
             "graph": self.graph(contents.window.graph),
@@ -47,6 +47,10 @@ class _Writer:
             "witness": contents.witness and self.witness(contents.witness),
             "fingerprints": [[self.port(p), *found] for p, found in contents.fingerprints.items()],
         }
+        known = [
+            pair for pair in contents.variables.items() if ("vars", pair[0]) in self._positions
+        ]
+        head["variables"] = [[self.var(var), name] for var, name in known]
         return head | self._tables | {"sources": self._sources}
 
     def _entry(self, table: str, key: Any, make: Callable[[], Any]) -> int:

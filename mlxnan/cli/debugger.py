@@ -2,12 +2,15 @@
 
 import pdb
 import sys
+from types import FrameType
+from typing import Any
 
 import mlx.core as mx
 
 import mlxnan
-from mlxnan.graph.nodes import Window
+from mlxnan.graph.nodes import Var, Window
 from mlxnan.guard.loading import Inside
+from mlxnan.record import variables
 from mlxnan.report.data import Report
 
 _HELP = (
@@ -16,9 +19,9 @@ _HELP = (
 )
 
 
-def open_on(report: Report, window: Window) -> None:
+def open_on(report: Report, window: Window, named: dict[Var, str] | None = None) -> None:
     """Returns when the user leaves the debugger."""
-    inside = Inside(window.graph)
+    inside = Inside(window.graph, variables.names() if named is None else named)
     names = {name: getattr(inside, name) for name in ("value", "values", "gradient", "gradients")}
     names |= {"report": report, "inputs": inside.inputs, "capture": inside}
     print(_HELP, file=sys.stderr)
@@ -29,9 +32,20 @@ def open_on(report: Report, window: Window) -> None:
     )
 
 
+class _Debugger(pdb.Pdb):
+    def get_stack(self, f: Any, t: Any) -> tuple[list[tuple[FrameType, int]], int]:
+        """Without our own frames, so that one `up` is the program's line."""
+        stack = [
+            entry
+            for entry in super().get_stack(f, t)[0]
+            if str(entry[0].f_globals.get("__name__")).partition(".")[0] not in ("mlxnan", "runpy")
+        ]
+        return stack, len(stack) - 1
+
+
 def _interact() -> None:
     # stdout belongs to the program. But pdb has line editing only when it uses stdout.
-    debugger = pdb.Pdb(stdout=None if sys.stdout.isatty() else sys.stderr, nosigint=True)
+    debugger = _Debugger(stdout=None if sys.stdout.isatty() else sys.stderr, nosigint=True)
     debugger.reset()
     try:
         debugger.interaction(sys._getframe(1), None)

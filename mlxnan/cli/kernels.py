@@ -39,6 +39,7 @@ def run(options: argparse.Namespace) -> int:
     file = None if options.json is None else ReportFile(options.json, program.name)
     if path is None:
         return _Mapper(Settings(file, strict=False)).run(program)
+    target.spare_capture(path, options.json)
     graph = replaying.stage(files.read(path), replaying.Changes()).contents.window.graph
     return _show(list(dict.fromkeys(n.trace for n in walk(graph.nodes) if n.trace)), file)
 

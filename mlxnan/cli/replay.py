@@ -53,6 +53,7 @@ def run(options: argparse.Namespace) -> int:
             )
         return Auditor(shared.settings(options, program.name)).run(program)
     settings = shared.settings(options, str(path))
+    target.spare_capture(path, options.json, options.html)
     report, staged = replaying.diagnose(files.read(path), changes, settings.effort)
     terminal.show(report, terminal.stdout_console())
     try:
@@ -63,5 +64,5 @@ def run(options: argparse.Namespace) -> int:
     except OSError as error:
         raise UsageError(f"cannot write the report: {error}") from error
     if settings.pdb:
-        debugger.open_on(report, staged.contents.window)
+        debugger.open_on(report, staged.contents.window, staged.contents.variables)
     return int(report.found)

@@ -98,6 +98,14 @@ def capture_in(options: argparse.Namespace) -> tuple[Path | None, argparse.Names
     return Path(words[0]), options
 
 
+def spare_capture(capture: Path, *outputs: str | None) -> None:
+    folder = capture if capture.is_dir() else capture.parent
+    own = {(folder / name).resolve() for name in (files.DOCUMENT, files.TENSORS)}
+    for output in filter(None, outputs):
+        if Path(output).resolve() in own:
+            raise UsageError(f"{output} would overwrite the capture")
+
+
 _ours: list[types.ModuleType] = []  # our own `__main__`, which is still running
 
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxnan import checks
+from mlxnan import checks, compat
 from mlxnan.checks.formats import dtype_name
-from mlxnan.diagnose import masks, origin, progress, rules, telling
+from mlxnan.diagnose import limits, masks, origin, progress, rules, telling
 from mlxnan.diagnose.births import Analysis, Kind, Mark
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.marks import Marker
 from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.origin import Finding
-from mlxnan.failures import warn_once
+from mlxnan.failures import tell, warn_once
 from mlxnan.fusion.case import Case
 from mlxnan.graph.nodes import Graph, Value, Var, Window, walk
 from mlxnan.guard import headlines, questions, verdict
@@ -46,6 +46,7 @@ def examine(
         with progress.tracking(), device_for(window.graph):
             return _Inquiry(window, bad, when).run(is_new, effort)
     except Exception as error:
+        compat.finish_failed_evaluation()
         report = _undiagnosed(window, bad, when, error)
         return report if report is not None and is_new(report) else None
 
@@ -128,6 +129,7 @@ class _Inquiry:
             if self.traced_late and report.kernel is None:  # the real trace may be another
                 report = replace(report, compile_only=None, verdict=None)
         except Exception as error:
+            compat.finish_failed_evaluation()
             warn_once("isolating the kernel", error)
             return report
         for value in self.bad:
@@ -219,12 +221,19 @@ def unseen(graph: Graph) -> tuple[Frame, ...]:
 def _undiagnosed(window: Window, bad: list[Value], when: str, error: Exception) -> Report | None:
     """Without a replay nothing tells a mask from an overflow, so only NaN raises the alarm."""
     hidden = bool(unseen(window.graph))
-    if not hidden:  # a call that could not be seen into often cannot be replayed either
+    too_large = isinstance(error, limits.TooLarge)
+    if (
+        not hidden and not too_large
+    ):  # a call that could not be seen into often cannot be replayed either
         warn_once("diagnosis", error)
     with device_for(window.graph):
         results = [v for v in bad if v.is_result and checks.statistics(v.held.array).nan]
         if not results:
+            if too_large and any(value.is_result for value in bad):
+                tell(f"a result holds an Inf that may be a mask or a fault. {error}")
             return None
         report = bare_report(window, {v.var: masks.nan(v.held.array) for v in results}, when)
+    if too_large:
+        return replace(report, why=str(error))
     reason = f"The diagnosis failed: {str(error).partition(chr(10))[0]}"
     return replace(report, why=headlines.CANNOT_REPLAY if hidden else reason)

@@ -14,6 +14,7 @@ from mlxnan import compat, ranks
 from mlxnan.captures import comparing, files, running
 from mlxnan.captures.contents import Contents, Retraces
 from mlxnan.diagnose import progress
+from mlxnan.diagnose.limits import TooLarge
 from mlxnan.diagnose.observation import Observation
 from mlxnan.fusion import hazards
 from mlxnan.fusion.lab import Lab
@@ -22,7 +23,7 @@ from mlxnan.graph.nodes import Graph, Trace, Window
 from mlxnan.graph.program import Shape
 from mlxnan.guard import inquiry, verdict
 from mlxnan.guard.effort import USUAL_EFFORT
-from mlxnan.record import history, recent
+from mlxnan.record import history, recent, variables
 from mlxnan.report.data import Report
 
 _NO_INPUTS = "No capture was saved: the guard did not keep the inputs of this call."
@@ -46,6 +47,7 @@ def keep(report: Report, window: Window | None, folder: Path | None) -> Report:
             progress.stage("saving the capture")
             files.write(_contents(report, window), path)
     except Exception as error:
+        compat.finish_failed_evaluation()
         return _noted(report, f"The capture could not be saved: {_reason(error)}")
     _saved.add(path)
     return _checked(replace(report, capture=str(path)), window, path)
@@ -88,12 +90,16 @@ def _contents(report: Report, window: Window) -> Contents:
         Window(graph, window.values),
         report.to_dict(),
         versions(),
+        variables.names(),
         earlier=tuple(history.traces) if of_compile else (),
         retraces=_retraces(graph) if report.hazards else {},
     )
     if report.origin is None or report.origin.kind in ("index", "input") or report.kernel:
         return contents
-    seen = Observation(graph, [value.var for value in window.values if value.is_result])
+    try:
+        seen = Observation(graph, [value.var for value in window.values if value.is_result])
+    except TooLarge:
+        return contents
     witness, fingerprints = comparing.evidence(seen, report.origin)
     return replace(contents, witness=witness, fingerprints=fingerprints)
 
@@ -130,6 +136,7 @@ def _checked(report: Report, window: Window, path: Path) -> Report:
             progress.stage("checking the capture")
             fails = _fails_again(files.read(path)(), window)
     except Exception as error:
+        compat.finish_failed_evaluation()
         return _noted(report, f"The capture could not be run again: {_reason(error)}")
     return report if fails else _noted(report, _HEALTHY)
 

@@ -13,7 +13,7 @@ from mlxnan.captures import changing, files, looking
 from mlxnan.captures.looking import Where
 from mlxnan.checks.formats import dtype_name
 from mlxnan.graph import spelling
-from mlxnan.graph.nodes import Graph
+from mlxnan.graph.nodes import Graph, Var
 from mlxnan.guard import inquiry, replaying
 from mlxnan.guard.effort import USUAL_EFFORT
 from mlxnan.guard.replaying import Changes, Fresh
@@ -26,8 +26,8 @@ FLOAT_NAMES = tuple(map(dtype_name, changing.FLOATS))
 class Inside:
     """The arrays of one evaluation. Each is computed when asked for, uncompiled."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, variables: dict[Var, str]) -> None:
+        self._graph, self._variables = graph, variables
 
     def _evaluated(self, compute: Callable[[Graph], Any]) -> Any:
         with paused(), inquiry.device_for(self._graph):
@@ -38,7 +38,7 @@ class Inside:
     @property
     def inputs(self) -> dict[str, mx.array]:
         """Arguments, weights, state and keys, by name, or else by the line that made them."""
-        return dict(self._evaluated(looking.inputs))
+        return dict(self._evaluated(lambda graph: looking.inputs(graph, self._variables)))
 
     def values(self, *where: Where, op: str | None = None) -> list[mx.array]:
         """The output of each op at a place, in order. Several places narrow it down.
@@ -65,7 +65,7 @@ class Capture(Inside):
 
     def __init__(self, path: Path, fresh: Fresh) -> None:
         contents = replaying.stage(fresh, Changes()).contents
-        super().__init__(contents.window.graph)
+        super().__init__(contents.window.graph, contents.variables)
         self.path, self.versions, self._fresh = path, contents.versions, fresh
 
     def __repr__(self) -> str:
@@ -102,9 +102,7 @@ def changes_from(dtype: Any, device: Any, compile: bool, seed: Any) -> Changes:
         raise ValueError(f"device must be 'cpu' or 'gpu', and got {device!r}")
     if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 1 << 64):
         raise ValueError(f"seed must be a whole number from 0 to 2**64 - 1, and got {seed!r}")
-    return Changes(
-        name and spelling.dtype_named(name), device, compile, None if seed is None else int(seed)
-    )
+    return Changes(name, device, compile, None if seed is None else int(seed))
 
 
 def load(path: str | os.PathLike[str]) -> Capture:

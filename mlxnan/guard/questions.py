@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
+from mlxnan import compat
 from mlxnan.diagnose import batch, figures, progress, terms
 from mlxnan.diagnose.evidence import Evidence
+from mlxnan.diagnose.limits import TooLarge
 from mlxnan.failures import warn_once
 from mlxnan.report.data import Report
 from mlxnan.sampling import questions as sampling
@@ -27,6 +29,9 @@ def ask_all(evidence: Evidence, report: Report) -> Report:
 def attempt(stage: str, report: Report, add: Callable[[Report], Report]) -> Report:
     try:
         return add(report)
+    except TooLarge:
+        return report
     except Exception as error:
+        compat.finish_failed_evaluation()
         warn_once(stage, error)
         return report

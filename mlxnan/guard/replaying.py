@@ -33,7 +33,7 @@ _FROM_BEFORE = (
 
 @dataclass(frozen=True)
 class Changes:
-    dtype: mx.Dtype | None = None
+    dtype: str | None = None
     device: str | None = None
     compile: bool = True
     seed: int | None = None
@@ -74,7 +74,8 @@ def stage(fresh: Fresh, changes: Changes) -> Staged:
             contents = replace(contents, window=running.uncompiled(contents.window), earlier=())
             made.append("uncompiled")
         if changes.dtype is not None:
-            name, old = dtype_name(changes.dtype), changing.to_dtype(contents, changes.dtype)
+            name = changes.dtype
+            old = changing.to_dtype(contents, spelling.dtype_named(name))
             made.append(
                 f"with {name} for {' and '.join(map(dtype_name, old))}" if old else f"in {name}"
             )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
+from support import needs_mlx
 
 import mlxnan
 
@@ -14,6 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="Python has no columns")
 @pytest.mark.skipif(mx.default_device() != mx.Device(mx.cpu), reason="it was made on the CPU")
+@needs_mlx("0.29.3", "addmm in half precision on the CPU")
 def test_the_readme_shows_the_report_of_its_example(monkeypatch):
     monkeypatch.chdir(ROOT)
     with pytest.raises(mlxnan.NonFiniteError) as caught:
