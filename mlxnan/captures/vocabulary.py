@@ -4,6 +4,7 @@ import functools
 
 import mlx.core as mx
 
+from mlxnan.graph import collectives
 from mlxnan.record import api, calls
 
 # The nodes that are no plain op, and the options that each is saved with.
@@ -24,4 +25,5 @@ def plain_ops() -> frozenset[str]:
     computing = (calls.op, calls.draw, calls.conversion, calls.iteration)
     names = {name for name, _, _ in api.callables() if api.handler_for(name) in computing}
     updates = {f"array.at.{name}" for name in dir(mx.ArrayAt) if not name.startswith("_")}
-    return frozenset({"array", "random.next_key", *names, *updates})
+    received = {collectives.PREFIX + name for name in collectives.NAMES}  # they replay alone
+    return frozenset({"array", "random.next_key", *names, *updates, *received})

@@ -6,6 +6,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from mlxnan import ranks
 from mlxnan.cli.report_file import ReportFile
 from mlxnan.cli.settings import Settings
 from mlxnan.cli.usage import UsageError
@@ -33,7 +34,7 @@ def settings(options: argparse.Namespace, target: str) -> Settings:
     )
     if json and html and json.path == html.path:
         raise UsageError("--json and --html name the same file")
-    repro = None if options.repro is None else writable_folder(options.repro)
+    repro = None if options.repro is None else ranks.own_path(writable_folder(options.repro))
     if repro and (repro / "repro.py").resolve() == Path(target).resolve():
         raise UsageError(f"the reproducer would overwrite the script {target}")
     return Settings(json, html, Effort(options.budget, repro), pdb=options.pdb)

@@ -143,7 +143,8 @@ def _changes(old: Trace, new: Trace) -> Iterator[_Change]:
                 break
         for var, other in zip(a.inputs, b.inputs, strict=True):
             if var in frozen and other in new.frozen.inputs and a.op != "random.next_key":
-                then, now = replay(old.frozen, [var])[0], new.frozen.inputs[other]
+                then, now = old.frozen_arrays.get(var), new.frozen.inputs[other]
+                then = replay(old.frozen, [var])[0] if then is None else then
                 if not _equal(then, now.array):
                     yield _Change(a, _spell(then), _spell(now.array), _source(other, now))
 

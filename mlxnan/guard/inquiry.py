@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from mlxnan import checks, compat
 from mlxnan.checks.formats import dtype_name
-from mlxnan.diagnose import limits, masks, origin, progress, rules, telling
+from mlxnan.diagnose import arrival, limits, masks, origin, progress, rules, telling
 from mlxnan.diagnose.births import Analysis, Kind, Mark
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.marks import Marker
@@ -23,7 +23,7 @@ from mlxnan.guard import headlines, questions, verdict
 from mlxnan.guard.effort import USUAL_EFFORT, Effort
 from mlxnan.guard.follow_up import FollowUp, with_reproducer
 from mlxnan.guard.questions import attempt
-from mlxnan.record import recent
+from mlxnan.record import collectives, recent
 from mlxnan.report.data import BadResult, Frame, Report, headline_frame
 
 
@@ -76,6 +76,7 @@ class _Inquiry:
         if any(masks.nan(value.held.array).any() for value in self.results):
             progress.stage("replaying the step that gave NaN")
         self.traced_late = verdict.complete(window.graph)
+        collectives.fill_in(window.graph)
         self.analysis = Analysis(window.graph, list(dict.fromkeys(value.var for value in bad)))
         self.loud = rules.alarming(self.analysis)
 
@@ -92,6 +93,8 @@ class _Inquiry:
         self._mark(finding)
         if report is None or not is_new(report):
             return None
+        if arrival.has_arrived(report):
+            return arrival.retold(report)
         report = self._blame(report, finding, alarming, bool(replayed), effort)
         evidence = Evidence(self.window, self.analysis, finding, alarming, effort.budget)
         return questions.ask_all(evidence, report)
