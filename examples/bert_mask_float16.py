@@ -17,7 +17,7 @@ BATCH, LENGTH, VOCABULARY, WIDTH = 16, 8, 8, 16
 class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, 2)
+        self.embed, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, 2, bias=False)
         self.attention, self.norm = nn.MultiHeadAttention(WIDTH, 2), nn.LayerNorm(WIDTH)
 
     def __call__(self, tokens, attention_mask):

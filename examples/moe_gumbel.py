@@ -4,8 +4,10 @@ About one draw in 33 million is -inf. That is harmless while the temperature is 
 expert is just not picked. Once the temperature has decayed to 0 in float16, -inf * 0 is NaN.
 
     mlxnan bisect examples/moe_gumbel.py
+    python examples/moe_gumbel.py --fix     # a floor under the temperature
 """
 
+import sys
 from functools import partial
 
 import mlx.core as mx
@@ -13,6 +15,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 
 TOKENS, WIDTH, EXPERTS = 1024, 8, 8
+COLDEST = 1e-3 if "--fix" in sys.argv else 0
 
 
 class Router(nn.Module):
@@ -57,7 +60,7 @@ def step(temperature):
 
 
 for i in range(1, 201):
-    temperature = mx.array(0.8**i, dtype=mx.float16)
+    temperature = mx.array(max(0.8**i, COLDEST), dtype=mx.float16)
     loss = step(temperature)
     mx.eval(loss, state)
     if i % 20 == 0:

@@ -19,8 +19,8 @@ VOCABULARY, WIDTH, EXPERTS, TOP, OUTLIER = 32, 8, 4, 2, 31
 class MixtureOfExperts(nn.Module):
     def __init__(self):
         super().__init__()
-        self.router, self.norm = nn.Linear(WIDTH, EXPERTS), nn.RMSNorm(WIDTH)
-        self.experts = [nn.Linear(WIDTH, VOCABULARY) for _ in range(EXPERTS)]
+        self.router, self.norm = nn.Linear(WIDTH, EXPERTS, bias=False), nn.RMSNorm(WIDTH)
+        self.experts = [nn.Linear(WIDTH, VOCABULARY, bias=False) for _ in range(EXPERTS)]
 
     def __call__(self, x):
         logits = self.router(x)

@@ -83,7 +83,7 @@ def _first_token_reached(
     reached = mx.zeros(origin.birth.mask.shape, mx.bool_)
     reached[origin.index] = True
     if per_token[0] != origin.birth.signal:
-        spread = analysis.spread([replace(origin.birth, mask=reached)])
+        spread = analysis.spread([replace(origin.birth, mask=reached)], keep=per_token[:1])
         reached = analysis.reached(spread, per_token[0])
     places = np.argwhere(np.array(reached.reshape(*shape, -1).any(axis=-1)))
     return tuple(places[0].tolist()) if len(places) == 1 else None

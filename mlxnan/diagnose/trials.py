@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 
+from mlxnan import compat
 from mlxnan.diagnose import fixes, knowledge, masks, progress
 from mlxnan.diagnose.births import Analysis
 from mlxnan.diagnose.changes import Change
@@ -86,6 +87,7 @@ def _run(
             changed[var] = array.astype(var.dtype) if change.casts_back else array
         mx.eval(list(changed.values()))
     except (TypeError, ValueError, RuntimeError):
+        compat.finish_failed_evaluation()
         return None
     return changed
 

@@ -46,7 +46,7 @@ class Batch:
             shown = f", and {_rows(self.alone)} {_fail(self.alone)} alone" if self.alone else ""
             yield f"{'Both' if self.size == 2 else f'All {self.size:,}'} rows are bad{shown}."
             return
-        if len(self.alone) > 1 and self.rest_finite is False:
+        if self.alone and self.rest_finite is None and not self.company:
             yield f"Every row that was tried fails alone: {_listed(self.alone)} of {self.size:,}."
             return
         if told < len(self.bad):
@@ -57,8 +57,9 @@ class Batch:
         for beside, only in dict.fromkeys((c.beside, c.only) for c in self.company):
             rows = [c.row for c in self.company if (c.beside, c.only) == (beside, only)]
             yield f"{_rows(rows).capitalize()} {_fail(rows)} {_in_company(beside, only)}."
-        if self.rest_finite and not self.company:
-            yield f"The other {_others(self.size - len(self.bad))} finite."
+        if self.rest_finite is not None and not self.company:
+            others = _others(self.size - len(self.bad))
+            yield f"The other {others} {'finite' if self.rest_finite else 'not finite either'}."
 
 
 def _in_company(beside: tuple[int, ...], only: bool) -> str:

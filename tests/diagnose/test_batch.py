@@ -168,6 +168,21 @@ def test_it_is_brief_when_every_row_fails():
     assert said(explain(lambda x: mx.sqrt(x.sum()), x)) == tried
 
 
+def test_no_row_is_blamed_for_an_idle_expert():
+    def imbalance(scores):
+        load = (scores.argmax(axis=1)[:, None] == mx.arange(4)).mean(axis=0)
+        return (load * mx.log(load)).sum()
+
+    report = explain(imbalance, mx.random.normal((32, 4)) - mx.array([0, 9, 0, 0]))
+    assert (report.found, report.batch) == (True, None)
+
+
+def test_the_rest_is_not_called_finite_while_it_has_a_fault_of_its_own():
+    x = mx.array([[0.5], [-1.0], [0.5], [3.0]])
+    report = explain(lambda x: mx.sqrt(x) + mx.sqrt(1 - x), x)
+    assert said(report) == "Row 1 fails alone. The other 3 rows are not finite either."
+
+
 def test_nan_in_the_data():
     model, x = nn.Linear(4, 4), mx.random.normal((4, 4))
     x[1, 2] = mx.nan
