@@ -1,0 +1,68 @@
+"""The fused kernels, each with the source lines that it holds."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from mlxnan.report.data import Frame, Kernel, Report
+from mlxnan.report.figures import Figures
+from mlxnan.report.page.markup import Html, folded, section, tag
+from mlxnan.report.words import counted, location
+
+_SHOWN, _MOST_FOLDED = 3, 100
+
+
+def listing(report: Report, figures: Figures) -> Html | None:
+    on_path, others = (
+        list(_cards(k, report)) for k in (figures.kernels_on_path, figures.other_kernels)
+    )
+    if not on_path and not others:
+        return None
+    every = figures.kernels_on_path + figures.other_kernels
+    functions = ", ".join(dict.fromkeys(f"{kernel.function}()" for kernel in every))
+    summary = f"{counted(len(every), 'kernel')} in {functions}"
+    if report.path:
+        summary += f", {len(figures.kernels_on_path) or 'none'} on the path"
+    return section(
+        "Fused kernels",
+        tag("p.dim", summary + "."),
+        on_path[:_SHOWN],
+        _folded("More on the path", on_path[_SHOWN:]),
+        _folded("The others", others) if on_path or report.path else others[:_MOST_FOLDED],
+    )
+
+
+def _folded(summary: str, cards: list[Html]) -> Html | None:
+    cut = f", the first {_MOST_FOLDED}" * (len(cards) > _MOST_FOLDED)
+    return folded(summary + cut, cards[:_MOST_FOLDED]) if cards else None
+
+
+def _cards(kernels: Sequence[Kernel], report: Report) -> Iterator[Html]:
+    """Kernels that differ only in their module, as in each layer of a model, are shown once."""
+    blamed = {place.frame for place in (report.origin, report.nan) if place and place.frame}
+    alike = Counter((kernel.name, _by_line(kernel)) for kernel in kernels)
+    # Those that hold the origin come first.
+    in_order = sorted(alike, key=lambda kernel: all(blamed.isdisjoint(f) for f, _ in kernel[1]))
+    for name, lines in in_order:
+        times = alike[name, lines]
+        primitives = re.findall(r"[A-Z][^A-Z]*|^[^A-Z]+", name)
+        title = tag("code", (tag("span.part", primitive) for primitive in primitives))
+        count = tag("span.dim", f" {times:,} times") if times > 1 else None
+        rows = [_line(frames, ops, not blamed.isdisjoint(frames)) for frames, ops in lines]
+        unmatched = tag("p.dim", "It could not be matched with the recorded ops.")
+        yield tag("div.kernel", tag("p", title, count), rows or unmatched)
+
+
+def _by_line(kernel: Kernel) -> tuple[tuple[tuple[Frame, ...], tuple[str, ...]], ...]:
+    lines: dict[object, tuple[dict[Frame, None], dict[str, None]]] = {}
+    for op in kernel.ops:
+        frames, ops = lines.setdefault(op.frame and (op.frame.file, op.frame.line), ({}, {}))
+        frames.update({op.frame: None} if op.frame else {})
+        ops["grad of " * (op.phase == "backward") + op.op] = None
+    return tuple((tuple(frames), tuple(ops)) for frames, ops in lines.values())
+
+
+def _line(frames: tuple[Frame, ...], ops: tuple[str, ...], is_blamed: bool) -> Html:
+    where, code = (location(frames[0]), frames[0].text().strip()) if frames else ("unknown", "")
+    cells = tag("code.dim", where), tag("code", code[:200]), tag("small", ", ".join(ops))
+    return tag("div.held.nan.here" if is_blamed else "div.held", cells)

@@ -1,0 +1,96 @@
+"""Source lines, with the call underlined, and the stack that led there."""
+
+from collections.abc import Iterator
+
+from mlxnan.report import rows
+from mlxnan.report.data import Frame, Hazard, Place, Report
+from mlxnan.report.page.markup import Content, Html, folded, tag
+from mlxnan.report.words import counted, location
+
+_AROUND = range(-2, 3)
+_MOST_BEFORE, _MOST_CHARACTERS = 120, 400  # of a generated line
+_MOST_FRAMES = 100
+
+
+def places(report: Report) -> Iterator[Html]:
+    origin, nan = report.origin, report.nan
+    if origin is not None:
+        yield _place("Origin", origin)
+    if nan is not None and nan != origin:
+        yield _place("Became NaN", nan)
+    if origin is None and report.kernel is not None and report.kernel.wrong.frame is not None:
+        yield _card("Wrong value", "nan", report.kernel.wrong.frame, "", None)
+    yield from map(_hazard, report.hazards)
+
+
+def tone(value: str | None) -> str:
+    """The class that colours a place's value."""
+    return {"+inf": "inf", "-inf": "low", "finite": "finite"}.get(value or "", "nan")
+
+
+def _place(title: str, place: Place) -> Html:
+    phase = "input" if place.kind == "input" else f"{place.phase} pass"
+    shape = f"{place.dtype} {list(place.shape) or 'scalar'}"
+    facts = " · ".join(filter(None, (place.module, shape, phase)))
+    finding = tag("p.finding", rows.finding(place))
+    return _card(title, tone(place.value), place.frame, facts, [finding, _stack(place.stack)])
+
+
+def _hazard(hazard: Hazard) -> Html:
+    title = hazard.kind.replace("-", " ").capitalize()
+    return _card(title, "inf", hazard.frame, "", tag("p", hazard.advice))
+
+
+def _card(title: str, kind: str, frame: Frame | None, facts: str, body: Content) -> Html:
+    where = _where(frame) if frame else None
+    head = tag("header", tag("b.badge", title), where, tag("span.dim", facts))
+    return tag(f"section.card.{kind}", head, _excerpt(frame) if frame else None, body)
+
+
+def _where(frame: Frame) -> Html:
+    function = (frame.qualified_name or frame.function).rpartition("<locals>.")[2]
+    return tag("span.where", tag("code", location(frame)), " in ", tag("code", function))
+
+
+def _excerpt(frame: Frame) -> Html | None:
+    if not frame.text().strip():
+        return None
+    lines = {i: frame.text(i).expandtabs(4) for i in _AROUND if frame.line + i > 0}
+    filled = [i for i, line in lines.items() if line.strip()]
+    indent = min(len(lines[i]) - len(lines[i].lstrip(" ")) for i in filled)
+    shown = (
+        tag(
+            "div.line" if i else "div.line.here",
+            tag("span.number", str(frame.line + i)),
+            tag("code", _cut(lines[i][indent:]) if i else _underlined(frame, indent)),
+        )
+        for i in range(filled[0], filled[-1] + 1)
+    )
+    return tag("div.source", shown)
+
+
+def _underlined(frame: Frame, indent: int) -> Content:
+    raw = frame.text().encode(errors="backslashreplace")
+    start = len(raw) - len(raw.lstrip()) if frame.column is None else frame.column
+    end = frame.end_column or len(raw)
+    parts = (part.decode(errors="replace") for part in (raw[:start], raw[start:end], raw[end:]))
+    before, call, after = (part.expandtabs(4) for part in parts)
+    before = before.removeprefix(" " * indent)
+    if len(before) > _MOST_BEFORE:
+        before = "..." + before[-_MOST_BEFORE:]
+    return before, tag("mark", _cut(call)), _cut(after)
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "..."
+
+
+def _stack(stack: tuple[Frame, ...]) -> Html | None:
+    if len(stack) < 2:
+        return None
+    entries = (
+        tag("li", _where(frame), tag("code.dim", _cut(frame.text().strip())))
+        for frame in stack[-_MOST_FRAMES:]
+    )
+    order = "outermost first" if len(stack) <= _MOST_FRAMES else f"the innermost {_MOST_FRAMES}"
+    return folded(f"Stack: {counted(len(stack), 'call')}, {order}", tag("ol.stack", entries))
