@@ -4,6 +4,7 @@ A name that is not listed here is recorded as an ordinary op, so new ops need no
 """
 
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import mlx.core as mx
@@ -36,7 +37,8 @@ IRRELEVANT = frozenset(
 # These are recorded when the function that they return is called, wherever it was made.
 RECORDED_WHEN_CALLED = frozenset({"grad", "value_and_grad", "vmap", "checkpoint"})
 
-NAMESPACES = ("fast", "linalg", "fft", "random", "distributed")
+# These hold settings. Any other submodule of `mlx.core` is taken to hold ops.
+_NOT_OPS = ("config", "cuda", "metal")
 
 
 def _compile(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -109,9 +111,17 @@ def handler_for(name: str) -> Handler | None:
     return _BY_NAME.get(name) or _BY_NAMESPACE.get(name.partition(".")[0], calls.op)
 
 
+def _namespaces() -> Iterator[tuple[str, ModuleType]]:
+    yield "", mx
+    for name, value in list(vars(mx).items()):
+        is_submodule = isinstance(value, ModuleType) and value.__name__ == f"{mx.__name__}.{name}"
+        if is_submodule and name not in _NOT_OPS:
+            yield f"{name}.", value
+
+
 def callables() -> Iterator[tuple[str, Any, str]]:
     """Each function, method and property of the API: its name, its owner and its attribute."""
-    for prefix, module in [("", mx), *((f"{n}.", getattr(mx, n)) for n in NAMESPACES)]:
+    for prefix, module in _namespaces():
         for attribute, value in list(vars(module).items()):
             if callable(value) and not isinstance(value, type) and attribute[0] != "_":
                 yield prefix + attribute, module, attribute

@@ -8,7 +8,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import CellType, FunctionType
+from types import CellType, FunctionType, WrapperDescriptorType
 from typing import Any
 
 from mlxnan.record.stand_ins import StandIn
@@ -95,10 +95,10 @@ def _places(holder: Any) -> Iterator[tuple[Callable[[], Any], Setter]]:
             yield bind(_partial_part, holder, i), bind(_set_partial_part, holder, i)
     if issubclass(kind, type):
         for name in list(vars(holder)):
-            yield bind(vars(holder).get, name), bind(type.__setattr__, holder, name)
+            yield bind(vars(holder).get, name), bind(_set_attribute, holder, name)
     else:
         for name in _attributes(holder):
-            yield bind(_attribute, holder, name), bind(object.__setattr__, holder, name)
+            yield bind(_attribute, holder, name), bind(_set_attribute, holder, name)
 
 
 def _attributes(holder: Any) -> list[str]:
@@ -116,6 +116,12 @@ def _attribute(holder: Any, name: str) -> Any:
         return object.__getattribute__(holder, name)
     except (AttributeError, ValueError):
         return None
+
+
+def _set_attribute(holder: Any, name: str, value: Any) -> None:
+    """Skips a `__setattr__` written in Python. Python allows only the nearest one written in C."""
+    setters = (vars(base).get("__setattr__") for base in type(holder).__mro__)
+    next(s for s in setters if isinstance(s, WrapperDescriptorType))(holder, name, value)
 
 
 def _item(items: list[Any], position: int) -> Any:
