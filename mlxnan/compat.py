@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxnan.backend import VERSION
+from mlxnan.backend import VERSION as VERSION
 
 # A plain list in older versions, and a per-thread object that cannot be assigned to in newer ones.
 _RANDOM_STATE_TYPE = getattr(mx.random, "_RandomState", None)
@@ -53,6 +53,11 @@ def to_ticket(number: int) -> Any:
     is the width of an empty array, which joins no kernel and is read without evaluating.
     """
     return number if _CONSTANTS_ARE_PER_TRACE else mx.array(np.empty((0, number), np.uint8))
+
+
+def outputs_may_vary() -> bool:
+    """May the traces of one function return different numbers of arrays?"""
+    return _CONSTANTS_ARE_PER_TRACE
 
 
 def from_ticket(ticket: Any) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxnan.graph import collectives
 from mlxnan.graph.nodes import Node
 from mlxnan.graph.trees import snapshot
 
@@ -32,6 +33,8 @@ def resolve(op: str) -> Function:
     """The function that runs an op and returns all of its outputs."""
     if op in _SPECIAL:
         return _SPECIAL[op]
+    if op.removeprefix(collectives.PREFIX) in collectives.NAMES:
+        return partial(collectives.replayed, op.removeprefix(collectives.PREFIX))
     if op.startswith("array.at."):
         return lambda array, index, value: getattr(array.at[index], op.split(".")[-1])(value)
     target: Any = reduce(getattr, op.split("."), mx)

@@ -11,7 +11,7 @@ import mlx.core as mx
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Node, Trace
 from mlxnan.graph.ops import Function
-from mlxnan.record import tracing
+from mlxnan.record import collectives, tracing
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.lazy import Slot
 from mlxnan.record.recorder import Recorder, failsafe
@@ -141,6 +141,7 @@ class CompiledCall:
             recorder.finish(node, recorder.step_for(node, slots), outputs)
             return
         attach(node, traced.trace)
+        slots = slots + collectives.join(node, traced.exchanges)
         recorder.finish(node, recorder.step_for(node, slots + traced.frozen), outputs)
         for output, source in traced.passed_through.items():
             recorder.registry.bind(outputs[output], slots[source])

@@ -16,4 +16,5 @@ def remember(trace: Trace) -> None:
         var: held if held.array.size == 1 else Input(blank(held.array.shape, var.dtype), "given")
         for var, held in trace.frozen.inputs.items()
     }
-    traces.append(replace(trace, frozen=Graph(inputs, trace.frozen.nodes), again=None))
+    frozen = Graph(inputs, trace.frozen.nodes)
+    traces.append(replace(trace, frozen=frozen, frozen_arrays={}, again=None))

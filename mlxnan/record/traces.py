@@ -17,7 +17,7 @@ from mlxnan import compat
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Body, Graph, Trace
 from mlxnan.graph.ops import Function
-from mlxnan.record import history, sites, tracing
+from mlxnan.record import collectives, history, sites, tracing
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.lazy import Slot, Step, graph_of, upstream
 from mlxnan.record.recorder import failsafe, stacks_end_at_caller
@@ -37,7 +37,7 @@ class Traced:
     trace: Trace
     frozen: list[Slot]
     output_bytes: int
-    made_by_call: int
+    exchanges: collectives.Exchanges
 
     @functools.cached_property
     def passed_through(self) -> dict[int, int]:
@@ -76,8 +76,9 @@ class _Tracer:
         self.traces: dict[int, Traced] = {}
         self.users: weakref.WeakSet[Compilation] = weakref.WeakSet()
         self._tickets = itertools.count(_FIRST_TICKET)
+        self._returner = collectives.Returner()
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, list[mx.array]]:
         owner, recording, spared = self._calling.now
         # When a user is collected MLX erases these traces, and before 0.32 even one in progress.
         spared += self.users
@@ -85,7 +86,7 @@ class _Tracer:
             result, traced = owner.trace(args, kwargs)
         with paused():
             number = _UNRECORDED if traced is None else self._keep(traced, owner.is_the_programs)
-            return compat.to_ticket(number), result
+            return compat.to_ticket(number), result, self._returner(traced and traced.exchanges)
 
     def _keep(self, traced: Traced, is_the_programs: bool) -> int:
         # With compile disabled every call is a trace, and only the last is needed.
@@ -112,6 +113,7 @@ class Compilation:
         self.function, self.inputs, self.outputs = function, inputs, outputs
         self.name, self.shapeless = name_of(function), shapeless
         self.calls = 0
+        self.last: Traced | None = None  # the trace of the last call
         self.is_the_programs = True  # not one that we make to trace again
         if not compat.can_share_traces(outputs):
             shared = {}
@@ -132,11 +134,13 @@ class Compilation:
         spared: list[Compilation] = []  # a local too, because a nested call replaces `now`
         calling.now = self, recording, spared
         try:
-            ticket, result = self._compiled(*args, **kwargs)
+            ticket, result, received = self._compiled(*args, **kwargs)
         finally:
             calling.now = None
-        if (traced := self._tracer.traces.get(compat.from_ticket(ticket))) is not None:
+        self.last = traced = self._tracer.traces.get(compat.from_ticket(ticket))
+        if traced is not None:
             traced.trace.body.calls += 1
+            traced.exchanges.results = received
         return result, traced
 
     def trace(self, args: Args, kwargs: Kwargs) -> tuple[Any, Traced | None]:
@@ -171,8 +175,11 @@ class Compilation:
     def _end_trace(self, trace: Trace, step: Step, result: Any) -> Traced:
         trace.output_names = trees.names(result, "output") + trees.names(self.outputs, "state")
         trace.frozen = graph_of(*upstream(step.inputs))
-        size = sum(array.nbytes for array in trees.arrays((result, self.outputs)))
-        return Traced(trace, list(step.inputs), size, self.calls)
+        trace.frozen_arrays = {s.var: s.array for s in step.inputs if s.array is not None}
+        outputs = trees.arrays((result, self.outputs))
+        size = sum(array.nbytes for array in outputs)
+        exchanges = collectives.close_trace(step, trace, outputs)
+        return Traced(trace, list(step.inputs), size, exchanges)
 
 
 def trace_once(function: Function, inputs: Any, outputs: Any, args: Args, kwargs: Kwargs) -> Trace:
