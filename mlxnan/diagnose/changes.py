@@ -21,12 +21,13 @@ class Change:
     fallback: bool = False  # worth a try only while nothing smaller has worked
 
 
-def _from_headline(visit: Visit) -> tuple[Frame, ...]:
+def _lines(visit: Visit) -> tuple[Frame, ...]:
+    """Not the frames between these two: an optimizer reaches each weight at another depth."""
     stack = visit.site.stack
-    return stack[len(stack) - stack[::-1].index(headline_frame(stack)) - 1 :] if stack else ()
+    return (headline_frame(stack), stack[-1]) if stack else ()
 
 
 def same_source(visit: Visit) -> Scope:
     """An edit changes every run of that piece of source, in every layer."""
-    op, stack = visit.node.op, _from_headline(visit)
-    return lambda other: other.node.op == op and _from_headline(other) == stack
+    op, lines = visit.node.op, _lines(visit)
+    return lambda other: other.node.op == op and _lines(other) == lines

@@ -2,7 +2,9 @@
 
 import mlx.core as mx
 import mlx.nn as nn
+import mlx.optimizers as optim
 import pytest
+from mlx.utils import tree_map
 from support import explain
 
 from mlxnan.diagnose import progress
@@ -42,6 +44,14 @@ def test_an_edit_applies_to_every_run_of_its_line():
         return sum(mx.log(x - i) for i in range(3))
 
     assert fixes(function, mx.array([-1.0]))["log(maximum(x, 1e-06))"].finite
+
+
+def test_an_edit_of_an_optimizer_applies_to_weights_at_every_depth():
+    def update(weights):
+        return optim.Adam(1e-3).apply_gradients(tree_map(mx.zeros_like, weights), weights)
+
+    weight = mx.ones(2, mx.float16)
+    assert fixes(update, {"a": weight, "b": {"c": weight + 1}})["a / (x + 0.001)"].finite
 
 
 def test_a_finite_mask():
