@@ -16,7 +16,7 @@ from mlxnan.diagnose.names import Names
 from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.spread import Spread, Spreader
 from mlxnan.diagnose.story import Story
-from mlxnan.graph import trees
+from mlxnan.graph import collectives, trees
 from mlxnan.graph.nodes import Graph, Input, Node, Site, Var
 
 
@@ -174,6 +174,8 @@ def _of_op(node: Node, value: mx.array) -> Kinds:
         return (
             _of_data(value) if name in ("array", "asarray") else (nan, Kind.WRITTEN, Kind.WRITTEN)
         )
+    if name in collectives.NAMES and name not in collectives.SUMS:
+        return nan, Kind.QUIET, Kind.QUIET  # its sender judges an Inf, which may be a mask
     if _gives_quiet_inf(node):
         return nan, Kind.FAULT, Kind.QUIET
     return nan, Kind.FAULT, Kind.FAULT
@@ -185,7 +187,8 @@ def _writes_inf(node: Node) -> bool:
 
 
 def _gives_quiet_inf(node: Node) -> bool:
-    return knowledge.name(node) in knowledge.LOGARITHMS or node.op == "opaque"
+    name = knowledge.name(node)
+    return name in knowledge.LOGARITHMS or name in collectives.NAMES or node.op == "opaque"
 
 
 def may_write_inf(node: Node) -> bool:

@@ -95,7 +95,7 @@ def name(node: Node) -> str:
     """The op as users know it: `a / b`, `a /= b` and `mx.divide` are all "divide"."""
     if "function" in node.options:
         return str(node.options["name"])
-    short = node.op.removeprefix("array.").strip("_")
+    short = node.op.removeprefix("array.").removeprefix("collective.").strip("_")
     operator = short[1:] if _is_variant(node, "ri") else short
     return _OPERATORS[operator][0] if operator in _OPERATORS else _ALIASES.get(short, short)
 

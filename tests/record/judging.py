@@ -17,7 +17,6 @@ from mlxnan import failures
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 
-
 _PLANTS = [*FAULTS, *ANY_OP * 5, *[None] * 10]
 
 
