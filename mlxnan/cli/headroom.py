@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from mlxnan.cli.settings import Settings
 from mlxnan.cli.supervisor import Supervisor
 from mlxnan.graph.nodes import Window
-from mlxnan.guard.gauge import Gauge
+from mlxnan.guard.gauge import Gauge, computes
 from mlxnan.report.data import Report
 
 FREE_SECONDS = 10.0  # so a short program is measured whole
@@ -37,27 +38,24 @@ class Allowance:
 
 
 class HeadroomSupervisor(Supervisor):
-    """Also measures the healthy evaluations."""
+    """Also measures the evaluations before the first fault."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._gauge, self._allowance = Gauge(), Allowance()
-        self._alarms = 0
 
     def __call__(self, window: Window) -> None:
         with self._one_at_a_time:
-            alarms = self._alarms
             super().__call__(window)
-            if self._status is None and self._alarms == alarms and window.graph.nodes:
-                self._offer(window)
-
-    def _offer(self, window: Window) -> None:
-        if not self._allowance.offer(_kind(window), lambda: self._gauge.measure(window)):
-            self._gauge.skip()
+            if self._findings or not computes(window):
+                return
+            if not self._allowance.offer(_kind(window), lambda: self._gauge.measure(window)):
+                self._gauge.skip()
 
     def alarm(self, report: Report, window: Window) -> None:
-        self._alarms += 1
-        super().alarm(self._gauge.added_to(report) if self._gauge.has_measured else report, window)
+        if not self._findings and (headroom := self._gauge.headroom()).measured:
+            report = replace(report, headroom=headroom)
+        super().alarm(report, window)
 
     def last_report(self) -> Report:
         return self._gauge.added_to(super().last_report())

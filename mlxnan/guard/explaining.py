@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Site, Window
-from mlxnan.guard.gauge import Gauge
+from mlxnan.guard.gauge import Gauge, computes
 from mlxnan.guard.policy import NonFiniteError, Policy
 from mlxnan.guard.watcher import Watcher, running
 from mlxnan.record import windows
@@ -19,15 +19,19 @@ from mlxnan.report.data import Report
 
 
 class _Explaining(Watcher):
+    traces_again = True
+
     def __init__(self) -> None:
         self.reports: list[Report] = []
         self.gauge = Gauge()
-        super().__init__(Policy(self.reports.append), sees_all=True)
+        super().__init__(Policy(self.reports.append, strict=True), sees_all=True)
 
     def __call__(self, window: Window) -> None:
         if not self.reports:
             super().__call__(window)
-        if not self.reports and window.graph.nodes:
+        if self.reports and not window.values:  # or MLX would run the gather, and might crash
+            raise NonFiniteError(self.reports[0])
+        if not self.reports and computes(window):
             self.gauge.measure(window)
 
 
@@ -46,17 +50,19 @@ def explain(
             for array, name in zip(trees.arrays((args, kwargs)), names, strict=True):
                 recorder.add_input(array, "given", Site(), name)
         try:
-            result = fun(*args, **kwargs)
-        except NonFiniteError as error:  # of a `mlxnan.compile` or `watch` inside
+            _evaluate(recorder, fun, fun(*args, **kwargs), (args, kwargs))
+        except NonFiniteError as error:  # also of a `mlxnan.compile` or `watch` inside
             return watcher.reports[0] if watcher.reports else error.report
-        with paused():
-            left = _left_behind(recorder, fun, (result, args, kwargs))
-            arrays = trees.arrays(result) + left
-            names = trees.names(result, "output")
-            windows.evaluate(recorder, arrays, lambda: mx.eval(arrays), names=names)
     if watcher.reports:
         return watcher.reports[0]
     return watcher.gauge.added_to(Report(False, watcher.summary(), unseen=tuple(recorder.unseen)))
+
+
+def _evaluate(recorder: Recorder, fun: Any, result: Any, given: Any) -> None:
+    with paused():
+        arrays = trees.arrays(result) + _left_behind(recorder, fun, (result, *given))
+        names = trees.names(result, "output")
+        windows.evaluate(recorder, arrays, lambda: mx.eval(arrays), names=names)
 
 
 def _left_behind(recorder: Recorder, fun: Any, data: Any) -> list[mx.array]:

@@ -13,6 +13,7 @@ from mlxnan.diagnose.taps import Tapped
 from mlxnan.failures import warn_once
 from mlxnan.graph.nodes import Graph, Var, Window
 from mlxnan.guard import inquiry, verdict
+from mlxnan.record import collectives
 from mlxnan.report.data import Frame, Report, headline_frame
 from mlxnan.report.headroom import Headroom
 from mlxnan.report.words import location, spelled
@@ -21,16 +22,17 @@ from mlxnan.report.words import location, spelled
 _MOST_BYTES_HELD = 64 << 20
 
 
+def computes(window: Window) -> bool:
+    """Has it run, and was there more to it than reading an array?"""
+    return bool(window.values and window.graph.nodes)
+
+
 class Gauge:
     def __init__(self) -> None:
         self._ledger = Ledger()
         self._evaluations = self._measured = 0
         self._notes: dict[str, None] = {}
         self._looked_into: set[object] = set()
-
-    @property
-    def has_measured(self) -> bool:
-        return self._measured > 0
 
     def skip(self) -> None:
         self._evaluations += 1
@@ -42,6 +44,7 @@ class Gauge:
         try:
             with inquiry.device_for(window.graph):
                 verdict.complete(window.graph)
+                collectives.fill_in(window.graph)
                 survey = self._survey(window.graph, wanted)
                 survey.run()
                 self._measured += 1
@@ -50,16 +53,18 @@ class Gauge:
             if not inquiry.unseen(window.graph):  # which often cannot be replayed
                 warn_once("measuring headroom", error)
 
-    def added_to(self, report: Report) -> Report:
+    def headroom(self) -> Headroom:
         ledger = self._ledger
-        headroom = Headroom(
+        return Headroom(
             tuple(ledger.layers.values()),
             tuple(ledger.overflows.items()),
             tuple(ledger.masks.values()),
             self._measured,
             self._evaluations,
         )
-        return replace(report, headroom=headroom, notes=(*report.notes, *self._notes))
+
+    def added_to(self, healthy: Report) -> Report:
+        return replace(healthy, headroom=self.headroom(), notes=(*healthy.notes, *self._notes))
 
     def _survey(self, graph: Graph, wanted: list[Var]) -> Survey:
         tapped = Tapped(graph, wanted)

@@ -272,6 +272,12 @@ def test_an_alarm_keeps_what_was_measured_before_it(tmp_path):
     assert [layer["activation"]["value"] for layer in report["headroom"]["layers"]] == [7]
 
 
+def test_explain_stops_before_an_index_that_would_crash():
+    report = explain(lambda x, i: x[i] * 2, mx.ones(4), mx.array([1, 2_000_000_000]))
+    assert report.origin.kind == "index" and report.headroom is None
+    assert "1 of 2 indices is out of range" in report._repr_html_()
+
+
 def test_the_json_is_strict_for_odd_arrays():
     def odd(x):
         with mx.stream(mx.cpu):
