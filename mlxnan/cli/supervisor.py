@@ -91,7 +91,7 @@ class Supervisor(Watcher):
         with self._one_at_a_time:
             if self._status is None:
                 super().__call__(window)
-            elif threading.get_ident() not in self._stopped or _has_nan(window):
+            elif threading.get_ident() not in self._stopped or _is_harmful(window):
                 self._stop()  # once stopped, a thread may still save what is healthy
 
     def _stop(self, *signal_arguments: Any) -> None:
@@ -200,7 +200,10 @@ def _write(file: ReportFile, view: Callable[[Report], str], report: Report) -> b
     return True
 
 
-def _has_nan(window: Window) -> bool:
+def _is_harmful(window: Window) -> bool:
+    """One without values has an index out of range."""
+    if not window.values or (window.inspection and next(window.inspection.swallows(), None)):
+        return True
     bad = inquiry.bad_values(window)
     return any(v.is_result and checks.statistics(v.held.array).nan for v in bad)
 

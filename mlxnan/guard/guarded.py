@@ -5,29 +5,29 @@ import numbers
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import mlx.core as mx
 
-from mlxnan import compat
+from mlxnan import compat, ranks
 from mlxnan.failures import tell
 from mlxnan.graph import trees
-from mlxnan.guard import headlines, keeping, unheld, watcher
-from mlxnan.guard.cells import Cells
-from mlxnan.guard.held import HeldCall, any_nonfinite, carry_marks
-from mlxnan.guard.histories import CallHistory
+from mlxnan.graph.nodes import Input
+from mlxnan.guard import keeping, unheld, watcher
+from mlxnan.guard.held import HeldCall, carry_marks
+from mlxnan.guard.judging import Judge
 from mlxnan.guard.policy import Folder, OnNan, Policy
-from mlxnan.guard.skipping import Skipping, excuse
+from mlxnan.guard.skipping import Skipping
 from mlxnan.guard.stretch import Stretch
-from mlxnan.record import tracing, windows
+from mlxnan.record import tracing
 from mlxnan.record.calls import Args, Kwargs
+from mlxnan.record.cells import Cells
 from mlxnan.record.compiled import record_call
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 from mlxnan.record.snapshot import Snapshot
 from mlxnan.record.state import active, paused, thread
-from mlxnan.record.traces import Compilation, Tracers
+from mlxnan.record.traces import Compilation, Traced, Tracers
 
 # Of MLX's memory limit: what is in use, and one more copy of what the call may overwrite.
 _MOST_MEMORY = 0.9
@@ -84,6 +84,8 @@ def compile(
 
     With `every=N` only each Nth call is checked, and the first bad call is found by replay. With
     `keep_inputs=False` it holds no inputs, and an alarm has neither an origin nor a rollback.
+    `strict` also checks each call for faults that leave all results finite, such as an index out
+    of range. `capture` is a folder in which to save a failing call.
     """
     if not isinstance(every, numbers.Integral) or isinstance(every, bool) or every < 1:
         raise ValueError(f"every must be a whole number of at least 1, and got {every!r}")
@@ -97,7 +99,7 @@ def compile(
     def guard(function: Callable[..., Any]) -> Guarded:
         policy = shared or Skipping(capture, strict, has_state=outputs is not None)
         compilation = Compilation(function, inputs, outputs, shapeless, _tracers)
-        return Guarded(compilation, policy, int(every), keep_inputs)
+        return Guarded(compilation, policy, 1 if strict else int(every), keep_inputs)
 
     return guard if fun is None else guard(fun)
 
@@ -109,13 +111,18 @@ class Guarded:
         self, compilation: Compilation, policy: Policy, every: int, keep_inputs: bool
     ) -> None:
         functools.update_wrapper(self, compilation.function, updated=())
-        self._compilation, self._policy = compilation, policy
-        self._skipping = policy if isinstance(policy, Skipping) else None
-        self._every, self._unchecked = every, 0
-        self._outputs = Cells(compilation.outputs if every > 1 and keep_inputs else None)
+        self._compilation, self._judge = compilation, Judge(compilation, policy)
+        # Among several ranks the first call is checked, as it may turn out to hold a collective.
+        self._every, self._unchecked = every, every - 1 if ranks.own() and keep_inputs else 0
+        self._read_state(keep_inputs)
         self._stretch: Stretch | None = None
-        self._history = CallHistory()
         self._unheld = None if keep_inputs else unheld.Checker(compilation)
+
+    def _read_state(self, keep_inputs: bool) -> None:
+        """`Cells` hold on to the tuples of the state, and so to the arrays in them."""
+        inputs, outputs = self._compilation.inputs, self._compilation.outputs
+        self._inputs = Cells(inputs if keep_inputs else None)
+        self._outputs = Cells(outputs) if keep_inputs and outputs is not inputs else self._inputs
 
     def __getattr__(self, name: str) -> Any:
         if name == "_compilation":
@@ -137,7 +144,7 @@ class Guarded:
         if not self._unchecked:
             return self._checked(args, kwargs)
         if self._stretch is None:
-            self._stretch = Stretch(self._compilation, self._outputs, _own_recording)
+            self._stretch = Stretch(self._compilation, self._inputs, self._outputs, _own_recording)
         return self._stretch.call(args, kwargs)
 
     def _passed_through(self, args: Args, kwargs: Kwargs) -> Any:
@@ -148,54 +155,43 @@ class Guarded:
         return compilation.run(args, kwargs, nullcontext if inline else _own_recording)[0]
 
     def _checked(self, args: Args, kwargs: Kwargs) -> Any:
-        compilation, stretch = self._compilation, self._stretch
-        before = Snapshot(compilation.inputs, compilation.outputs)
-        operands = trees.arrays((args, kwargs)) + before.arrays
-        result, traced = compilation.run(args, kwargs, _own_recording)
-        outputs = trees.arrays((result, compilation.outputs))
+        stretch, before = self._stretch, Snapshot(self._inputs, self._outputs)
+        result, call = self._call(args, kwargs, before, self._outputs)
         self._stretch = None
-        if traced is None:
+        if call is None:
             return result
-        made_trace = traced.trace.body.calls == 1
-        call = HeldCall(compilation, compilation.calls, traced, operands, outputs, made_trace)
         carry_marks(call)
-        if any_nonfinite(call.changed() + (stretch.results if stretch else [])):
-            self._look_closer(call, before, stretch)
-        if self._skipping is None:
+        result = self._judge.held(call, result, before, stretch)
+        if self._judge.skipping is None:  # a skip cannot do without the inputs
             self._mind_the_memory(call)
-        elif self._skip_if_bad(self._skipping, before):
-            return result
-        self._history.note(call.number, traced.trace, outputs)
         return result
 
-    def _skip_if_bad(self, skipping: Skipping, before: Snapshot) -> bool:
-        try:
-            if not skipping.must_skip():
-                return False
-        except BaseException:
-            self._undo(before.restore)
-            raise
-        self._undo(before.restore_but_for_random_stream)
-        return True
+    def _call(
+        self, args: Args, kwargs: Kwargs, before: Snapshot, state: Cells
+    ) -> tuple[Any, HeldCall | None]:
+        compilation, operands = self._compilation, trees.arrays((args, kwargs)) + before.arrays
+        result, traced = compilation.run(args, kwargs, _own_recording)
+        if traced is None:
+            return result, None
+        outputs, made_trace = trees.arrays(result) + state.arrays(), traced.trace.body.calls == 1
+        received = self._mind_the_ranks(traced) if traced.exchanges.listed else ()
+        number = compilation.calls
+        return result, HeldCall(
+            compilation, number, traced, operands, outputs, made_trace, received
+        )
 
-    def _look_closer(self, call: HeldCall, before: Snapshot, stretch: Stretch | None) -> None:
-        """No recorder is active here, so nothing needs to be paused."""
-        undo = stretch.undo if stretch else before.restore
-        try:
-            for report in stretch.alarms(call, self._policy, self._history) if stretch else ():
-                self._policy.act(report)
-            undo = before.restore
-            if (found := call.examine(self._policy, self._history)) is not None:
-                lost = (headlines.STRETCH_LOST,) * bool(stretch and stretch.is_lost)
-                self._policy.act(replace(found, notes=found.notes + lost))
-        except BaseException:  # Ctrl-C during the diagnosis too
-            self._undo(undo)
-            raise
+    def _mind_the_ranks(self, traced: Traced) -> list[Input]:
+        """A replay of many calls would need what the collectives of each one gave."""
+        if self._every > 1:
+            self._every = 1
+            tell(f"{self._compilation.name}() holds a collective, so every call is checked.")
+        return traced.exchanges.take_inputs()
 
     def _mind_the_memory(self, call: HeldCall) -> None:
         needed = mx.get_active_memory() + call.traced.changed_bytes
         if needed > _MOST_MEMORY * compat.memory_limit():
             self._unheld = unheld.Checker(self._compilation)
+            self._read_state(keep_inputs=False)
             tell(
                 f"memory is near MLX's limit, so {self._compilation.name}() now runs as with "
                 "keep_inputs=False: an alarm will have no origin and no rollback."
@@ -203,42 +199,39 @@ class Guarded:
 
     def _without_inputs(self, checker: unheld.Checker, args: Args, kwargs: Kwargs) -> Any:
         checker.look_at_inputs(args, kwargs)
-        result, traced = self._compilation.run(args, kwargs, _own_recording)
-        outputs = trees.arrays((result, self._compilation.outputs))
+        compilation, policy, history = self._compilation, self._judge.policy, self._judge.history
+        if policy.strict:
+            result, traced = self._run_strictly(args, kwargs), compilation.last
+        else:
+            result, traced = compilation.run(args, kwargs, _own_recording)
+        outputs = trees.arrays((result, compilation.outputs))
         checker.expect(outputs)
+        if traced is not None:
+            traced.exchanges.results = []
         if traced is not None and not self._unchecked:
-            number, report = self._compilation.calls, checker.report(traced, outputs)
-            if report is not None and self._policy.is_new(report):
-                report = self._history.add_to(report, number, traced.trace, [])
-                self._policy.act(keeping.keep(report, None, self._policy.capture))
-            self._history.note(number, traced.trace, outputs)
+            report = checker.report(traced, outputs)
+            if report is not None and policy.is_new(report):
+                report = history.add_to(report, compilation.calls, traced.trace, [])
+                policy.act(keeping.keep(report, None, policy.capture))
+            history.note(compilation.calls, traced.trace, outputs)
+        return result
+
+    def _run_strictly(self, args: Args, kwargs: Kwargs) -> Any:
+        """Holds the inputs only until it returns, which is before the call is evaluated."""
+        before = Snapshot(self._compilation.inputs, self._compilation.outputs)
+        result, call = self._call(args, kwargs, before, Cells(self._compilation.outputs))
+        if call is not None:
+            self._judge.by_replay(call, before)
         return result
 
     def _recorded(self, recorder: Recorder, args: Args, kwargs: Kwargs) -> Any:
-        """Inside `watch` or `bisect`, whose recording reaches back before the call."""
         compilation, checking = self._compilation, watcher.current()
         if checking is None or tracing.inside_transform():
             return record_call(compilation, recorder, args, kwargs)
         checking.catch_up()
         before = Snapshot(compilation.inputs, compilation.outputs)
         result = record_call(compilation, recorder, args, kwargs)
-        outputs = trees.arrays((result, compilation.outputs))
-        names = trees.names(result, "output") + trees.names(compilation.outputs, "state")
-        try:
-            with checking.under(self._policy):
-                windows.evaluate(recorder, outputs, lambda: mx.eval(outputs), names=names)
-        except BaseException:
-            self._undo(before.restore)
-            raise
-        if self._skipping is not None and self._skip_if_bad(self._skipping, before):
-            excuse(recorder, trees.arrays(result))
-        return result
-
-    def _undo(self, restore: Callable[[], bool]) -> None:
-        if self._skipping is not None:
-            self._skipping.start_call()
-        if restore():
-            self._compilation.forget_traces()
+        return self._judge.watched(checking, result, before)
 
 
 def _own_recording() -> AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """A call of a guarded function, outside any recording, with its inputs still at hand."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -30,6 +31,7 @@ class HeldCall(NamedTuple):
     operands: list[mx.array]
     outputs: list[mx.array]
     made_trace: bool = False
+    received: Sequence[Input] = ()  # by its collectives
 
     def changed(self) -> list[mx.array]:
         """Evaluates the call. Only what it computed can have become bad."""
@@ -53,7 +55,11 @@ class HeldCall(NamedTuple):
 
     def window(self) -> Window:
         site, trace = sites.here()[0], self.traced.trace
-        inputs = {Var(x.dtype): Input(x, "given", site, marks=_marks_of(x)) for x in self.operands}
+        inputs = {
+            Var(x.dtype, x.shape): Input(x, "given", site, marks=_marks_of(x))
+            for x in self.operands
+        }
+        inputs |= {Var(held.array.dtype): held for held in self.received}
         node = new_node("compile", list(inputs), [Var(x.dtype) for x in self.outputs])
         node.site, node.options = site, {"name": trace.name, "call": self.number}
         attach(node, trace)
@@ -62,7 +68,8 @@ class HeldCall(NamedTuple):
             Value(node.outputs[i], Input(self.outputs[i], "earlier"), True, trace.output_names[i])
             for i in self.traced.changed
         ]
-        return Window(Graph(trace.frozen.inputs | inputs, [*trace.frozen.nodes, node]), values)
+        graph = Graph(trace.frozen.inputs | inputs, [*trace.frozen.nodes, node])
+        return Window(graph, values, list(node.outputs))
 
 
 def any_nonfinite(arrays: list[mx.array]) -> bool:

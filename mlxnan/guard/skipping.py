@@ -1,11 +1,14 @@
 """`on_nan="skip"`: the call is undone, and the program goes on."""
 
 from dataclasses import replace
+from typing import Any
 
 import mlx.core as mx
 
 from mlxnan.diagnose.births import Kind
-from mlxnan.guard.policy import Folder, NonFiniteError, Policy
+from mlxnan.graph import trees
+from mlxnan.guard import peers
+from mlxnan.guard.policy import Folder, Policy
 from mlxnan.record.recorder import Recorder
 from mlxnan.report.data import Report
 
@@ -19,6 +22,7 @@ _NO_STATE = (
 _TOO_MANY = (
     f"{MOST_IN_A_ROW} calls in a row have failed, so this one raises. Its state is put back."
 )
+_ELSEWHERE = Report(True, "a call failed on another rank, though not on this one")
 
 
 class Skipping(Policy):
@@ -42,16 +46,28 @@ class Skipping(Policy):
     def act(self, report: Report) -> None:
         self._alarmed, self._report = True, self._report or report
 
-    def must_skip(self) -> bool:
-        """Warns of a new origin, and raises if too many calls have failed."""
-        report, self._report = self._report, None
-        self._in_a_row = self._in_a_row + 1 if self._alarmed else 0
+    def must_skip(self, groups: list[Any], has_run: bool) -> bool:
+        """Warns of a new origin, and raises if too many calls have failed.
+
+        The ranks of the call's `groups` all skip if one must, or their weights would part.
+        """
+        alarmed, report = self._alarmed, self._report
+        self.start_call()
+        failed = peers.any_of(groups, alarmed)
+        if not failed and not has_run:
+            return False
+        self._in_a_row = self._in_a_row + 1 if failed else 0
+        if failed and not alarmed and self._is_due(_ELSEWHERE):
+            report = _ELSEWHERE
         if report is not None and self._in_a_row >= MOST_IN_A_ROW:
             self._in_a_row = 0
-            raise NonFiniteError(replace(report, notes=(*report.notes, _TOO_MANY)))
+            self.raise_(replace(report, notes=(*report.notes, _TOO_MANY)))
         if report is not None:
             super().act(replace(report, notes=(*report.notes, self._note)))
-        return self._alarmed
+        return failed
+
+    def _is_due(self, report: Report) -> bool:
+        return super().is_new(report) or self._in_a_row >= MOST_IN_A_ROW
 
 
 def excuse(recorder: Recorder, returned: list[mx.array]) -> None:
@@ -62,3 +78,15 @@ def excuse(recorder: Recorder, returned: list[mx.array]) -> None:
                 replace(mark, kind=Kind.DATA) if mark.kind is Kind.FAULT else mark
                 for mark in held.marks
             )
+
+
+def voided(result: Any) -> Any:
+    """What a call returns that must not run: NaN for its floats, and zero for the rest."""
+
+    def void(array: mx.array) -> mx.array:
+        is_float = mx.issubdtype(array.dtype, mx.inexact)
+        return mx.full(array.shape, mx.nan if is_float else 0, array.dtype)
+
+    result = trees.map_arrays(void, result)
+    mx.eval(trees.arrays(result))
+    return result

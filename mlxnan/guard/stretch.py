@@ -10,11 +10,11 @@ import mlx.core as mx
 from mlxnan.failures import warn_once
 from mlxnan.graph import trees
 from mlxnan.graph.program import Program
-from mlxnan.guard.cells import Cells
 from mlxnan.guard.held import HeldCall, any_nonfinite, carry_marks, copies_with_marks, give_marks
 from mlxnan.guard.histories import CallHistory
 from mlxnan.guard.policy import Policy
 from mlxnan.record.calls import Args, Kwargs
+from mlxnan.record.cells import Cells
 from mlxnan.record.snapshot import Snapshot
 from mlxnan.record.traces import Compilation, Recording, Traced
 from mlxnan.report.data import Report
@@ -32,9 +32,11 @@ Sources = list[Any]
 class Stretch:
     """Holds the state from its start, and of each call only what the one before did not give."""
 
-    def __init__(self, compilation: Compilation, outputs: Cells, recording: Recording) -> None:
+    def __init__(
+        self, compilation: Compilation, inputs: Cells, outputs: Cells, recording: Recording
+    ) -> None:
         self._compilation, self._recording = compilation, recording
-        self._start = Snapshot(compilation.inputs, compilation.outputs)
+        self._start = Snapshot(inputs, outputs)
         self._outputs = outputs
         self._one_state = compilation.inputs is compilation.outputs
         self._log: list[tuple[int, Traced, bool, Sources]] = []
@@ -88,6 +90,8 @@ class Stretch:
 
     def _replays_exactly(self) -> bool:
         """It does not if the program updated an array in place, which leaves no sign."""
+        if any(traced.exchanges.listed for _, traced, _, _ in self._log):
+            return False
         kept = iter(self.results)
         outputs: list[mx.array] = []
         for call in self._replay():

@@ -148,7 +148,7 @@ class Returner:
 
     def __call__(self, exchanges: Exchanges | None) -> list[mx.array]:
         results = exchanges.results if exchanges else []
-        if self._first is None or compat.VERSION >= (0, 29, 3):
+        if self._first is None or compat.outputs_may_vary():
             self._first = len(results)
         return results[: self._first] + [mx.array([]) for _ in range(self._first - len(results))]
 

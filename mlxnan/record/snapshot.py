@@ -9,33 +9,30 @@ import mlx.core as mx
 
 from mlxnan import compat
 from mlxnan.graph.program import blank
+from mlxnan.record.cells import Cells
 
 
 class Snapshot:
     """What each list and dict of some trees holds now. It copies no array."""
 
     def __init__(self, *trees: Any) -> None:
-        self._contents: list[tuple[Any, Any]] = []
+        """A caller that takes many gives `Cells` for a tree, which spares the walk."""
+        self._dicts: list[dict[Any, Any]] = []
+        self._lists: list[list[Any]] = []
         self._random_key: mx.array | None = None
         self.arrays: list[mx.array] = []  # of the first tree, in MLX's order
-        self._remember(trees[:1], self.arrays)
-        self._remember([tree for tree in trees[1:] if tree is not trees[0]], [])
-
-    def _remember(self, items: Iterable[Any], found: list[mx.array]) -> None:
-        for item in items:
-            if isinstance(item, mx.array):
-                found.append(item)
-            elif isinstance(item, dict):
-                self._contents.append((item, dict.copy(item)))
-                self._remember(dict.values(item), found)
-            elif isinstance(item, list):
-                self._contents.append((item, item[:]))
-                self._remember(item, found)
-            elif isinstance(item, tuple):
-                self._remember(item, found)
-            elif compat.is_random_state(item):
+        for tree in reversed({id(tree): tree for tree in trees}.values()):
+            cells = tree if type(tree) is Cells else Cells(tree)
+            self.arrays = cells.arrays()
+            self._dicts += cells.dicts
+            self._lists += cells.lists
+            if cells.has_random_state:
                 self._random_key = compat.random_key()
-                found.append(self._random_key)
+        self._copies: list[Any] = [*map(dict.copy, self._dicts), *map(list.copy, self._lists)]
+
+    @property
+    def _contents(self) -> Iterable[tuple[Any, Any]]:
+        return zip([*self._dicts, *self._lists], self._copies, strict=True)
 
     def drop_values(self) -> None:
         """Keep only shapes and dtypes, which is all that a trace needs and holds no memory."""
@@ -63,8 +60,7 @@ class Snapshot:
 
     def restore_but_for_random_stream(self) -> bool:
         """As `restore`. The next draws are those that follow the undone ones."""
-        is_a_list = any(now is mx.random.state for now, _ in self._contents)  # in older versions
-        if self._random_key is None and not is_a_list:
+        if self._random_key is None:
             return self.restore()
         key, shrank = compat.random_key(), self.restore()
         compat.set_random_key(key)

@@ -21,7 +21,7 @@ class Ranks:
         if self.born_here:
             yield "Ranks", [f"It was born here, on {this}."]
         elif self.collective:
-            yield "Ranks", [f"This is {this}. The rank where it was born names the line."]
+            yield "Ranks", [f"This is {this}. A rank that made it names the line."]
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -14,7 +14,7 @@ from support import bits
 import mlxnan
 from mlxnan.graph import trees
 from mlxnan.graph.dag import Dag
-from mlxnan.guard.cells import Cells
+from mlxnan.record.cells import Cells
 
 GOOD, BAD = mx.array([1.0, 4.0]), mx.array([1.0, -4.0])
 

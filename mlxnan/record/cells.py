@@ -39,6 +39,11 @@ class Cells:
         self._inner_at: list[int] = []
         self._arrays_at: list[int] = []
         self._add((self._tree,))
+        self.dicts = [inner for inner in self._inner if isinstance(inner, dict)]
+        self.lists = [inner for inner in self._inner if isinstance(inner, list)]
+        self.has_random_state = any(
+            inner is mx.random.state or compat.is_random_state(inner) for inner in self._inner
+        )
         self.has_tuples = any(isinstance(inner, tuple) for inner in self._inner[1:])
 
     def _add(self, container: Any) -> None:
