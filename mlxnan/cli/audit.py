@@ -1,7 +1,58 @@
 """`mlxnan replay script.py`."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mlxnan.cli.settings import Settings
 from mlxnan.cli.supervisor import Supervisor
+from mlxnan.failures import warn_once
+from mlxnan.graph.nodes import Graph, Window, walk
+from mlxnan.guard import inquiry, verdict
+from mlxnan.report.data import Report
+from mlxnan.report.noise import Noise, once_in
+from mlxnan.report.words import counted, location
+from mlxnan.sampling.audit import Audit
 
 
 class Auditor(Supervisor):
     """Also forces the draws of healthy evaluations to their extremes."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._audit = Audit(settings.effort.budget, ready)
+
+    def __call__(self, window: Window) -> None:
+        with self._one_at_a_time:
+            super().__call__(window)
+            try:
+                if self._status is None:
+                    self._audit.see(window)
+            except Exception as error:
+                warn_once("the audit", error)
+
+    def last_report(self) -> Report:
+        report = super().last_report()
+        hazards, fixes, noise = self._audit.finish()
+        report = replace(report, hazards=report.hazards + hazards, fixes=fixes, noise=noise)
+        if not hazards or (chance := hazards[0].probability) is None:
+            return replace(report, headline=f"{report.headline}; {_summary(noise)}")
+        headline = f"the draw at {location(hazards[0].frame)} fails {once_in(chance)}"
+        note = f"This run was healthy: {_summary(noise)}."
+        return replace(report, found=True, headline=headline, notes=(*report.notes, note))
+
+
+def _summary(noise: Noise) -> str:
+    audited = sum(draw.evaluations > 0 for draw in noise.audited)
+    missed = sum(not draw.evaluations and bool(draw.problem) for draw in noise.audited)
+    return f"{counted(audited, 'random draw')} audited" + f", {missed:,} could not be" * (
+        missed > 0
+    )
+
+
+def ready(graph: Graph) -> Iterator[None]:
+    """A healthy program's Python must not run once more than it would."""
+    if any(node.late_trace and not node.options["is_pure"] for node in walk(graph.nodes)):
+        raise ValueError("the step calls a function that was compiled before recording began")
+    verdict.complete(graph)
+    with inquiry.device_for(graph):
+        yield

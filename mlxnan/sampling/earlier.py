@@ -34,7 +34,7 @@ def remember(window: Window) -> None:
                 behind.update(dict.fromkeys(node.outputs, nodes))
     for value in window.values:
         if any(map(_is_noise, walk(nodes := behind.get(value.var, [])))):
-            _link(value.held, nodes, graph)
+            link(value.held, nodes, graph)
 
 
 def _size(nodes: list[Node]) -> int:
@@ -45,7 +45,8 @@ def _is_noise(node: Node) -> bool:
     return is_draw(node) and not is_initialiser(node)
 
 
-def _link(held: Input, nodes: list[Node], graph: Graph) -> None:
+def link(held: Input, nodes: list[Node], graph: Graph) -> None:
+    """Note that `nodes` made the array from inputs of `graph`."""
     inputs = {var: graph.inputs[var] for n in nodes for var in reads(n) if var in graph.inputs}
     if sum(given.array.nbytes for given in inputs.values()) <= MOST_BYTES:
         # New objects have no links of their own, so a random walk holds no chain of its steps.
@@ -58,10 +59,10 @@ def _link(held: Input, nodes: list[Node], graph: Graph) -> None:
 def links(graph: Graph) -> dict[Var, Graph]:
     """How inputs were drawn. A line that also draws in this graph is counted there only."""
     found = {
-        var: link for var, held in graph.inputs.items() if (link := _links.get(id(held.array)))
+        var: past for var, held in graph.inputs.items() if (past := _links.get(id(held.array)))
     }
     here = _sources(graph) if found else set()
-    return {var: link for var, link in found.items() if not _sources(link) <= here}
+    return {var: past for var, past in found.items() if not _sources(past) <= here}
 
 
 def _sources(graph: Graph) -> set[Source]:
@@ -75,6 +76,6 @@ def with_draws(graph: Graph) -> Graph:
     parts = [*linked.values(), graph]
     inputs = {var: held for part in parts for var, held in part.inputs.items()}
     # An input that another link starts from keeps its value until its own link has run.
-    needed = {var for link in linked.values() for var in link.inputs}
+    needed = {var for past in linked.values() for var in past.inputs}
     inputs = {var: held for var, held in inputs.items() if var not in linked or var in needed}
     return Graph(inputs, list(dict.fromkeys(node for part in parts for node in part.nodes)))

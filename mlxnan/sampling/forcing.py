@@ -45,6 +45,7 @@ class Dial:
         self.visit, self.op, self.dtype = visit, visit.node.op, visit.node.outputs[0].dtype
         self.shape: tuple[int, ...] = ()
         self.key: mx.array | None = None
+        self.original: mx.array  # what the program drew
         self.values: mx.array | None = None  # at each rung, if that is the same for all elements
         self.seed: int | None = None
         self.rungs: np.ndarray | None = None
@@ -54,6 +55,10 @@ class Dial:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return bool(mx.issubdtype(self.dtype, mx.floating))
 
     def __call__(self, *args: Any, **kwargs: Any) -> mx.array:
         template, arrays = trees.split((args, kwargs))
@@ -68,14 +73,19 @@ class Dial:
         parameters = self._parameters(args, kwargs)
         if self.key is None and self.can_force and not trees.arrays(parameters):
             self.values = _at_every_rung(self.op, tuple(parameters.items()))
-        rungs = _for_each_key(mx.stop_gradient(key), functools.partial(self._batch, drawn.shape))
+        rungs = _batched(mx.stop_gradient(key), functools.partial(self._batch, drawn.shape))
         if self.rungs is None:
-            # Only what a result depends on is vectorised, so this must not be dropped.
-            return mx.where(rungs == DRAWN, drawn, original)
+            # `vmap` maps only what its outputs depend on, so neither of these may be dropped.
+            kept = _batched(mx.stop_gradient(original), self._keep)
+            return mx.where(rungs == DRAWN, original, kept)
         if self.rungs.max() >= 0:
             forced = self._forced(parameters, mx.maximum(rungs, 0)).astype(drawn.dtype)
             drawn = mx.where(rungs >= 0, forced, drawn)
         return mx.where(rungs == ORIGINAL, original, drawn)
+
+    def _keep(self, original: mx.array) -> mx.array:
+        self.original = original
+        return original
 
     def _batch(self, shape: tuple[int, ...], key: mx.array) -> mx.array:
         shape = (*key.shape[:-1], *shape)
@@ -124,12 +134,12 @@ class Dial:
         return [FIRST, LAST, Pole(float(np.median(ladder().words[sizes == sizes.min()])))]
 
 
-def _for_each_key(key: mx.array, make: Callable[[mx.array], mx.array]) -> mx.array:
-    """`make(key)`, and again with the whole batch of keys for each `vmap` that maps over them."""
-    made = make(key)
+def _batched(array: mx.array, make: Callable[[mx.array], mx.array]) -> mx.array:
+    """`make(array)`, and again with the whole batch for each `vmap` that maps over the array."""
+    made = make(array)
     function = mx.custom_function(lambda _: made)
-    function.vmap(lambda batch, axis: (_for_each_key(mx.moveaxis(batch, axis, 0), make), 0))
-    return function(key)
+    function.vmap(lambda batch, axis: (_batched(mx.moveaxis(batch, axis, 0), make), 0))
+    return function(array)
 
 
 def _element(

@@ -1,8 +1,167 @@
 """What random draws and `stop_gradient` have to do with a fault."""
 
+import pickle
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from mlxnan import compat
 from mlxnan.diagnose.evidence import Evidence
+from mlxnan.diagnose.observation import Observation
+from mlxnan.diagnose.search import shortest_prefix
+from mlxnan.fusion.case import Case
+from mlxnan.fusion.child import ChildFailed, OutOfTime
+from mlxnan.fusion.lab import Lab
+from mlxnan.graph.nodes import walk
+from mlxnan.graph.replay import Visit
 from mlxnan.report.data import Report
+from mlxnan.report.noise import Draw, Noise, Reruns, Stop
+from mlxnan.report.words import number, spelled
+from mlxnan.sampling import compiled, earlier, keys, repeats, schedules, stops
+from mlxnan.sampling.bench import Bench
+from mlxnan.sampling.forcing import DRAWN, ORIGINAL, Dial
+from mlxnan.sampling.judge import Clock, Judge
+from mlxnan.sampling.rewriting import visits
+
+_FEWEST_RERUNS, _MOST_RERUNS = 4, 100
+# In elements, about a tenth of a second. Building an op costs as much as computing 20,000.
+_WORK_FOR_RERUNS, _WORK_OF_A_SIGNAL = 1e8, 2e4
+_COMPILED_RERUNS = 12
+_MOST_DRAWS = 200
+_MOST_STOPS = 3
 
 
 def add_noise(evidence: Evidence, report: Report) -> Report:
-    return report
+    if not evidence.alarming:
+        return report
+    behind = _behind_the_fault(evidence)
+    draws = _draws_among(evidence.analysis.seen, behind)
+    noise = _about_draws(evidence, report, draws) if draws else Noise()
+    noise = replace(noise, stops=_about_stops(evidence, report, behind))
+    if not noise.draws and report.origin and report.origin.op.startswith("random."):
+        origin = report.origin  # in an evaluation of which nothing is left
+        draw = Draw(origin.op, origin.frame, None, origin.index, spelled(origin.value))
+        noise = replace(noise, draws=(draw,))
+    known = {(hazard.kind, hazard.frame) for hazard in report.hazards}
+    found = dict.fromkeys(filter(None, map(repeats.hazard, draws)))
+    hazards = report.hazards + tuple(h for h in found if (h.kind, h.frame) not in known)
+    return replace(report, hazards=hazards, noise=None if noise == Noise() else noise)
+
+
+def _behind_the_fault(evidence: Evidence) -> set[int]:
+    """The signals on the fault's path, and those that feed its origin or its turn into NaN."""
+    seen, finding = evidence.analysis.seen, evidence.finding
+    if finding is None:
+        return seen.ancestors([seen.results[var] for var in evidence.alarming], seen.values)
+    culprits = [culprit.birth.signal for culprit in (finding.origin, finding.nan) if culprit]
+    return seen.ancestors(culprits, seen.values) | set(finding.path)
+
+
+def _visits_of(seen: Observation, signals: set[int]) -> list[Visit]:
+    found = (seen.signals[i].visit for i in sorted(signals) if seen.signals[i].is_computed)
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def _draws_among(seen: Observation, signals: set[int]) -> list[Visit]:
+    """With those of earlier evaluations that an input among the signals came from."""
+    inputs = {seen.signals[i].var for i in signals if seen.signals[i].side == "input"}
+    links = [link for var, link in earlier.links(seen.graph).items() if var in inputs]
+    found = [*(v for link in links for v in visits(link.nodes)), *_visits_of(seen, signals)]
+    draws = (v for v in found if keys.is_draw(v.node) and not keys.is_initialiser(v.node))
+    return list(dict.fromkeys(draws))
+
+
+def _about_draws(evidence: Evidence, report: Report, draws: list[Visit]) -> Noise:
+    graph = earlier.with_draws(evidence.window.graph)
+    judge = Judge(evidence.window, graph, evidence.alarming, Clock())
+    bench = Bench(judge, set(draws).__contains__)
+    listed = {dial: _describe(bench, dial) for dial in bench.starts}
+    noise, guilty = Noise(), _born_in_a_draw(bench, evidence, report)
+    if evidence.finding is None:
+        noise = Noise(reruns=_compiled_reruns(evidence, draws) if report.compile_only else None)
+    elif listed and not any(compat.may_crash_on_other_values(n.op) for n in walk(graph.nodes)):
+        seeds = range(_affordable_reruns(evidence.analysis.seen))
+        failing = bench.failing_seeds(seeds)
+        if guilty is None and (healthy := [seed for seed in seeds if seed not in failing]):
+            guilty = _needed_element(bench, healthy[0])
+        reruns = Reruns(len(failing), len(seeds))
+        noise = Noise(reruns=reruns, schedules=tuple(schedules.sweep(bench, is_failing=True)))
+    if guilty is not None:
+        dial, index = guilty
+        key = tuple(bench.keys[dial][index[: bench.keys[dial].ndim - 1]].tolist())
+        batch = (0,) * (dial.original.ndim - len(index))  # where one key serves a whole batch
+        value = dial.original[(*batch, *index)].item()
+        text = str(value) if isinstance(value, int) else number(value)
+        first = replace(listed.pop(dial), key=key, index=index, value=text)
+        listed = {dial: first} | listed
+    return replace(noise, draws=tuple(listed.values())[:_MOST_DRAWS])
+
+
+def _describe(bench: Bench, dial: Dial) -> Draw:
+    """Under `vmap` each sample has a key, and this is the first one's."""
+    high, low = bench.keys[dial].reshape(-1, 2)[0].tolist()
+    is_repeated = repeats.hazard(dial.visit) is not None
+    return Draw(dial.op, keys.line_of(dial.visit), (high, low), repeats=is_repeated)
+
+
+def _affordable_reruns(seen: Observation) -> int:
+    """By the size of the step and not by the clock, so that a report is the same every time."""
+    work = sum(array.size + _WORK_OF_A_SIGNAL for array in seen.values.values())
+    return max(_FEWEST_RERUNS, min(_MOST_RERUNS, int(_WORK_FOR_RERUNS / work)))
+
+
+def _born_in_a_draw(
+    bench: Bench, evidence: Evidence, report: Report
+) -> tuple[Dial, tuple[int, ...]] | None:
+    if evidence.finding is None or report.origin is None:
+        return None
+    origin = evidence.finding.origin
+    signal = evidence.analysis.seen.signals[origin.birth.signal]
+    for dial in bench.starts:
+        is_the_input = signal.visit is None and signal.var in dial.visit.node.outputs
+        if is_the_input or (signal.visit == dial.visit and not signal.derivative):
+            return (dial, origin.index) if len(origin.index) == len(dial.shape) else None
+    return None
+
+
+def _needed_element(bench: Bench, healthy_seed: int) -> tuple[Dial, tuple[int, ...]]:
+    """Puts the program's own noise back into a healthy rerun, until that fails."""
+
+    def fails(count: int) -> bool:
+        rungs = np.full(bench.size, DRAWN, np.int32)
+        rungs[:count] = ORIGINAL
+        bench.set(rungs, healthy_seed)
+        return bench.fails()
+
+    return bench.locate(shortest_prefix(bench.size, fails) - 1)
+
+
+def _compiled_reruns(evidence: Evidence, draws: list[Visit]) -> Reruns | None:
+    """For a wrong kernel, of which eager replays say nothing. Data drawn outside is left out."""
+    graph = evidence.window.graph
+    if not any(v.ancestry()[-1].node.trace for v in draws) or not compiled.fits(graph):
+        return None
+    graphs = [graph, *(keys.reseeded(graph, seed) for seed in range(_COMPILED_RERUNS))]
+    cases, failed = [Case(each, evidence.alarming) for each in graphs], []
+    with Lab(evidence.budget) as lab, suppress(OutOfTime, ChildFailed, pickle.PicklingError):
+        for outcome in lab.run(lab.cache(like_users=True), compiled.outcomes, cases):
+            failed.append(not outcome.finite)
+    return Reruns(sum(failed[1:]), len(failed) - 1) if failed[1:] and failed[0] else None
+
+
+def _about_stops(evidence: Evidence, report: Report, behind: set[int]) -> tuple[Stop, ...]:
+    """MLX's own layers use it too. Those count only where they are in a wrong kernel."""
+    if report.compile_only and evidence.finding is not None:
+        return ()  # the recorded ops fail uncompiled, though the program does not
+    seen, case = evidence.analysis.seen, Case(evidence.window.graph, evidence.alarming)
+    found = [visit for visit in _visits_of(seen, behind) if stops.is_stop(visit.node)]
+    wrong = report.kernel and (report.kernel.real or report.kernel.region).name
+    paths = [stops.Path(case, visits) for visits in stops.by_line(found)]
+    suspects = [path for path in paths if wrong and path.kernel[0] == wrong]
+    own = [path for path in paths if not stops.is_mlxs_own(path.visits[0])]
+    chosen = list(dict.fromkeys(suspects + own))[:_MOST_STOPS]
+    if not chosen:
+        return ()
+    with Lab(evidence.budget) as lab:
+        return tuple(path.check(seen.signals, lab, path is chosen[0]) for path in chosen)

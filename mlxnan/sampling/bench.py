@@ -1,0 +1,92 @@
+"""A window in which the elements of some draws can be set, as one long row."""
+
+from collections.abc import Callable
+from copy import copy
+
+import numpy as np
+
+from mlxnan.graph.nodes import Graph, Node
+from mlxnan.graph.replay import Visit, replay
+from mlxnan.sampling import keys
+from mlxnan.sampling.forcing import DRAWN, Dial
+from mlxnan.sampling.judge import Judge
+from mlxnan.sampling.ladder import Pole
+from mlxnan.sampling.rewriting import per_visit, run_by
+
+
+class Bench:
+    """Draws that have the same key give the same noise, and so share their elements."""
+
+    def __init__(self, judge: Judge, is_chosen: Callable[[Visit], bool]) -> None:
+        dials: list[Dial] = []
+
+        def edit(visit: Visit) -> Node:
+            if not keys.is_draw(visit.node) or not is_chosen(visit):
+                return visit.node
+            dials.append(Dial(visit))
+            return run_by(visit.node, dials[-1])
+
+        self.judge, self.graph = judge, per_visit(judge.graph, edit)
+        replay(self.graph, [])
+        self.starts: dict[Dial, int] = {}
+        self.keys: dict[Dial, np.ndarray] = {}
+        self.size = 0
+        self._lay_out([dial for dial in dials if dial.key is not None and dial.size])
+        self._above = np.random.default_rng(0).integers(2, size=self.size, dtype=bool)
+
+    def _lay_out(self, dials: list[Dial]) -> None:
+        known: dict[object, int] = {}
+        for dial in dials:
+            assert dial.key is not None
+            try:
+                self.keys[dial] = np.array(dial.key.tolist(), np.uint32)
+            except (ValueError, RuntimeError):  # inside `vmap`, and no result depends on it
+                continue
+            noise = dial.op, dial.shape, self.keys[dial].tobytes()
+            if noise not in known:
+                known[noise] = self.size
+                self.size += dial.size
+            self.starts[dial] = known[noise]
+
+    def on(self, graph: Graph) -> "Bench":
+        """The same dials in an edited copy of this bench's graph."""
+        other = copy(self)
+        other.graph = graph
+        return other
+
+    def set(
+        self, rungs: np.ndarray | None = None, seed: int | None = None, order: str = ""
+    ) -> None:
+        for dial, start in self.starts.items():
+            dial.seed, dial.order = seed, order
+            dial.rungs = None if rungs is None else rungs[start : start + dial.size]
+
+    def force(self, pole: Pole, elements: np.ndarray, depths: np.ndarray | float) -> None:
+        """Some elements at their depths, and the others as the program drew them."""
+        rungs = np.full(self.size, DRAWN, np.int32)
+        rungs[elements] = self.rungs(pole, elements, depths)
+        self.set(rungs, order=pole.order)
+
+    def rungs(self, pole: Pole, elements: np.ndarray, depths: np.ndarray | float) -> np.ndarray:
+        return pole.rungs(np.asarray(depths), self._above[elements])
+
+    def fails(self) -> bool:
+        return self.judge.fails(self.graph)
+
+    def fails_with(self, pole: Pole, elements: np.ndarray, depth: float) -> bool:
+        self.force(pole, elements, depth)
+        return self.fails()
+
+    def failing_seeds(self, seeds: range) -> list[int]:
+        """Those with which the step fails, when the draws take other keys."""
+
+        def fails(seed: int) -> bool:
+            self.set(seed=seed)
+            return self.fails()
+
+        return list(filter(fails, seeds))
+
+    def locate(self, element: int) -> tuple[Dial, tuple[int, ...]]:
+        dial = next(d for d, start in self.starts.items() if start <= element < start + d.size)
+        index = np.unravel_index(element - self.starts[dial], dial.shape)
+        return dial, tuple(map(int, index))

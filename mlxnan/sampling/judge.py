@@ -1,0 +1,103 @@
+"""Would a changed copy of a window raise an alarm? Most replays are settled without a diagnosis."""
+
+import time
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxnan import checks, compat
+from mlxnan.diagnose import masks, origin, progress, rules
+from mlxnan.diagnose.births import Analysis, may_write_inf
+from mlxnan.diagnose.masks import Mask
+from mlxnan.diagnose.origin import Finding
+from mlxnan.diagnose.silent.inspection import Stray, Swallow, first_fault
+from mlxnan.fusion.child import OutOfTime
+from mlxnan.graph.nodes import Graph, Var, Window, walk
+from mlxnan.graph.replay import replay
+
+
+@dataclass
+class Clock:
+    """Ends a search between two replays."""
+
+    deadline: float = float("inf")
+
+    def check(self) -> None:
+        if time.monotonic() >= self.deadline:
+            raise OutOfTime
+
+
+class Judge:
+    """`graph` is the window's own, or one that starts earlier."""
+
+    def __init__(
+        self, window: Window, graph: Graph, alarming: dict[Var, Mask], clock: Clock
+    ) -> None:
+        self.graph, self.clock, self._alarming = graph, clock, alarming
+        self.results = {value.var: value.held.array for value in window.values if value.is_result}
+        nodes = list(walk(graph.nodes))
+        has_bad_inputs = any(checks.nonfinite([held.array for held in graph.inputs.values()]))
+        self._has_allow, self._is_strict = any(node.site.allowed for node in nodes), False
+        self._nan_may_be_meant = self._has_allow or (
+            has_bad_inputs and any(_has_nan(held.array) for held in graph.inputs.values())
+        )
+        self._inf_may_be_meant = has_bad_inputs or any(map(may_write_inf, nodes))
+
+    def add_silent_faults(self) -> None:
+        """From now on they fail too, unless the program already has one that it is let off."""
+        self._is_strict = True
+        self._is_strict = self.silent_fault(self.graph) is None
+
+    def silent_fault(self, graph: Graph) -> Stray | Swallow | None:
+        fault = first_fault(graph, list(self.results)) if self._is_strict else None
+        return None if self._has_allow and isinstance(fault, Swallow) else fault
+
+    def run(self, graph: Graph) -> dict[Var, mx.array]:
+        self.clock.check()
+        progress.replaying()
+        arrays = replay(graph, self.results)
+        try:
+            mx.eval(arrays)
+        except (ValueError, RuntimeError):
+            compat.finish_failed_evaluation()
+            raise
+        return dict(zip(self.results, arrays, strict=True))
+
+    def fails(self, graph: Graph) -> bool:
+        return self._alarms(graph) or self.silent_fault(graph) is not None
+
+    def _alarms(self, graph: Graph) -> bool:
+        results = self.run(graph)
+        flags = checks.nonfinite(list(results.values()))
+        bad = {var: x for (var, x), flag in zip(results.items(), flags, strict=True) if flag}
+        verdicts = [self._at_a_glance(var, array) for var, array in bad.items()]
+        if True in verdicts or None not in verdicts:
+            return True in verdicts
+        return bool(rules.alarming(Analysis(graph, list(bad))))
+
+    def _at_a_glance(self, var: Var, array: mx.array) -> bool | None:
+        """Does this result, which is not finite, alarm? None if only the rules can tell."""
+        bad, nan, before = masks.bad(array), masks.nan(array), self.results[var]
+        if var in self._alarming and (bad & self._alarming[var]).any():
+            return True
+        if not self._nan_may_be_meant and (nan.any() or not self._inf_may_be_meant):
+            return True
+        is_new = bad & ~(array == before) & ~(nan & masks.nan(before))
+        return None if is_new.any() else False
+
+    def diagnose(self, graph: Graph) -> tuple[Analysis, Finding] | None:
+        """The origin of a failure, if that is a value which is not finite."""
+        fault = None if self._alarms(graph) else self.silent_fault(graph)
+        wanted = list(self.results)
+        if isinstance(fault, Swallow):
+            if any(visit.node.op == "vmap" for visit in fault.operand.visit.ancestry()):
+                return None  # what it maps over cannot be read out
+            wanted = [fault.operand.var]
+        analysis = Analysis(graph, wanted)
+        target = rules.alarming(analysis)
+        finding = origin.find(analysis, target) if target else None
+        return (analysis, finding) if finding else None
+
+
+def _has_nan(array: mx.array) -> bool:
+    return masks.is_float(array) and checks.statistics(array).nan > 0

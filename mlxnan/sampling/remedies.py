@@ -1,0 +1,99 @@
+"""Changes that may make a tail safe. One counts only if the search then finds no hazard."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+
+import mlx.core as mx
+import numpy as np
+
+from mlxnan.diagnose import fixes, knowledge, masks, trials
+from mlxnan.diagnose.births import Analysis
+from mlxnan.diagnose.changes import Change
+from mlxnan.diagnose.origin import Finding
+from mlxnan.graph.nodes import Graph
+from mlxnan.graph.replay import Call, Run, Visit
+from mlxnan.report.data import Fix
+from mlxnan.sampling.bench import Bench
+from mlxnan.sampling.ladder import FIRST, LAST
+from mlxnan.sampling.rewriting import hooked
+from mlxnan.sampling.tails import Tail
+
+_MOST_TRIED = 6
+_LEAST_CLIPPED = 2.0**-14  # of the draws, which keeps a bound a normal float16
+
+
+def first_cure(
+    bench: Bench,
+    found: list[Tail],
+    diagnosis: tuple[Analysis, Finding] | None,
+    is_safe: Callable[[Bench], bool],
+) -> Fix | None:
+    """The first change that is safe at every extreme, or else the first that was tried."""
+    failed = None
+    for change in islice(_candidates(bench, found, diagnosis), _MOST_TRIED):
+        fixed = bench.on(_with(bench.graph, change))
+        try:
+            still = any(fixed.fails_with(tail.pole, tail.elements, 0) for tail in found)
+            if not still and is_safe(fixed):
+                fixed.set()
+                moved = trials.distance(*(_floats(fixed, g) for g in (fixed.graph, bench.graph)))
+                return Fix(change.title, True, moved, None if moved is None else "old results")
+        except (TypeError, ValueError, RuntimeError):  # MLX refuses the change
+            continue
+        failed = failed or Fix(change.title, False)
+    return failed
+
+
+def _floats(bench: Bench, graph: Graph) -> trials.Arrays:
+    return {var: x for var, x in bench.judge.run(graph).items() if masks.is_float(x) and x.size}
+
+
+def _with(graph: Graph, change: Change) -> Graph:
+    inputs = {var: replace(graph.inputs[var], array=x) for var, x in change.inputs.items()}
+    return hooked(Graph(graph.inputs | inputs, graph.nodes), change.hook)
+
+
+def _candidates(
+    bench: Bench, found: list[Tail], diagnosis: tuple[Analysis, Finding] | None
+) -> Iterator[Change]:
+    """A clip of the draw changes the least. After it come the usual guards of the failing op."""
+    if found and all(tail.pole in (FIRST, LAST) for tail in found):
+        yield from filter(None, (_clip(bench, found, margin) for margin in (4, 64)))
+    if diagnosis is not None:
+        yield from fixes.candidates(*diagnosis)
+
+
+def _clip(bench: Bench, found: list[Tail], margin: float) -> Change | None:
+    dial = next(iter(bench.starts))
+    depths = {tail.pole: max(tail.depth * margin, _LEAST_CLIPPED) for tail in found}
+    if dial.values is None or not masks.is_float(dial.values) or max(depths.values()) > 0.05:
+        return None
+    middle, bounds = dial.values[dial.values.size // 2].item(), {}
+    for pole, depth in depths.items():
+        value = dial.values[int(pole.rungs(np.array(depth), np.array(True)))].item()
+        if not math.isfinite(value):
+            return None
+        bounds[value > middle] = _rounded_inwards(value, middle)
+    low, high = bounds.get(False), bounds.get(True)
+    name = knowledge.name(dial.visit.node).removeprefix("random.")
+    title = f"clip({name}, {low}, {high})"
+    if low is None or high is None:
+        title = f"maximum({name}, {low:g})" if high is None else f"minimum({name}, {high:g})"
+
+    def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+        is_ours = visit.node.options.get("function") in bench.starts
+        return [mx.clip(x, low, high) if is_ours else x for x in run(call)]
+
+    return Change(title, hook)
+
+
+def _rounded_inwards(value: float, middle: float) -> float:
+    """With as few digits as keep it within a small step of where it was."""
+    for digits in range(2, 8):
+        unit = 10.0 ** (math.floor(math.log10(abs(value) or 1)) + 1 - digits)
+        rounded = (math.ceil if value < middle else math.floor)(value / unit) * unit
+        if abs(rounded - value) <= abs(middle - value) * 0.005 * (1 + 4 * (abs(value) > 1)):
+            return float(f"{rounded:.{digits}g}")
+    return value

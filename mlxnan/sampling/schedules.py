@@ -1,0 +1,168 @@
+"""Numbers that scale or divide noise, such as a temperature, and how small each may become."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxnan.diagnose import knowledge
+from mlxnan.diagnose.names import Names
+from mlxnan.graph import trees
+from mlxnan.graph.nodes import Graph, Node, Var
+from mlxnan.graph.replay import Visit
+from mlxnan.report.noise import Schedule
+from mlxnan.sampling import keys, tails
+from mlxnan.sampling.bench import Bench
+from mlxnan.sampling.flow import follow
+from mlxnan.sampling.rewriting import per_node
+
+MOST_SWEPT = 3
+# As shares of the present value. Zero comes last, because a program may guard against just that.
+_STEPS = (1e-2, 1e-5, 1e-10, 1e-30, 0)
+_NOISE = "noise"
+
+
+@dataclass(frozen=True, eq=False)
+class Knob:
+    """An input of one element, or a number that is written in one op."""
+
+    source: Var | Node
+    value: float
+    dtype: mx.Dtype | None
+
+    def name(self, graph: Graph) -> str | None:
+        if isinstance(self.source, Var):
+            return Names(graph).of([self.source])[0]
+        return None if self.source.inputs else Names(graph).of(self.source.outputs)[0]
+
+    def turned(self, graph: Graph, value: float) -> Graph:
+        source = self.source
+        if isinstance(source, Var):
+            held = graph.inputs[source]
+            array = mx.array(value, source.dtype).reshape(held.array.shape)
+            return Graph(graph.inputs | {source: replace(held, array=array)}, graph.nodes)
+
+        def edit(node: Node) -> list[Node]:
+            if (node.op, node.site.stack) != (source.op, source.site.stack):
+                return [node]
+            template = trees.map_leaves(lambda x: value if _is_number(x) else x, node.template)
+            return [replace(node, template=template)]
+
+        return per_node(graph, edit)
+
+
+def _is_number(leaf: Any) -> bool:
+    return isinstance(leaf, (int, float, np.floating)) and not isinstance(leaf, bool)
+
+
+def _written_in(node: Node) -> Knob | None:
+    numbers = list(filter(_is_number, trees.leaves(node.template)))
+    if len(numbers) != 1:
+        return None
+    if node.inputs:
+        return Knob(node, float(numbers[0]), None)
+    dtype = node.outputs[0].dtype
+    return Knob(node, float(mx.array(numbers[0], dtype).item()), dtype)
+
+
+def knobs(graph: Graph, is_chosen: Callable[[Visit], bool]) -> dict[Knob, Visit]:
+    """Each with the op that applies it to the noise of the chosen draws."""
+    found: dict[object, tuple[Knob, Visit]] = {}
+
+    def step(visit: Visit, operands: list[Any]) -> Any:
+        node, name = visit.node, knowledge.name(visit.node)
+        if keys.is_draw(node):
+            return _NOISE if _is_float(node.outputs[0]) and is_chosen(visit) else None
+        if name not in knowledge.ELEMENTWISE | knowledge.MOVES:
+            return None
+        if _NOISE not in operands:
+            if not operands:  # `mx.array(0.5, mx.float16)` is an op
+                return _written_in(node) if name == "array" else None
+            return operands[0] if operands.count(operands[0]) == len(operands) else None
+        if knob := _applied(node, operands):
+            written = isinstance(knob.source, Node) and knob.source.site.stack
+            found.setdefault(written or knob, (knob, visit))
+        return _NOISE
+
+    scalars = {
+        var: Knob(var, held.array.item(), var.dtype)
+        for var, held in graph.inputs.items()
+        if _is_float(var) and held.array.size == 1
+    }
+    follow(graph, scalars, step)
+    return {knob: visit for knob, visit in found.values() if math.isfinite(knob.value)}
+
+
+def _is_float(var: Var) -> bool:
+    return bool(mx.issubdtype(var.dtype, mx.floating))
+
+
+def _applied(node: Node, operands: list[Any]) -> Knob | None:
+    name = knowledge.name(node)
+    divides = name == "divide" and operands[0] == _NOISE and not knowledge.is_reflected(node)
+    if name != "multiply" and not divides:
+        return None
+    if len(operands) == 1:
+        return _written_in(node)
+    return next((operand for operand in operands if isinstance(operand, Knob)), None)
+
+
+def sweep(bench: Bench, is_failing: bool) -> Iterator[Schedule]:
+    """For each knob of the bench's draws that can make the step fail."""
+    chosen = {dial.visit for dial in bench.starts}
+    found = knobs(bench.judge.graph, chosen.__contains__)
+    for knob, visit in list(found.items())[:MOST_SWEPT]:
+        search = _Sweep(bench, knob)
+        limit = search.upwards() if is_failing else search.downwards()
+        if limit is not None:
+            name = knob.name(bench.judge.graph)
+            op, frame = knowledge.name(visit.node), keys.line_of(visit)
+            yield Schedule(frame, op, name, knob.value, limit, search.needs_extreme)
+
+
+class _Sweep:
+    def __init__(self, bench: Bench, knob: Knob) -> None:
+        self.bench, self.knob, self.needs_extreme = bench, knob, False
+        bench.set()
+
+    def _fails(self, size: float) -> bool:
+        value = math.copysign(size, self.knob.value)
+        return self.bench.on(self.knob.turned(self.bench.graph, value)).fails()
+
+    def upwards(self) -> float | None:
+        """For a step that fails now. None if it also does at 1, and the knob is not to blame."""
+        size = abs(self.knob.value)
+        if size >= 1 or self._fails(1):
+            return None
+        if size == 0 and not self._fails(size := _STEPS[-2]):
+            return 0.0
+        return self._edge(size, 1)
+
+    def downwards(self) -> float | None:
+        """With the noise as it was drawn, and failing that with one element at an extreme."""
+        if (limit := self._first_failure()) is not None:
+            return limit
+        self.needs_extreme = True
+        one = next(tails.probes(self.bench.size))[:1]
+        for pole in next(iter(self.bench.starts)).poles():
+            if not self.bench.fails_with(pole, one, 0) and self._fails(0):
+                return self._first_failure()
+        return None
+
+    def _first_failure(self) -> float | None:
+        safe = abs(self.knob.value)
+        for size in [safe * step for step in _STEPS] if safe else ():
+            if self._fails(size):
+                return self._edge(size, safe) if size else 0.0
+            safe = size
+        return None
+
+    def _edge(self, failing: float, safe: float) -> float:
+        while safe > failing * 1.03:
+            middle = math.sqrt(failing * safe)
+            failing, safe = (middle, safe) if self._fails(middle) else (failing, middle)
+        value = math.copysign(failing, self.knob.value)
+        return float(mx.array(value, self.knob.dtype).item()) if self.knob.dtype else value

@@ -1,0 +1,213 @@
+"""`stop_gradient`: the kernel that it is fused into, and what becomes of the step without that.
+
+MLX removes it before fusion, so it separates nothing in the forward pass.
+"""
+
+import math
+import pickle
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+
+from mlxnan.diagnose import knowledge
+from mlxnan.diagnose.taps import Signal
+from mlxnan.fusion import kernel_map
+from mlxnan.fusion.case import Case
+from mlxnan.fusion.child import ChildFailed, OutOfTime
+from mlxnan.fusion.lab import Lab
+from mlxnan.graph.nodes import Node, Var, walk
+from mlxnan.graph.program import new_node
+from mlxnan.graph.replay import Visit
+from mlxnan.report import noise
+from mlxnan.report.noise import Effect, Stop, Variant
+from mlxnan.sampling import compiled, keys
+from mlxnan.sampling.compiled import Outcome, Probe
+from mlxnan.sampling.rewriting import per_node, run_by
+
+_MOST_OPS_BACK = 8  # in the search for a temperature
+
+
+def is_stop(node: Node) -> bool:
+    """One on integers has no gradient to stop."""
+    return node.op == "stop_gradient" and bool(mx.issubdtype(node.outputs[0].dtype, mx.inexact))
+
+
+def is_mlxs_own(visit: Visit) -> bool:
+    return any(frame.in_mlx for frame in visit.site.stack[-1:])
+
+
+def by_line(visits: Iterable[Visit]) -> list[list[Visit]]:
+    lines: dict[keys.Source, list[Visit]] = {}
+    for visit in visits:
+        lines.setdefault(keys.source_of(visit), []).append(visit)
+    return list(lines.values())
+
+
+class Path:
+    """All runs of one `stop_gradient` of the source. In a healthy case no element is alarming."""
+
+    def __init__(self, case: Case, visits: list[Visit]) -> None:
+        self.case, self.visits = case, visits
+        self.nodes = {visit.node for visit in visits}
+        outermost = {visit.ancestry()[-1].node for visit in visits}
+        self._call = next((i for i, call in enumerate(case.calls) if call in outermost), None)
+
+    @property
+    def is_compiled(self) -> bool:
+        return any(outer.node.op == "compile" for v in self.visits for outer in v.ancestry())
+
+    @cached_property
+    def kernel(self) -> tuple[str | None, frozenset[Node]]:
+        """Its name and ops. The best holds ops from both sides, the next best those after."""
+        if self._call is None:
+            return None, frozenset()
+        nodes = list(walk([self.case.calls[self._call]]))
+        operands, outputs = ({getattr(n, side)[0] for n in self.nodes} for side in _SIDES)
+        makers = {node for node in nodes if not operands.isdisjoint(node.outputs)}
+        readers = {node for node in nodes if not outputs.isdisjoint(node.inputs)}
+        touching = [k for k in self._kernels(self.case) if k[1] & (makers | readers)]
+        return max(
+            touching,
+            key=lambda kernel: (bool(kernel[1] & readers), bool(kernel[1] & makers)),
+            default=(None, frozenset()),
+        )
+
+    def _kernels(self, case: Case) -> list[tuple[str | None, frozenset[Node]]]:
+        assert self._call is not None
+        return [
+            (
+                kernel.name,
+                frozenset(p.visit.node for p in kernel.parts if p.visit and not p.backward),
+            )
+            for kernel in kernel_map.kernels(case.program(case.calls[self._call]))
+        ]
+
+    def check(self, signals: list[Signal], lab: Lab, with_variants: bool = True) -> Stop:
+        """`signals` are those of a tapped replay, in which a leak would be one more."""
+        leaks = any(
+            s.derivative and s.is_computed and s.visit and s.visit.node in self.nodes
+            for s in signals
+        )
+        stop = Stop(keys.line_of(self.visits[0]), self.is_compiled, leaks, self.kernel[0])
+        if not stop.compiled:
+            return stop
+        if self._call is None:
+            return replace(stop, problem="Not replayed compiled: a transform calls the function.")
+        if not compiled.fits(self.case.graph):
+            return replace(stop, problem="Not replayed compiled: its inputs are over 1 GB.")
+        cases = self._variants() if with_variants else {(noise.AS_WRITTEN, ""): self.case}
+        answers, problem = self._ask(lab, list(cases.values()))
+        stop = replace(stop, problem=problem)
+        if with_variants and len(answers) >= len(cases):
+            stop = replace(stop, variants=self._table(cases, answers))
+        return _with_agreement(stop, answers[0], answers[-1]) if problem is None else stop
+
+    def _ask(self, lab: Lab, cases: list[Case]) -> tuple[list[Any], str | None]:
+        answers: list[Any] = []
+        job, cache = compiled.outcomes_and_probe, lab.cache(like_users=True)
+        try:
+            for answer in lab.run(cache, job, cases, self._probe()):
+                answers.append(answer)
+        except OutOfTime:
+            return answers, "The budget ended before its compiled replays had run."
+        except (ChildFailed, pickle.PicklingError, TypeError, AttributeError) as error:
+            return answers, f"A compiled replay failed: {str(error).strip()}."
+        return answers, None
+
+    def _probe(self) -> Probe:
+        """What `vmap` maps over cannot be read out."""
+        assert self._call is not None
+        values, gradients = [], []
+        for visit in self.visits:
+            around = [outer.node for outer in reversed(visit.ancestry())]
+            for node in around if around[0] is self.case.calls[self._call] else ():
+                if node.op == "vmap":
+                    break
+                values += node.outputs if node is visit.node else []
+                if node.op in ("grad", "value_and_grad", "vjp"):
+                    returned = 0 if node.op == "grad" else len(node.bodies[0].outputs)
+                    gradients += node.outputs[returned:]
+        return Probe(self._call, list(dict.fromkeys(values)), list(dict.fromkeys(gradients)))
+
+    def _variants(self) -> dict[tuple[str, str], Case]:
+        makers = {var: node for node in walk(self.case.graph.nodes) for var in node.outputs}
+        scalars = {v.node: _temperature(v, makers) for v in self.visits}
+        folk = "+ 0.0 * temperature" if any(scalars.values()) else "+ 0.0"
+        return {
+            (noise.AS_WRITTEN, "as written"): self.case,
+            (noise.BARRIER, "mx.contiguous around it"): self._followed_by(_barrier, {}),
+            (noise.FOLK, folk): self._followed_by(_folk_remedy, scalars),
+        }
+
+    def _followed_by(self, function: Any, extra: dict[Node, list[Var]]) -> Case:
+        def edit(node: Node) -> list[Node]:
+            if node not in self.nodes:
+                return [node]
+            between = Var(node.outputs[0].dtype)
+            after = new_node("edit", [between, *extra.get(node, [])], node.outputs, node)
+            return [replace(node, outputs=[between]), run_by(after, function)]
+
+        return Case(per_node(self.case.graph, edit), self.case.alarming)
+
+    def _table(
+        self, cases: dict[tuple[str, str], Case], outcomes: list[Outcome]
+    ) -> tuple[Variant, ...]:
+        ops, was_ill = self.kernel[1], not all(outcomes[0])
+        table = []
+        for ((name, code), case), outcome in zip(cases.items(), outcomes, strict=False):
+            fused = bool(ops) and any(ops <= others for _, others in self._kernels(case))
+            table.append(Variant(name, code, _effect(outcome, fused, outcomes[0]), *outcome, fused))
+        finite = not self.case.fails(self.case.graph)
+        effect: Effect = "fails" if not finite else "cures" if was_ill else "healthy"
+        return (*table, Variant(noise.UNCOMPILED, "uncompiled", effect, finite, True, False))
+
+
+_SIDES = ("inputs", "outputs")
+
+
+def _barrier(value: mx.array) -> mx.array:
+    """It splits only the forward pass, and here there is no other."""
+    return mx.contiguous(value)
+
+
+def _folk_remedy(value: mx.array, temperature: mx.array | float = 1.0) -> mx.array:
+    return (value + 0.0 * temperature).reshape(value.shape).astype(value.dtype)
+
+
+def _temperature(stop: Visit, makers: dict[Var, Node]) -> list[Var]:
+    """The nearest array of one number that the operand is made from, in the same body."""
+    nearby = {n for body in stop.parent.node.bodies for n in body.nodes} if stop.parent else set()
+    queue = list(stop.node.inputs)
+    for position, var in enumerate(queue):
+        if position and var.shape is not None and math.prod(var.shape) == 1:
+            if mx.issubdtype(var.dtype, mx.floating):
+                return [var]
+        elif (node := makers.get(var)) in nearby and position < _MOST_OPS_BACK:
+            assert node is not None
+            queue += node.inputs if knowledge.name(node) in knowledge.ELEMENTWISE else []
+    return []
+
+
+def _effect(outcome: Outcome, fused: bool, as_written: Outcome) -> Effect:
+    """A change that leaves the same ops in one kernel has only given that kernel another name."""
+    if not outcome.finite:
+        return "fails"
+    if not outcome.agrees:
+        return "fails" if as_written.finite else "hides"
+    if all(as_written):
+        return "healthy"
+    return "hides" if fused else "cures"
+
+
+def _with_agreement(stop: Stop, as_written: Outcome, read: tuple[bool | None, ...]) -> Stop:
+    """Reading a value out renames its kernel, so agreement counts only if the results agree too."""
+    values, gradients = read
+    if as_written.agrees:
+        return replace(stop, values_agree=values is not False, gradients_agree=gradients)
+    if False in read:
+        return replace(stop, values_agree=values, gradients_agree=gradients)
+    problem = "Its value agrees once it is read out, but that builds another kernel."
+    return replace(stop, problem=problem if values else None)
