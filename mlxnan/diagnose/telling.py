@@ -7,7 +7,7 @@ from typing import Literal
 import mlx.core as mx
 
 from mlxnan.checks.formats import dtype_name
-from mlxnan.diagnose import causes, knowledge, masks, opinions
+from mlxnan.diagnose import causes, epsilons, knowledge, masks, opinions
 from mlxnan.diagnose.births import Analysis, Birth, Kind
 from mlxnan.diagnose.operands import element
 from mlxnan.diagnose.origin import Culprit, Finding
@@ -94,7 +94,9 @@ def _beginning(analysis: Analysis, culprit: Culprit) -> Story:
     if where.kind == "input":
         return Story(where, value, f"The {value} was already in the data: no op here computed it.")
     if found := element(seen, i, culprit.index):
-        return Story(where, *causes.cause(found), inside_op=opinions.is_inside(found))
+        title, why = causes.cause(found)
+        why += epsilons.lost_epsilon(seen, i, found)
+        return Story(where, title, why, inside_op=opinions.is_inside(found))
     why = f"The gradients from several uses of this value add up to {value} in {where.dtype}."
     return Story(where, f"{value} gradient", why)
 
