@@ -109,6 +109,8 @@ class _Search:
         # Many copies of a row can overflow a sum that the row, there once, does not.
         if rest and not self._fails([rest[0], *sets[0]]):
             return
+        if len(sets[0]) > 1 and self._fails(self._without(sets[0][:1])):
+            sets[0].reverse()  # an outlier needs some other row, and any will do
         others = self._without(rows[0] for rows in sets)
         self.found = Batch(
             size,

@@ -32,11 +32,12 @@ class _Group:
     sources: list[int] = field(default_factory=list)
     left: bool = False  # it goes through a product, as data does
     right: bool = False  # it is the matrix of a product, or the table of a lookup
+    shared: bool = False  # every row of something else gets all of it, as with a bias
 
 
 def find(analysis: Analysis, origin: int) -> BatchAxis | None:
     """The batch that the origin depends on, if it has more than one row."""
-    axes, seen = _Axes(analysis), analysis.seen
+    axes, seen = _Axes(analysis, origin), analysis.seen
     upstream = seen.ancestors([origin], seen.values)
     groups = [group for group in axes.groups() if axes.may_be_data(group)]
     behind = [
@@ -51,23 +52,23 @@ def find(analysis: Analysis, origin: int) -> BatchAxis | None:
     main = max(behind, key=lambda g: (not g.members.isdisjoint(at_origin), len(g.members)))
     size = min(axes.rows(i) for i in main.sources)
     sources = [i for i in main.sources if axes.rows(i) % size == 0]
-    # Labels and a second tower may meet the rest only after a transpose.
+    # Labels, lengths and a second tower may meet the rest only after a transpose or a sum.
     for group in groups:
         if group is not main:
             others = [i for i in group.sources if axes.rows(i) == size and axes.is_given(i)]
-            sources += [i for i in others if group.left or _is_labels(seen.values[i])]
+            sources += [i for i in others if not group.shared and not _is_key(seen.values[i])]
     given = list(filter(axes.is_given, sources))
     return BatchAxis(size, sources, given, main.members) if size > 1 else None
 
 
-def _is_labels(array: mx.array) -> bool:
-    is_key = (array.shape, array.dtype) == ((2,), mx.uint32)
-    return not is_key and not mx.issubdtype(array.dtype, mx.inexact)
+def _is_key(array: mx.array) -> bool:
+    return bool((array.shape, array.dtype) == ((2,), mx.uint32))
 
 
 class _Axes:
-    def __init__(self, analysis: Analysis) -> None:
+    def __init__(self, analysis: Analysis, origin: int) -> None:
         self.seen = seen = analysis.seen
+        self.depth = len(analysis.site(origin).stack)
         weights = set(weight_signals(analysis))
         self.learned = seen.descendants(weights | self._differentiated(), seen.values)
         self.initialisers = seen.ancestors(weights, seen.values.keys() - self.learned) | weights
@@ -104,7 +105,7 @@ class _Axes:
             group_of[i] = group
             if not carriers and self._is_source(i):
                 group.sources.append(i)
-        self._note_products(group_of)
+        self._note_uses(group_of)
         return list(dict.fromkeys(group_of.values()))
 
     def _carriers(self, i: int) -> list[int]:
@@ -137,7 +138,7 @@ class _Axes:
             return given[1:] if len(given) == 2 else given
         if name == "addmm":
             return given[1:2]
-        if name.startswith("conv") or (name in PRODUCTS and values[i].ndim < 3):
+        if name.startswith("conv") or (name in {*PRODUCTS, "einsum"} and values[i].ndim < 3):
             return given[:1]
         return given[:1] + same_rank
 
@@ -163,27 +164,39 @@ class _Axes:
         return selects or name == "input" or name.startswith("random.") or i not in self.varying
 
     def is_given(self, i: int) -> bool:
-        """False for a range or a mask, and for the noise that a model draws for itself."""
-        signal = self.seen.signals[i]
-        if signal.visit and op_name(signal).startswith("random."):
-            return signal.visit.parent is None and signal.visit.site.module is None
-        return i in self.varying
+        """False for the ranges, masks and noise that the failing code makes for itself."""
+        visit = self.seen.signals[i].visit
+        if visit is None:
+            return True
+        is_outside = visit.parent is None and visit.site.module is None
+        if visit.node.op.startswith("random."):
+            return is_outside
+        return i in self.varying or (is_outside and len(visit.site.stack) < self.depth)
 
-    def _note_products(self, group_of: dict[int, _Group]) -> None:
+    def _note_uses(self, group_of: dict[int, _Group]) -> None:
         seen = self.seen
-        for i in seen.values:
+        for i, output in seen.values.items():
             signal, name = seen.signals[i], op_name(seen.signals[i])
             if signal.side != "output" or signal.derivative:
                 continue
-            given = operands(seen, i)[name == "addmm" :]
-            if name in LOOKUPS and len(given) == 2 and given[0] in group_of:
+            given = operands(seen, i)
+            if name in LOOKUPS and len(given) == 2:
                 group_of[given[0]].right = True
-            elif (name in PRODUCTS or name.startswith("conv")) and len(given) > 1:
-                if given[0] in group_of:
-                    group_of[given[0]].left = True
-                for j in (given[1], *self._before_transpose(given[1])):
-                    if j in group_of and (seen.values[j].ndim < 3 or name != "matmul"):
-                        group_of[j].right = True
+            elif name not in knowledge.MOVES:
+                for j in given if name in knowledge.ELEMENTWISE or name == "addmm" else given[1:]:
+                    group_of[j].shared |= seen.values[j].ndim < output.ndim or name == "einsum"
+            factors = given[1:] if name == "addmm" else given
+            if (name in PRODUCTS or name.startswith("conv")) and len(factors) > 1:
+                self._note_product(group_of, *factors[:2], is_batched=name == "matmul")
+
+    def _note_product(
+        self, group_of: dict[int, _Group], left: int, right: int, is_batched: bool
+    ) -> None:
+        group_of[left].left = True
+        if any(group_of[i] is group_of[right] for i in self._before_transpose(left)):
+            return  # a covariance
+        for i in (right, *self._before_transpose(right)):
+            group_of[i].right |= self.seen.values[i].ndim < 3 or not is_batched
 
     def _before_transpose(self, operand: int) -> list[int]:
         made = self.seen.parents[operand]

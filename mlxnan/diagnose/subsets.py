@@ -66,6 +66,8 @@ class Subsets:
         birth = self._birth
         now = self._replays.run(self._sources(order), [birth.signal, *self._results])
 
+        mx.eval(now[birth.signal])  # so that MLX refuses here if it does, and not inside numpy
+
         def newly_bad(i: int, guilty: mx.array) -> mx.array:
             harmless = masks.bad(self._seen.values[i]) & ~guilty
             return masks.bad(now[i]) & ~harmless & ~self._arranged(harmless, order)

@@ -63,7 +63,7 @@ def _weight(seen: Observation, weights: dict[int, str], finding: Finding) -> int
     if (itself := weight_behind(seen, weights, start)) is not None:
         return itself
     visit, shape = seen.signals[start].visit, seen.values[start].shape
-    if visit is None:
+    if visit is None or not weights:
         return None
     updates = visit.site.module is None and any(
         seen.signals[i].objective == "gradient" for i in seen.ancestors([start], seen.values)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import dropwhile
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -26,7 +27,7 @@ class Token(NamedTuple):
 def find(analysis: Analysis, finding: Finding, weights: dict[int, str]) -> Token | None:
     """None unless the model looks up tokens, and the element belongs to just one of them."""
     seen = analysis.seen
-    path = [i for i in finding.path if weight_behind(seen, weights, i) is None]
+    path = list(dropwhile(lambda i: weight_behind(seen, weights, i) is not None, finding.path))
     lookup = _embedding(seen, weights, path[0]) if path else None
     if lookup is None:
         return None

@@ -49,9 +49,10 @@ class Batch:
         if self.alone and self.rest_finite is None and not self.company:
             yield f"Every row that was tried fails alone: {_listed(self.alone)} of {self.size:,}."
             return
-        if told < len(self.bad):
-            are = "is" if len(self.bad) == 1 else "are"
-            yield f"Of {self.size:,} rows, {_rows(self.bad)} {are} bad at the origin."
+        if len(self.bad) > _LISTED:
+            yield f"{len(self.bad):,} of {self.size:,} rows are bad at the origin."
+        elif told < len(self.bad):
+            yield f"{_rows(self.bad).capitalize()} are bad at the origin."
         if self.alone:
             yield f"{_rows(self.alone).capitalize()} {_fail(self.alone)} alone."
         for beside, only in dict.fromkeys((c.beside, c.only) for c in self.company):

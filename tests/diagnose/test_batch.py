@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 import pytest
-from support import explain
+from support import explain, needs_mlx
 
 import mlxnan
 from mlxnan.diagnose import reruns
@@ -139,6 +139,33 @@ def test_rows_are_found_by_search_where_the_origin_has_none():
     assert said(explain(spread, x)) == "Row 12 fails alone. The other 15 rows are finite."
 
 
+def test_an_outlier_is_the_row_to_name_where_any_other_will_do():
+    x = mx.random.normal((16, 4)).astype(mx.float16)
+    x[11] = 2000
+    report = explain(lambda x: mx.square(x.max(axis=0) - x.min(axis=0)), x)
+    assert said(report) == "Row 11 fails beside row 0, but not alone."
+
+
+def test_an_array_of_the_batch_that_is_only_reduced_moves_too_and_a_bias_does_not():
+    x, scales = mx.random.normal((4, 4)), mx.array([1.0, 1.0, 1e10, 1.0])
+    x[1] *= 1e-15
+
+    def function(x, scales, bias):
+        y = x * bias / scales.max()
+        return y / mx.sqrt(mx.square(y).sum(axis=1, keepdims=True))
+
+    report = explain(function, x, scales, mx.array([1.0, 0.0, 1.0, 1.0]))
+    assert said(report) == "Row 1 fails only beside row 2."
+
+
+def test_a_batch_that_is_made_of_constants():
+    def function():
+        parts = mx.ones((3, 4)), mx.full((1, 4), 0.01), mx.full((1, 4), 400.0)
+        return unit_rows(mx.concatenate(parts).astype(mx.float16))
+
+    assert said(explain(function)) == "Row 3 fails only beside row 4."
+
+
 def test_copies_that_overflow_a_sum_are_not_held_against_their_row():
     x = mx.full((8, 1), 8000.0, mx.float16)
     x[2] = x[4] = 9000
@@ -155,6 +182,15 @@ def test_two_equal_rows_where_any_copy_would_fail():
     x[4] = x[1]
     both = "Row 1 fails only beside row 4. Row 4 fails only beside row 1."
     assert said(explain(closeness, x)) == both
+
+
+@needs_mlx("0.32.0", "an error, in place of an abort, for a singular matrix")
+def test_copies_that_mlx_refuses_as_singular():
+    def function(x):
+        return mx.log(x @ mx.abs(mx.linalg.inv(x.T @ x, stream=mx.cpu)))
+
+    x = mx.array([[1.0, 2.0], [-1.0, -2.0], [2.0, 4.0], [4.0, 1.0]])
+    assert said(explain(function, x)) == "Row 1 fails alone. The other 3 rows are finite."
 
 
 def test_nothing_is_claimed_of_a_matrix_whose_rows_only_work_together():
