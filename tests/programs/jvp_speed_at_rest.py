@@ -4,7 +4,7 @@ import mlx.core as mx
 
 
 def speed(velocity):
-    squared = (velocity * velocity).sum(axis=-1)
+    squared = velocity[:, 0] ** 2 + velocity[:, 1] ** 2
     return mx.sqrt(squared)  # ORIGIN
 
 

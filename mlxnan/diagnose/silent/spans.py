@@ -48,9 +48,12 @@ def selects_from(node: Node, call: indexing.Call) -> Var | None:
 
 def span(node: Node, call: indexing.Call, of: SpanOf) -> Span | None:
     """Of the integer outputs of a node. None if it is not known, or if they could wrap around."""
-    found = _unwrapped(node, call, of)
     low, high = _range(node.outputs[0].dtype)
-    return found if found and low <= found[0] and found[1] <= high else None
+
+    def fitting(found: Span | None) -> Span | None:
+        return found if found and low <= found[0] and found[1] <= high else None
+
+    return fitting(_unwrapped(node, call, lambda item: fitting(of(item))))
 
 
 def union(spans: list[Span | None]) -> Span | None:
