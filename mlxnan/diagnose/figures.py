@@ -14,7 +14,7 @@ from mlxnan.diagnose.magnitudes import Ledger, Survey, layer_name
 from mlxnan.diagnose.operands import Index
 from mlxnan.report.data import Report
 from mlxnan.report.figures import CELL_KINDS, FINITE, ElementMap, Figures
-from mlxnan.report.headroom import Layer, Part
+from mlxnan.report.headroom import Part
 
 _MOST_SIGNALS = 100_000
 _MOST_LAYERS = 2000
@@ -34,19 +34,17 @@ def _with_layers(figures: Figures, evidence: Evidence) -> Figures:
     Survey(ledger, seen.graph, seen.signals, seen.parents, seen.values).run()
     path = evidence.finding.path if evidence.finding else []
     reached = seen.descendants(seen.bad.intersection(path), seen.bad)
-    layers: dict[str, Layer] = {}
-    spoiled: dict[tuple[str, Part], None] = {}
-    for i in seen.values:
-        if (signal := seen.signals[i]).is_computed and signal.visit is not None:
-            name = layer_name(signal.visit.site)
-            if i in reached:
-                spoiled[name, "gradient" if signal.backward else "activation"] = None
-            if name not in layers and (i in reached or name in ledger.layers):
-                layers[name] = ledger.layers.get(name) or Layer(name)
+    spoiled: dict[tuple[str, Part], None] = {
+        (layer_name(signal.visit.site), "gradient" if signal.backward else "activation"): None
+        for signal in (seen.signals[i] for i in sorted(reached))
+        if signal.is_computed and signal.visit is not None
+    }
+    names = {name for name, _ in spoiled}
+    layers = [layer for layer in ledger.layers.values() if layer.peaks or layer.name in names]
     if len(layers) > _MOST_LAYERS:
         reason = f"Magnitudes are not shown: the step has over {_MOST_LAYERS:,} layers."
         return replace(figures, left_out=(reason,))
-    return replace(figures, layers=tuple(layers.values()), spoiled=tuple(spoiled))
+    return replace(figures, layers=tuple(layers), spoiled=tuple(spoiled))
 
 
 def _maps(evidence: Evidence, report: Report) -> Iterator[ElementMap]:

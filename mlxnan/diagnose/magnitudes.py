@@ -30,8 +30,11 @@ class Ledger:
         self.sentinels: set[float] = set()  # a later evaluation may start from masked values
         self.model_is_half = False  # the last that ran; then what is float32 is so on purpose
 
+    def put_last(self, name: str) -> None:
+        self.layers[name] = self.layers.pop(name, None) or Layer(name)
+
     def add(self, name: str, part: Part, peak: Peak) -> None:
-        layer = self.layers.get(name) or Layer(name)
+        layer = self.layers[name]
         known = layer.peaks.get(part)
         if known is None or peak.rank > known.rank:
             self.layers[name] = replace(layer, **{part: peak})  # type: ignore[arg-type]
@@ -77,6 +80,7 @@ class Survey:
             ledger.model_is_half = any(var.dtype in _HALVES for var in self._weights)
         data = () if self._weights else graph.inputs
         self._in_half = ledger.model_is_half or any(var.dtype in _HALVES for var in data)
+        self._placed = set(ledger.layers)
         self._same_as: dict[int, int] = {}
         self._unread: dict[int, mx.array] = {}
         for i in sorted(parents):
@@ -131,6 +135,8 @@ class Survey:
         if signal.visit is None or signal.is_copy:
             return
         site = signal.visit.site
+        name = layer_name(site)
+        self._place(name, signal)
         if not signal.backward and signal.is_computed and array.dtype != mx.complex64:
             self.readings[i] = Reading(found, self._sentinel(i, array, found))
         if (sentinel := self.readings[i].sentinel) is not None:
@@ -145,7 +151,14 @@ class Survey:
             _frame(site),
             array.dtype not in _HALVES and (self._in_half or array.dtype != mx.float32),
         )
-        self.ledger.add(layer_name(site), "gradient" if signal.backward else "activation", peak)
+        self.ledger.add(name, "gradient" if signal.backward else "activation", peak)
+
+    def _place(self, name: str, signal: Signal) -> None:
+        """A layer goes where it first finishes, so a block comes after its parts."""
+        if name not in self._placed:
+            self.ledger.put_last(name)
+        if signal.backward and len(self._placed) < len(self.ledger.layers):
+            self._placed.update(self.ledger.layers)  # a checkpoint will run them again
 
     def _sentinel(self, i: int, array: mx.array, found: Statistics) -> float | None:
         visit = self.signals[i].visit

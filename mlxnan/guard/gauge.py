@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mlxnan.checks.formats import dtype_name
-from mlxnan.diagnose import knowledge, masks, telling
+from mlxnan.diagnose import knowledge, limits, masks, telling
 from mlxnan.diagnose.births import Analysis, Kind, may_write_inf
 from mlxnan.diagnose.magnitudes import Ledger, Survey
 from mlxnan.diagnose.observation import links
@@ -42,6 +42,7 @@ class Gauge:
         self._evaluations += 1
         wanted = list(dict.fromkeys(value.var for value in window.values))
         try:
+            limits.check_length(window.graph)
             with inquiry.device_for(window.graph):
                 verdict.complete(window.graph)
                 collectives.fill_in(window.graph)
@@ -49,6 +50,8 @@ class Gauge:
                 survey.run()
                 self._measured += 1
                 self._notes |= dict.fromkeys(self._harmless_births(survey, wanted))
+        except limits.TooLarge:
+            self._notes[f"An evaluation of over {limits.MOST_OPS:,} ops was not measured."] = None
         except Exception as error:
             if not inquiry.unseen(window.graph):  # which often cannot be replayed
                 warn_once("measuring headroom", error)
@@ -56,7 +59,7 @@ class Gauge:
     def headroom(self) -> Headroom:
         ledger = self._ledger
         return Headroom(
-            tuple(ledger.layers.values()),
+            tuple(layer for layer in ledger.layers.values() if layer.peaks),
             tuple(ledger.overflows.items()),
             tuple(ledger.masks.values()),
             self._measured,

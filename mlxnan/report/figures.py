@@ -27,7 +27,7 @@ class ElementMap:
 
 @dataclass(frozen=True)
 class Figures:
-    layers: tuple[Layer, ...] = ()  # behind the bad results, in the order that they first ran
+    layers: tuple[Layer, ...] = ()  # behind the bad results, in the order that they ran
     spoiled: tuple[tuple[str, Part], ...] = ()  # where the fault leaves non-finite values
     maps: tuple[ElementMap, ...] = ()
     kernels_on_path: tuple[Kernel, ...] = ()

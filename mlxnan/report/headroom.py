@@ -1,6 +1,8 @@
 """How far each layer's values are from the end of their dtype."""
 
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,7 +20,7 @@ FLOAT16_OVERFLOWS_AT = 65520.0  # what is smaller rounds to 65,504
 
 Part = Literal["activation", "gradient"]
 
-_LAYERS_SHOWN = 8
+_LAYERS_SHOWN, _ALIKE_SHOWN = 8, 2
 _OVERFLOWS_SHOWN = 5
 _MASKS_SHOWN = 3
 _NAME_WIDTH = 30
@@ -97,7 +99,7 @@ class MaskConstant:
 
 @dataclass(frozen=True)
 class Headroom:
-    layers: tuple[Layer, ...]  # in the order that they first ran
+    layers: tuple[Layer, ...]  # in the order that they ran
     overflows: tuple[tuple[str, Part], ...]  # of float16, in the order that they were computed
     masks: tuple[MaskConstant, ...]
     measured: int
@@ -121,11 +123,10 @@ class Headroom:
         return f"Measured {counted(len(self.layers), 'layer')} in {part}."
 
     def _table(self) -> Iterator[str]:
-        largest = sorted(self.layers, key=lambda layer: layer.largest.rank)[-_LAYERS_SHOWN:]
-        cells = [_cells(layer) for layer in self.layers if layer in largest]
+        cells = [_cells(layer) for layer in notable(self.layers)]
         if not cells:
             return
-        title = "layer" if len(cells) == len(self.layers) else f"the {len(cells)} largest"
+        title = "layer" if len(cells) == len(self.layers) else "among the largest"
         heads = title, "activation", "gradient", "dtype", "used"
         columns = list(zip(heads, *cells, strict=True))
         if not any(layer.gradient for layer in self.layers):
@@ -162,6 +163,20 @@ class Headroom:
             "float16_overflows": [name for name, _ in self.overflows],
             "masks": [{"value": m.value, "input": m.input} | _line(m.frame) for m in self.masks],
         }
+
+
+def notable(layers: Sequence[Layer], named: Iterable[str] = ()) -> list[Layer]:
+    """The named and the largest, in their order. One large value often fills all later blocks,
+    so layers that differ only in their numbers have to take turns."""
+    by_size = sorted((x for x in layers if x.peaks), key=lambda x: x.largest.rank, reverse=True)
+    alike: Counter[str] = Counter()
+    turn = {}
+    for layer in by_size:
+        family = re.sub(r"(?<![^.])\d+", "", layer.name)
+        turn[layer.name] = alike[family] // _ALIKE_SHOWN
+        alike[family] += 1
+    chosen = list(dict.fromkeys([*named, *sorted(turn, key=turn.__getitem__)]))[:_LAYERS_SHOWN]
+    return [layer for layer in layers if layer.name in chosen]
 
 
 def magnitude(value: float) -> str:

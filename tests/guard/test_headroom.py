@@ -1,6 +1,8 @@
 """Headroom, checked against direct measurement."""
 
+import functools
 import json
+import re
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -86,6 +88,25 @@ def test_a_gradient_can_be_what_overflows():
     model, x = chain(1e-3, 1e3, 1e3)
     report = explain(nn.value_and_grad(model, lambda x: model(x).sum()), x)
     assert report.headroom.overflows == (("layers.1", "gradient"), ("layers.0", "gradient"))
+
+
+def test_a_block_follows_its_parts_and_the_text_does_not_repeat_the_residual_stream():
+    class Block(nn.Module):
+        def __init__(self, gain):
+            super().__init__()
+            self.up, self.gain = nn.Linear(8, 8), gain
+
+        def __call__(self, x):
+            return x + self.gain * self.up(mx.tanh(x))
+
+    model = nn.Sequential(*(Block(1e4 if i == 3 else 1e-6) for i in range(12)))
+    step = mx.grad(
+        lambda x: functools.reduce(lambda x, f: mx.checkpoint(f)(x), model.layers, x).sum()
+    )
+    report = explain(step, mx.ones(8))
+    names = [name for name in layers_of(report) if name.startswith("layers")]
+    assert names == [f"layers.{i}{part}" for i in range(12) for part in (".up", "")]
+    assert 2 <= len(re.findall(r"layers\.\d+  ", str(report))) <= 4
 
 
 def test_a_model_that_fits_is_told_so():
@@ -276,6 +297,12 @@ def test_explain_stops_before_an_index_that_would_crash():
     report = explain(lambda x, i: x[i] * 2, mx.ones(4), mx.array([1, 2_000_000_000]))
     assert report.origin.kind == "index" and report.headroom is None
     assert "1 of 2 indices is out of range" in report._repr_html_()
+
+
+def test_an_evaluation_past_the_limit_is_said_to_be_left_out(monkeypatch):
+    monkeypatch.setattr("mlxnan.diagnose.limits.MOST_OPS", 2)
+    text = str(explain(lambda x: (x + 1) * 2 - 3, mx.ones(2)))
+    assert "in 0 of 1 evaluation" in text and "over 2 ops was not measured" in text
 
 
 def test_the_json_is_strict_for_odd_arrays():

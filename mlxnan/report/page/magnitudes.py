@@ -4,13 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from mlxnan.report.headroom import LIMITS, Layer, Part, Peak, magnitude, percent
+from mlxnan.report.headroom import LIMITS, Layer, Part, Peak, magnitude, notable, percent
 from mlxnan.report.page.markup import Content, Html, at, folded, legend, tag
 
 Spoiled = Collection[tuple[str, Part]]
 
 _PARTS: tuple[Part, ...] = ("activation", "gradient")
-_MOST_BARS, _BARS_OF_MANY, _MOST_FOLDED = 20, 8, 2000
+_MOST_BARS, _MOST_FOLDED = 20, 2000
 _MOST_DECADES = 12  # below float16's limit
 _HEIGHT, _TOP, _BOTTOM = 200, 6, 178  # of the overview, in pixels
 
@@ -56,12 +56,14 @@ def chart(layers: Sequence[Layer], spoiled: Spoiled = (), named: Collection[str]
     key = _legend(layers, spoiled, scale)
     if len(layers) <= _MOST_BARS:
         return _bars(layers, spoiled, scale), key
-    by_size = sorted((x for x in layers if x.peaks), key=lambda x: x.largest.rank, reverse=True)
-    chosen = list(dict.fromkeys([*named, *(layer.name for layer in by_size)]))[:_BARS_OF_MANY]
-    notable = [layer for layer in layers if layer.name in chosen]
     listed = "All" if len(layers) <= _MOST_FOLDED else f"The first {_MOST_FOLDED:,} of"
     rest = folded(f"{listed} {len(layers):,} layers", _bars(layers[:_MOST_FOLDED], spoiled, scale))
-    return _overview(layers, spoiled, scale), key, _bars(notable, spoiled, scale), rest
+    return (
+        _overview(layers, spoiled, scale),
+        key,
+        _bars(notable(layers, named), spoiled, scale),
+        rest,
+    )
 
 
 def _legend(layers: Sequence[Layer], spoiled: Spoiled, scale: _Scale) -> Html:
