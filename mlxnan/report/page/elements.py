@@ -9,7 +9,7 @@ from mlxnan.report.page.markup import Html, legend, section, tag
 from mlxnan.report.words import counted
 
 _CLASSES = {"m": "low", "p": "inf", "n": "nan"}
-_LARGEST_CELL, _WIDTH, _HEIGHT = 22, 256, 160  # in pixels
+_LARGEST_CELL, _WIDTH, _HEIGHT, _RING = 22, 256, 160, 2  # in pixels
 
 
 def maps(found: Sequence[ElementMap]) -> Html | None:
@@ -33,7 +33,7 @@ def _map(one: ElementMap) -> Html:
     lines += [f"M0 {y}h{columns}" for y in range(1, rows)] * (height >= 6 * rows)
     shapes.append(tag("path.gaps", d="".join(lines)))
     if one.marked is not None:
-        shapes.append(tag("rect.marked", x=one.marked[1], y=one.marked[0], width=1, height=1))
+        shapes.append(_ring(one.marked, _RING * columns / width, _RING * rows / height))
     counts = [f"{n:,} {kind}" for n, kind in zip(one.counts, CELL_KINDS.values(), strict=True) if n]
     summary = f"{', '.join(counts)} in {one.dtype} {list(one.shape)}"
     drawing = tag(
@@ -48,6 +48,12 @@ def _map(one: ElementMap) -> Html:
     )
     caption = tag("figcaption", tag("code", one.name), tag("small", summary))
     return tag("figure", caption, drawing, tag("small", _axes(one)))
+
+
+def _ring(cell: tuple[int, int], across: float, down: float) -> Html:
+    """Outside the cell, which may be thinner than the line."""
+    x, y = f"{cell[1] - across:.2f}", f"{cell[0] - down:.2f}"
+    return tag("rect.marked", x=x, y=y, width=f"{1 + 2 * across:.2f}", height=f"{1 + 2 * down:.2f}")
 
 
 def _runs(one: ElementMap) -> Iterator[Html]:
