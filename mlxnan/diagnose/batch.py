@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlxnan import compat
 from mlxnan.diagnose import batch_axis
 from mlxnan.diagnose.batch_axis import BatchAxis
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.origin import Culprit
-from mlxnan.diagnose.reruns import TooCostly, may_crash
+from mlxnan.diagnose.reruns import may_crash, while_answered
 from mlxnan.diagnose.search import earliest_enough
 from mlxnan.diagnose.subsets import Subsets
 from mlxnan.diagnose.weights import value_of
@@ -30,10 +29,8 @@ def add_batch(evidence: Evidence, report: Report) -> Report:
     if axis is None or may_crash(evidence.analysis.seen.graph):
         return report
     search = _Search(evidence, origin, axis)
-    try:
+    with while_answered():
         search.run()
-    except (TooCostly, RuntimeError):  # MLX refuses some values, such as a singular matrix
-        compat.finish_failed_evaluation()
     found = search.found
     return replace(report, batch=found if found.alone or found.company else None)
 
@@ -62,7 +59,7 @@ class _Search:
             if self._copies_fail(good):
                 self.subsets.blend(good)
             self.found = replace(self.found, rest_finite=self.subsets.is_finite(good))
-            if self._fails(good):
+            if self._fails(good) or self._fails(good[:1]):
                 return
         self._try(guilty, may_search=True)
         if good or self.found.company:
@@ -71,11 +68,10 @@ class _Search:
 
     def _copies_fail(self, good: list[int]) -> bool:
         """They do where distances, variances or the rank of the batch matter."""
-        try:
-            return not self.subsets.is_finite(good) and self._fails(good)
-        except RuntimeError:
-            compat.finish_failed_evaluation()
-            return True
+        fails = True
+        with while_answered():
+            fails = self._fails(good[:1])
+        return fails
 
     def _try(self, row: int, may_search: bool) -> None:
         """Others than the guilty row may be harmless, so no company is sought for them."""

@@ -187,7 +187,7 @@ class _Axes:
                     group_of[j].shared |= seen.values[j].ndim < output.ndim or name == "einsum"
             factors = given[1:] if name == "addmm" else given
             if (name in PRODUCTS or name.startswith("conv")) and len(factors) > 1:
-                self._note_product(group_of, *factors[:2], is_batched=name == "matmul")
+                self._note_product(group_of, factors[0], factors[1], is_batched=name == "matmul")
 
     def _note_product(
         self, group_of: dict[int, _Group], left: int, right: int, is_batched: bool

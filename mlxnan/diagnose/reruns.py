@@ -1,7 +1,8 @@
 """Replays that run free from some changed signals, within a limit."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import mlx.core as mx
 
@@ -14,8 +15,17 @@ _ALWAYS = 4  # replays, however long they take
 _MOST_SECONDS = 20.0
 
 
-class TooCostly(Exception):
+class _TooCostly(Exception):
     """A question has used up its replays."""
+
+
+@contextmanager
+def while_answered() -> Iterator[None]:
+    """Leave the block when the replays run out, or MLX refuses one, as for a singular matrix."""
+    try:
+        yield
+    except (_TooCostly, RuntimeError):
+        compat.finish_failed_evaluation()
 
 
 def may_crash(graph: Graph) -> bool:
@@ -33,7 +43,7 @@ class Replays:
         """The wanted signals, lazily, when the changed ones have other arrays."""
         is_late = self._count >= _ALWAYS and time.monotonic() - self._started > _MOST_SECONDS
         if is_late or self._count >= _MOST_REPLAYS:
-            raise TooCostly
+            raise _TooCostly
         self._count += 1
         found = dict.fromkeys(wanted)
 

@@ -11,8 +11,8 @@ from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.origin import Culprit, Finding
 from mlxnan.diagnose.weights import ROUTED, op_name, operands, weight_behind, weight_signals
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Node, walk
-from mlxnan.graph.replay import replay
+from mlxnan.graph.nodes import Graph, Node, walk
+from mlxnan.graph.replay import Visit, replay
 from mlxnan.report.data import Report
 from mlxnan.report.terms import Terms
 
@@ -27,7 +27,26 @@ def add_terms(evidence: Evidence, report: Report) -> Report:
     terms = Terms(weight=place.input if place.module else None)
     if finding is not None and not report.compile_only:
         terms = _of_finding(evidence, finding, terms, place.kind == "input")
-    path = terms.weight or place.module or ""
+    return _with_path(report, terms)
+
+
+def add_index_terms(graph: Graph, visit: Visit, report: Report) -> Report:
+    """For an index out of range, where nothing can be replayed. Ids and labels have positions."""
+    place, terms = report.origin, Terms(step=_step(graph, visit))
+    assert place is not None
+    module = visit.site.module
+    is_id = module is not None and module.class_name.endswith("Embedding")
+    is_label = place.op == "take_along_axis" and module is None and place.shape[-1:] == (1,)
+    if len(place.shape) == 2 + is_label and (is_id or is_label):
+        row, position = (
+            i if n > 1 else None for i, n in zip(place.index, place.shape[:2], strict=False)
+        )
+        terms = replace(terms, row=row, position=position, token=int(place.value))
+    return _with_path(report, terms)
+
+
+def _with_path(report: Report, terms: Terms) -> Report:
+    path = terms.weight or (report.origin and report.origin.module) or ""
     layer, expert = _LAYER.search(_EXPERT.sub("", path)), _EXPERT.search(path)
     terms = replace(
         terms,
@@ -43,11 +62,12 @@ def _of_finding(evidence: Evidence, finding: Finding, terms: Terms, is_input: bo
         return terms  # the step and the tokens of this evaluation are not those of the birth
     weights = weight_signals(evidence.analysis)
     weight = _weight(seen, weights, finding)
+    first = next(filter(None, (seen.signals[i].visit for i in finding.path)), None)
     terms = replace(
         terms,
         weight=terms.weight if weight is None else weights[weight],
         expert=_stacked_expert(seen, weights, weight, origin),
-        step=_step(evidence, finding),
+        step=_step(evidence.window.graph, first) if first else None,
         zero_weights=tuple(zeros.guilty_weights(seen, weights, origin)),
     )
     if terms.expert is None:
@@ -115,22 +135,15 @@ def _routed_expert(seen: Observation, origin: Culprit) -> int | None:
     return None
 
 
-def _step(evidence: Evidence, finding: Finding) -> int | None:
+def _step(graph: Graph, visit: Visit) -> int | None:
     """The call of a compiled training step, or else the count that the optimizer keeps."""
-    seen = evidence.analysis.seen
-    visit = next(filter(None, (seen.signals[i].visit for i in finding.path)), None)
-    if visit is None:
-        return None
     top = visit.ancestry()[-1].node
-    if top.op == "compile" and any(
-        _counts_steps(n) or "grad" in n.op.split("_") for n in walk([top])
-    ):
+    trains = (node.op in ("grad", "value_and_grad") or _counts_steps(node) for node in walk([top]))
+    if top.op == "compile" and any(trains):
         return top.options.get("call")
-    nodes = evidence.window.graph.nodes
-    counters = [node for node in nodes if _counts_steps(node)]
-    if len(counters) != 1:
-        return None
-    return int(replay(evidence.window.graph, counters[0].outputs)[0].item())
+    counters = [node for node in graph.nodes if _counts_steps(node)]
+    # The replay is lazy, so nothing but the count is computed.
+    return int(replay(graph, counters[0].outputs)[0].item()) if len(counters) == 1 else None
 
 
 def _counts_steps(node: Node) -> bool:

@@ -4,7 +4,6 @@ Biases and LoRA's second matrix start at zero on purpose, so being zero is not e
 """
 
 import math
-from contextlib import suppress
 
 import mlx.core as mx
 import numpy as np
@@ -13,7 +12,7 @@ from mlxnan.diagnose import masks
 from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.operands import element
 from mlxnan.diagnose.origin import Culprit
-from mlxnan.diagnose.reruns import Replays, TooCostly, may_crash
+from mlxnan.diagnose.reruns import Replays, may_crash, while_answered
 from mlxnan.diagnose.search import earliest_enough
 from mlxnan.diagnose.weights import op_name, operands, weight_behind
 
@@ -32,13 +31,14 @@ def guilty_weights(seen: Observation, weights: dict[int, str], origin: Culprit) 
 
     def cures(some: list[int]) -> bool:
         now = replays.run({i: _other_values(seen.values[i]) for i in some}, [signal])
+        mx.eval(now[signal])
         return not masks.bad(now[signal][origin.index])
 
-    if not zero or not cures(zero):
-        return []
-    with suppress(TooCostly):
-        zero = earliest_enough(zero, cures)
-    return list(dict.fromkeys(weights[i] for i in zero))
+    guilty: list[int] = []
+    with while_answered():
+        guilty = zero if zero and cures(zero) else []
+        guilty = earliest_enough(guilty, cures)
+    return list(dict.fromkeys(weights[i] for i in guilty))
 
 
 def _is_all_zero(array: mx.array) -> bool:

@@ -193,6 +193,15 @@ def test_copies_that_mlx_refuses_as_singular():
     assert said(explain(function, x)) == "Row 1 fails alone. The other 3 rows are finite."
 
 
+def test_a_row_does_not_fail_alone_just_because_its_copies_have_no_variance():
+    def standardised(x):
+        return 1 / mx.square((x - x.mean(axis=0)) / (x.max() + 1)).sum(axis=1)
+
+    x = mx.array([[3.0, 5.0], [1.0, 1.0], [2.0, 3.0], [6.0, 2.0], [-2.0, 4.0]])
+    batch = explain(standardised, x).batch
+    assert (batch.bad, batch.alone) == ((2,), ())
+
+
 def test_nothing_is_claimed_of_a_matrix_whose_rows_only_work_together():
     assert explain(lambda x: 1 / mx.tril(x), mx.random.normal((3, 3))).batch is None
 

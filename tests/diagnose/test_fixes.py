@@ -51,7 +51,16 @@ def test_an_edit_of_an_optimizer_applies_to_weights_at_every_depth():
         return optim.Adam(1e-3).apply_gradients(tree_map(mx.zeros_like, weights), weights)
 
     weight = mx.ones(2, mx.float16)
-    assert fixes(update, {"a": weight, "b": {"c": weight + 1}})["a / (x + 0.001)"].finite
+    report = explain(update, {"a": weight, "b": {"c": weight + 1}})
+    assert report.why.endswith("The epsilon 1e-08 before it is 0 in float16.")
+    assert next(fix for fix in report.fixes if fix.change == "a / (x + 0.001)").finite
+
+
+def test_an_epsilon_is_not_called_lost_where_its_dtype_holds_it():
+    x = mx.array([-0.25], mx.float16)
+    assert "epsilon" not in explain(lambda x: 1 / (x + 0.25), x).why
+    lost = explain(lambda x: mx.rsqrt(mx.maximum(x, 1e-12)), x).why
+    assert lost.endswith("The epsilon 1e-12 before it is 0 in float16.")
 
 
 def test_a_finite_mask():
