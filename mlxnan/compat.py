@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxnan.backend import VERSION as VERSION
+from mlxnan.backend import VERSION
 
 # A plain list in older versions, and a per-thread object that cannot be assigned to in newer ones.
 _RANDOM_STATE_TYPE = getattr(mx.random, "_RandomState", None)
@@ -55,14 +55,14 @@ def to_ticket(number: int) -> Any:
     return number if _CONSTANTS_ARE_PER_TRACE else mx.array(np.empty((0, number), np.uint8))
 
 
-def outputs_may_vary() -> bool:
-    """May the traces of one function return different numbers of arrays?"""
-    return _CONSTANTS_ARE_PER_TRACE
-
-
 def from_ticket(ticket: Any) -> int:
     """The number in what `to_ticket` made."""
     return ticket if _CONSTANTS_ARE_PER_TRACE else ticket.shape[1]  # type: ignore[no-any-return]
+
+
+def outputs_may_vary() -> bool:
+    """May the traces of one function return different numbers of arrays?"""
+    return _CONSTANTS_ARE_PER_TRACE
 
 
 def can_share_traces(captured_outputs: Any) -> bool:

@@ -68,6 +68,8 @@ class _At:
 
     def __getattr__(self, name: str) -> Function:
         getattr(mx.ArrayAt, name)  # for the AttributeError
+        if not self._index:  # for MLX's own refusal
+            return getattr(_REAL_AT.__get__(self._array), name)  # type: ignore[no-any-return]
 
         def update(array: mx.array, index: Any, value: Any) -> Any:
             return getattr(_REAL_AT.__get__(array)[index], name)(value)

@@ -18,28 +18,7 @@ from mlxnan.record.recorder import Recorder, failsafe
 from mlxnan.record.retrace import Retracer
 from mlxnan.record.stand_ins import recorded
 from mlxnan.record.state import active, paused
-from mlxnan.record.traces import Compilation as _Compilation
-from mlxnan.record.traces import (
-    Recording,
-    Traced,
-    Tracers,
-    argument_names,
-    name_of,
-    resumed,
-    trace_once,
-)
-
-__all__ = [
-    "Compilation",
-    "Compiled",
-    "CompiledCall",
-    "Recording",
-    "Traced",
-    "Tracers",
-    "argument_names",
-    "attach",
-    "record_call",
-]
+from mlxnan.record.traces import Compilation, Traced, Tracers, name_of, resumed, trace_once
 
 # MLX shares traces between all live `mx.compile(f)` of one `f`, so we share its stand-in.
 _tracers: Tracers = weakref.WeakValueDictionary()
@@ -67,12 +46,7 @@ class Compiled:
         return getattr(self._mlxnan.function, name)
 
 
-class Compilation(_Compilation):
-    def record(self, recorder: Recorder, args: Args, kwargs: Kwargs) -> tuple[Any, None]:
-        return record_call(self, recorder, args, kwargs), None
-
-
-def record_call(compilation: _Compilation, recorder: Recorder, args: Args, kwargs: Kwargs) -> Any:
+def record_call(compilation: Compilation, recorder: Recorder, args: Args, kwargs: Kwargs) -> Any:
     """Call a compiled function as part of a recording. The thread must be paused."""
     state = compilation.inputs, compilation.outputs
     call = CompiledCall(compilation.function, *state, args, kwargs, compilation.calls + 1)

@@ -36,6 +36,7 @@ _real_get_buffer: Callable[[mx.array, int, int], int]
 
 @_GetBuffer  # type: ignore[untyped-decorator]
 def _get_buffer(array: mx.array, view: int, flags: int) -> int:
+    recorder = None
     try:
         recorder = active()
         if recorder is not None:
@@ -43,8 +44,10 @@ def _get_buffer(array: mx.array, view: int, flags: int) -> int:
                 windows.evaluate(recorder, [array], lambda: mx.eval(array))
         return _real_get_buffer(array, view, flags)
     except BaseException as error:
-        # ctypes cannot pass it on. numpy tries `__array__` next, which raises it.
-        thread.undelivered = error
+        # ctypes cannot pass it on. numpy tries `__array__` next, which raises it. Outside the
+        # recording that call fails by itself, and a kept error would reach the program later.
+        if recorder is not None or not isinstance(error, Exception):
+            thread.undelivered = error
         return -1
 
 

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from record.comparing import Replayer, bits
 from record.reads import READS, SAVES
+from support import needs_mlx
 
 import mlxnan
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
+from mlxnan.record.state import paused
 
 
 def read(source):
@@ -62,3 +64,11 @@ def test_read_inside_a_transform_is_checked_when_it_ends():
     with recording(Recorder(seen := Replayer())):
         mx.grad(loss)(mx.array(2.0))
     assert seen.results == seen.replayed == bits(mx.array(6.0))
+
+
+@needs_mlx("0.32.0", "an error for a singular matrix, and aborts")
+def test_a_failed_read_of_our_own_does_not_reach_the_program():
+    with mlxnan.watch():
+        with paused(), pytest.raises(RuntimeError):
+            np.asarray(mx.linalg.inv(mx.zeros((2, 2)), stream=mx.cpu))
+        assert np.asarray(mx.ones(1)).tolist() == [1]

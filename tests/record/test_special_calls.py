@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from record.comparing import Replayer, bits
+from support import needs_mlx
 
 import mlxnan
 from mlxnan.record import api, calls, collectives
@@ -178,3 +179,15 @@ def test_frozen_heap_is_recorded_and_its_arrays_are_given():
         assert sources(lambda: mx.exp(OLD) + 1) == ["given"]
     finally:
         gc.unfreeze()
+
+
+@needs_mlx("0.29.0", "this check")
+def test_at_without_an_index_is_refused_as_it_is_alone():
+    def refusal():
+        with pytest.raises(ValueError) as caught:
+            mx.array(1).at.add(1)
+        return str(caught.value)
+
+    alone = refusal()
+    with recording(Recorder()):
+        assert refusal() == alone
