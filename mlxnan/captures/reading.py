@@ -15,6 +15,7 @@ from mlxnan.graph.nodes import Body, Graph, Input, Node, Site, Trace, Value, Var
 from mlxnan.graph.program import Shape, blank
 from mlxnan.report.data import Frame
 from mlxnan.report.history import History
+from mlxnan.sampling import earlier
 
 _SOURCES = ("data", "file", "given", "earlier", "unseen", "dropped")
 _ROLES = ("call", "vjp", "jvp", "vmap")
@@ -54,8 +55,12 @@ class _Reader:
         }
         for old, _ in retraces:
             old.again = partial(_traced_again, retraces, old)
+        graph = self.graph(document["graph"])
+        for var, entry in document["drawn"]:
+            link = self.graph(entry)
+            earlier.link(graph.inputs[self.vars[var]], link.nodes, link)
         return Contents(
-            Window(self.graph(document["graph"]), values),
+            Window(graph, values),
             typed(document["report"], dict),
             {name: typed(text, str) for name, text in document["versions"].items()},
             self.named(document["variables"]),

@@ -56,5 +56,5 @@ def uncompiled(window: Window) -> Window:
 
 def bad_counts(window: Window) -> list[tuple[int, int]]:
     """For each result, its NaN and its Inf."""
-    found = [checks.statistics(value.held.array) for value in window.values if value.is_result]
+    found = [checks.statistics(value.held.array) for value in window.values]
     return [(each.nan, each.posinf + each.neginf) for each in found]

@@ -10,6 +10,7 @@ from mlxnan.captures.contents import Contents
 from mlxnan.captures.vocabulary import OPTIONS
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Body, Graph, Node, Var, walk
+from mlxnan.sampling import earlier
 
 # Calls share bodies, so a small file can stand for very many ops.
 MOST_OPS = 5_000_000
@@ -19,6 +20,7 @@ def check(contents: Contents) -> None:
     graph = contents.window.graph
     traces = [*contents.earlier, *contents.retraces.values()]
     graphs = [graph, *(Graph(t.frozen.inputs, t.frozen.nodes + t.body.nodes) for t in traces)]
+    graphs += earlier.links(graph).values()
     _check_size([node for each in graphs for node in each.nodes])
     for each in graphs:
         _check_inputs(each)

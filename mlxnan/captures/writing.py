@@ -13,6 +13,7 @@ from mlxnan.checks.formats import dtype_name
 from mlxnan.graph import spelling, trees
 from mlxnan.graph.nodes import Body, Graph, Input, Node, Site, Trace, Var
 from mlxnan.report.data import Frame
+from mlxnan.sampling import earlier
 
 _LINES_AROUND = 3
 TABLES = ("arrays", "frames", "sites", "vars", "nodes", "bodies", "traces")
@@ -33,12 +34,15 @@ class _Writer:
         self._sources: dict[str, dict[str, str]] = defaultdict(dict)
 
     def document(self, contents: Contents) -> dict[str, Any]:
-        results = [value for value in contents.window.values if value.is_result]
         head: dict[str, Any] = {
             "versions": contents.versions,
             "report": contents.report,
             "graph": self.graph(contents.window.graph),
-            "results": [[self.var(value.var), value.name] for value in results],
+            "results": [[self.var(value.var), value.name] for value in contents.window.values],
+            "drawn": [
+                [self.var(var), self.graph(link)]
+                for var, link in earlier.links(contents.window.graph).items()
+            ],
             "earlier": list(map(self.trace, contents.earlier)),
             "retraces": [
                 [self.trace(old), list(map(list, shapes)), self.trace(new)]

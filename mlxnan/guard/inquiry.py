@@ -19,7 +19,7 @@ from mlxnan.diagnose.origin import Finding
 from mlxnan.failures import tell, warn_once
 from mlxnan.fusion.case import Case
 from mlxnan.graph.nodes import Graph, Value, Var, Window, walk
-from mlxnan.guard import headlines, questions, verdict
+from mlxnan.guard import headlines, questions, strays, verdict
 from mlxnan.guard.effort import USUAL_EFFORT, Effort
 from mlxnan.guard.follow_up import FollowUp, with_reproducer
 from mlxnan.guard.questions import attempt
@@ -86,6 +86,8 @@ class _Inquiry:
         target = {seen.results[var]: mask for var, mask in replayed.items()}
         alarming = replayed or self._for_results(self._not_replayed)
         finding = report = None
+        if alarming and (stray := self._stray(alarming)):
+            return stray if is_new(stray) else None
         if alarming:
             progress.stage("searching for the origin")
             finding = origin.find(self.analysis, target) if target else None
@@ -98,6 +100,16 @@ class _Inquiry:
         report = self._blame(report, finding, alarming, bool(replayed), effort)
         evidence = Evidence(self.window, self.analysis, finding, alarming, effort.budget)
         return questions.ask_all(evidence, report)
+
+    def _stray(self, alarming: dict[Var, Mask]) -> Report | None:
+        """A replay cannot give what stray memory held. Strict mode has looked already."""
+        if self.window.inspection is not None:
+            return None
+        try:
+            return strays.find(self.window.graph, list(alarming), self.when)
+        except Exception as error:
+            warn_once("checking indices", error)
+            return None
 
     def _blame(
         self,

@@ -16,14 +16,15 @@ from mlxnan.captures.contents import Contents, Retraces
 from mlxnan.diagnose import progress
 from mlxnan.diagnose.limits import TooLarge
 from mlxnan.diagnose.observation import Observation
+from mlxnan.diagnose.silent.inspection import first_fault
 from mlxnan.fusion import hazards
 from mlxnan.fusion.lab import Lab
 from mlxnan.graph import spelling
-from mlxnan.graph.nodes import Graph, Trace, Window
-from mlxnan.graph.program import Shape
+from mlxnan.graph.nodes import Graph, Input, Trace, Value, Window
+from mlxnan.graph.program import Shape, blank
 from mlxnan.guard import inquiry, verdict
 from mlxnan.guard.effort import USUAL_EFFORT
-from mlxnan.record import history, recent, variables
+from mlxnan.record import collectives, history, recent, variables
 from mlxnan.report.data import Report
 
 _NO_INPUTS = "No capture was saved: the guard did not keep the inputs of this call."
@@ -86,22 +87,30 @@ def _contents(report: Report, window: Window) -> Contents:
     of_compile = bool(report.compile_only or report.hazards)
     graph = recent.with_earlier(window.graph) if of_compile else window.graph
     verdict.complete(graph)
+    collectives.fill_in(graph)
     contents = Contents(
-        Window(graph, window.values),
+        Window(graph, _results(window)),
         report.to_dict(),
         versions(),
         variables.names(),
         earlier=tuple(history.traces) if of_compile else (),
         retraces=_retraces(graph) if report.hazards else {},
     )
-    if report.origin is None or report.origin.kind in ("index", "input") or report.kernel:
+    if report.origin is None or report.origin.kind == "input" or report.kernel or report.silent:
         return contents
     try:
-        seen = Observation(graph, [value.var for value in window.values if value.is_result])
+        seen = Observation(graph, [value.var for value in contents.window.values])
     except TooLarge:
         return contents
     witness, fingerprints = comparing.evidence(seen, report.origin)
     return replace(contents, witness=witness, fingerprints=fingerprints)
+
+
+def _results(window: Window) -> list[Value]:
+    """With those that were asked for and never computed, as behind an index out of range."""
+    known = {value.var: value for value in window.values if value.is_result}
+    asked = [Value(var, Input(blank((), var.dtype), "earlier"), True) for var in window.wanted]
+    return [*known.values(), *(value for value in asked if value.var not in known)]
 
 
 def versions() -> dict[str, str]:
@@ -143,10 +152,13 @@ def _checked(report: Report, window: Window, path: Path) -> Report:
 
 def _fails_again(contents: Contents, real: Window) -> bool:
     """As on another machine, which has none of this one's kernels."""
-    before = running.bad_counts(real)
+    window = contents.window
+    if contents.report["silent"] is not None:
+        return first_fault(window.graph, [value.var for value in window.values]) is not None
+    before = running.bad_counts(Window(real.graph, _results(real)))
 
-    def is_as_bad(window: Window) -> bool:
-        pairs = list(zip(before, running.bad_counts(window), strict=True))
+    def is_as_bad(again: Window) -> bool:
+        pairs = list(zip(before, running.bad_counts(again), strict=True))
         kind = 0 if any(then[0] for then, _ in pairs) else 1
         return any(then[kind] and now[kind] for then, now in pairs)
 

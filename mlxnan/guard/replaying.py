@@ -16,11 +16,11 @@ from mlxnan.fusion.lab import Lab
 from mlxnan.graph import spelling
 from mlxnan.graph.nodes import Window
 from mlxnan.graph.replay import CannotReplay
-from mlxnan.guard import inquiry
+from mlxnan.guard import inquiry, silent, strays
 from mlxnan.guard.effort import Effort
 from mlxnan.report.data import Report
 from mlxnan.report.what_if import Disagreement, WhatIf
-from mlxnan.sampling import keys
+from mlxnan.sampling import earlier, keys
 
 Fresh = Callable[[], Contents]  # gives a copy that may be edited
 _REFUSALS = (ValueError, TypeError, RuntimeError, IndexError, KeyError, OverflowError, CannotReplay)
@@ -81,7 +81,7 @@ def stage(fresh: Fresh, changes: Changes) -> Staged:
             )
             notes += [f"The capture was already in {name}."] * (not old)
         if changes.seed is not None:
-            graph = contents.window.graph
+            graph = earlier.with_draws(contents.window.graph)
             notes += ["The capture holds no random draw."] * (not keys.draws(graph))
             window = Window(keys.reseeded(graph, changes.seed), contents.window.values)
             contents = replace(contents, window=window)
@@ -111,7 +111,13 @@ def _examine(staged: Staged, effort: Effort) -> Report:
     def examine(window: Window) -> Report | None:
         return inquiry.examine(window, when, lambda _: True, effort)
 
-    report, ran = examine(running.eager(contents.window)), "uncompiled"
+    graph, wanted = contents.window.graph, [value.var for value in contents.window.values]
+    report, ran = None, "uncompiled"
+    if contents.report.get("silent") is not None:
+        report = silent.find(graph, wanted, when, effort)
+    elif staged.changes:  # other keys or another dtype may put an index out of range
+        report = strays.find(graph, wanted, when)
+    report = report or examine(running.eager(contents.window))
     # A fault that never needed compiling is not worth the seconds that each kernel takes.
     worth_compiling = contents.report.get("compile_only") is not False or not staged.changes
     if report is None and worth_compiling and running.has_compiled_calls(contents.window.graph):

@@ -76,6 +76,31 @@ def test_an_origin_in_an_earlier_evaluation_is_kept(captured):
     assert "earlier evaluation" in mlxnan.load(report.capture).replay(dtype="float64").notes[0]
 
 
+SILENT = {
+    "index": lambda x: x[mx.array([1, 10**9])] * 2,
+    "swallowed": lambda x: mx.argmax(x / x, axis=1),
+    "no-finite-logit": lambda x: mx.random.categorical(x - mx.inf),
+}
+
+
+@pytest.mark.parametrize("kind", SILENT)
+def test_a_silent_fault_is_found_again(captured, kind):
+    report = captured(SILENT[kind], X, strict=True)
+    assert report.silent.kind == kind
+    same(report)
+
+
+def test_noise_from_an_earlier_evaluation_can_be_drawn_again(captured):
+    def late(key):
+        noise = mx.random.uniform(key=key)
+        mx.eval(noise)
+        return mx.log(noise - 0.1)
+
+    key = next(k for k in map(mx.random.key, range(999)) if mx.random.uniform(key=k) < 0.1)
+    same(report := captured(late, key))
+    assert not all(mlxnan.load(report.capture).replay(seed=seed).found for seed in range(3))
+
+
 def test_a_training_step_with_its_state(tmp_path, uncompiled):
     model, optimizer = nn.Sequential(nn.Linear(3, 2), nn.Dropout(0.1)), optim.Adam(0.1)
     state = [model.state, optimizer.state, mx.random.state]
