@@ -8,6 +8,7 @@ from mlxnan.diagnose import batch, figures, progress, terms
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.limits import TooLarge
 from mlxnan.failures import warn_once
+from mlxnan.guard import kernel_figures
 from mlxnan.report.data import Report
 from mlxnan.sampling import questions as sampling
 
@@ -16,6 +17,7 @@ _QUESTIONS: dict[str, Callable[[Evidence, Report], Report]] = {
     "placing the origin in the model": terms.add_terms,
     "replaying random draws": sampling.add_noise,
     "measuring magnitudes": figures.add_figures,
+    "mapping fused kernels": kernel_figures.add_kernels,
 }
 
 
