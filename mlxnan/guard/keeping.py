@@ -89,7 +89,7 @@ def _contents(report: Report, window: Window) -> Contents:
     verdict.complete(graph)
     collectives.fill_in(graph)
     contents = Contents(
-        Window(graph, _results(window)),
+        Window(graph, _results(window, bool(report.silent))),
         report.to_dict(),
         versions(),
         variables.names(),
@@ -106,10 +106,13 @@ def _contents(report: Report, window: Window) -> Contents:
     return replace(contents, witness=witness, fingerprints=fingerprints)
 
 
-def _results(window: Window) -> list[Value]:
-    """With those that were asked for and never computed, as behind an index out of range."""
+def _results(window: Window, is_silent: bool = False) -> list[Value]:
+    """A silent fault lies behind all that was asked for, which may never have been computed."""
     known = {value.var: value for value in window.values if value.is_result}
-    asked = [Value(var, Input(blank((), var.dtype), "earlier"), True) for var in window.wanted]
+    asked = [
+        Value(var, Input(blank((), var.dtype), "earlier"), True)
+        for var in window.wanted * is_silent
+    ]
     return [*known.values(), *(value for value in asked if value.var not in known)]
 
 

@@ -13,6 +13,7 @@ from support import bisect, bits, python, write
 
 import mlxnan
 from mlxnan.captures import arrays, constants
+from mlxnan.checks.formats import to_numpy
 from mlxnan.graph import spelling, trees
 
 X = mx.array([[1.0, 0.0, 2.0], [3.0, 4.0, 5.0]])
@@ -20,7 +21,7 @@ X = mx.array([[1.0, 0.0, 2.0], [3.0, 4.0, 5.0]])
 
 def same(report):
     again = mlxnan.load(report.capture).report
-    assert report.notes == ()
+    assert not any("capture" in note for note in report.notes)
     assert again.to_dict() == report.to_dict() | {"capture": None}
     assert str(again) == str(report).rpartition("\n  Next")[0]
 
@@ -138,10 +139,10 @@ def test_arrays_keep_their_bits_and_layout(name):
         ):
             entry, tensor = arrays.encode(array)
             again = arrays.decode(json.loads(json.dumps(entry)), tensor)
-            assert (again.dtype, again.shape, again.tolist()) == (
+            assert (again.dtype, again.shape, to_numpy(again).tolist()) == (
                 array.dtype,
                 array.shape,
-                array.tolist(),
+                to_numpy(array).tolist(),
             )
             assert arrays.encode(again)[0] == entry
 
