@@ -146,3 +146,20 @@ def walk(nodes: list[Node]) -> Iterator[Node]:
         yield node
         for body in node.bodies:
             yield from walk(body.nodes)
+
+
+def with_earlier(graph: Graph) -> Graph:
+    """The graph, starting as far back as its inputs are still linked."""
+    inputs, nodes, seen = {}, dict[Node, None](), {graph}
+
+    def add(part: Graph) -> None:
+        for var, held in part.inputs.items():
+            if held.made_by is None:
+                inputs[var] = held
+            elif held.made_by not in seen:
+                seen.add(held.made_by)
+                add(held.made_by)
+        nodes.update(dict.fromkeys(part.nodes))
+
+    add(graph)
+    return Graph(inputs, list(nodes))

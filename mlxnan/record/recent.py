@@ -5,7 +5,8 @@ A wrong kernel or a frozen trace often gives a finite value, and the NaN comes e
 
 from collections import deque
 
-from mlxnan.graph.nodes import Graph, Input, Node
+from mlxnan.graph.nodes import Graph, Input
+from mlxnan.graph.nodes import with_earlier as with_earlier
 
 MOST_BYTES = 1 << 20
 MOST_WINDOWS = 16
@@ -33,20 +34,3 @@ class Recent:
             self._bytes -= size
             for held in oldest:
                 held.made_by = None
-
-
-def with_earlier(graph: Graph) -> Graph:
-    """The graph, starting as far back as its inputs are still linked."""
-    inputs, nodes, seen = {}, dict[Node, None](), {graph}
-
-    def add(part: Graph) -> None:
-        for var, held in part.inputs.items():
-            if held.made_by is None:
-                inputs[var] = held
-            elif held.made_by not in seen:
-                seen.add(held.made_by)
-                add(held.made_by)
-        nodes.update(dict.fromkeys(part.nodes))
-
-    add(graph)
-    return Graph(inputs, list(nodes))
