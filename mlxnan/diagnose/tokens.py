@@ -8,6 +8,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from mlxnan.diagnose import masks
 from mlxnan.diagnose.births import Analysis
 from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.operands import element
@@ -81,13 +82,20 @@ def _first_token_reached(
     per_token = starting_with(shape) or starting_with((math.prod(shape),))
     if not per_token:
         return None
+    spoiled = len(_tokens_in(masks.bad(seen.values[per_token[0]]), shape))
+    if spoiled > max(1, math.prod(shape) // 2):
+        return None  # to name one would say that it is special
     reached = mx.zeros(origin.birth.mask.shape, mx.bool_)
     reached[origin.index] = True
     if per_token[0] != origin.birth.signal:
         spread = analysis.spread([replace(origin.birth, mask=reached)], keep=per_token[:1])
         reached = analysis.reached(spread, per_token[0])
-    places = np.argwhere(np.array(reached.reshape(*shape, -1).any(axis=-1)))
+    places = _tokens_in(reached, shape)
     return tuple(places[0].tolist()) if len(places) == 1 else None
+
+
+def _tokens_in(mask: mx.array, shape: tuple[int, ...]) -> np.ndarray:
+    return np.argwhere(np.array(mask.reshape(*shape, -1).any(axis=-1)))
 
 
 def _tokens_before(seen: Observation, lookup: int, row: int) -> int | None:

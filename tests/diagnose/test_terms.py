@@ -62,6 +62,11 @@ def test_a_bad_weight_has_a_token_only_if_just_one_meets_it():
     assert explain(model, TOKENS).terms == Terms(weight="words.weight", row=1, position=2, token=9)
 
 
+def test_no_token_is_named_where_most_of_them_fail():
+    model = Encoder()
+    assert explain(lambda tokens: mx.sqrt(model(tokens)), TOKENS).terms is None
+
+
 def test_a_loss_over_flattened_tokens():
     model = Encoder()
 
