@@ -23,7 +23,7 @@ from mlxnan.report.what_if import Disagreement, WhatIf
 from mlxnan.sampling import earlier, keys
 
 Fresh = Callable[[], Contents]  # gives a copy that may be edited
-_REFUSALS = (ValueError, TypeError, RuntimeError, IndexError, KeyError, OverflowError, CannotReplay)
+_REFUSALS = (ValueError, TypeError, RuntimeError, LookupError, OverflowError, CannotReplay)
 
 _FROM_BEFORE = (
     "The origin is in an earlier evaluation, which the capture tells of but does not hold, "
