@@ -1,4 +1,4 @@
-"""The time of a whole diagnosis, tried fixes included, in eager training steps of the same model.
+"""The time and memory of a whole diagnosis, against an eager training step of the same model.
 
 Run `python benchmarks/diagnosis.py`.
 """
@@ -59,15 +59,30 @@ def uncompiled(function: Callable[..., mx.array], **captured: object) -> Callabl
     return function
 
 
+def measured(work: Work, peaks: list[int]) -> Work:
+    """Notes how far MLX's memory rises above what it holds already."""
+
+    def run() -> None:
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        work()
+        peaks.append(mx.get_peak_memory() - before)
+
+    return run
+
+
 def main() -> None:
     print(platform_name())
-    print("\n| Fault | Layers | Eager step | Diagnosis | Ratio |")
+    print("\n| Fault | Layers | Eager step | Diagnosis | Ratio | Step's memory | Diagnosis's |")
     for layers, faults, rounds in (4, FAULTS, 3), (40, ["forward NaN"], 1):
         for fault in faults:
             rivals = [llama_training(uncompiled, llama(layers)), failing_step(layers, fault)]
-            step, diagnosis = interleave(rivals, calls=1, rounds=rounds)
+            peaks: tuple[list[int], list[int]] = [], []
+            step, diagnosis = interleave(list(map(measured, rivals, peaks)), calls=1, rounds=rounds)
             times = " | ".join(f"{statistics.median(t):.2f} s" for t in (step, diagnosis))
-            print(f"| {fault} | {layers} | {times} | {ratio(diagnosis, step):.0f}x |", flush=True)
+            memory = " | ".join(f"{max(own) / 1e6:,.0f} MB" for own in peaks)
+            cells = fault, layers, times, f"{ratio(diagnosis, step):.0f}x", memory
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":

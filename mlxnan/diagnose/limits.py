@@ -16,6 +16,8 @@ from mlxnan.report.words import location
 MOST_OPS = 200_000
 # Of the free memory, for the arrays that are kept. Each later replay needs about a step's worth.
 _SHARE = 0.5
+_BYTES_AN_OP = 60_000  # of the graphs of one replay, for an op under grad
+_ALWAYS_THERE = 16 << 20  # a diagnosis as small as this does not ask
 
 
 class TooLarge(Exception):
@@ -23,10 +25,14 @@ class TooLarge(Exception):
 
 
 def check_length(graph: Graph) -> None:
-    if next(itertools.islice(walk(graph.nodes), MOST_OPS, None), None):
+    ops = sum(1 for _ in itertools.islice(walk(graph.nodes), MOST_OPS + 1))
+    most = MOST_OPS
+    if ops * _BYTES_AN_OP > _ALWAYS_THERE:
+        most = min(most, int(_free_memory() / _BYTES_AN_OP))
+    if ops > most:
         raise TooLarge(
-            f"This evaluation has more than {MOST_OPS:,} ops, which is the most that mlxnan "
-            "searches. Evaluate more often to get the origin."
+            f"This evaluation has more than {most:,} ops, which is the most that mlxnan searches"
+            f"{' in the free memory' * (most < MOST_OPS)}. Evaluate more often to get the origin."
         )
 
 
@@ -35,17 +41,17 @@ class Room:
 
     def __init__(self) -> None:
         self._before = mx.get_active_memory()
-        self._bytes = _SHARE * _free_memory()
+        self._bytes: float | None = None
 
     def is_used_up(self) -> bool:
-        return bool(mx.get_active_memory() - self._before > self._bytes)
+        taken = mx.get_active_memory() - self._before
+        if self._bytes is None and taken > _ALWAYS_THERE:
+            self._bytes = _SHARE * (_free_memory() + taken)
+        return self._bytes is not None and taken > self._bytes
 
     def shortage(self, first: Signal | None) -> str:
         """`first` is where NaN is first seen on the way, which takes no memory to know."""
-        text = (
-            f"Searching for the origin would take more than {self._bytes / 1e6:,.0f} MB, half of "
-            "the free memory. Try a smaller batch."
-        )
+        text = "Searching for the origin would take over half the free memory. Try a smaller batch."
         if first is None or first.visit is None or not first.visit.site.stack:
             return text
         site = first.visit.site

@@ -23,7 +23,9 @@ def nan(array: mx.array) -> Mask:
 
 
 def bad(array: mx.array) -> Mask:
-    return _either_part(lambda part: ~(mx.abs(part) < mx.inf), array)
+    if not is_float(array):
+        return nan(array)
+    return nan(array - array)  # half the primitives of a comparison with Inf
 
 
 def inf(array: mx.array) -> Mask:

@@ -183,7 +183,7 @@ def _behind_finite_values(analysis: Analysis, culprit: Culprit) -> Masks:
     seen, birth = analysis.seen, culprit.birth
     upstream = seen.ancestors([birth.signal], seen.values) - {birth.signal}
     starts = [b.signal for b in analysis.suspects if b.signal in upstream]
-    earlier = sorted(seen.descendants(starts, seen.bad) & upstream)
+    earlier = sorted((seen.descendants(starts, seen.bad) & upstream) - seen.repeats.keys())
     if not earlier:
         return {}
     healable = {i: masks.bad(seen.values[i]) for i in earlier}
