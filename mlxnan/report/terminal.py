@@ -11,7 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from mlxnan.report import rows
+from mlxnan.report import rows, stderr
 from mlxnan.report.data import Fix, Frame, Place, Report, Row
 from mlxnan.report.words import location
 
@@ -19,7 +19,7 @@ _WIDEST = 100
 
 
 def stderr_console() -> Console:
-    return _console(sys.__stderr__)
+    return _console(stderr.stream())
 
 
 def stdout_console() -> Console:
