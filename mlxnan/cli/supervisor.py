@@ -157,7 +157,7 @@ class Supervisor(Watcher):
             if self._status:  # the launcher would kill ranks that are still at work
                 peers.wait(self._first, self.policy.took, all_go_on=True)
             else:
-                peers.post(None)
+                peers.leave()
         # A join that our signal interrupted leaves its thread running, and MLX aborts if Python
         # ends under it.
         if self._status not in (None, self._returned) or self._stopped - {threading.get_ident()}:
@@ -170,7 +170,8 @@ class Supervisor(Watcher):
     def conclude(self) -> int | None:
         """The last words of a run that raised no alarm, and its status if that is ours to set."""
         report = self.last_report()
-        if report.hazards or any(report.sections.values()):
+        sections = filter(None, report.sections.values())
+        if report.hazards or any(next(iter(section.rows()), None) for section in sections):
             show(report)
         else:
             say(report.headline)

@@ -110,13 +110,10 @@ def _finite(values: Iterable[tuple[str, float]]) -> dict[str, float]:
 
 def _magnitudes(arrays: Named) -> dict[str, float]:
     found = {}
-    try:
-        for name, array in arrays:
-            counts = checks.statistics(array)
-            if counts.finite_min is not None and counts.finite_max is not None:
-                found[name] = float(max(abs(counts.finite_min), abs(counts.finite_max)))
-    except Exception as error:
-        warn_once("the history", error)
+    for name, array in arrays:
+        counts = checks.statistics(array)
+        if counts.finite_min is not None and counts.finite_max is not None:
+            found[name] = float(max(abs(counts.finite_min), abs(counts.finite_max)))
     return found
 
 

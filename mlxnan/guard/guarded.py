@@ -159,7 +159,7 @@ class Guarded:
         result, call = self._call(args, kwargs, before, self._outputs)
         self._stretch = None
         if call is None:
-            return result
+            return self._judge.unrecorded(result, before)
         carry_marks(call)
         result = self._judge.held(call, result, before, stretch)
         if self._judge.skipping is None:  # a skip cannot do without the inputs

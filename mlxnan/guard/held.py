@@ -2,21 +2,24 @@
 
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlxnan import checks
+from mlxnan.diagnose import masks
 from mlxnan.failures import warn_once
 from mlxnan.graph import trees
 from mlxnan.graph.dag import Dag
-from mlxnan.graph.nodes import Graph, Input, Value, Var, Window
+from mlxnan.graph.nodes import Graph, Input, Site, Value, Var, Window
 from mlxnan.graph.program import new_node
 from mlxnan.guard import inquiry, keeping
 from mlxnan.guard.histories import CallHistory
 from mlxnan.guard.policy import Policy
 from mlxnan.record import sites
 from mlxnan.record.compiled import attach
+from mlxnan.record.recorder import failsafe
 from mlxnan.record.traces import Compilation, Traced
 from mlxnan.report.data import Report
 
@@ -41,7 +44,7 @@ class HeldCall(NamedTuple):
 
     @property
     def when(self) -> str:
-        return f"call {self.number:,} of {self.compilation.name}()"
+        return when_of(self.compilation, self.number)
 
     def examine(self, policy: Policy, history: CallHistory) -> Report | None:
         window = self.window()
@@ -54,7 +57,8 @@ class HeldCall(NamedTuple):
         return keeping.keep(report, window, policy.capture)
 
     def window(self) -> Window:
-        site, trace = sites.here()[0], self.traced.trace
+        here, trace = failsafe(sites.here)(), self.traced.trace
+        site = here[0] if here else Site()
         inputs = {
             Var(x.dtype, x.shape): Input(x, "given", site, marks=_marks_of(x))
             for x in self.operands
@@ -70,6 +74,21 @@ class HeldCall(NamedTuple):
         ]
         graph = Graph(trace.frozen.inputs | inputs, [*trace.frozen.nodes, node])
         return Window(graph, values, list(node.outputs))
+
+
+def when_of(compilation: Compilation, number: int) -> str:
+    return f"call {number:,} of {compilation.name}()"
+
+
+def nan_report(names: list[str], outputs: list[mx.array], when: str) -> Report | None:
+    """For a call that could not be recorded."""
+    named = zip(names, outputs, strict=True)
+    values = [Value(Var(x.dtype), Input(x, "earlier"), True, name) for name, x in named]
+    alarming = {v.var: mask for v in values if (mask := masks.nan(v.held.array)).any()}
+    if not alarming:
+        return None
+    report = inquiry.bare_report(Window(Graph({}, []), values), alarming, when)
+    return replace(report, why="The function was not recorded, so the call cannot be replayed.")
 
 
 def any_nonfinite(arrays: list[mx.array]) -> bool:

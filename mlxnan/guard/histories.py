@@ -26,11 +26,16 @@ class CallHistory:
 
     def note(self, number: int, trace: Trace, outputs: list[mx.array]) -> None:
         """The outputs are evaluated. This is on the hot path of a guard."""
-        if trace.body is not self._body:
-            self._find_scalars(trace, outputs)
-        scalars = [outputs[i].item() for i in self._positions]
-        if self._chronicle.note(number, self._names, scalars):
-            self._chronicle.sample((trace.output_names[i], outputs[i]) for i in _computed(trace))
+        try:
+            if trace.body is not self._body:
+                self._find_scalars(trace, outputs)
+            scalars = [outputs[i].item() for i in self._positions]
+            if self._chronicle.note(number, self._names, scalars):
+                self._chronicle.sample(
+                    (trace.output_names[i], outputs[i]) for i in _computed(trace)
+                )
+        except Exception as error:
+            warn_once("the history", error)
 
     def add_to(self, report: Report, number: int, trace: Trace, operands: list[mx.array]) -> Report:
         return self._chronicle.add_to(report, number, lambda: _state(trace, operands))

@@ -7,11 +7,12 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxnan.diagnose import masks
 from mlxnan.diagnose.silent.inspection import Inspection
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Window
 from mlxnan.guard import headlines, keeping, silent
-from mlxnan.guard.held import HeldCall, any_nonfinite
+from mlxnan.guard.held import HeldCall, any_nonfinite, nan_report, when_of
 from mlxnan.guard.histories import CallHistory
 from mlxnan.guard.policy import Policy
 from mlxnan.guard.skipping import Skipping, excuse, voided
@@ -43,6 +44,20 @@ class Judge:
             self._look_closer(call, before, stretch)
         if self.skipping is None or not self._skips(before):
             self.history.note(call.number, call.traced.trace, call.outputs)
+        return result
+
+    def unrecorded(self, result: Any, before: Snapshot) -> Any:
+        """With no trace, only a NaN is sure to be a fault, and only if the state had none."""
+        compilation = self._compilation
+        outputs = trees.arrays((result, compilation.outputs))
+        mx.eval(outputs)
+        with self._or_else(before.restore):
+            if any_nonfinite(outputs) and not any(masks.nan(x).any() for x in before.arrays):
+                names = trees.names(result, "output") + trees.names(compilation.outputs, "state")
+                report = nan_report(names, outputs, when_of(compilation, compilation.calls))
+                if report is not None and self.policy.is_new(report):
+                    self.policy.act(report)
+        self._skips(before)
         return result
 
     def _look_closer(self, call: HeldCall, before: Snapshot, stretch: Stretch | None) -> bool:

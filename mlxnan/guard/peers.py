@@ -47,10 +47,15 @@ def any_of(groups: list[Any], failed: bool) -> bool:
     return failed
 
 
-def post(report: Report | None) -> None:
+def leave() -> None:
+    """For a rank that found nothing. It may have ended because another did."""
+    if (rank := ranks.own()) is not None:
+        _post(rank, None)
+        _point_to_origins(rank)
+
+
+def _post(rank: ranks.Rank, report: Report | None) -> None:
     """Tell the others that this rank has nothing more to write."""
-    if (rank := ranks.own()) is None:
-        return
     with suppress(OSError):
         draft = _folder(rank) / f"{rank.number}.draft"
         draft.write_text(_birthplace(report), encoding="utf-8", errors="backslashreplace")
@@ -65,23 +70,27 @@ def wait_at_exit(report: Report, took: float) -> None:
 
 
 def wait(report: Report | None, took: float, all_go_on: bool = False) -> None:
-    """Post, wait for the others, and point to those that name an origin if this rank cannot.
+    """Wait for the others, and point to those that name an origin if this rank cannot.
 
     `took` is the seconds of this rank's diagnosis, by which we judge theirs. With `all_go_on`,
     the others were not stopped and may have work to finish.
     """
     if (rank := ranks.own()) is None:
         return
-    post(report)
+    _post(rank, report)
     deadline, is_named = time.monotonic() + LONG_WAIT + 4 * took, bool(_birthplace(report))
-    notes: dict[int, str] = {}
     with suppress(KeyboardInterrupt):
         while len(notes := _notes(rank)) < rank.size and time.monotonic() < deadline:
             if not all_go_on and (is_named or any(notes.values())):
                 deadline = min(deadline, time.monotonic() + SHORT_WAIT + took)
             time.sleep(0.05)
-    for number, note in notes.items():
-        if note and not is_named:
+    if not is_named:
+        _point_to_origins(rank)
+
+
+def _point_to_origins(rank: ranks.Rank) -> None:
+    for number, note in _notes(rank).items():
+        if note:
             say(f"rank {rank.number}: see the report of rank {number}, {note}")
 
 

@@ -26,7 +26,10 @@ def _replacements() -> list[tuple[Any, str, Any]]:
 def _install(undo: ExitStack) -> None:
     replacements = _replacements()
     # First, so that it does not find the originals that we keep below.
-    undo.callback(bindings.rebind(list(STAND_INS.values())))
+    try:
+        undo.callback(bindings.rebind(list(STAND_INS.values())))
+    except Exception as error:  # their calls will count as unseen
+        warn_once("finding functions that were imported from MLX", error)
     for owner, attribute, stand_in in replacements:
         if (current := vars(owner).get(attribute, _ABSENT)) is not stand_in:
             undo.callback(_put, owner, attribute, current)

@@ -108,14 +108,14 @@ for i in range(4):
     finally:
         time.sleep(2 * (how == "guarded" and (i, rank) == (2, 2)))  # a slow diagnosis
     mx.eval(state)
-print("finished")
+print("ran to the end")
 """
 
 
 def bisect(folder, how, *options):
     command = ["-m", "mlxnan", "bisect", "--json", "report.json", *options]
     output = launch(folder, *command, write(folder, TRAINING).name, how)
-    assert "finished" not in output and "Traceback" not in output
+    assert "ran to the end" not in output
     return output, [json.loads((folder / f"report.rank{i}.json").read_text()) for i in range(3)]
 
 
@@ -124,6 +124,7 @@ def test_under_bisect_each_rank_writes_its_own_report_and_capture(tmp_path):
     assert [report["origin"]["op"] for report in reports] == ["all_sum", "all_sum", "log"]
     assert "rank 2: NaN in log" in output and output.count(ARRIVED) == 2
     assert output.count("see the report of rank 2, where it was born at program.py:11") == 2
+    assert "Traceback" not in output
     assert len(list(tmp_path.glob("page.rank?.html"))) == 3
     for report in (reports[0], reports[2]):
         done = python(tmp_path, "-m", "mlxnan", "replay", "--json", "again.json", report["capture"])

@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import threading
 import types
 
 import mlx.core as mx
@@ -11,7 +12,8 @@ import pytest
 from record.comparing import ROOT, Replayer, bits
 from support import python
 
-from mlxnan.record import type_slots
+import mlxnan
+from mlxnan.record import patch, type_slots
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 
@@ -45,6 +47,50 @@ def test_all_is_restored_after_an_exception():
     before = identities()
     with pytest.raises(ZeroDivisionError), recording(Recorder()):
         mx.grad(lambda x: 1 / 0)(mx.array(1.0))
+    assert identities() == before
+
+
+@pytest.mark.parametrize("ending", [KeyboardInterrupt, SystemExit, mlxnan.NonFiniteError])
+def test_all_is_restored_however_nested_watches_end(ending):
+    def fail(x):
+        if ending is not mlxnan.NonFiniteError:
+            raise ending
+        return mx.log(x)
+
+    before = identities()
+    with pytest.raises(ending), mlxnan.watch(on_nan="warn"), mlxnan.watch():
+        mx.eval(mx.vmap(mlxnan.compile(fail))(-mx.ones((2, 2))))
+    assert identities() == before
+
+
+def test_all_is_restored_after_ctrl_c_while_it_is_put_in(monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    before = identities()
+    monkeypatch.setattr(patch.type_slots, "install", interrupt)
+    with pytest.raises(KeyboardInterrupt), mlxnan.watch():
+        pass
+    assert identities() == before
+
+
+def test_all_is_restored_after_the_last_of_overlapping_threads():
+    before, alarms = identities(), []
+    inside, alone = threading.Event(), threading.Event()
+
+    def work():
+        with mlxnan.watch(on_nan=alarms.append):
+            inside.set()
+            alone.wait()
+            mx.eval(mx.log(-mx.ones(2)))
+
+    worker = threading.Thread(target=work)
+    with mlxnan.watch():
+        worker.start()
+        inside.wait()
+    alone.set()
+    worker.join()
+    assert [report.origin.op for report in alarms] == ["log"]
     assert identities() == before
 
 
