@@ -11,6 +11,9 @@ from mlxnan.checks.formats import dtype_name
 from mlxnan.graph import spelling, strides
 from mlxnan.graph.nodes import Input, Node, Site, Trace
 
+# Some versions of MLX refuse to pickle the first, and bring the second back as float32.
+_AS_BITS = {mx.bfloat16: mx.uint16, mx.float64: mx.uint64}
+
 
 def dumps(value: Any) -> bytes:
     file = io.BytesIO()
@@ -23,8 +26,10 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, mx.array):
-            strided = strides.layout(value)
-            return NotImplemented if strided is None else (_strided, tuple(strided))
+            if (strided := strides.layout(value)) is not None:
+                return _strided, tuple(strided)
+            if (bits := _AS_BITS.get(value.dtype)) is not None:
+                return _viewed, (value.view(bits, stream=mx.cpu), value.dtype)
         if isinstance(value, mx.Dtype):
             return spelling.dtype_named, (dtype_name(value),)
         if spelling.is_device(value):
@@ -38,6 +43,12 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, Node) and value.late_trace:
             return replace(value, late_trace=None).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return NotImplemented
+
+
+def _viewed(bits: mx.array, dtype: mx.Dtype) -> mx.array:
+    array = bits.view(dtype, stream=mx.cpu)
+    mx.eval(array)
+    return array
 
 
 def _strided(*arguments: Any) -> mx.array:
