@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import mlx.core as mx
 
-_MOST_BYTES = 16 << 20
+_MOST_BYTES = 4 << 20
 _MOST_ARRAYS = 2000
 
 
