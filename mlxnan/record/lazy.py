@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan.graph.nodes import Graph, Input, Node, Site, Var
+from mlxnan.graph.trees import snapshot
 
 _clock = itertools.count()
 
@@ -18,10 +19,11 @@ _clock = itertools.count()
 class Step:
     """A top-level node, or a compile trace (which has none), with all it reads from outside."""
 
-    __slots__ = ("__weakref__", "dropped_at", "inputs", "node", "reads", "time")
+    __slots__ = ("__weakref__", "count", "dropped_at", "inputs", "node", "reads", "time")
 
     def __init__(self, node: Node | None = None) -> None:
         self.node = node
+        self.count = 0  # its place in a chain of nothing but integer sums, if it is in one
         self.dropped_at: Site | None = None
         self.time = next(_clock)
         self.inputs: dict[Slot, None] = {}
@@ -101,6 +103,25 @@ class Registry:
 
     def clear(self) -> None:
         self._owners.clear()
+
+
+# A counter that nothing reads, such as an optimizer's, grows a chain that no evaluation ends.
+COUNTING = frozenset(
+    {"add", "subtract", *(f"array.__{op}__" for op in ("add", "iadd", "radd", "sub", "isub"))}
+)
+_LONGEST_COUNT = 64
+
+
+def cut_a_long_count(step: Step, slot: Slot, array: mx.array) -> None:
+    """Sums of integers can hide no fault, so how they were made is not needed."""
+    if not mx.issubdtype(slot.var.dtype, mx.integer):
+        return
+    earlier = [source.step for source in step.inputs if source.step is not None]
+    if all(other.count for other in earlier):
+        step.count = 1 + max((other.count for other in earlier), default=0)
+    if step.count >= _LONGEST_COUNT and step.node is not None:
+        slot.array = snapshot(array)
+        slot.settle(Input(slot.array, "data", step.node.site))
 
 
 def upstream(roots: Iterable[Slot]) -> tuple[list[Slot], list[Step]]:

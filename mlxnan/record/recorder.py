@@ -15,7 +15,7 @@ from mlxnan.failures import warn_once
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Body, Input, Node, Site, Trace, Var, Window
 from mlxnan.record import sites, tracing
-from mlxnan.record.lazy import Registry, Slot, Step, Unfinished
+from mlxnan.record.lazy import COUNTING, Registry, Slot, Step, Unfinished, cut_a_long_count
 from mlxnan.record.recent import Recent
 from mlxnan.record.state import setting, thread, unrecorded
 from mlxnan.report.data import Frame, headline_frame
@@ -160,6 +160,8 @@ class Recorder:
         node.outputs = self._bind(outputs, step)
         if thread.nodes is not None:
             thread.nodes.append(node)
+        elif node.op in COUNTING and (slot := self.registry.get(outputs[0])):
+            cut_a_long_count(step, slot, outputs[0])
 
     def _bind(self, arrays: list[mx.array], step: Step) -> list[Var]:
         bind = self.registry.bind

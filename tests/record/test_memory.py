@@ -66,6 +66,18 @@ def test_record_does_not_grow_when_only_the_loss_is_read():
     assert 0 < sizes[1] <= sizes[0]
 
 
+def test_record_does_not_grow_with_a_counter_that_is_never_read(unfused):
+    sizes = []
+    with recording(Recorder(lambda window: None)):
+        step, state, optimizer_state = training(compiled=False)
+        for _ in range(2):
+            for _ in range(64):
+                mx.eval(step(), state[0])
+            sizes.append(record_size())
+        assert optimizer_state["step"].item() == 128
+    assert 0 < sizes[1] <= sizes[0]
+
+
 def peak_of_a_chain(x):
     for _ in range(20):
         x = mx.abs(x)  # which works in place, unless something else holds its operand

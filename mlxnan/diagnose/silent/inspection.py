@@ -57,7 +57,7 @@ class Inspection:
         self.operands: list[Operand] = []
         self._late: list[tuple[Visit, Operands]] = []
         if live := liveness.behind(graph.nodes, wanted):
-            self._inspect(live, _replayed(graph) if known is None else known, known is not None)
+            self._inspect(live, _Arrays(graph, known), known is not None)
 
     def _inspect(self, live: list[Live], known: Mapping[Var, mx.array], are_real: bool) -> None:
         """In order, so that no index is evaluated before the gathers behind it have passed."""
@@ -115,11 +115,20 @@ def first_fault(graph: Graph, wanted: list[Var]) -> Stray | Swallow | None:
     return inspection.stray or inspection.late_stray() or next(inspection.swallows(), None)
 
 
-def _replayed(graph: Graph) -> dict[Var, mx.array]:
-    earlier = Graph(graph.inputs, graph.nodes[:-1])  # nothing reads what the last one makes
-    made = [var for node in earlier.nodes for var in writes(node)]
-    arrays = dict(zip(made, replay(earlier, made), strict=True)) if made else {}
-    return arrays | {var: held.array for var, held in graph.inputs.items()}
+class _Arrays(dict[Var, mx.array]):
+    """Those that are not given come from one lazy replay, on first need."""
+
+    def __init__(self, graph: Graph, given: Mapping[Var, mx.array] | None) -> None:
+        super().__init__(given or {var: held.array for var, held in graph.inputs.items()})
+        self._graph = graph
+
+    def __missing__(self, wanted: Var) -> mx.array:
+        graph = self._graph
+        earlier = Graph(graph.inputs, graph.nodes[:-1])  # nothing reads what the last one makes
+        made = [var for node in earlier.nodes for var in writes(node) if var not in self]
+        replayed = dict(zip(made, replay(earlier, made), strict=True))
+        self.update(replayed)
+        return replayed[wanted]
 
 
 def _operands(top: Node, picks: Picks, known: Mapping[Var, mx.array]) -> dict[Visit, Operands]:

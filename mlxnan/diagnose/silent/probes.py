@@ -42,7 +42,7 @@ class Probe:
                 found[self._twins[visit.node]] = Operands(call, {})
             return run(call)
 
-        inputs = {var: known[var] for node in self.nodes for var in reads(node) if var in known}
+        inputs = {var: known[var] for node in self.nodes for var in reads(node)}
         arrays = replay(Graph({}, self.nodes), list(self.exposed.values()), hook, inputs)
         for (visit, var), array in zip(self.exposed, arrays, strict=True):
             found[visit].arrays[var] = array

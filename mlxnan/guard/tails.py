@@ -1,0 +1,84 @@
+"""Spares a healthy loop the replay of its whole graph for an Inf that it writes near the end.
+
+A sampler that filters its logits leaves -inf in a result at every token. Once a window has shown
+that, the next ones keep the arrays that go into their last few nodes. If those are finite, a
+replay of just these nodes accounts for the -inf.
+"""
+
+from collections.abc import Mapping
+
+import mlx.core as mx
+
+from mlxnan import checks
+from mlxnan.diagnose import masks
+from mlxnan.diagnose.births import Kind
+from mlxnan.failures import warn_once
+from mlxnan.graph.dag import Dag
+from mlxnan.graph.nodes import Graph, Input, Value, Var, Window
+from mlxnan.graph.program import reads, writes
+from mlxnan.guard import inquiry
+
+_SHORTEST, _LONGEST = 16, 256  # nodes
+_PATIENCE = 64  # windows without an Inf, after which nothing is kept
+
+
+class Tails:
+    def __init__(self) -> None:
+        self._length = _SHORTEST
+        self._windows_left = 0
+
+    @property
+    def are_wanted(self) -> bool:
+        return self._windows_left > 0 and self._length <= _LONGEST
+
+    def cut(self, graph: Graph, known: Mapping[Var, mx.array]) -> Graph | None:
+        """Before the graph runs: its last nodes, starting from the program's own arrays."""
+        if not self.are_wanted or len(graph.nodes) < 2 * self._length:
+            return None
+        nodes = graph.nodes[-self._length :]
+        made = {var for node in nodes for var in writes(node)}
+        taken = [var for node in nodes for var in reads(node) if var not in made]
+        if not all(var in known for var in taken):
+            return None
+        return Graph({v: graph.inputs.get(v) or Input(known[v], "earlier") for v in taken}, nodes)
+
+    def excuse(self, window: Window) -> bool:
+        """Are all its bad values Infs that its tail wrote? They are then marked as such."""
+        tail, window.tail = window.tail, None
+        if tail is None:
+            return False
+        self._windows_left -= 1
+        try:
+            bad = inquiry.bad_values(window)
+            if not bad:
+                return True
+            if any(checks.statistics(value.held.array).nan for value in bad):
+                return False
+            if not _holds_the_start(tail, window.graph, bad):
+                self._length *= 2
+                return False
+            inquiry.examine(Window(tail, bad), "", lambda report: False)
+            return all(map(_is_written, bad))
+        except Exception as error:
+            warn_once("replaying the end of an evaluation", error)
+            return False
+
+    def note(self, window: Window) -> None:
+        """After the window has been examined."""
+        marks = (mark for value in window.values for mark in value.held.marks)
+        if len(window.graph.nodes) >= 2 * _SHORTEST and any(m.kind is Kind.WRITTEN for m in marks):
+            self._windows_left = _PATIENCE
+
+
+def _holds_the_start(tail: Graph, whole: Graph, bad: list[Value]) -> bool:
+    made = {var for node in tail.nodes for var in node.outputs}
+    if not all(value.var in made for value in bad):
+        return False
+    arrays = [held.array for var, held in tail.inputs.items() if var not in whole.inputs]
+    dag = Dag(arrays)  # an op may have read only the shape of one
+    return all(map(dag.is_evaluated, range(len(arrays)))) and not any(checks.nonfinite(arrays))
+
+
+def _is_written(value: Value) -> bool:
+    written = [mark.mask for mark in value.held.marks if mark.kind in (Kind.WRITTEN, Kind.MEANT)]
+    return sum(map(masks.count, written)) == masks.count(masks.bad(value.held.array))
