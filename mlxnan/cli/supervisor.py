@@ -63,6 +63,7 @@ class Supervisor(Watcher):
         self._ended_well = True
         self._returned: int | None = None  # the status that Python will exit with, if it is ours
         self._stopped: set[int] = set()
+        self._has_threads = False
 
     def run(self, program: Target) -> int:
         self.begin()
@@ -89,6 +90,7 @@ class Supervisor(Watcher):
 
     def __call__(self, window: Window) -> None:
         with self._one_at_a_time:
+            self._has_threads |= threading.current_thread() is not threading.main_thread()
             if self._status is None:
                 super().__call__(window)
             elif threading.get_ident() not in self._stopped or _is_harmful(window):
@@ -158,9 +160,8 @@ class Supervisor(Watcher):
                 peers.wait(self._first, self.policy.took, all_go_on=True)
             else:
                 peers.leave()
-        # A join that our signal interrupted leaves its thread running, and MLX aborts if Python
-        # ends under it.
-        if self._status not in (None, self._returned) or self._stopped - {threading.get_ident()}:
+        # MLX can abort when Python ends under a thread that used it, which would lose our status.
+        if self._status is not None and (self._status != self._returned or self._has_threads):
             ending.exit_now(self._status or 0)
 
     def _sum_up(self) -> int | None:

@@ -5,11 +5,10 @@ import pickle
 import signal
 import subprocess
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,7 +19,13 @@ from mlxnan.diagnose import progress
 from mlxnan.fusion import shipping
 
 T = TypeVar("T")
-_START = "from mlxnan.fusion.child import serve; serve()"
+# The parent writes nothing, so the read returns when it is gone.
+_END_WITH_PARENT = """
+import _thread, os, signal
+_thread.start_new_thread(lambda: (os.read(0, 1), os.killpg(0, signal.SIGKILL)), ())
+"""
+_SERVE = "from mlxnan.fusion.child import serve; serve()"
+_RUN = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 
 
 class OutOfTime(Exception):
@@ -43,25 +48,47 @@ def run(
     work = Path(env["TMPDIR"], "job.pickle")
     work.write_bytes(shipping.dumps((mx.default_device(), job, arguments)))
     ours, theirs = os.pipe()
-    process = subprocess.Popen(
-        # -c puts the working folder on the path, where the user may have a `random.py`.
-        [sys.executable, "-c", _START, str(work), str(theirs)],
-        cwd=work.parent,
-        env=env | {"PYTHONPATH": os.pathsep.join(_import_path())},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        pass_fds=[theirs],
-        start_new_session=True,  # so that its compiler can be ended with it
-    )
-    os.close(theirs)
-    try:
-        with Connection(ours, writable=False) as answers:
-            yield from _receive(answers, deadline)
-    finally:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.communicate()
+    with Connection(ours, writable=False) as answers, ExitStack() as stack:
+        try:
+            stack.enter_context(
+                _started(
+                    _SERVE,
+                    [str(work), str(theirs)],
+                    cwd=work.parent,  # -c puts it on the path, and the user may have a `random.py`
+                    env=env | {"PYTHONPATH": os.pathsep.join(_import_path())},
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[theirs],
+                )
+            )
+        finally:
+            os.close(theirs)
+        yield from _receive(answers, deadline)
+
+
+def run_script(path: Path, env: dict[str, str], seconds: float) -> tuple[int, bytes]:
+    """The exit status and the stderr of a script that needs nothing of mlxnan."""
+    with _started(_RUN, [str(path)], cwd=path.parent, env=env, stderr=subprocess.PIPE) as process:
+        try:
+            errors = process.communicate(timeout=seconds)[1]
+        except subprocess.TimeoutExpired:
+            raise OutOfTime from None
+        return process.returncode, errors
+
+
+@contextmanager
+def _started(code: str, args: list[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    """A Python that ends with the block, or with this process however that ends."""
+    lifeline, held = os.pipe()
+    with open(lifeline, "rb") as stdin, open(held, "wb"):
+        command = [sys.executable, "-c", _END_WITH_PARENT + code, *args]
+        # In a session of its own, so that its compiler can be ended with it.
+        options |= {"stdin": stdin, "stdout": subprocess.DEVNULL, "start_new_session": True}
+        with subprocess.Popen(command, **options) as process:
+            try:
+                yield process
+            finally:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
 
 
 def _import_path() -> list[str]:
@@ -90,7 +117,6 @@ def _receive(answers: Connection, deadline: float) -> Iterator[Any]:
 
 def serve() -> None:
     """The child's side."""
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     answers = Connection(int(sys.argv[2]), readable=False)
     try:
         device, job, arguments = pickle.loads(Path(sys.argv[1]).read_bytes())
@@ -101,8 +127,3 @@ def serve() -> None:
     except Exception as error:
         answers.send_bytes(shipping.dumps(("error", traceback.format_exception_only(error)[0])))
     os._exit(0)
-
-
-def _end_with_parent() -> None:
-    os.read(0, 1)  # the parent writes nothing, so this returns when it is gone
-    os.killpg(0, signal.SIGKILL)
