@@ -13,7 +13,7 @@ from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.magnitudes import Ledger, Survey, layer_name
 from mlxnan.diagnose.operands import Index
 from mlxnan.report.data import Report
-from mlxnan.report.figures import CELL_KINDS, FINITE, ElementMap, Figures
+from mlxnan.report.figures import CELL_KINDS, FINITE, ElementMap, Figures, axis_across
 from mlxnan.report.headroom import Part
 
 _MOST_SIGNALS = 100_000
@@ -72,7 +72,8 @@ def _name(evidence: Evidence, i: int) -> str:
 
 
 def element_map(name: str, array: mx.array, index: Index | None = None) -> ElementMap:
-    size = math.prod(array.shape[:-1]), array.shape[-1]
+    width = array.shape[axis_across(array.shape)]
+    size = array.size // width, width
     step = math.ceil(size[0] / _MOST_CELLS[0]), math.ceil(size[1] / _MOST_CELLS[1])
     down, across = (np.arange(0, n, by) for n, by in zip(size, step, strict=True))
 

@@ -12,9 +12,14 @@ from mlxnan.report.json_view import kernel_dict
 FINITE, CELL_KINDS = ".", {"m": "-inf", "p": "+inf", "n": "NaN"}
 
 
+def axis_across(shape: tuple[int, ...]) -> int:
+    """The last that is longer than 1. In a map, all before it run down."""
+    return max(axis for axis, length in enumerate(shape) if length > 1)
+
+
 @dataclass(frozen=True)
 class ElementMap:
-    """Where an array is not finite. Its last axis runs across, and all others run down."""
+    """Where an array of more than one element is not finite."""
 
     name: str
     dtype: str

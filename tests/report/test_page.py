@@ -1,5 +1,6 @@
 """The page's content, and the figures behind it."""
 
+import math
 import re
 import sys
 from dataclasses import replace
@@ -9,7 +10,7 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 from pages import Document, overflow
-from support import explain
+from support import bisect, explain, write
 
 from mlxnan.diagnose.figures import element_map
 from mlxnan.report.data import PathStep, Report
@@ -29,14 +30,13 @@ def page_of(report):
 def test_the_page_says_all_that_the_text_says(report):
     page = page_of(report)
     assert page.texts("h1") == [report.headline]
-    sections = ["Path", "Tried", "Magnitude by layer", "Bad elements", "History"]
+    sections = ["Tried", "Path", "Magnitude by layer", "Bad elements", "History"]
     assert page.texts("h2") == sections
     drawn = {"Path", "Tried", "History", "Frozen"}
     labels = set(re.findall(r"^  (\w+) +\S", str(report), re.M)) - drawn
     assert {"Why", "Next"} <= labels == set(page.texts("dt"))
     assert [fix.change for fix in report.fixes] == [
-        text.split("finite")[0].removesuffix("still not ")
-        for text in page.texts("li")[-len(report.fixes) :]
+        text.split("finite")[0].removesuffix("still not ") for text in page.texts("li.fix")
     ]
     assert report._repr_html_() == as_fragment(report)
 
@@ -106,7 +106,10 @@ def test_a_large_map_keeps_a_single_bad_element(shape):
     values[index] = np.nan
     found = element_map("x", mx.array(values).astype(mx.bfloat16), index)
     assert len(found.cells) <= 32 and len(found.cells[0]) <= 64 and found.counts == (0, 0, 1)
-    row, column = np.argwhere(np.isnan(values.reshape(-1, shape[-1])))[0] // found.cell_size
+    row, column = (
+        np.argwhere(np.isnan(values.reshape(-1, np.squeeze(values).shape[-1])))[0]
+        // found.cell_size
+    )
     assert found.marked == (row, column) and found.cells[row][column] in "nN"
     assert "".join(found.cells).lower().count("n") == 1
 
@@ -128,6 +131,11 @@ def test_a_report_with_next_to_nothing_in_it_has_a_page(report):
     assert hazard.texts("b.badge") == ["Hazard", "Frozen key"] and hazard.texts("mark")
 
 
+def test_a_swallowed_nan_ends_in_a_result_that_is_finite():
+    page = page_of(explain(lambda x: mx.argmax(mx.sqrt(x)), mx.array([1.0, -1.0])))
+    assert "Silent" in page.texts("dt") and page.find("div.node.end.finite")
+
+
 def test_the_users_text_stays_text(tmp_path):
     name = "\"'></title></style><script>&lt;\x1b\x00\u202e\ud800"
     html = as_page(overflow(tmp_path, name, "<img src=x>\x07", "<iframe>.py"))
@@ -143,3 +151,26 @@ def test_each_rule_of_the_fragment_is_for_the_report_only():
     selectors = re.findall(r"([^{}]+)\{", re.sub(r"\([^{}]*?\)+", "", style.REPORT))
     rules = [part for s in selectors for part in s.split(",") if not s.strip().startswith("@")]
     assert len(rules) > 50 and all(".mlxnan" in rule.split() for rule in rules)
+
+
+COMPILED = """
+import mlx.core as mx
+
+@mx.compile
+def step(x):
+    scale = mx.exp(-x).sum()
+    return mx.log(x - scale)
+
+print(step(mx.zeros(3)))
+"""
+
+
+def test_bisect_writes_the_page_with_the_kernels_on_the_path(tmp_path):
+    done, report = bisect(tmp_path, "--html", "page.html", write(tmp_path, COMPILED))
+    assert done.returncode == 1
+    (kernel,) = report["figures"]["kernels"]
+    assert kernel["name"].endswith("SubtractLog") and kernel["lines"][0]["line"] == 6
+    page = Document((tmp_path / "page.html").read_text(encoding="utf-8"))
+    assert "2 kernels in step(), 1 on the path." in page.texts("p")
+    assert page.texts("div.held.here") == ["program.py:6return mx.log(x - scale)subtract, log"]
+    assert math.isclose(report["figures"]["layers"][-1]["activation"]["value"], 3)

@@ -33,17 +33,17 @@ def as_page(report: Report) -> str:
 
 
 def _article(report: Report) -> Html:
-    # The last two classes keep a notebook from setting what lies between dollar signs as maths.
-    return tag("article.mlxnan.tex2jax_ignore.mathjax_ignore", _parts(report))
-
-
-def _parts(report: Report) -> Iterator[Content]:
     figures = report.figures if isinstance(report.figures, Figures) else Figures()
-    yield _heading(report)
-    yield source.places(report)
-    yield _table(_worded(report, figures))
+    words = source.places(report), _table(_worded(report, figures)), _fixes(report.fixes)
+    halves = tag("div", words), tag("div", _drawings(report, figures))
+    # A wide screen has room for both side by side.
+    body = tag("div.body.two" if report.path else "div.body", _heading(report), halves)
+    # The last two classes keep a notebook from setting what lies between dollar signs as maths.
+    return tag("article.mlxnan.tex2jax_ignore.mathjax_ignore", body)
+
+
+def _drawings(report: Report, figures: Figures) -> Iterator[Content]:
     yield path.graph(report)
-    yield _fixes(report.fixes)
     yield _magnitudes(report, figures)
     if isinstance(report.headroom, Headroom):
         yield _headroom(report.headroom)
@@ -93,13 +93,13 @@ def _lines(label: str, lines: Sequence[str]) -> Iterator[Html]:
 def _fixes(fixes: Sequence[Fix]) -> Html | None:
     items = [
         tag(
-            "li.good" if fix.finite else "li.inf",
+            "li.fix.good" if fix.finite else "li.fix.inf",
             tag("span", fix.change),
             tag("b", rows.outcome(fix)),
         )
         for fix in fixes
     ]
-    return section("Tried", tag("ul.fixes", items)) if items else None
+    return section("Tried", tag("ul", items)) if items else None
 
 
 def _magnitudes(report: Report, figures: Figures) -> Html | None:

@@ -4,12 +4,12 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from mlxnan.report.figures import CELL_KINDS, FINITE, ElementMap
+from mlxnan.report.figures import CELL_KINDS, FINITE, ElementMap, axis_across
 from mlxnan.report.page.markup import Html, legend, section, tag
 from mlxnan.report.words import counted
 
 _CLASSES = {"m": "low", "p": "inf", "n": "nan"}
-_LARGEST_CELL, _WIDTH, _HEIGHT, _RING = 22, 256, 160, 2  # in pixels
+_LARGEST_CELL, _WIDTH, _HEIGHT, _RING = 22, 192, 128, 2  # in pixels
 
 
 def maps(found: Sequence[ElementMap]) -> Html | None:
@@ -66,7 +66,7 @@ def _runs(one: ElementMap) -> Iterator[Html]:
 
 
 def _axes(one: ElementMap) -> str:
-    last = len(one.shape) - 1
+    last = axis_across(one.shape)
     down = "" if not last else "Axis 0 down, " if last == 1 else f"Axes 0 to {last - 1} down, "
     text = f"{down}{'axis' if down else 'Axis'} {last} across."
     each = math.prod(one.cell_size)

@@ -20,7 +20,7 @@ def charts(history: History) -> Html:
         )
         for name in names[:_MOST_CHARTS]
     )
-    words = (tag("p", line) for _, lines in history.rows() for line in [" ".join(lines)])
+    words = (tag("p", line) for _, lines in history.rows() for line in lines)
     return section("History", words, tag("div.history", figures))
 
 

@@ -47,7 +47,7 @@ def _written(place: Place) -> Html:
 
 def _result(report: Report) -> Html:
     results = report.results
-    kind = "inf" if results and not any(result.nan for result in results) else "nan"
+    kind = "nan" if any(result.nan for result in results) else "inf" if results else "finite"
     more = f" and {len(results) - 1:,} more" if len(results) > 1 else ""
     return _node(f"{kind}.end", "result", results[0].name + more if results else None)
 

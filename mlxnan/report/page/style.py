@@ -19,10 +19,11 @@ _RULES = """
 & :where(:not(svg, svg *)) { all: revert; box-sizing: border-box }
 & {
   --mono: ui-monospace, "SF Mono", Menlo, Consolas, "DejaVu Sans Mono", monospace;
-  display: block; box-sizing: border-box; width: 100%; max-width: 920px; padding: 20px 16px;
+  display: block; box-sizing: border-box; width: 100%; padding: 20px 16px;
   container-type: inline-size; background: var(--paper); color: var(--ink); text-align: left;
   font: 14px/1.5 system-ui, sans-serif; white-space: normal; overflow-wrap: anywhere
 }
+& .body { max-width: 890px; margin: auto }
 & :is(h1, h2, p, dl, dd, ol, ul, figure) { margin: 0; padding: 0; list-style: none }
 & h1 { font-size: 21px; line-height: 1.3; font-weight: 650; margin: 8px 0 18px }
 & h2 {
@@ -49,7 +50,8 @@ _RULES = """
 & .top p, & .card header { display: flex; flex-wrap: wrap; gap: 2px 10px; align-items: baseline }
 
 & .card { margin: 12px 0; padding: 10px 12px; border: 1px solid var(--rule); border-radius: 8px }
-& .card header .dim { margin-left: auto; font-size: 12.5px }
+& .card header .where { margin-right: auto }
+& .card header .dim { font-size: 12.5px }
 & .card > p { margin-top: 8px }
 & .card > details { margin-top: 2px }
 & .finding { color: var(--tone); font-weight: 600 }
@@ -82,9 +84,9 @@ _RULES = """
 & .turn code, & .end code { font-weight: 700 }
 & .many { border-style: dashed }
 
-& .fixes li { display: grid; grid-template-columns: 1fr 1fr; gap: 0 16px; padding: 2px 0 }
-& .fixes b { color: var(--tone); font-weight: 500 }
-& .fixes .good b { font-weight: 650 }
+& .fix { display: grid; grid-template-columns: 1fr 1fr; gap: 0 16px; padding: 2px 0 }
+& .fix b { color: var(--tone); font-weight: 500 }
+& .fix.good b { font-weight: 650 }
 
 & .bars { display: grid; grid-template-columns: fit-content(42%) minmax(0, 1fr) auto;
   column-gap: 12px; align-items: center; margin-top: 8px }
@@ -110,7 +112,8 @@ _RULES = """
 & .legend i.marked { border: 2px solid var(--ink); background: none }
 
 & .maps, & .history { display: grid; gap: 14px 24px;
-  grid-template-columns: repeat(auto-fit, minmax(min(260px, 100%), 1fr)) }
+  grid-template-columns: repeat(auto-fit, minmax(min(200px, 100%), 1fr)) }
+& figure { display: grid; grid-row: span 3; grid-template-rows: subgrid; gap: 0; min-width: 0 }
 & .history { margin-top: 10px }
 & figure > :is(svg, small), & figcaption > * { display: block }
 & figure > svg { margin: 6px 0 4px }
@@ -129,11 +132,16 @@ _RULES = """
 & .held { display: grid; grid-template-columns: 3fr 7fr 3fr; gap: 0 14px; padding: 0 10px;
   align-items: baseline }
 """
+_WIDE = """
+& .two { max-width: 1600px; display: grid; grid-template-columns: repeat(2, minmax(0, 1fr));
+  column-gap: 40px }
+& .two .top { grid-column: 1 / -1 }
+& .two > div > :first-child, & .two > div > :first-child > h2 { margin-top: 0 }
+"""
 _NARROW = """
 & h1 { font-size: 18px }
-& .card header .dim { margin-left: 0 }
-& dl, & .fixes li, & .held { grid-template-columns: minmax(0, 1fr); gap: 0 }
-& dd, & .fixes li, & .held { margin-bottom: 6px }
+& dl, & .fix, & .held { grid-template-columns: minmax(0, 1fr); gap: 0 }
+& dd, & .fix, & .held { margin-bottom: 6px }
 & .bars { grid-template-columns: minmax(0, 1fr) auto }
 & .bars.both { grid-template-columns: minmax(0, 1fr) auto auto }
 & .bar > :first-child { grid-column: 1 / -1 }
@@ -147,12 +155,12 @@ _SHEET = (
     f':is([data-jp-theme-light="false"], .vscode-dark) & {{{_DARK}}}'
     + _RULES
     + "".join(f"& .{tone} {{ --tone: var(--{tone}) }}" for tone in _TONES)
+    + f"@container (min-width: 1340px) {{{_WIDE}}}"
     + f"@container (max-width: 560px) {{{_NARROW}}}"
 )
 
 REPORT = re.sub(r"\s+", " ", _SHEET).replace("&", ".mlxnan")
 PAGE = (
     ":root { color-scheme: light dark } body { margin: 0; background: #fff }"
-    "main { max-width: 920px; margin: auto }"
     "@media (prefers-color-scheme: dark) { body { background: #14171c } }"
 )
