@@ -10,6 +10,9 @@ class Names:
     def __init__(self, graph: Graph) -> None:
         self.weights: dict[Var, tuple[ModulePath, str]] = {}
         self._others = {var: held.name for var, held in graph.inputs.items() if held.name}
+        # A dotted key is a path in a model, as data has none.
+        loaded = ((var, held.name) for var, held in graph.inputs.items() if held.source == "file")
+        self.checkpoint = {var: key for var, key in loaded if key and "." in key}
         self._visit(graph.nodes, {})
 
     def _visit(self, nodes: list[Node], outer: dict[Var, Var]) -> None:
@@ -31,5 +34,19 @@ class Names:
         for var in variables:
             if var in self.weights:
                 module, attribute = self.weights[var]
-                return module.name(attribute), module.name() or None
+                return self._as_in_its_file(variables, module.name(attribute), module.name())
         return next((self._others[var] for var in variables if var in self._others), None), None
+
+    def _as_in_its_file(
+        self, variables: list[Var], name: str, module: str
+    ) -> tuple[str, str | None]:
+        """The key in a checkpoint, if the path only differs by a wrapper or has lost its start.
+
+        LoRA wraps a layer, and a layer that is quantized has left its model by the time it runs.
+        """
+        for key in (self.checkpoint[var] for var in variables if var in self.checkpoint):
+            parts = iter(name.split("."))
+            is_wrapped = all(part in parts for part in key.split("."))
+            if key.endswith(f".{name}") or (is_wrapped and key.split(".")[0] == name.split(".")[0]):
+                return key, module or key.rpartition(".")[0]
+        return name, module or None

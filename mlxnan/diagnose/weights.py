@@ -36,14 +36,15 @@ def value_of(seen: Observation, i: int) -> int | None:
 
 
 def weight_signals(analysis: Analysis) -> dict[int, str]:
-    """The attributes of modules by name, each at the signal where it enters or is made."""
-    seen, found = analysis.seen, {}
+    """The arrays of modules and checkpoints by name, at the signal where each enters or is made."""
+    seen, names, found = analysis.seen, analysis.names, {}
     for i in seen.values:
         signal = seen.signals[i]
         if signal.derivative or signal.side == "result":
             continue
-        if signal.side != "operand" and signal.var in analysis.names.weights:
-            found[i] = str(analysis.names.of([signal.var])[0])
+        is_weight = signal.var in names.weights or signal.var in names.checkpoint
+        if signal.side != "operand" and is_weight:
+            found[i] = str(names.of([signal.var])[0])
         elif signal.side == "operand" and signal.visit and seen.parents[i]:
             # What an earlier compiled call of the window returned goes by another `Var` here.
             module, attribute = signal.visit.site.module, signal.visit.node.weights.get(signal.var)

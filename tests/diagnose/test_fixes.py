@@ -92,7 +92,8 @@ def test_a_wider_dtype_for_the_op_and_for_its_module():
 class Block(nn.Module):
     def __init__(self, gain):
         super().__init__()
-        self.norm, self.wi, self.wo = nn.RMSNorm(4), nn.Linear(4, 4), nn.Linear(4, 4, bias=False)
+        self.norm = nn.RMSNorm(4)
+        self.wi, self.wo = nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)
         self.wi.weight, self.wo.weight = mx.eye(4) * 3, mx.eye(4) * gain
 
     def __call__(self, x):

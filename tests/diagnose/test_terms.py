@@ -121,6 +121,40 @@ def test_an_expert_that_is_a_module_of_its_own():
     assert terms == Terms(layer=1, expert=2, weight="layers.1.experts.2.layers.0.weight")
 
 
+def test_an_id_or_a_label_out_of_range():
+    def terms(function):
+        with pytest.raises(mlxnan.NonFiniteError) as caught, mlxnan.watch(strict=True):
+            mx.eval(function())
+        return caught.value.report.terms
+
+    model, at = Encoder(), {"row": 1, "position": 2}
+    assert terms(lambda: model(TOKENS + 1)) == Terms(**at, token=10)
+    assert terms(lambda: nn.losses.cross_entropy(model(TOKENS), TOKENS)) == Terms(**at, token=9)
+    assert terms(lambda: mx.ones((4, 4))[TOKENS]) is None
+
+
+def test_a_weight_goes_by_its_key_in_a_checkpoint_and_is_no_batch(tmp_path):
+    path, weight = str(tmp_path / "model.safetensors"), mx.ones((4, 4))
+    weight[2, 1] = 1e5
+    mx.save_safetensors(path, {"blocks.3.up.weight": weight, "x": weight})
+    cast = explain(lambda: mx.load(path)["blocks.3.up.weight"].astype(mx.float16) * 2)
+    assert (cast.terms, cast.batch) == (Terms(layer=3, weight="blocks.3.up.weight"), None)
+    data = explain(lambda: mx.load(path)["x"].astype(mx.float16) * 2)
+    assert (data.terms, data.batch.alone) == (None, (2,))
+
+
+def test_a_wrapper_is_no_part_of_a_loaded_weight_s_name(tmp_path):
+    path, model = str(tmp_path / "model.safetensors"), nn.Sequential(Adapted())
+    mx.save_safetensors(path, {"layers.0.weight": mx.full((4, 4), mx.nan)})
+
+    def run():
+        model.layers[0].base.weight = mx.load(path)["layers.0.weight"]
+        return model(mx.ones((1, 4)))
+
+    report = explain(run)
+    assert report.origin.input == report.terms.weight == "layers.0.weight"
+
+
 def test_plain_arrays_have_no_terms():
     assert explain(lambda x: mx.sqrt(x), -mx.ones((2, 2))).to_dict()["terms"] is None
 
