@@ -2,15 +2,17 @@
 
 import gc
 import json
+import pickle
 import weakref
 from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from support import python, source_of, write
+from support import bits, python, source_of, write
 
 import mlxnan
 from mlxnan import backend
+from mlxnan.fusion import shipping
 
 ROOT = Path(__file__).parents[1]
 
@@ -48,10 +50,13 @@ import json, sys, types
 import mlx.core as mx
 
 mx.special = sys.modules["mlx.core.special"] = types.ModuleType("mlx.core.special")
-for owner in (mx, mx.fast, mx.array, mx.special):
-    owner.new_op = lambda x, offset: mx.log(x + offset)
 
 import mlxnan
+from mlxnan.record import type_slots
+
+with type_slots.mutable([mx.array]):
+    for owner in (mx, mx.fast, mx.array, mx.special):
+        owner.new_op = lambda x, offset: mx.log(x + offset)
 
 def origin(function):
     report = mlxnan.explain(function, (mx.array([4.0, 1.0]),))
@@ -82,6 +87,18 @@ def test_a_function_held_by_a_subclass_of_array_is_recorded():
 
     assert mlxnan.explain(lambda x: Tensor.root(x), (-mx.ones(2),)).origin.op == "sqrt"
     assert Tensor.root is mx.sqrt
+
+
+def test_code_that_python_has_specialised_is_recorded_and_the_flags_come_back():
+    def hot(x):
+        return mx.array([x[0] - 2.0, x.sum()]).T.sqrt()
+
+    flags, x = mx.array.__flags__ & 0xFFFF, mx.ones(2)
+    for _ in range(5000):
+        hot(x)
+    report = mlxnan.explain(hot, (x,))
+    assert (report.origin.op, report.unseen) == ("sqrt", ())
+    assert mx.array.__flags__ & 0xFFFF == flags
 
 
 def test_each_shape_keeps_its_own_trace():
@@ -149,3 +166,12 @@ for _ in range(1000):
     assert mx.addmm(z[0], z, z).sum().item() == 64 * 64 * 258
 """
     assert python(ROOT, "-c", source).returncode == 0
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16, mx.float64], ids=str)
+def test_every_float_reaches_a_child_process_as_it_is(dtype):
+    with mx.stream(mx.cpu):
+        arrays = [mx.array(1, dtype) / 3, (mx.arange(6).astype(dtype) / 7).reshape(2, 3).T]
+        mx.eval(arrays)
+        shipped = pickle.loads(shipping.dumps(arrays))
+        assert ([x.dtype for x in shipped], bits(shipped)) == ([dtype] * 2, bits(arrays))

@@ -1,8 +1,6 @@
 """Writes a reproducer, but only one that was run and seen to fail."""
 
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -11,6 +9,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxnan.diagnose import progress
+from mlxnan.fusion import child
 from mlxnan.fusion.cache import PrivateCache
 from mlxnan.fusion.isolation import Isolation
 from mlxnan.fusion.script import DATA_FILE, Plan, Script
@@ -63,8 +62,7 @@ def _status(path: Path, env: dict[str, str]) -> int | None:
     """None if it raised, which also gives status 1."""
     progress.waiting()
     try:
-        command = [sys.executable, str(path)]
-        done = subprocess.run(command, env=env, capture_output=True, timeout=_TIMEOUT_SECONDS)
-    except subprocess.TimeoutExpired:
+        status, errors = child.run_script(path, env, _TIMEOUT_SECONDS)
+    except child.OutOfTime:
         return None
-    return None if b"Traceback" in done.stderr else done.returncode
+    return None if b"Traceback" in errors else status

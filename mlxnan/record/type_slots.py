@@ -4,10 +4,12 @@
 array through `bf_getbuffer`. A proxy class and wrappers around numpy would also catch them, but
 would break `type(x) is mx.array`, pickling, and libraries that know numpy's functions by identity.
 In older versions of MLX, a call of a transformed function skips `__call__` in the same way.
+From Python 3.15 on, MLX's types refuse new attributes until a flag of theirs is cleared.
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import mlx.core as mx
 
@@ -19,7 +21,7 @@ _GetBuffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 # Positions in CPython's PyTypeObject, in words after tp_name. They are the same from 3.8 on.
 _BASICSIZE, _AS_BUFFER, _FLAGS, _BASE, _VECTORCALL = 1, 17, 18, 29, 47
-_HAVE_VECTORCALL = 1 << 11
+_IMMUTABLE, _HAVE_VECTORCALL = 1 << 8, 1 << 11
 
 
 def _field(position: int, kind: type = mx.array) -> ctypes.c_void_p:
@@ -29,6 +31,24 @@ def _field(position: int, kind: type = mx.array) -> ctypes.c_void_p:
 def _layout_is_known() -> bool:
     found = [_field(position).value for position in (_BASICSIZE, _FLAGS, _BASE)]
     return found == [mx.array.__basicsize__, mx.array.__flags__, id(mx.array.__base__)]
+
+
+def is_immutable(owner: object) -> bool:
+    return isinstance(owner, type) and bool(owner.__flags__ & _IMMUTABLE)
+
+
+@contextmanager
+def mutable(owners: Iterable[object]) -> Iterator[None]:
+    """Let the types among `owners` take attributes for a block, if their layout is known."""
+    types = {owner for owner in owners if isinstance(owner, type)}
+    kinds = list(filter(is_immutable, types)) if _layout_is_known() else []
+    try:
+        for kind in kinds:
+            _field(_FLAGS, kind).value = kind.__flags__ & ~_IMMUTABLE
+        yield
+    finally:
+        for kind in kinds:
+            _field(_FLAGS, kind).value = kind.__flags__ | _IMMUTABLE
 
 
 _real_get_buffer: Callable[[mx.array, int, int], int]

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import ExitStack
 
 import mlx.core as mx
 import numpy as np
@@ -94,20 +95,19 @@ mx.grad(lambda x: print(inside_transform(), is_tracer(x + 1), is_tracer(data)) o
     assert done.stdout.split() == ["False", "False", "True", "True", "False"], done.stderr
 
 
-def test_slots_send_calls_through_the_methods_that_we_replace(monkeypatch):
-    calls = []
+def test_slots_send_calls_through_the_methods_that_we_replace():
+    calls, monkeypatch = [], pytest.MonkeyPatch()
 
     def count(kind, name):
         real = getattr(kind, name)
         monkeypatch.setattr(kind, name, lambda *args: calls.append(name) or real(*args))
 
-    count(mx.array, "__init__")
-    count(compat.transformed_type(), "__call__")
-    undo = type_slots.install()
-    try:
+    with type_slots.mutable([mx.array, compat.transformed_type()]), ExitStack() as undo:
+        undo.callback(monkeypatch.undo)
+        count(mx.array, "__init__")
+        count(compat.transformed_type(), "__call__")
+        undo.callback(type_slots.install())
         assert np.array(mx.vmap(mx.negative)(mx.array([1, 2]))).tolist() == [-1, -2]
-    finally:
-        undo()
     assert calls == ["__init__", "__call__"]
 
 
