@@ -16,6 +16,7 @@ from mlxnan.diagnose.taps import Signal
 from mlxnan.graph.nodes import Graph, Site
 from mlxnan.report.data import Frame, headline_frame
 from mlxnan.report.headroom import FLOAT16_OVERFLOWS_AT, Layer, MaskConstant, Part, Peak
+from mlxnan.report.words import location
 
 _HALVES = (mx.float16, mx.bfloat16)
 
@@ -26,12 +27,13 @@ class Ledger:
     def __init__(self) -> None:
         self.layers: dict[str, Layer] = {}
         self.overflows: dict[str, Part] = {}
+        self.inputs: dict[str, float] = {}  # weights and data that float16 cannot hold
         self.masks: dict[object, MaskConstant] = {}
         self.sentinels: set[float] = set()  # a later evaluation may start from masked values
         self.model_is_half = False  # the last that ran; then what is float32 is so on purpose
 
     def put_last(self, name: str) -> None:
-        self.layers[name] = self.layers.pop(name, None) or Layer(name)
+        self.layers[name] = self.layers.pop(name, Layer(name))
 
     def add(self, name: str, part: Part, peak: Peak) -> None:
         layer = self.layers[name]
@@ -40,6 +42,10 @@ class Ledger:
             self.layers[name] = replace(layer, **{part: peak})  # type: ignore[arg-type]
         if peak.overflows_float16:
             self.overflows.setdefault(name, part)
+
+    def add_input(self, name: str, value: float) -> None:
+        if value >= FLOAT16_OVERFLOWS_AT:
+            self.inputs[name] = max(value, self.inputs.get(name, 0))
 
     def add_mask(self, value: float, frame: Frame | None, name: str | None = None) -> None:
         if abs(value) >= FLOAT16_OVERFLOWS_AT:
@@ -96,11 +102,18 @@ class Survey:
             for i in list(batch):
                 self._read(i, batch.pop(i))
 
+    def read_inputs(self) -> None:
+        """Look at the weights and data that a cast to float16 would change."""
+        for i in self.parents:
+            dtype = self.signals[i].var.dtype
+            if self.signals[i].side == "input" and dtype != mx.float16:
+                self._read_input(i)
+
     def operands(self, i: int) -> list[Reading]:
         """Weights and other inputs are large, so they are read only when asked for."""
         sources = [self._same_as.get(parent, parent) for parent in self.parents[i]]
         for source in sources:
-            if source not in self.readings and self.signals[source].side == "input":
+            if self.signals[source].side == "input":
                 self._read_input(source)
         return [self.readings[source] for source in sources if source in self.readings]
 
@@ -118,15 +131,28 @@ class Survey:
     def _read_input(self, i: int) -> None:
         var = self.signals[i].var
         held = self.graph.inputs[var]
-        if not masks.is_float(held.array):
+        if i in self.readings or not masks.is_float(held.array):
             return
         found = checks.statistics(held.array)
         sentinel = sentinels.in_data(held.array, found, self.ledger.sentinels)
         self.readings[i] = Reading(found, sentinel)
-        if sentinel is not None and found.size > 1 and held.source != "earlier":
-            module, attribute = self._weights.get(var, (None, ""))
-            name = module.name(attribute) if module else held.name
-            self.ledger.add_mask(sentinel, None if name else _frame(held.site), name)
+        module, attribute = self._weights.get(var, (None, ""))
+        # What an earlier evaluation computed was measured then.
+        if (
+            found.size == 1
+            or not sentinels.ends(found)
+            or (held.source == "earlier" and not module)
+        ):
+            return
+        name, frame = module.name(attribute) if module else held.name, _frame(held.site)
+        if sentinel is not None:
+            self.ledger.add_mask(sentinel, None if name else frame, name)
+        elif not self._stays_wide(var.dtype) and not attribute.startswith("_"):  # no parameter
+            name = name or (f"the data at {location(frame)}" if frame else "an input")
+            self.ledger.add_input(name, max(map(abs, sentinels.ends(found))))
+
+    def _stays_wide(self, dtype: mx.Dtype) -> bool:
+        return dtype not in _HALVES and (self._in_half or dtype != mx.float32)
 
     def _read(self, i: int, array: mx.array) -> None:
         signal, found = self.signals[i], checks.statistics(array)
@@ -149,7 +175,7 @@ class Survey:
             dtype_name(array.dtype),
             knowledge.name(signal.visit.node),
             _frame(site),
-            array.dtype not in _HALVES and (self._in_half or array.dtype != mx.float32),
+            self._stays_wide(array.dtype),
         )
         self.ledger.add(name, "gradient" if signal.backward else "activation", peak)
 

@@ -48,6 +48,7 @@ class Gauge:
                 collectives.fill_in(window.graph)
                 survey = self._survey(window.graph, wanted)
                 survey.run()
+                survey.read_inputs()
                 self._measured += 1
                 self._notes |= dict.fromkeys(self._harmless_births(survey, wanted))
         except limits.TooLarge:
@@ -61,6 +62,7 @@ class Gauge:
         return Headroom(
             tuple(layer for layer in ledger.layers.values() if layer.peaks),
             tuple(ledger.overflows.items()),
+            tuple(ledger.inputs.items()),
             tuple(ledger.masks.values()),
             self._measured,
             self._evaluations,

@@ -22,7 +22,7 @@ Part = Literal["activation", "gradient"]
 
 _LAYERS_SHOWN, _ALIKE_SHOWN = 8, 2
 _OVERFLOWS_SHOWN = 5
-_MASKS_SHOWN = 3
+_LISTED = 3
 _NAME_WIDTH = 30
 
 
@@ -101,6 +101,7 @@ class MaskConstant:
 class Headroom:
     layers: tuple[Layer, ...]  # in the order that they ran
     overflows: tuple[tuple[str, Part], ...]  # of float16, in the order that they were computed
+    inputs: tuple[tuple[str, float], ...]  # weights and data that float16 cannot hold
     masks: tuple[MaskConstant, ...]
     measured: int
     evaluations: int
@@ -110,11 +111,16 @@ class Headroom:
         yield from self.verdicts()
 
     def verdicts(self) -> Iterator[Row]:
-        if lines := self._float16():
+        lines = [
+            f"{name} holds {magnitude(value)}, which is infinite in float16."
+            for name, value in self.inputs[:_LISTED]
+        ]
+        lines += _more(len(self.inputs) - _LISTED)
+        if lines := lines + (self._overflowing() if self.overflows else self._nearest()):
             yield "float16", lines
         if self.masks:
-            lines = [mask.text() for mask in self.masks[:_MASKS_SHOWN]]
-            more = _more(len(self.masks) - _MASKS_SHOWN)
+            lines = [mask.text() for mask in self.masks[:_LISTED]]
+            more = _more(len(self.masks) - _LISTED)
             yield "Masks", [*lines, *more, "mx.finfo(dtype).min is finite in every dtype."]
 
     def coverage(self) -> str:
@@ -135,9 +141,7 @@ class Headroom:
         for name, *rest in zip(*columns, strict=True):
             yield "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
 
-    def _float16(self) -> list[str]:
-        if not self.overflows:
-            return self._nearest()
+    def _overflowing(self) -> list[str]:
         layers = {layer.name: layer for layer in self.layers}
         count = counted(len(self.overflows), "layer")
         lines = [f"{count} would overflow float16, which ends at 65,504:"]
@@ -149,7 +153,7 @@ class Headroom:
 
     def _nearest(self) -> list[str]:
         layer = max(self.layers, key=lambda layer: layer.largest.rank, default=None)
-        if layer is None or layer.largest.stays_wide:
+        if layer is None or layer.largest.stays_wide or self.inputs:
             return []
         share = percent(layer.largest.value / LIMITS["float16"])
         verdict = "No layer would overflow. " * (layer.largest.dtype != "float16")
@@ -161,6 +165,7 @@ class Headroom:
             "measured": self.measured,
             "layers": [layer.as_json() for layer in self.layers],
             "float16_overflows": [name for name, _ in self.overflows],
+            "inputs": [{"name": name, "value": value} for name, value in self.inputs],
             "masks": [{"value": m.value, "input": m.input} | _line(m.frame) for m in self.masks],
         }
 

@@ -109,6 +109,16 @@ def test_a_block_follows_its_parts_and_the_text_does_not_repeat_the_residual_str
     assert 2 <= len(re.findall(r"layers\.\d+  ", str(report))) <= 4
 
 
+def test_a_weight_or_an_argument_that_float16_cannot_hold_is_named():
+    model, x = chain(1)
+    model.layers[0].weight[:, 0] = 1e5
+    x[:, 0], x[:, 1], model.layers[0].weight[:, 1] = 0, -2e5, 0
+    mx.eval(model.parameters(), x)
+    report = explain(lambda batch: model(batch), x)
+    assert dict(report.headroom.inputs) == {"batch": 2e5, "layers.0.weight": 1e5}
+    assert "batch holds 200,000" in str(report) and "No layer would" not in str(report)
+
+
 def test_a_model_that_fits_is_told_so():
     report = explain(*chain(3, 20))
     assert overflows(report) == []
