@@ -12,6 +12,7 @@ import time
 import mlx.core as mx
 from mlx_lm.generate import generate_step
 from mlx_lm.models import llama
+from mlx_lm.models.cache import RotatingKVCache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 TOKENS, WORDS = 2000, 256
@@ -28,7 +29,8 @@ def build() -> llama.Model:
 
 def generate(model: llama.Model, tokens: int, processors: list):
     sampler = make_sampler(0.8, top_p=0.9, top_k=40)
-    options = {"max_kv_size": 64, "sampler": sampler, "logits_processors": processors}
+    cache = [RotatingKVCache(max_size=64) for _ in model.layers]
+    options = {"prompt_cache": cache, "sampler": sampler, "logits_processors": processors}
     return generate_step(mx.arange(8), model, max_tokens=tokens, **options)
 
 
