@@ -17,21 +17,29 @@ _KNOWN: dict[tuple[int, int], tuple[Frame | None, bool, CodeType]] = {}
 
 def here() -> tuple[Site, Any]:
     """The site of the MLX call being recorded, and the innermost module on the stack."""
-    stack = []
-    innermost = outermost = None
-    base, boundary = module_type(), thread.boundary
+    stack, methods = [], []
+    boundary = thread.boundary
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not boundary:
         key = id(frame.f_code), frame.f_lasti
         shown, is_method, _ = _KNOWN.get(key) or _KNOWN.setdefault(key, _describe(frame))
         if shown is not None:
             stack.append(shown)
-            if is_method and base and isinstance(owner := frame.f_locals.get("self"), base):
-                outermost = owner
-                innermost = owner if innermost is None else innermost
+            if is_method:
+                methods.append(frame)
         frame = frame.f_back
-    module = None if innermost is None else path_of(innermost, outermost)
+    innermost = _first_module(methods)
+    module = None if innermost is None else path_of(innermost, _first_module(methods[::-1]))
     return Site(tuple(reversed(stack)), module, thread.allowed), innermost
+
+
+def _first_module(methods: list[FrameType]) -> Any:
+    """Reading a frame's locals is slow, so the frames in the middle are never asked."""
+    base = module_type()
+    for frame in methods if base else ():
+        if base and isinstance(owner := frame.f_locals.get("self"), base):
+            return owner
+    return None
 
 
 def _describe(frame: FrameType) -> tuple[Frame | None, bool, CodeType]:
