@@ -66,9 +66,11 @@ def test_read_inside_a_transform_is_checked_when_it_ends():
     assert seen.results == seen.replayed == bits(mx.array(6.0))
 
 
-@needs_mlx("0.32.0", "an error for a singular matrix, and aborts")
+@needs_mlx("0.32.0", "errors in the buffer protocol, and aborts")
 def test_a_failed_read_of_our_own_does_not_reach_the_program():
+    without_a_value = []
+    mx.vmap(lambda x: without_a_value.append(x) or -x)(mx.ones(2))
     with mlxnan.watch():
         with paused(), pytest.raises(RuntimeError):
-            np.asarray(mx.linalg.inv(mx.zeros((2, 2)), stream=mx.cpu))
+            np.asarray(without_a_value[0])
         assert np.asarray(mx.ones(1)).tolist() == [1]
