@@ -136,6 +136,16 @@ class Observation:
             found[self.signals[i].visit].append(i)
         return found
 
+    @cached_property
+    def operands(self) -> dict[Visit | None, list[int]]:
+        """The forward operands of each op, in the order of its arguments."""
+        found: dict[Visit | None, dict[int, int]] = defaultdict(dict)
+        for i in self.values:
+            signal = self.signals[i]
+            if signal.side == "operand" and not signal.derivative:
+                found[signal.visit][signal.position] = i
+        return {visit: [ports[n] for n in sorted(ports)] for visit, ports in found.items()}
+
 
 def links(tapped: Tapped) -> dict[int, list[int]]:
     """For each signal behind the results, those it is computed from, as MLX's graph has it."""
