@@ -8,7 +8,6 @@ the others on its machine, and waits only so long for notes that may never come.
 import atexit
 import hashlib
 import os
-import tempfile
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -103,7 +102,8 @@ def _birthplace(report: Report | None) -> str:
 
 def _folder(rank: ranks.Rank) -> Path:
     job = hashlib.sha256(rank.job.encode()).hexdigest()[:16]
-    folder = Path(tempfile.gettempdir(), f"mlxnan-{os.getuid()}-{job}")
+    # Not TMPDIR, which ranks may each have their own of, to keep MLX's kernels apart.
+    folder = Path("/tmp", f"mlxnan-{os.getuid()}-{job}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
         raise PermissionError(f"{folder} is another user's")

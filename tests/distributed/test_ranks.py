@@ -12,6 +12,15 @@ from pathlib import Path
 from support import python, write
 
 ARRIVED = "arrived through a collective"
+STARTER = f"""
+#!{sys.executable}
+import os, sys, tempfile
+# On older MLX, ranks that build the same kernel in the same folder spoil each other's.
+folder = os.path.join(tempfile.gettempdir(), "rank" + os.environ["MLX_RANK"])
+os.makedirs(folder, exist_ok=True)
+os.environ["TMPDIR"] = folder
+os.execv({sys.executable!r}, [{sys.executable!r}, *sys.argv[1:]])
+"""
 
 
 def free_ports():
@@ -28,7 +37,10 @@ def launch(folder, *args):
     """All that the ranks printed."""
     launcher = Path(sys.executable).with_name("mlx.launch")
     options = ["--backend", "ring", "-n", 3, "--starting-port", free_ports()]
-    command = list(map(str, [launcher, *options, "--", sys.executable, *args]))
+    # Older launchers take a Python script, and newer ones a command. This file is both.
+    starter = write(folder, STARTER, "start.py")
+    starter.chmod(0o755)
+    command = list(map(str, [launcher, *options, "--", starter, *args]))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, cwd=folder, text=True, start_new_session=True, **pipes) as job:
         try:
