@@ -30,7 +30,10 @@ def _install(undo: ExitStack) -> None:
         undo.callback(bindings.rebind(list(STAND_INS.values())))
     except Exception as error:  # their calls will count as unseen
         warn_once("finding functions that were imported from MLX", error)
+    undo.enter_context(type_slots.mutable(owner for owner, _, _ in replacements))
     for owner, attribute, stand_in in replacements:
+        if type_slots.is_immutable(owner):  # its calls will count as unseen, with the warning below
+            continue
         if (current := vars(owner).get(attribute, _ABSENT)) is not stand_in:
             undo.callback(_put, owner, attribute, current)
             setattr(owner, attribute, stand_in)
