@@ -153,7 +153,11 @@ class Stop:
     @property
     def is_sound(self) -> bool:
         healthy = all(variant.effect == "healthy" for variant in self.variants)
-        return healthy and not self.leaks and False not in (self.values_agree, self.gradients_agree)
+        return (
+            healthy
+            and self.leaks is False
+            and False not in (self.values_agree, self.gradients_agree)
+        )
 
     def text(self) -> str:
         if self.leaks is None:
@@ -212,8 +216,8 @@ class Noise:
             yield "Noise", lines
         if self.schedules:
             yield "Scale", [schedule.text() for schedule in self.schedules]
-        if self.stops:
-            yield "Stop", self._about_stops()
+        if lines := self._about_stops():
+            yield "Stop", lines
         if missed := [draw for draw in self.audited if draw.problem]:
             yield "Skipped", _few([f"{d.op}{at(d.frame)}: {d.problem}" for d in missed])
 
@@ -227,7 +231,11 @@ class Noise:
         return [*_few([draw.text() for draw in self.draws]), self.reruns.text()]
 
     def _about_stops(self) -> list[str]:
-        first, *others = sorted(self.stops, key=lambda stop: (stop.is_sound, not stop.variants))
+        """Of one that is not compiled there is nothing to say, unless it leaks."""
+        notable = [stop for stop in self.stops if stop.compiled or not stop.is_sound]
+        if not notable:
+            return []
+        first, *others = sorted(notable, key=lambda stop: (stop.is_sound, not stop.variants))
         return [first.text(), *first.table(), *_few([stop.text() for stop in others], 2)]
 
     def as_json(self) -> dict[str, Any]:

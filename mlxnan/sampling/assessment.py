@@ -111,7 +111,7 @@ def _silent(fault: Stray | Swallow) -> str:
 
 def _consequence(story: Story) -> str:
     def told(place: Place) -> str:
-        op = f"the gradient of {place.op}" if place.phase == "backward" else place.op
+        op = place.op if place.part == "value" else f"the {place.part} of {place.op}"
         return f"{op}{at(place.frame)}"
 
     origin, nan = story.origin, story.nan

@@ -188,7 +188,7 @@ class Audit:
 
 
 def _is_ours(node: Node) -> bool:
-    return keys.is_draw(node) or stops.is_stop(node)
+    return keys.is_noise(node) or stops.is_stop(node)
 
 
 def _sources_in(node: Node) -> list[Source]:

@@ -10,7 +10,7 @@ from itertools import islice
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph, Input, Node, Var, Window, walk
 from mlxnan.graph.program import reads
-from mlxnan.sampling.keys import Source, is_draw, is_initialiser, source_of
+from mlxnan.sampling.keys import Source, is_draw, is_noise, source_of
 from mlxnan.sampling.rewriting import visits
 
 MOST_OPS = 32
@@ -23,7 +23,7 @@ def remember(window: Window) -> None:
     """Link the arrays that this window made from noise."""
     graph = window.graph
     small = [node for node in graph.nodes if not node.bodies or _size([node]) <= MOST_OPS]
-    if not any(map(_is_noise, walk(small))):
+    if not any(map(is_noise, walk(small))):
         return
     behind: dict[Var, list[Node]] = {var: [] for var in graph.inputs}
     for node in small:
@@ -33,16 +33,12 @@ def remember(window: Window) -> None:
             if _size(nodes) <= MOST_OPS:
                 behind.update(dict.fromkeys(node.outputs, nodes))
     for value in window.values:
-        if any(map(_is_noise, walk(nodes := behind.get(value.var, [])))):
+        if any(map(is_noise, walk(nodes := behind.get(value.var, [])))):
             link(value.held, nodes, graph)
 
 
 def _size(nodes: list[Node]) -> int:
     return len(list(islice(walk(nodes), MOST_OPS + 1)))
-
-
-def _is_noise(node: Node) -> bool:
-    return is_draw(node) and not is_initialiser(node)
 
 
 def link(held: Input, nodes: list[Node], graph: Graph) -> None:

@@ -78,12 +78,12 @@ class Judge:
     def _at_a_glance(self, var: Var, array: mx.array) -> bool | None:
         """Does this result, which is not finite, alarm? None if only the rules can tell."""
         bad, nan, before = masks.bad(array), masks.nan(array), self.results[var]
-        if var in self._alarming and (bad & self._alarming[var]).any():
+        same = (array == before) | (nan & masks.nan(before))
+        if var in self._alarming and (same & self._alarming[var]).any():
             return True
         if not self._nan_may_be_meant and (nan.any() or not self._inf_may_be_meant):
             return True
-        is_new = bad & ~(array == before) & ~(nan & masks.nan(before))
-        return None if is_new.any() else False
+        return None if (bad & ~same).any() else False
 
     def diagnose(self, graph: Graph) -> tuple[Analysis, Finding] | None:
         """The origin of a failure, if that is a value which is not finite."""

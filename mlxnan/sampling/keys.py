@@ -60,9 +60,10 @@ def reseeded(graph: Graph, seed: int) -> Graph:
     return per_node(graph, edit)
 
 
-def is_initialiser(draw: Node) -> bool:
-    """Is it the draw with which one of MLX's own layers makes its first weights?"""
-    return any(frame.in_mlx and frame.function == "__init__" for frame in draw.site.stack)
+def is_noise(node: Node) -> bool:
+    """Any draw but those with which MLX's own layers make their first weights."""
+    stack = node.site.stack
+    return is_draw(node) and not any(f.in_mlx and f.function == "__init__" for f in stack)
 
 
 def line_of(visit: Visit) -> Frame | None:

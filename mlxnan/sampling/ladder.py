@@ -45,7 +45,8 @@ class Pole(NamedTuple):
     def rungs(self, depths: np.ndarray, above: np.ndarray) -> np.ndarray:
         """A pole in the middle has two sides, and `above` picks one for each element."""
         if self.word in (0, WORDS - 1):
-            return nearest_rungs(abs(self.word - depths * WORDS))
+            # The word at the very end already has a chance of one in `WORDS`.
+            return nearest_rungs(abs(self.word - np.maximum(depths * WORDS - 0.5, 0)))
         return nearest_rungs(self.word + np.where(above, 0.5, -0.5) * depths * WORDS)
 
 

@@ -68,8 +68,7 @@ def _draws_among(seen: Observation, signals: set[int]) -> list[Visit]:
     inputs = {seen.signals[i].var for i in signals if seen.signals[i].side == "input"}
     links = [link for var, link in earlier.links(seen.graph).items() if var in inputs]
     found = [*(v for link in links for v in visits(link.nodes)), *_visits_of(seen, signals)]
-    draws = (v for v in found if keys.is_draw(v.node) and not keys.is_initialiser(v.node))
-    return list(dict.fromkeys(draws))
+    return list(dict.fromkeys(visit for visit in found if keys.is_noise(visit.node)))
 
 
 def _about_draws(evidence: Evidence, report: Report, draws: list[Visit]) -> Noise:

@@ -60,7 +60,7 @@ def _is_number(leaf: Any) -> bool:
 
 def _written_in(node: Node) -> Knob | None:
     numbers = list(filter(_is_number, trees.leaves(node.template)))
-    if len(numbers) != 1:
+    if len(numbers) != 1 or numbers[0] < 0:  # a sign is part of a formula, and no temperature
         return None
     if node.inputs:
         return Knob(node, float(numbers[0]), None)

@@ -58,6 +58,12 @@ def test_float16_gumbel_noise_by_hand(step):
     assert not audit(lambda: step(gumbel_by_hand(LOGITS.shape, low=1e-4))).hazards
 
 
+def test_float32_has_one_word_in_all_that_gives_zero():
+    (hazard,) = audit(lambda: mx.random.gumbel((3,)) * 0).hazards
+    assert hazard.probability == pytest.approx(3 / WORDS, rel=0.05)
+    assert "gives -inf." in hazard.advice
+
+
 def test_only_the_vulnerable_elements_count():
     def step():
         return mx.log(mx.random.uniform(shape=(64, 32), dtype=HALF))[:5, :4] * 0
