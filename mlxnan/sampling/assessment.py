@@ -31,7 +31,7 @@ class Risk:
 
 
 def assess(bench: Bench) -> Risk | None:
-    dial = next(iter(bench.starts))
+    dial = bench.first
     found = filter(None, (tails.find(bench, pole) for pole in dial.poles()))
     chances = {tail: p for tail in found if (p := chance.per_call(bench, tail)) >= NEGLIGIBLE}
     probability = 1 - math.prod(1 - p for p in chances.values())
@@ -77,7 +77,7 @@ def _provoke(bench: Bench, risk: Risk) -> None:
 
 
 def _event(bench: Bench, risk: Risk) -> str:
-    dial = next(iter(bench.starts))
+    dial = bench.first
     name = dial.op.removeprefix("random.")
     if dial.is_float:
         name = f"{dtype_name(dial.dtype)} {name}"

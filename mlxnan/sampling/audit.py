@@ -11,7 +11,6 @@ import mlx.core as mx
 
 from mlxnan import compat
 from mlxnan.diagnose import progress
-from mlxnan.diagnose.taps import Tapped
 from mlxnan.fusion.case import Case
 from mlxnan.fusion.child import OutOfTime
 from mlxnan.fusion.lab import Lab
@@ -29,6 +28,7 @@ from mlxnan.sampling.rewriting import visits
 _DUE = frozenset({1, 2, 3, *(4**power for power in range(1, 16))})
 _MOST_USES = 4  # kinds of evaluation, such as training and validation, that are counted apart
 _MOST_HELD = 4  # evaluations that may yet turn out to be a line's last
+_MOST_ELEMENTS = 50_000_000  # a trial takes about 40 bytes for each
 _OUT_OF_TIME = "the budget ended; raise --budget"
 
 Use = tuple[Source, int]
@@ -153,7 +153,9 @@ class Audit:
         bench = Bench(judge, lambda visit: keys.source_of(visit) == source)
         if not bench.size or frame is None:
             return
-        dial = next(iter(bench.starts))
+        if bench.size > _MOST_ELEMENTS:
+            raise ValueError(f"it draws more than {_MOST_ELEMENTS:,} elements a step")
+        dial = bench.first
         if self._repeats.get(source) is None and _calls(dial.visit) > 1:
             self._repeats[source] = repeats.hazard(dial.visit)
         if bench.fails():
@@ -176,11 +178,9 @@ class Audit:
         healthy = {v.var: mx.zeros(v.held.array.shape, mx.bool_) for v in window.values}
         path = stops.Path(Case(graph, healthy), found)
         try:
-            with self._spending(graph, f"checking stop_gradient{at(source[1])}") as clock:
-                tapped = Tapped(graph, list(healthy))
-                tapped.close()
-                with Lab((clock.deadline - time.monotonic()) / 2) as lab:
-                    stop = path.check(tapped.signals, lab, not stops.is_mlxs_own(found[0]))
+            doing = f"checking stop_gradient{at(source[1])}"
+            with self._spending(graph, doing), Lab(self._left / 2) as lab:
+                stop = path.check(lab, not stops.is_mlxs_own(found[0]))
         except Exception as error:
             reason = _OUT_OF_TIME if isinstance(error, OutOfTime) else _first_line(error)
             stop = Stop(source[1], path.is_compiled, None, problem=f"Not checked: {reason}.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
+from functools import cached_property
 
 import numpy as np
 
@@ -32,7 +33,11 @@ class Bench:
         self.keys: dict[Dial, np.ndarray] = {}
         self.size = 0
         self._lay_out([dial for dial in dials if dial.key is not None and dial.size])
-        self._above = np.random.default_rng(0).integers(2, size=self.size, dtype=bool)
+
+    @cached_property
+    def _above(self) -> np.ndarray:
+        """The side from which each element nears a pole that has two."""
+        return np.random.default_rng(0).integers(2, size=self.size, dtype=bool)
 
     def _lay_out(self, dials: list[Dial]) -> None:
         known: dict[object, int] = {}
@@ -47,6 +52,11 @@ class Bench:
                 known[noise] = self.size
                 self.size += dial.size
             self.starts[dial] = known[noise]
+
+    @property
+    def first(self) -> Dial:
+        """It stands for all runs of its line."""
+        return next(iter(self.starts))
 
     def on(self, graph: Graph) -> "Bench":
         """The same dials in an edited copy of this bench's graph."""

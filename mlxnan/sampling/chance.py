@@ -53,7 +53,7 @@ class _Trials:
         if self._thinned(rate, [together]) * 1e3 < tails.NEGLIGIBLE:
             return 0
         rate, expected = self._calibrate(rate)
-        counts = self._counts(rate) if together > 1 else [1]
+        counts: list[int | None] = self._counts(rate) if together > 1 else [1]
         return -math.expm1(-expected * self._thinned(rate, counts))
 
     def _new_seed(self) -> int:
@@ -63,7 +63,7 @@ class _Trials:
         """One element can fail each time that it is sent. In a set it counts once."""
         return rate if self.together == 1 else -math.expm1(-rate)
 
-    def _thinned(self, rate: float, counts: list[int | None] | list[int]) -> float:
+    def _thinned(self, rate: float, counts: list[int | None]) -> float:
         """The share of the failures at that rate that remain at the true one."""
         ratio = self._share(-math.log1p(-self.depth)) / self._share(rate)
         return float(np.mean([0 if count is None else ratio**count for count in counts]))
@@ -100,7 +100,7 @@ class _Trials:
         needed = tails.needed_of(np.arange(sent.size), fails, tails.most_needed(10, ratio))
         return None if needed is None else needed.size
 
-    def _counts(self, rate: float) -> list[int | None] | list[int]:
+    def _counts(self, rate: float) -> list[int | None]:
         seeds = (self._new_seed() for _ in range(_SETS_COUNTED * 3))
         failed = [seed for seed in seeds if self._fails(rate, seed)][:_SETS_COUNTED]
         return [self._count(rate, seed) for seed in failed] or [self.together]

@@ -10,7 +10,6 @@ import mlx.core as mx
 from mlxnan.diagnose import masks, trials
 from mlxnan.fusion.case import Case
 from mlxnan.graph.nodes import Graph, Var
-from mlxnan.graph.program import Program
 from mlxnan.graph.replay import replay
 
 # The child gets a copy of every input.
@@ -44,12 +43,9 @@ def outcomes(cases: list[Case]) -> Iterator[Outcome]:
         yield Outcome(not new and not case.is_failure(compiled), agree(compiled, eager))
 
 
-def outcomes_and_probe(
-    cases: list[Case], probe: Probe
-) -> Iterator[Outcome | tuple[bool | None, bool | None]]:
-    """Last, whether the probe's values and gradients agree. Old MLX may crash on that one."""
-    yield from outcomes(cases)
-    program: Program = cases[0].program(cases[0].calls[probe.call])
+def probed(case: Case, probe: Probe) -> Iterator[tuple[bool | None, bool | None]]:
+    """Whether the probe's values agree, and its gradients."""
+    program = case.program(case.calls[probe.call])
     program = replace(program, outputs=[*probe.values, *probe.gradients, *program.outputs])
     compiled, eager = program.compiled(), program.eager()
     mx.eval(compiled)

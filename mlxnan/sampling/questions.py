@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from mlxnan import compat
+from mlxnan.diagnose import progress
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.search import shortest_prefix
 from mlxnan.fusion.case import Case
 from mlxnan.fusion.child import ChildFailed, OutOfTime
 from mlxnan.fusion.lab import Lab
-from mlxnan.graph.nodes import walk
+from mlxnan.graph.nodes import walk, with_earlier
 from mlxnan.graph.replay import Visit
 from mlxnan.report.data import Report
 from mlxnan.report.noise import Draw, Noise, Reruns, Stop
@@ -37,7 +38,10 @@ def add_noise(evidence: Evidence, report: Report) -> Report:
         return report
     behind = _behind_the_fault(evidence)
     draws = _draws_among(evidence.analysis.seen, behind)
+    came_in = report.origin is not None and report.origin.kind == "input"
     noise = _about_draws(evidence, report, draws) if draws else Noise()
+    if came_in and noise.reruns and noise.reruns.failed == noise.reruns.tried:
+        noise = Noise()  # nobody suspects the noise of a value that was loaded bad
     noise = replace(noise, stops=_about_stops(evidence, report, behind))
     if not noise.draws and report.origin and report.origin.op.startswith("random."):
         origin = report.origin  # in an evaluation of which nothing is left
@@ -151,16 +155,22 @@ def _compiled_reruns(evidence: Evidence, draws: list[Visit]) -> Reruns | None:
 
 def _about_stops(evidence: Evidence, report: Report, behind: set[int]) -> tuple[Stop, ...]:
     """MLX's own layers use it too. Those count only where they are in a wrong kernel."""
+    seen, graph = evidence.analysis.seen, evidence.window.graph
+    found = _visits_of(seen, behind)
     if report.compile_only and evidence.finding is not None:
-        return ()  # the recorded ops fail uncompiled, though the program does not
-    seen, case = evidence.analysis.seen, Case(evidence.window.graph, evidence.alarming)
-    found = [visit for visit in _visits_of(seen, behind) if stops.is_stop(visit.node)]
+        if report.kernel is None:
+            return ()  # a trace froze something, so no replay stands for the uncompiled program
+        graph = with_earlier(graph)  # where the kernel gave a wrong value that was finite
+        found = list(visits([node for node in graph.nodes if node.trace]))
+    lines = stops.by_line(visit for visit in found if stops.is_stop(visit.node))
+    paths = [stops.Path(Case(graph, evidence.alarming), line) for line in lines]
     wrong = report.kernel and (report.kernel.real or report.kernel.region).name
-    paths = [stops.Path(case, visits) for visits in stops.by_line(found)]
     suspects = [path for path in paths if wrong and path.kernel[0] == wrong]
     own = [path for path in paths if not stops.is_mlxs_own(path.visits[0])]
     chosen = list(dict.fromkeys(suspects + own))[:_MOST_STOPS]
     if not chosen:
         return ()
+    progress.stage("trying each stop_gradient in other ways")
+    signals = seen.signals if graph is evidence.window.graph else None
     with Lab(evidence.budget) as lab:
-        return tuple(path.check(seen.signals, lab, path is chosen[0]) for path in chosen)
+        return tuple(path.check(lab, path is chosen[0], signals) for path in chosen)

@@ -66,7 +66,7 @@ def _candidates(
 
 
 def _clip(bench: Bench, found: list[Tail], margin: float) -> Change | None:
-    dial = next(iter(bench.starts))
+    dial = bench.first
     depths = {tail.pole: max(tail.depth * margin, _LEAST_CLIPPED) for tail in found}
     if dial.values is None or not masks.is_float(dial.values) or max(depths.values()) > 0.05:
         return None

@@ -147,7 +147,7 @@ class _Sweep:
             return limit
         self.needs_extreme = True
         one = next(tails.probes(self.bench.size))[:1]
-        for pole in next(iter(self.bench.starts)).poles():
+        for pole in self.bench.first.poles():
             if not self.bench.fails_with(pole, one, 0) and self._fails(0):
                 return self._first_failure()
         return None

@@ -3,7 +3,6 @@
 MLX removes it before fusion, so it separates nothing in the forward pass.
 """
 
-import math
 import pickle
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,15 +11,16 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxnan.diagnose import knowledge
-from mlxnan.diagnose.taps import Signal
+from mlxnan.diagnose import knowledge, masks
+from mlxnan.diagnose.taps import Signal, Tapped
 from mlxnan.fusion import kernel_map
 from mlxnan.fusion.case import Case
 from mlxnan.fusion.child import ChildFailed, OutOfTime
 from mlxnan.fusion.lab import Lab
-from mlxnan.graph.nodes import Node, Var, walk
+from mlxnan.graph import trees
+from mlxnan.graph.nodes import Graph, Node, Var, walk
 from mlxnan.graph.program import new_node
-from mlxnan.graph.replay import Visit
+from mlxnan.graph.replay import Call, Run, Visit, replay
 from mlxnan.report import noise
 from mlxnan.report.noise import Effect, Stop, Variant
 from mlxnan.sampling import compiled, keys
@@ -53,7 +53,10 @@ class Path:
         self.case, self.visits = case, visits
         self.nodes = {visit.node for visit in visits}
         outermost = {visit.ancestry()[-1].node for visit in visits}
-        self._call = next((i for i, call in enumerate(case.calls) if call in outermost), None)
+        # The last, because a kernel can be wrong for one that an earlier call built.
+        self._call = max(
+            (i for i, call in enumerate(case.calls) if call in outermost), default=None
+        )
 
     @property
     def is_compiled(self) -> bool:
@@ -65,7 +68,7 @@ class Path:
         if self._call is None:
             return None, frozenset()
         nodes = list(walk([self.case.calls[self._call]]))
-        operands, outputs = ({getattr(n, side)[0] for n in self.nodes} for side in _SIDES)
+        operands, outputs = {n.inputs[0] for n in self.nodes}, {n.outputs[0] for n in self.nodes}
         makers = {node for node in nodes if not operands.isdisjoint(node.outputs)}
         readers = {node for node in nodes if not outputs.isdisjoint(node.inputs)}
         touching = [k for k in self._kernels(self.case) if k[1] & (makers | readers)]
@@ -85,8 +88,12 @@ class Path:
             for kernel in kernel_map.kernels(case.program(case.calls[self._call]))
         ]
 
-    def check(self, signals: list[Signal], lab: Lab, with_variants: bool = True) -> Stop:
-        """`signals` are those of a tapped replay, in which a leak would be one more."""
+    def check(self, lab: Lab, with_variants: bool, signals: list[Signal] | None = None) -> Stop:
+        """`signals` are those of a tapped replay, if one is at hand. A leak would be one more."""
+        if signals is None:
+            tapped = Tapped(self.case.graph, list(self.case.alarming))
+            tapped.close()
+            signals = tapped.signals
         leaks = any(
             s.derivative and s.is_computed and s.visit and s.visit.node in self.nodes
             for s in signals
@@ -107,10 +114,11 @@ class Path:
 
     def _ask(self, lab: Lab, cases: list[Case]) -> tuple[list[Any], str | None]:
         answers: list[Any] = []
-        job, cache = compiled.outcomes_and_probe, lab.cache(like_users=True)
+        cache = lab.cache(like_users=True)
         try:
-            for answer in lab.run(cache, job, cases, self._probe()):
-                answers.append(answer)
+            answers += lab.run(cache, compiled.outcomes, cases)
+            # In a process of its own: old MLX may crash on it after another function.
+            answers += lab.run(cache, compiled.probed, self.case, self._probe())
         except OutOfTime:
             return answers, "The budget ended before its compiled replays had run."
         except (ChildFailed, pickle.PicklingError, TypeError, AttributeError) as error:
@@ -134,12 +142,13 @@ class Path:
 
     def _variants(self) -> dict[tuple[str, str], Case]:
         makers = {var: node for node in walk(self.case.graph.nodes) for var in node.outputs}
-        scalars = {v.node: _temperature(v, makers) for v in self.visits}
-        folk = "+ 0.0 * temperature" if any(scalars.values()) else "+ 0.0"
+        scalars = _scalars(self.case.graph)
+        temperatures = {v.node: _temperature(v, makers, scalars) for v in self.visits}
+        folk = "+ 0.0 * temperature" if any(temperatures.values()) else "+ 0.0"
         return {
             (noise.AS_WRITTEN, "as written"): self.case,
             (noise.BARRIER, "mx.contiguous around it"): self._followed_by(_barrier, {}),
-            (noise.FOLK, folk): self._followed_by(_folk_remedy, scalars),
+            (noise.FOLK, folk): self._followed_by(_folk_remedy, temperatures),
         }
 
     def _followed_by(self, function: Any, extra: dict[Node, list[Var]]) -> Case:
@@ -165,9 +174,6 @@ class Path:
         return (*table, Variant(noise.UNCOMPILED, "uncompiled", effect, finite, True, False))
 
 
-_SIDES = ("inputs", "outputs")
-
-
 def _barrier(value: mx.array) -> mx.array:
     """It splits only the forward pass, and here there is no other."""
     return mx.contiguous(value)
@@ -177,16 +183,27 @@ def _folk_remedy(value: mx.array, temperature: mx.array | float = 1.0) -> mx.arr
     return (value + 0.0 * temperature).reshape(value.shape).astype(value.dtype)
 
 
-def _temperature(stop: Visit, makers: dict[Var, Node]) -> list[Var]:
+def _scalars(graph: Graph) -> set[Var]:
+    """The operands that are one float."""
+    found: set[Var] = set()
+
+    def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+        operands = zip(visit.node.inputs, trees.split(call)[1], strict=True)
+        found.update(var for var, x in operands if x.size == 1 and masks.is_float(x))
+        return run(call)
+
+    replay(graph, [], hook)
+    return found
+
+
+def _temperature(stop: Visit, makers: dict[Var, Node], scalars: set[Var]) -> list[Var]:
     """The nearest array of one number that the operand is made from, in the same body."""
     nearby = {n for body in stop.parent.node.bodies for n in body.nodes} if stop.parent else set()
     queue = list(stop.node.inputs)
     for position, var in enumerate(queue):
-        if position and var.shape is not None and math.prod(var.shape) == 1:
-            if mx.issubdtype(var.dtype, mx.floating):
-                return [var]
-        elif (node := makers.get(var)) in nearby and position < _MOST_OPS_BACK:
-            assert node is not None
+        if position and var in scalars:
+            return [var]
+        if (node := makers.get(var)) and node in nearby and position < _MOST_OPS_BACK:
             queue += node.inputs if knowledge.name(node) in knowledge.ELEMENTWISE else []
     return []
 

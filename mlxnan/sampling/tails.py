@@ -30,9 +30,18 @@ class Tail:
 
 def probes(size: int) -> Iterator[np.ndarray]:
     """Sets of elements to force. Forcing all at once is not enough: a softmax cancels that."""
-    order = np.random.default_rng(0).permutation(size)
-    parts = [order[: size // _GROUPS or 1], order[: size // 2], order[size // 2 :], order]
-    return iter({part.tobytes(): np.sort(part) for part in parts if part.size}.values())
+    groups = _groups(size)
+    yield np.flatnonzero(groups == 0)
+    if size > 2:
+        yield np.flatnonzero(groups % 2 == 0)
+    if size > 1:
+        yield from (np.flatnonzero(groups % 2), np.arange(size))
+
+
+def _groups(size: int) -> np.ndarray:
+    """A group for each element, at random and evenly."""
+    numbers = np.tile(np.arange(_GROUPS, dtype=np.uint8), size // _GROUPS + 1)[:size]
+    return np.random.default_rng(0).permutation(numbers)
 
 
 def find(bench: Bench, pole: Pole) -> Tail | None:
@@ -70,10 +79,10 @@ def _sparsest_failing(bench: Bench, pole: Pole, depth: float) -> np.ndarray | No
         return next((g for g in groups if g.size and bench.fails_with(pole, g, depth)), None)
 
     dense = first_failing(probes(bench.size))
-    if dense is None or dense.size <= max(bench.size // _GROUPS, 1):
+    if dense is None or dense.size <= math.ceil(bench.size / _GROUPS):
         return dense
-    order = np.random.default_rng(1).permutation(bench.size)
-    sparse = first_failing(map(np.sort, np.array_split(order, _GROUPS)))
+    groups = _groups(bench.size)
+    sparse = first_failing(np.flatnonzero(groups == group) for group in range(1, _GROUPS))
     return dense if sparse is None else sparse
 
 

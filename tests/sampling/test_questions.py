@@ -10,6 +10,7 @@ from sampling.auditing import line
 from support import explain
 
 import mlxnan
+from mlxnan.record import history
 from mlxnan.report.noise import Reruns, once_in
 from mlxnan.sampling import earlier
 from mlxnan.sampling.ladder import ladder
@@ -84,6 +85,7 @@ def test_a_temperature_that_fails_with_any_key():
 def test_a_fault_with_no_draw_behind_it_has_no_section():
     assert explain(lambda: (mx.random.normal((3,)), 1 / mx.zeros(3))).noise is None
     assert explain(lambda: nn.Linear(2, 2)(mx.ones(2)) / 0).noise is None
+    assert explain(lambda x: x + mx.random.normal((2,)), mx.array([1, mx.nan])).noise is None
 
 
 def test_noise_from_an_earlier_evaluation(unlucky):
@@ -95,17 +97,18 @@ def test_noise_from_an_earlier_evaluation(unlucky):
     assert (draw.key, draw.index, draw.value) == (tuple(unlucky.tolist()), (0,), "0")
 
 
-def test_a_random_walk_keeps_no_chain_of_links():
-    before = len(earlier._links)
+def test_a_random_walk_keeps_no_chain_of_links(monkeypatch):
+    monkeypatch.setattr(earlier, "_links", {})
     with mlxnan.watch():
         x = mx.zeros(3)
         for _ in range(50):
             mx.eval(x := x + mx.random.normal((3,)))
-        assert 0 < len(earlier._links) - before < 5
+        assert 0 < len(earlier._links) < 5
 
 
 @pytest.mark.parametrize("captured", [False, True])
-def test_a_compiled_function_that_repeats_its_noise(captured):
+def test_a_compiled_function_that_repeats_its_noise(captured, monkeypatch):
+    monkeypatch.setattr(history, "traces", [])
     state = {"inputs": mx.random.state, "outputs": mx.random.state} if captured else {}
     with pytest.raises(mlxnan.NonFiniteError) as caught, mlxnan.watch():
         shuffle = mx.compile(lambda x: mx.random.permutation(x), **state)
