@@ -38,9 +38,7 @@ def add_index_terms(graph: Graph, visit: Visit, report: Report) -> Report:
     is_id = module is not None and module.class_name.endswith("Embedding")
     is_label = place.op == "take_along_axis" and module is None and place.shape[-1:] == (1,)
     if len(place.shape) == 2 + is_label and (is_id or is_label):
-        row, position = (
-            i if n > 1 else None for i, n in zip(place.index, place.shape[:2], strict=False)
-        )
+        row, position = (place.index[axis] if place.shape[axis] > 1 else None for axis in (0, 1))
         terms = replace(terms, row=row, position=position, token=int(place.value))
     return _with_path(report, terms)
 
@@ -103,7 +101,7 @@ def _stacked_expert(
 ) -> int | None:
     """For an origin with the shape of a weight that holds one matrix for each expert."""
     array = seen.values[origin.birth.signal]
-    if weight is None or array.ndim != 3 or array.shape != seen.values[weight].shape:
+    if weight is None or array.ndim != 3 or _stacked(array) != _stacked(seen.values[weight]):
         return None
     routed = [i for i in seen.values if op_name(seen.signals[i]) in ROUTED]
     is_stack = "expert" in weights[weight] or any(
@@ -111,6 +109,11 @@ def _stacked_expert(
         for i in routed
     )
     return origin.index[0] if is_stack else None
+
+
+def _stacked(array: mx.array) -> list[int]:
+    """The shape, whether or not each matrix is transposed."""
+    return [*array.shape[:1], *sorted(array.shape[1:])]
 
 
 def _routed_expert(seen: Observation, origin: Culprit) -> int | None:
