@@ -20,10 +20,7 @@ def op_name(signal: Signal) -> str:
 
 def operands(seen: Observation, i: int) -> list[int]:
     """The forward operands of the op that a signal belongs to, in the order of its arguments."""
-    visit = seen.signals[i].visit
-    ports = ((j, seen.signals[j]) for j in seen.at_visit[visit]) if visit else ()
-    found = {s.position: j for j, s in ports if s.side == "operand" and not s.derivative}
-    return [found[position] for position in sorted(found)]
+    return seen.operands.get(seen.signals[i].visit, [])
 
 
 def value_of(seen: Observation, i: int) -> int | None:
