@@ -11,11 +11,10 @@ from mlxnan.captures import changing, comparing, running
 from mlxnan.captures.contents import Contents, Unusable
 from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import progress
-from mlxnan.fusion.child import ChildFailed, OutOfTime
+from mlxnan.fusion.child import OutOfTime
 from mlxnan.fusion.lab import Lab
 from mlxnan.graph import spelling
 from mlxnan.graph.nodes import Window
-from mlxnan.graph.replay import CannotReplay
 from mlxnan.guard import inquiry, silent, strays
 from mlxnan.guard.effort import Effort
 from mlxnan.report.data import Report
@@ -23,7 +22,6 @@ from mlxnan.report.what_if import Disagreement, WhatIf
 from mlxnan.sampling import earlier, keys
 
 Fresh = Callable[[], Contents]  # gives a copy that may be edited
-_REFUSALS = (ValueError, TypeError, RuntimeError, LookupError, OverflowError, CannotReplay)
 
 _FROM_BEFORE = (
     "The origin is in an earlier evaluation, which the capture tells of but does not hold, "
@@ -98,8 +96,9 @@ def diagnose(fresh: Fresh, changes: Changes, effort: Effort) -> tuple[Report, St
             return _with_what_if(report, fresh, staged, changes), staged
     except Unusable:
         raise
-    except (*_REFUSALS, ChildFailed, OutOfTime) as error:
-        reason = "the budget ended" if isinstance(error, OutOfTime) else str(error)
+    except Exception as error:  # MLX has no one class for what it refuses
+        compat.finish_failed_evaluation()
+        reason = "the budget ended" if isinstance(error, OutOfTime) else str(error) or repr(error)
         how = "" if changes == Changes() else " with these changes"
         raise Unusable(f"the capture does not run{how}: {reason.partition(chr(10))[0]}") from error
 
