@@ -75,8 +75,8 @@ def _of_stray(graph: Graph, stray: Stray, when: str, is_new: IsNew, effort: Effo
     found = questions.attempt("placing the origin in the model", found, in_terms)
     if (indices := stray.variables.get(stray.limit.path)) is None:
         return found
-    earlier, var = _up_to(graph, stray.visit, indices)
     try:
+        earlier, var = _up_to(graph, stray.visit, indices)
         cause = _of_swallows(Inspection(earlier, [var]), when, is_new, effort)
     except Exception as error:
         warn_once(_STAGE, error)

@@ -178,6 +178,15 @@ def test_a_gather_that_never_runs_is_no_fault():
     assert healthy(work)[0, 0].item() == 1
 
 
+def test_an_array_that_an_earlier_evaluation_passed_over_is_still_checked():
+    def work():
+        picked = table()[pair(2) * FAR // 4]
+        mx.eval(mx.zeros_like(picked))
+        return picked
+
+    assert alarm(work).origin.kind == "index"
+
+
 def test_allow_and_the_default_do_not_check():
     with mlxnan.watch(strict=True), mlxnan.allow():
         assert assigned(mx.zeros(3), 3).tolist() == [0, 0, 0]
@@ -209,7 +218,7 @@ def test_nothing_is_evaluated_before_the_program_does():
         mx.eval(picked)
 
 
-def test_indices_in_range_by_construction_are_not_looked_at(monkeypatch):
+def test_indices_in_range_by_construction_are_not_looked_at(monkeypatch, uncompiled):
     def route(x):
         chosen = mx.stop_gradient(mx.argpartition(x, 2, axis=-1)[..., :2])
         order = mx.argsort(chosen.flatten())

@@ -10,7 +10,7 @@ from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.silent import swallowers
 from mlxnan.graph import indexing, ops, trees
 from mlxnan.graph.nodes import Graph, Node, Var
-from mlxnan.graph.replay import Call, Run, Visit, replay
+from mlxnan.graph.replay import Call, CannotReplay, Run, Visit, replay
 
 _MASKING = ("multiply", "and", "iand", "logical_and", "bitwise_and")
 _ELEMENTWISE = knowledge.ELEMENTWISE | {
@@ -30,9 +30,12 @@ def reach(graph: Graph, wanted: list[Var], starts: Mapping[Visit, Swallowed]) ->
     if any(visit.transformed for visit in starts):
         return True
     trail = _Trail(starts)
-    results = replay(graph, wanted, trail.hook)
-    masks = [mask for array in results if (mask := trail.of(array)) is not None]
-    return trail.is_lost or any(mask.any() for mask in masks)
+    try:
+        results = replay(graph, wanted, trail.hook)
+        masks = [mask for array in results if (mask := trail.of(array)) is not None]
+        return trail.is_lost or any(mask.any() for mask in masks)
+    except (CannotReplay, TypeError, ValueError, RuntimeError):  # as from an op that takes no masks
+        return True
 
 
 class _Trail:
