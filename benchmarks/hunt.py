@@ -23,14 +23,27 @@ CPU_SECONDS_A_PROGRAM = 120
 SEEDS_A_WORKER = 500
 
 
-def work(first: int) -> None:
-    """Prints a line as each stage begins, so that the last one tells whose a crash was."""
+def build_no_kernels() -> None:
+    """Each takes a second, and a diagnosis would build some in a child process."""
     from record.comparing import stop_fusing
-    from record.judging import Trial, Unfit, Wrong
+
+    from mlxnan.fusion import child
+
+    def out_of_time(*arguments: object) -> None:
+        raise child.OutOfTime
 
     stop_fusing()
+    child.run = out_of_time
+
+
+def work(first: int) -> None:
+    """Prints a line as each stage begins, so that the last one tells whose a crash was."""
+    from record.judging import Trial, Unfit, Wrong
+
+    build_no_kernels()
     for seed in range(first, first + SEEDS_A_WORKER):
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS_A_PROGRAM)  # ends the process
+        signal.alarm(10 * CPU_SECONDS_A_PROGRAM)  # as does this, for a deadlock
         trial = Trial(seed)
         try:
             print(seed, "unfit: crashes MLX alone", flush=True)
@@ -47,10 +60,9 @@ def work(first: int) -> None:
 
 
 def show(seed: int) -> None:
-    from record.comparing import stop_fusing
     from record.judging import Trial, Unfit, Wrong
 
-    stop_fusing()
+    build_no_kernels()
     trial = Trial(seed)
     for number, line in enumerate(trial.program.source.splitlines(), 1):
         print(f"{number:4} {line}")

@@ -53,7 +53,7 @@ def outcome_of(results, masked):
 def plain(program):
     try:
         return outcome(program.load())
-    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError) as error:
+    except (RuntimeError, ValueError, TypeError, AttributeError, IndexError, SystemError) as error:
         mx.random.seed(0)  # a failed trace can leave a placeholder there
         raise Unfit("refused by MLX") from error
 
