@@ -157,7 +157,7 @@ class Audit:
             raise ValueError(f"it draws more than {_MOST_ELEMENTS:,} elements a step")
         dial = bench.first
         if self._repeats.get(source) is None and _calls(dial.visit) > 1:
-            self._repeats[source] = repeats.hazard(dial.visit)
+            self._repeats[source] = repeats.among([dial.visit]).get(dial.visit)
         if bench.fails():
             raise ValueError("uncompiled, the step fails as it is")
         risk = assessment.assess(bench)

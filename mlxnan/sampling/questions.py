@@ -1,6 +1,7 @@
 """What random draws and `stop_gradient` have to do with a fault."""
 
 import pickle
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import replace
 
@@ -39,7 +40,8 @@ def add_noise(evidence: Evidence, report: Report) -> Report:
     behind = _behind_the_fault(evidence)
     draws = _draws_among(evidence.analysis.seen, behind)
     came_in = report.origin is not None and report.origin.kind == "input"
-    noise = _about_draws(evidence, report, draws) if draws else Noise()
+    repeated = repeats.among(draws)
+    noise = _about_draws(evidence, report, draws, repeated) if draws else Noise()
     if came_in and noise.reruns and noise.reruns.failed == noise.reruns.tried:
         noise = Noise()  # nobody suspects the noise of a value that was loaded bad
     noise = replace(noise, stops=_about_stops(evidence, report, behind))
@@ -48,7 +50,7 @@ def add_noise(evidence: Evidence, report: Report) -> Report:
         draw = Draw(origin.op, origin.frame, None, origin.index, spelled(origin.value))
         noise = replace(noise, draws=(draw,))
     known = {(hazard.kind, hazard.frame) for hazard in report.hazards}
-    found = dict.fromkeys(filter(None, map(repeats.hazard, draws)))
+    found = dict.fromkeys(repeated.values())
     hazards = report.hazards + tuple(h for h in found if (h.kind, h.frame) not in known)
     return replace(report, hazards=hazards, noise=None if noise == Noise() else noise)
 
@@ -75,11 +77,13 @@ def _draws_among(seen: Observation, signals: set[int]) -> list[Visit]:
     return list(dict.fromkeys(visit for visit in found if keys.is_noise(visit.node)))
 
 
-def _about_draws(evidence: Evidence, report: Report, draws: list[Visit]) -> Noise:
+def _about_draws(
+    evidence: Evidence, report: Report, draws: list[Visit], repeated: Container[Visit]
+) -> Noise:
     graph = earlier.with_draws(evidence.window.graph)
     judge = Judge(evidence.window, graph, evidence.alarming, Clock())
     bench = Bench(judge, set(draws).__contains__)
-    listed = {dial: _describe(bench, dial) for dial in bench.starts}
+    listed = {dial: _describe(bench, dial, dial.visit in repeated) for dial in bench.starts}
     noise, guilty = Noise(), _born_in_a_draw(bench, evidence, report)
     if evidence.finding is None:
         noise = Noise(reruns=_compiled_reruns(evidence, draws) if report.compile_only else None)
@@ -101,10 +105,9 @@ def _about_draws(evidence: Evidence, report: Report, draws: list[Visit]) -> Nois
     return replace(noise, draws=tuple(listed.values())[:_MOST_DRAWS])
 
 
-def _describe(bench: Bench, dial: Dial) -> Draw:
+def _describe(bench: Bench, dial: Dial, is_repeated: bool) -> Draw:
     """Under `vmap` each sample has a key, and this is the first one's."""
     high, low = bench.keys[dial].reshape(-1, 2)[0].tolist()
-    is_repeated = repeats.hazard(dial.visit) is not None
     return Draw(dial.op, keys.line_of(dial.visit), (high, low), repeats=is_repeated)
 
 

@@ -1,17 +1,26 @@
 """Compiled functions that draw the same noise in every call."""
 
+import functools
+from collections.abc import Iterable
+
 from mlxnan.fusion import hazards
-from mlxnan.graph.nodes import walk
+from mlxnan.graph.nodes import Trace, walk
 from mlxnan.graph.replay import Visit
-from mlxnan.report.data import Hazard
+from mlxnan.report.data import Frame, Hazard
 
 
-def hazard(draw: Visit) -> Hazard | None:
-    """For a draw that takes its key from `mx.random.state`, which the function has not captured."""
-    for call in reversed(draw.ancestry()):
-        if (trace := call.node.trace) is not None:
-            # `reseeded` puts an op between the split and the draw, so they are paired by place.
-            splits = (node for node in walk(trace.body.nodes) if node.op == "random.next_key")
-            takes_the_state = any(split.site == draw.node.site for split in splits)
-            return hazards.frozen_key(trace, call.site) if takes_the_state else None
-    return None
+def among(draws: Iterable[Visit]) -> dict[Visit, Hazard]:
+    """The draws that take their keys from `mx.random.state` where that is not captured."""
+    frozen_key, keyless, found = functools.cache(hazards.frozen_key), functools.cache(_keyless), {}
+    for draw in draws:
+        call = next((v for v in reversed(draw.ancestry()) if v.node.trace), None)
+        if call is None or (trace := call.node.trace) is None:
+            continue
+        if draw.node.site.stack in keyless(trace) and (hazard := frozen_key(trace, call.site)):
+            found[draw] = hazard
+    return found
+
+
+def _keyless(trace: Trace) -> set[tuple[Frame, ...]]:
+    """Where it draws without a key. Not by value, since `reseeded` puts an op before the draw."""
+    return {node.site.stack for node in walk(trace.body.nodes) if node.op == "random.next_key"}

@@ -117,7 +117,6 @@ class Path:
         cache = lab.cache(like_users=True)
         try:
             answers += lab.run(cache, compiled.outcomes, cases)
-            # In a process of its own: old MLX may crash on it after another function.
             answers += lab.run(cache, compiled.probed, self.case, self._probe())
         except OutOfTime:
             return answers, "The budget ended before its compiled replays had run."

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 from sampling.auditing import audit
-from support import bisect, explain, write
+from support import bisect, explain, needs_mlx, write
 
 from mlxnan.graph import ops
 from mlxnan.sampling import compiled
@@ -41,6 +41,7 @@ def test_the_barrier_cures_and_the_folk_remedy_only_hides(tmp_path):
     assert report["noise"]["reruns"]["verdict"] == "any key"
 
 
+@needs_mlx("0.31.1", "returning a fused stop_gradient without a crash")
 def test_a_healthy_compiled_step():
     def loss(x, temperature):
         return mx.exp(mx.stop_gradient(x * temperature)) @ x
