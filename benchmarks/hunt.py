@@ -92,6 +92,7 @@ def verdicts(first: int):
                     first = seed + 1
             finally:
                 worker.kill()
+                worker.wait()  # or its CPU time would not be counted
         if first == started:
             sys.exit(f"The worker did not start. To see why, run: {' '.join(command)}")
 

@@ -28,7 +28,7 @@ def check_length(graph: Graph) -> None:
     ops = sum(1 for _ in itertools.islice(walk(graph.nodes), MOST_OPS + 1))
     most = MOST_OPS
     if ops * _BYTES_AN_OP > _ALWAYS_THERE:
-        most = min(most, int(_free_memory() / _BYTES_AN_OP))
+        most = min(most, int(max(_free_memory(), _ALWAYS_THERE) / _BYTES_AN_OP))
     if ops > most:
         raise TooLarge(
             f"This evaluation has more than {most:,} ops, which is the most that mlxnan searches"
@@ -49,18 +49,19 @@ class Room:
             self._bytes = _SHARE * (_free_memory() + taken)
         return self._bytes is not None and taken > self._bytes
 
-    def shortage(self, first: Signal | None) -> str:
-        """`first` is where NaN is first seen on the way, which takes no memory to know."""
-        text = "Searching for the origin would take over half the free memory. Try a smaller batch."
-        if first is None or first.visit is None or not first.visit.site.stack:
-            return text
-        site = first.visit.site
-        module = f" in {site.module.name()}" if site.module and site.module.name() else ""
-        op = "the gradient of " * first.backward + knowledge.name(first.visit.node)
-        return (
-            f"{text} The first NaN on the way to the result is in {op}{module}, at "
-            f"{location(headline_frame(site.stack))}. No replay has shown that it is the cause."
-        )
+
+def shortage(first: Signal | None) -> TooLarge:
+    """`first` is where NaN is first seen on the way, which takes no memory to know."""
+    text = "Searching for the origin would take over half the free memory. Try a smaller batch."
+    if first is None or first.visit is None or not first.visit.site.stack:
+        return TooLarge(text)
+    site = first.visit.site
+    module = f" in {site.module.name()}" if site.module and site.module.name() else ""
+    op = "the gradient of " * first.backward + knowledge.name(first.visit.node)
+    return TooLarge(
+        f"{text} The first NaN on the way to the result is in {op}{module}, at "
+        f"{location(headline_frame(site.stack))}. No replay has shown that it is the cause."
+    )
 
 
 def _free_memory() -> float:

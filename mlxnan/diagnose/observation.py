@@ -49,18 +49,18 @@ class Observation:
             if kept is not None:
                 self.values[i] = kept[i] if source == i else self.values[source]
         if kept is None:
-            raise limits.TooLarge(self._room.shortage(self._first_on_the_way()))
+            raise limits.shortage(self._first_on_the_way())
 
     def _evaluate(self, pending: dict[int, mx.array]) -> dict[int, mx.array] | None:
         """Scan all of the arrays. They are returned if there is room for them."""
-        self._room = limits.Room()
+        room = limits.Room()
         kept: dict[int, mx.array] | None = {}
         for batch in batches(pending):
             for i in self.nonfinite(batch):
                 batch[i] = self._note_bad(i, batch[i])
             if kept is not None:
                 kept.update(batch)
-                kept = None if self._room.is_used_up() else kept
+                kept = None if room.is_used_up() else kept
         return kept
 
     def _note_bad(self, i: int, array: mx.array) -> mx.array:

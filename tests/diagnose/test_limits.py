@@ -86,6 +86,13 @@ def test_without_room_for_its_arrays_a_diagnosis_says_so_and_stays_in_the_limit(
     json.dumps(report.to_dict(), allow_nan=False)
 
 
+def test_a_long_graph_needs_room_of_its_own_and_a_short_one_none(free_memory):
+    free_memory(0)
+    assert explain(layers, mx.ones(1), 1).origin.op == "log"
+    report = explain(lambda x: sum([mx.log(x)] * 1000), mx.array(-1.0))
+    assert report.found and "in the free memory" in report.why
+
+
 def test_arrays_that_are_all_nan_need_no_room(free_memory):
     x = mx.ones(MB // 2)
     limit = free_memory(70 * MB)
