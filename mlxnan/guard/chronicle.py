@@ -129,9 +129,12 @@ def _growth(name: str, series: Series, sampled: set[int]) -> Growth | None:
         return None
     # The recent calls are left out of what is usual, as they may all be part of the growth.
     history = [(at, abs(value)) for at, value in series if at in sampled and value]
+    # Healthy weights drift too. Beside a steep rise, a wider drift still counts as usual.
+    least = min((size for _, size in history), default=abs(after))
+    drift = min(max((abs(after) / least) ** 0.05, 2), 10)
     for since, before in reversed(series):
         earlier = [size for at, size in history if at <= since]
-        if before and (not earlier or abs(before) <= 2 * statistics.median(earlier)):
+        if before and (not earlier or abs(before) <= drift * statistics.median(earlier)):
             break
     else:
         return None

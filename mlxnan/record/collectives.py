@@ -179,8 +179,9 @@ def fill_in(graph: Graph) -> None:
     if not _results:
         return
     awaited = [held for held in recent.with_earlier(graph).inputs.values() if held in _results]
-    for held in awaited:
-        held.source = "unseen"
+    if any(node.op == "vmap" for node in walk(graph.nodes)):
+        for held in awaited:  # it runs another collective in place of the one that we saw
+            held.source = "unseen"
     known = {held: result for held in awaited if (result := _results[held]) is not None}
     dag = Dag(list(known.values())) if known else None
     arrived = {held: known[held] for i, held in enumerate(known) if dag and dag.is_evaluated(i)}

@@ -86,6 +86,7 @@ def test_each_rank_tells_its_own_faults_from_those_that_arrived(tmp_path):
                 "collective": report["op"] if arrived else None,
             }
         assert not any(report["compile_only"] for name in ORIGINS for report in found[name])
+        assert not any(report["unseen"] for report in found["beside_a_collective_that_never_runs"])
         assert found["healthy_is_unchanged"] and found["warnings"] == []
         assert found["skipping"]["in_step"] and found["skipping_before_the_call_runs"] == 9
         assert ("NaN in sqrt" if rank == 1 else "another rank") in found["skipping"]["headlines"][1]

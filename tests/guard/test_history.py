@@ -60,7 +60,8 @@ def test_a_run_that_diverges_names_what_grew_and_from_which_call(way):
     assert (
         96 <= loss.since <= 110 and loss.after > 1e30 and loss.until == report.history.failed_at - 1
     )
-    assert [name[:8] for name in growth] == ["state.0."]
+    ((name, weight),) = growth.items()
+    assert name.startswith("state.0.") and 50 <= weight.since <= 110
     assert f"call {report.history.failed_at} of" in report.when and "diverged first" in str(report)
 
 
@@ -94,8 +95,8 @@ def test_state_that_grows_unseen_by_any_scalar_is_named_and_a_running_total_is_n
         for call in range(1, 400):
             step(mx.array(1.0 if call <= 130 else 2.0))
     (growth,) = caught.value.report.history.growth
-    assert (growth.name, growth.before, growth.after) == ("state.hidden", 1, 2.0**127)
-    assert 100 < growth.since <= 131
+    assert (growth.name, growth.after) == ("state.hidden", 2.0**127) and growth.before < 10
+    assert 100 < growth.since <= 134
 
 
 def test_it_is_bounded_and_takes_few_samples_of_a_noisy_run():
