@@ -8,7 +8,7 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlxnan.failures import tell, warn_once
-from mlxnan.graph.nodes import Graph, Var, Window
+from mlxnan.graph.nodes import Graph, Var, Window, walk
 from mlxnan.guard import inquiry, keeping, silent, verdict
 from mlxnan.guard.effort import USUAL_EFFORT, Effort
 from mlxnan.guard.histories import WindowHistory
@@ -94,7 +94,7 @@ class Watcher:
 
     def _trace_late(self, graph: Graph) -> dict[Var, mx.array]:
         """Looks into calls that were compiled before the recording. Gives what they had frozen."""
-        late = [node for node in graph.nodes if node.late_trace is not None]
+        late = [node for node in walk(graph.nodes) if node.late_trace is not None]
         allowed = [node for node in late if node.options["is_pure"] or self.traces_again]
         for name in {node.options["name"] for node in set(late) - set(allowed)} - self._unchecked:
             self._unchecked.add(name)

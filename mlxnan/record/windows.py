@@ -17,6 +17,7 @@ from mlxnan.record.recorder import Recorder, failsafe
 from mlxnan.record.state import thread
 
 T = TypeVar("T")
+Kept = dict[Slot, bool]  # the values that outlive an evaluation, and whether each needs a scan
 
 # A program that never blocks would otherwise have us hold every window.
 _MOST_WAITING = 16
@@ -103,7 +104,7 @@ def _roots(recorder: Recorder, arrays: list[mx.array]) -> list[Slot]:
     return slots
 
 
-def _open(recorder: Recorder, roots: list[Slot]) -> tuple[Window, list[Slot]] | None:
+def _open(recorder: Recorder, roots: list[Slot]) -> tuple[Window, Kept] | None:
     """The window that is about to run, and the values in it that will outlive it."""
     if (found := _behind(roots)) is None:
         return None
@@ -122,22 +123,39 @@ def _behind(roots: list[Slot]) -> tuple[Window, list[Slot], list[Step]]:
 
 
 @failsafe
-def _let_go(
-    recorder: Recorder, roots: list[Slot], slots: list[Slot], steps: list[Step]
-) -> list[Slot]:
+def _let_go(recorder: Recorder, roots: list[Slot], slots: list[Slot], steps: list[Step]) -> Kept:
     """Keep only what will outlive the evaluation, so that MLX can free the rest as it goes."""
     reached = Counter(slot.step for slot in slots)
     spent = Counter(slot for step in steps if _ends_here(step, reached) for slot in step.inputs)
-    wanted, kept = set(roots), []
+    idle = _read_only_for_keys(slots, steps, reached)
+    wanted, kept = set(roots), {}
     for slot in slots:
         if slot.step is not None and slot.array is not None:
             if slot in wanted or slot.owners or slot.uses > spent[slot]:
-                kept.append(slot)
+                kept[slot] = bool(slot.owners) or slot.uses > spent[slot] + idle[slot]
             else:
                 slot.array = None
     if partly := [s for s in steps if s.node and s.node.bodies and not _ends_here(s, reached)]:
         recorder.unfinished.add(partly)
     return kept
+
+
+def _read_only_for_keys(
+    slots: list[Slot], steps: list[Step], reached: Counter[Step | None]
+) -> Counter[Slot]:
+    """What compiled calls read that have only their random state left to give.
+
+    Their next replay needs it, but nothing can come of it: so it is with a sampler's logits.
+    """
+    partly = [s for s in steps if s.node and s.node.op == "compile" and not _ends_here(s, reached)]
+    given = {slot.var for slot in slots} if partly else set()
+    return Counter(
+        slot
+        for step in partly
+        if step.node
+        and all(v in given or (v.shape, v.dtype) == ((2,), mx.uint32) for v in step.node.outputs)
+        for slot in step.inputs
+    )
 
 
 def _ends_here(step: Step, reached: Counter[Step | None]) -> bool:
@@ -149,7 +167,7 @@ def _ends_here(step: Step, reached: Counter[Step | None]) -> bool:
 
 @failsafe
 def _close(
-    recorder: Recorder, opened: tuple[Window, list[Slot]] | None, roots: dict[Slot, str | None]
+    recorder: Recorder, opened: tuple[Window, Kept] | None, roots: dict[Slot, str | None]
 ) -> None:
     if opened is None:
         return
@@ -163,12 +181,14 @@ def _close(
     others = [slot for slot in kept if slot not in roots]
     dag = Dag([slot.array for slot in others]) if others else None
     evaluated = [slot for i, slot in enumerate(others) if dag and dag.is_evaluated(i)]
-    known = len(values)
+    made = []
     for slot in [slot for slot in kept if slot in roots] + evaluated:
         held = Input(slot.array, "earlier")
         slot.settle(held)
-        values.append(Value(slot.var, held, slot in roots, roots.get(slot)))
-    recorder.recent.add(window.graph, [value.held for value in values[known:]])
+        made.append(held)
+        if slot in roots or kept[slot]:
+            values.append(Value(slot.var, held, slot in roots, roots.get(slot)))
+    recorder.recent.add(window.graph, made)
     if values:
         recorder.waiting.append(replace(window, values=values))
         if window.inspection is not None:

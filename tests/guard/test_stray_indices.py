@@ -274,6 +274,13 @@ def test_a_function_compiled_before_the_watch_is_not_passed_off_as_checked():
         healthy(lambda: double(table()))
 
 
+def test_explain_looks_past_an_earlier_compiled_function_inside_a_transform():
+    double = mx.compile(lambda x: x * 2)
+    loss = mx.grad(lambda w, i: w[double(pair(0)) + i].sum())
+    assert mlxnan.explain(loss, (table(), mx.array(1))).found is False
+    assert mlxnan.explain(loss, (table(), mx.array(FAR))).origin.kind == "index"
+
+
 def test_bisect_stops_before_the_crash_unless_told_not_to(tmp_path):
     source = "import mlx.core as mx\nx = mx.zeros(3)\nx[{}] = 1\nprint(x.tolist())"
     done, report = bisect(tmp_path, write(tmp_path, source.format(f"mx.array([{FAR}])")))

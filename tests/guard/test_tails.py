@@ -40,6 +40,14 @@ def test_later_evaluations_replay_only_their_end(more_ops, monkeypatch):
     assert max(sizes[-4:]) <= 64
 
 
+def test_logits_that_only_a_compiled_draw_has_read_are_not_replayed(monkeypatch):
+    monkeypatch.setattr(Observation, "__init__", None)  # a replay would warn that it failed
+    with mlxnan.watch(strict=True):
+        draw = mx.compile(lambda x: mx.random.categorical(x), mx.random.state, mx.random.state)
+        tokens = [draw(filtered(logits())).item() for _ in range(3)]
+    assert 0 not in tokens
+
+
 def alarm_after_healthy_steps(last_step):
     with pytest.raises(mlxnan.NonFiniteError) as caught, mlxnan.watch():
         for _ in range(3):

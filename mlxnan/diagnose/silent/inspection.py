@@ -138,9 +138,14 @@ def _operands(top: Node, picks: Picks, known: Mapping[Var, mx.array]) -> dict[Vi
         call = trees.fill(top.template, [known[var] for var in top.inputs])
         return {v: Operands(call, {var: known[var] for var in picks[v]}) for v in picks}
     probe = Probe(top, picks)
-    if any(map(liveness.is_collective, walk(probe.nodes))):  # a replay lacks what they will bring
+    if any(map(_stops_a_replay, walk(probe.nodes))):
         return _operands(top, dict(list(picks.items())[:-1]), known)
     return probe.operands(known)
+
+
+def _stops_a_replay(node: Node) -> bool:
+    """What a collective will bring is not here yet, and a call from before has no body."""
+    return liveness.is_collective(node) or (node.op == "compile" and not node.bodies)
 
 
 def _first_stray(gathers: list[tuple[Visit, Operands]]) -> Stray | None:
