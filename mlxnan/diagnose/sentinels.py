@@ -16,7 +16,8 @@ from mlxnan.report.headroom import LIMITS
 SMALLEST = 9_000  # BERT's mask is -10,000, which bfloat16 rounds to -9,984
 # Masked scores may be scaled down on their way to the softmax.
 _SHRINKS_BY = 64
-_SELECTS = ("where", "setitem", "pad", "put_along_axis")
+_SELECTS = ("where", "setitem", "pad", "put_along_axis", "nan_to_num")
+_FLOORS = ("add", "subtract", "maximum", "clip")  # these write a mask with a negative number only
 
 
 def ends(found: Statistics) -> list[float]:
@@ -36,11 +37,11 @@ def constants(node: Node) -> list[float]:
 def written(node: Node, given: list[float], array: mx.array, found: Statistics) -> float | None:
     """The sentinel that an op put into its output, of the large numbers that it was `given`."""
     name = knowledge.name(node)
+    if name == "nan_to_num":  # which writes the dtype's limit unless it is given a number
+        given = [*given, LIMITS[dtype_name(array.dtype)]]
     for end in ends(found):
         if _is_among(abs(end), map(abs, given)) and (
-            name in _SELECTS
-            or (end < 0 and name in ("add", "subtract"))
-            or _is_zero_or(end, array, found)
+            name in _SELECTS or (end < 0 and name in _FLOORS) or _is_zero_or(end, array, found)
         ):
             return end
     return None
@@ -49,7 +50,7 @@ def written(node: Node, given: list[float], array: mx.array, found: Statistics) 
 def unused(node: Node, given: list[float], found: Statistics) -> float | None:
     """The sentinel of a mask that hides nothing in this batch."""
     name, all_zero = knowledge.name(node), found.finite_min == found.finite_max == 0
-    masking = name in _SELECTS[:1] or (name == "multiply" and all_zero)
+    masking = name == "where" or (name == "multiply" and all_zero)
     return next((number for number in given if number < 0 and masking), None)
 
 

@@ -160,6 +160,8 @@ MASKS = {
     "subtracted": (lambda s, keep: s - 1e9 * (1 - keep), 1e9),
     "scaled": (lambda s, keep: (s + mx.triu(mx.full((4, 4), -1e9), 1))[None] / 8, -1e9),
     "assigned": (lambda s, keep: (t := s + 0, t.__setitem__((0, 1), -1e30))[0], -1e30),
+    "floored": (lambda s, keep: mx.maximum(s + mx.log(keep), -1e9), -1e9),
+    "cleaned": (lambda s, keep: mx.nan_to_num(s + mx.log(keep)), LEAST),
     "idle": (lambda s, keep: s + (1 - mx.ones_like(keep)) * -1e9, -1e9),
     "small": (lambda s, keep: s + (1 - keep) * -10_000, None),
     "infinite": (lambda s, keep: mx.where(keep > 0, s, -mx.inf), None),
