@@ -9,6 +9,7 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import pytest
 from support import python, write
 
 ARRIVED = "arrived through a collective"
@@ -132,6 +133,7 @@ def bisect(folder, how, *options):
     return output, [json.loads((folder / f"report.rank{i}.json").read_text()) for i in range(3)]
 
 
+@pytest.mark.slow
 def test_under_bisect_each_rank_writes_its_own_report_and_capture(tmp_path):
     output, reports = bisect(tmp_path, "compiled", "--html", "page.html", "--capture", "saved")
     assert [report["origin"]["op"] for report in reports] == ["all_sum", "all_sum", "log"]
@@ -145,12 +147,14 @@ def test_under_bisect_each_rank_writes_its_own_report_and_capture(tmp_path):
         assert done.returncode == 1 and again["origin"]["stack"] == report["origin"]["stack"]
 
 
+@pytest.mark.slow
 def test_a_fault_that_one_rank_sees_ends_the_job(tmp_path):
     output, reports = bisect(tmp_path, "alone")
     assert [report["found"] for report in reports] == [False, False, True]
     assert "rank 2: NaN in sqrt" in output
 
 
+@pytest.mark.slow
 def test_ranks_that_raise_wait_for_the_report_of_a_slower_one(tmp_path):
     output = launch(tmp_path, write(tmp_path, TRAINING), "guarded")
     assert "rank 2: NaN in log" in output and output.count(ARRIVED) == 2

@@ -7,13 +7,11 @@ from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
-import mlx.optimizers as optim
 import pytest
+from guard.logarithm import BAD, GOOD, training
 from support import bits, source_of
 
 import mlxnan
-
-GOOD, BAD = mx.array([1.0, 4.0]), mx.array([1.0, -4.0])
 
 
 def root(x):
@@ -126,26 +124,11 @@ def test_it_works_in_another_thread():
     assert reports[0].origin.index == (0,)
 
 
-def training(compile, optimizer):
-    mx.random.seed(0)
-    model = nn.Linear(2, 1)
-    state = [model.state, optimizer.state, mx.random.state]
-    loss_and_grad = nn.value_and_grad(model, lambda x: model(mx.log(x + mx.random.uniform())).sum())
-
-    @partial(compile, inputs=state, outputs=state)
-    def step(x):
-        loss, grads = loss_and_grad(x)
-        optimizer.update(model, grads)
-        return loss
-
-    return step, state
-
-
 @pytest.mark.parametrize("good_steps_before", [0, 2])
 @pytest.mark.parametrize("watched", [False, True])
 def test_after_an_alarm_training_goes_on_as_if_the_call_had_not_been(good_steps_before, watched):
     def train(compile, fail):
-        step, state = training(compile, optim.SGD(0.1, momentum=0.9))
+        step, state = training(compile)
         for i in range(4):
             if fail and i == good_steps_before:
                 before = bits(state)
@@ -159,7 +142,7 @@ def test_after_an_alarm_training_goes_on_as_if_the_call_had_not_been(good_steps_
 
 
 def test_warn_reports_each_origin_once_and_leaves_the_call_standing():
-    step, state = training(partial(mlxnan.compile, on_nan="warn"), optim.SGD(0.1, momentum=0.9))
+    step, state = training(partial(mlxnan.compile, on_nan="warn"))
     with pytest.warns(RuntimeWarning, match="NaN in log") as caught:
         losses = [step(x) for x in (GOOD, BAD, GOOD, BAD, GOOD)]
     assert len(caught) == 1  # later calls inherit the NaN in the weights, and know its origin
@@ -234,7 +217,7 @@ def test_functions_that_were_transformed_earlier_are_seen_into():
 def test_a_failed_diagnosis_still_raises_and_rolls_back(monkeypatch):
     monkeypatch.setattr("mlxnan.failures._warned", set())
     monkeypatch.setattr("mlxnan.diagnose.origin.find", lambda *args: 1 / 0)
-    step, state = training(mlxnan.compile, optim.SGD(0.1, momentum=0.9))
+    step, state = training(mlxnan.compile)
     step(GOOD)
     before = bits(state)
     with pytest.warns(RuntimeWarning, match="mlxnan: diagnosis failed"):
@@ -255,7 +238,7 @@ def test_ctrl_c_during_the_diagnosis_rolls_back_too(monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("mlxnan.diagnose.origin.find", interrupt)
-    step, state = training(mlxnan.compile, optim.SGD(0.1, momentum=0.9))
+    step, state = training(mlxnan.compile)
     step(GOOD)
     before = bits(state)
     with pytest.raises(KeyboardInterrupt):

@@ -5,14 +5,11 @@ import warnings
 from contextlib import nullcontext
 
 import mlx.core as mx
-import mlx.nn as nn
-import mlx.optimizers as optim
 import pytest
+from guard.logarithm import BAD, GOOD, training
 from support import bisect, bits, write
 
 import mlxnan
-
-GOOD, BAD = mx.array([1.0, 4.0]), mx.array([1.0, -4.0])
 
 # What is broken, and how much of the finding is left.
 STAGES = {
@@ -34,20 +31,6 @@ STAGES = {
 
 def broken(*args, **kwargs):
     raise RuntimeError("injected")
-
-
-def training(compile, **options):
-    mx.random.seed(0)
-    model, optimizer = nn.Linear(2, 1), optim.SGD(0.1, momentum=0.9)
-    state = [model.state, optimizer.state, mx.random.state]
-    loss_and_grad = nn.value_and_grad(model, lambda x: model(mx.log(x + mx.random.uniform())).sum())
-
-    def step(x):
-        loss, grads = loss_and_grad(x)
-        optimizer.update(model, grads)
-        return loss
-
-    return compile(step, state, state, **options), state
 
 
 @pytest.mark.parametrize("watched", [False, True])

@@ -5,32 +5,15 @@ from contextlib import nullcontext
 from functools import partial
 
 import mlx.core as mx
-import mlx.nn as nn
-import mlx.optimizers as optim
 import pytest
+from guard.logarithm import BAD, GOOD, training
 from support import bits
 
 import mlxnan
 from mlxnan.guard import questions
 from mlxnan.guard.skipping import MOST_IN_A_ROW
 
-GOOD, BAD = mx.array([1.0, 4.0]), mx.array([1.0, -4.0])
 skipping = partial(mlxnan.compile, on_nan="skip")
-
-
-def training(compile):
-    mx.random.seed(0)
-    model, optimizer = nn.Linear(2, 1), optim.SGD(0.1, momentum=0.9)
-    state = [model.state, optimizer.state, mx.random.state]
-    loss_and_grad = nn.value_and_grad(model, lambda x: model(mx.log(x + mx.random.uniform())).sum())
-
-    @partial(compile, inputs=state, outputs=state)
-    def step(x):
-        loss, grads = loss_and_grad(x)
-        optimizer.update(model, grads)
-        return loss
-
-    return step, state
 
 
 @pytest.mark.parametrize("watched", [False, True])
