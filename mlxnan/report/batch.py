@@ -59,8 +59,11 @@ class Batch:
             rows = [c.row for c in self.company if (c.beside, c.only) == (beside, only)]
             yield f"{_rows(rows).capitalize()} {_fail(rows)} {_in_company(beside, only)}."
         if self.rest_finite is not None and not self.company:
-            others = _others(self.size - len(self.bad))
-            yield f"The other {others} {'finite' if self.rest_finite else 'not finite either'}."
+            others = self.size - len(self.bad)
+            if self.rest_finite:
+                yield f"The other {_others(others)} finite."
+            else:
+                yield f"The other {'row goes' if others == 1 else f'{others:,} rows go'} bad elsewhere."
 
 
 def _in_company(beside: tuple[int, ...], only: bool) -> str:
