@@ -35,6 +35,7 @@ class Judge:
     ) -> None:
         self.graph, self.clock, self._alarming = graph, clock, alarming
         self.results = {value.var: value.held.array for value in window.values if value.is_result}
+        self.has_failed = False
         nodes = list(walk(graph.nodes))
         has_bad_inputs = any(checks.nonfinite([held.array for held in graph.inputs.values()]))
         self._has_allow, self._is_strict = any(node.site.allowed for node in nodes), False
@@ -64,7 +65,9 @@ class Judge:
         return dict(zip(self.results, arrays, strict=True))
 
     def fails(self, graph: Graph) -> bool:
-        return self._alarms(graph) or self.silent_fault(graph) is not None
+        fails = self._alarms(graph) or self.silent_fault(graph) is not None
+        self.has_failed |= fails
+        return fails
 
     def _alarms(self, graph: Graph) -> bool:
         results = self.run(graph)

@@ -175,5 +175,24 @@ def _about_stops(evidence: Evidence, report: Report, behind: set[int]) -> tuple[
         return ()
     progress.stage("trying each stop_gradient in other ways")
     signals = seen.signals if graph is evidence.window.graph else None
+    first = next((path for path in chosen if _is_worth_kernels(path, evidence, report)), None)
     with Lab(evidence.budget) as lab:
-        return tuple(path.check(lab, path is chosen[0], signals) for path in chosen)
+        return tuple(
+            path.check(lab, path is first, signals)
+            if path is first or path in suspects
+            else path.describe(signals)
+            for path in chosen
+        )
+
+
+def _is_worth_kernels(path: stops.Path, evidence: Evidence, report: Report) -> bool:
+    """Building them takes seconds. An ordinary alarm waits only for one that may play a part."""
+    if not path.is_compiled:
+        return False
+    if report.compile_only or evidence.finding is None:
+        return True
+    seen = evidence.analysis.seen
+    own = {i for visit in path.visits for i in seen.at_visit.get(visit, ())}
+    if not own.isdisjoint(evidence.finding.path):
+        return True
+    return bool(_draws_among(seen, seen.ancestors(own, seen.values)))

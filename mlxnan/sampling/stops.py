@@ -88,8 +88,8 @@ class Path:
             for kernel in kernel_map.kernels(case.program(case.calls[self._call]))
         ]
 
-    def check(self, lab: Lab, with_variants: bool, signals: list[Signal] | None = None) -> Stop:
-        """`signals` are those of a tapped replay, if one is at hand. A leak would be one more."""
+    def describe(self, signals: list[Signal] | None = None) -> Stop:
+        """Builds no kernel. A leak would be one more among the `signals` of a tapped replay."""
         if signals is None:
             tapped = Tapped(self.case.graph, list(self.case.alarming))
             tapped.close()
@@ -98,7 +98,11 @@ class Path:
             s.derivative and s.is_computed and s.visit and s.visit.node in self.nodes
             for s in signals
         )
-        stop = Stop(keys.line_of(self.visits[0]), self.is_compiled, leaks, self.kernel[0])
+        return Stop(keys.line_of(self.visits[0]), self.is_compiled, leaks, self.kernel[0])
+
+    def check(self, lab: Lab, with_variants: bool, signals: list[Signal] | None = None) -> Stop:
+        """Also compares compiled replays with eager ones."""
+        stop = self.describe(signals)
         if not stop.compiled:
             return stop
         if self._call is None:

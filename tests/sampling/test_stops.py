@@ -82,6 +82,13 @@ def test_with_no_budget_the_kernel_is_still_named(tmp_path):
     assert (stop["values_agree"], stop["variants"]) == (None, [])
 
 
+def test_an_ordinary_alarm_does_not_wait_for_one_that_only_feeds_it(monkeypatch):
+    monkeypatch.setattr("mlxnan.fusion.lab.Lab.run", None)
+    report = explain(mx.compile(lambda x: mx.log(mx.stop_gradient(x))), -mx.ones(2))
+    (stop,) = report.noise.stops
+    assert (stop.compiled, stop.leaks, stop.values_agree, stop.problem) == (True, False, None, None)
+
+
 @pytest.mark.parametrize(
     ("other", "agrees"),
     [([1 + 1e-6, -mx.inf], True), ([1.01, -mx.inf], False), ([1, mx.nan], False), ([1, 0], False)],

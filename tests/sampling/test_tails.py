@@ -9,6 +9,7 @@ import pytest
 from sampling.auditing import audit, counted_rate, healthy_seed, line
 
 import mlxnan
+from mlxnan.fusion.child import OutOfTime
 from mlxnan.sampling.ladder import WORDS, ladder
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -261,3 +262,32 @@ def test_a_temperature_that_fails_only_with_an_extreme_draw():
     found = audit(lambda: mx.softmax(LOGITS + gumbel() * temperature, axis=-1))
     (schedule,) = found.noise.schedules
     assert (schedule.fails_at, schedule.needs_extreme, found.hazards) == (0, True, ())
+
+
+@pytest.mark.parametrize("step", [forward, backward])
+def test_a_step_that_two_evaluations_share_counts_once(step):
+    """With only the loss read, each evaluation also finishes the update of the step before."""
+    weight = [mx.array(1, HALF)]
+
+    def loss(weight):
+        noise = gumbel()
+        if step is forward:
+            return forward(noise * weight) / 100
+        return mx.softmax(LOGITS + noise * weight, axis=-1)[:, 0].sum()
+
+    def train():
+        value, gradient = mx.value_and_grad(loss)(weight[0])
+        weight[0] = weight[0] - 1e-3 * gradient
+        return value
+
+    (hazard,) = audit(train, calls=3).hazards
+    assert hazard.probability == pytest.approx(LOGITS.size * zero_chance(), rel=0.3)
+
+
+def test_a_search_that_runs_out_of_time_says_what_it_saw(monkeypatch):
+    def out_of_time(*arguments):
+        raise OutOfTime
+
+    monkeypatch.setattr("mlxnan.sampling.chance.per_call", out_of_time)
+    (draw,) = audit(lambda: gumbel() * 0, complete=False).noise.audited
+    assert "failed when forced" in draw.problem

@@ -1,0 +1,79 @@
+"""What the audit has found of one line that draws."""
+
+from dataclasses import dataclass, field
+
+from mlxnan import compat
+from mlxnan.graph.nodes import Node, walk
+from mlxnan.graph.replay import Visit
+from mlxnan.report.data import Fix, Frame, Hazard
+from mlxnan.report.noise import Schedule
+from mlxnan.sampling import assessment, keys, repeats, schedules
+from mlxnan.sampling.bench import Bench
+from mlxnan.sampling.judge import Judge
+
+_MOST_ELEMENTS = 50_000_000  # a trial holds several numbers for each
+
+
+@dataclass
+class Line:
+    source: keys.Source
+    evaluations: int = 0
+    problem: str | None = None
+    is_suspect: bool = False  # some forced replay failed, however unlikely that may be
+    hazard: Hazard | None = None
+    fix: Fix | None = None
+    repeats: Hazard | None = None
+    schedules: list[Schedule] = field(default_factory=list)
+
+    @property
+    def probability(self) -> float:
+        return (self.hazard.probability or 0) if self.hazard else 0
+
+    def audit(self, judge: Judge, begun: set[Node], sweeps: bool) -> None:
+        """`begun` are top-level nodes that an earlier evaluation ran in part.
+
+        A loop that reads only its loss finishes each update in the next evaluation. Those draws
+        are audited apart from the new ones, or one call would count twice.
+        """
+        for node in walk(judge.graph.nodes):
+            if compat.may_crash_on_other_values(node.op):
+                raise ValueError(f"on other values, {node.op} may crash this MLX")
+        judge.add_silent_faults()
+        if judge.fails(judge.graph):
+            raise ValueError("uncompiled, the step fails as it is")
+        ages = (False, True) if begun else (False,)
+        benches = [self._bench(judge, begun, is_old) for is_old in ages]
+        benches = [bench for bench in benches if bench.size]
+        if not benches or (frame := self.source[1]) is None:
+            return
+        try:
+            for bench in benches:
+                self._assess(bench, frame)
+        finally:
+            self.is_suspect = judge.has_failed
+        if benches[0].first.can_force:
+            self.evaluations += 1
+        else:
+            self.problem = "it has no extremes to force, and was only rerun with other keys"
+        if sweeps:
+            self.schedules += schedules.sweep(benches[0], is_failing=False)
+
+    def _bench(self, judge: Judge, begun: set[Node], is_old: bool) -> Bench:
+        def is_chosen(visit: Visit) -> bool:
+            top = visit.ancestry()[-1].node
+            return keys.source_of(visit) == self.source and (top in begun) == is_old
+
+        bench = Bench(judge, is_chosen)
+        if bench.size > _MOST_ELEMENTS:
+            raise ValueError(f"it draws more than {_MOST_ELEMENTS:,} elements a step")
+        return bench
+
+    def _assess(self, bench: Bench, frame: Frame) -> None:
+        visit = bench.first.visit
+        if any(v.node.trace and v.node.trace.body.calls > 1 for v in visit.ancestry()):
+            self.repeats = self.repeats or repeats.among([visit]).get(visit)
+        risk = assessment.assess(bench)
+        # Within its error, a later estimate is no news.
+        if risk is not None and risk.probability > self.probability * 1.5:
+            self.hazard, self.fix = assessment.hazard(bench, risk, frame), None  # if time ends
+            self.hazard, self.fix = assessment.explain(bench, risk, frame)
