@@ -22,7 +22,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         type=_seconds,
         default=USUAL_EFFORT.budget,
-        help="time for isolating a wrong kernel (default: %(default)s)",
+        help="time for compiled replays, and for an audit of draws (default: %(default)s)",
     )
     parser.add_argument("--pdb", action="store_true", help="open the debugger after the report")
 

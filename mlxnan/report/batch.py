@@ -59,11 +59,7 @@ class Batch:
             rows = [c.row for c in self.company if (c.beside, c.only) == (beside, only)]
             yield f"{_rows(rows).capitalize()} {_fail(rows)} {_in_company(beside, only)}."
         if self.rest_finite is not None and not self.company:
-            others = self.size - len(self.bad)
-            if self.rest_finite:
-                yield f"The other {_others(others)} finite."
-            else:
-                yield f"The other {'row goes' if others == 1 else f'{others:,} rows go'} bad elsewhere."
+            yield _of_the_rest(self.size - len(self.bad), self.rest_finite)
 
 
 def _in_company(beside: tuple[int, ...], only: bool) -> str:
@@ -72,8 +68,10 @@ def _in_company(beside: tuple[int, ...], only: bool) -> str:
     return f"only beside {_rows(beside)}" if only else f"beside {_rows(beside)}, but not alone"
 
 
-def _others(count: int) -> str:
-    return "row is" if count == 1 else f"{count:,} rows are"
+def _of_the_rest(count: int, finite: bool) -> str:
+    if count == 1:
+        return f"The other row {'is finite' if finite else 'goes bad elsewhere'}."
+    return f"The other {count:,} rows {'are finite' if finite else 'go bad elsewhere'}."
 
 
 def _fail(rows: Sequence[int]) -> str:
