@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlxnan.diagnose import knowledge
 from mlxnan.diagnose.names import Names
 from mlxnan.diagnose.taps import Signal, Tapped
-from mlxnan.graph.nodes import Graph, Site, Var
+from mlxnan.graph.nodes import Graph, Site, Var, walk
 from mlxnan.graph.replay import replay
 from mlxnan.report.data import headline_frame
 
@@ -44,7 +44,7 @@ def _unnamed(graph: Graph, var: Var) -> str:
 
 def values(graph: Graph, where: Sequence[Where], op: str | None) -> list[mx.array]:
     """The output of each op at a place, in the order they ran."""
-    return [array for _, array in _outputs(graph, where, op, ())]
+    return _outputs(graph, where, op, ())
 
 
 def gradients(graph: Graph, where: Sequence[Where], op: str | None) -> list[mx.array]:
@@ -53,7 +53,7 @@ def gradients(graph: Graph, where: Sequence[Where], op: str | None) -> list[mx.a
         return [sum(uses[1:], uses[0])]
     if not (found := _outputs(graph, where, op, ("vjp",))):
         raise LookupError(f"no gradient flows through {_spell(where, op)}")
-    return [array for _, array in reversed(found)]
+    return found
 
 
 def _tapped(graph: Graph, wanted: Callable[[Signal], bool]) -> list[tuple[Signal, mx.array]]:
@@ -71,7 +71,7 @@ def _tapped(graph: Graph, wanted: Callable[[Signal], bool]) -> list[tuple[Signal
 
 def _outputs(
     graph: Graph, where: Sequence[Where], op: str | None, derivative: tuple[str, ...]
-) -> list[tuple[Signal, mx.array]]:
+) -> list[mx.array]:
     tests = list(map(_test_for, where))
 
     def is_there(signal: Signal) -> bool:
@@ -85,7 +85,15 @@ def _outputs(
     found = _tapped(graph, is_there)
     if not found:
         raise LookupError(f"no op ran at {_spell(where, op)}")
-    return [(signal, array) for signal, array in found if signal.derivative == derivative]
+    # A checkpointed op runs twice and has its gradient the second time, so go by its place.
+    lists = [graph.nodes, *(body.nodes for node in walk(graph.nodes) for body in node.bodies)]
+    numbers = {node: number for nodes in lists for number, node in enumerate(nodes)}
+    by_op: dict[object, dict[tuple[str, ...], mx.array]] = {}
+    for signal, array in found:
+        around = signal.visit.ancestry() if signal.visit else ()
+        key = signal.position, *((numbers[visit.node], visit.role) for visit in around)
+        by_op.setdefault(key, {}).setdefault(signal.derivative, array)
+    return [arrays[derivative] for arrays in by_op.values() if derivative in arrays]
 
 
 def _of_weight(graph: Graph, name: str) -> list[mx.array]:

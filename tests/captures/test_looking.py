@@ -75,6 +75,20 @@ def test_gradients_by_module_and_by_weight(case):
     assert mx.allclose(capture.gradient("layers.0.wo.weight"), weights["layers"][0]["wo"]["weight"])
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, mx.checkpoint], ids=["plain", "checkpointed"])
+def test_gradients_come_in_the_order_of_the_values(captured, wrap):
+    def loss(x):
+        a, b, c = (wrap(mx.exp)(x * k) for k in (0, 1, 2))
+        return c * 30 + a * 10 + b * 20
+
+    def step():
+        return mx.grad(loss)(mx.array(1.0)) / 0, mx.grad(lambda x: mx.exp(x) * 40)(mx.array(3.0))
+
+    capture = mlxnan.load(captured(step).capture)
+    assert [round(x.log().item()) for x in capture.values(op="exp")] == [0, 1, 2, 3]
+    assert [x.item() for x in capture.gradients(op="exp")] == [10, 20, 30, 40]
+
+
 def test_a_place_that_has_nothing_is_named(case):
     capture = case[2]
     with pytest.raises(LookupError, match=r"no op ran at layers\.7"):
