@@ -1,5 +1,6 @@
 """The places where non-finite values start, and what kind of start each is."""
 
+import copy
 import enum
 import math
 from collections.abc import Container, Iterable, Iterator
@@ -96,6 +97,14 @@ class Analysis:
         if self.written:
             infinite &= ~masks.bad(self.baseline.passed[signal])
         return masks.nan(now) | infinite
+
+    def without_birth(self, signal: int) -> "Analysis":
+        """As if the op of this signal made nothing non-finite by itself."""
+        other = copy.copy(self)
+        vars(other).pop("baseline", None)
+        other.spreader = self.spreader.without_birth(signal)
+        other.births = [birth for birth in self.births if birth.signal != signal]
+        return other
 
     def site(self, i: int) -> Site:
         signal = self.seen.signals[i]

@@ -13,11 +13,10 @@ SCALES = (1.0, 4.0, 1e-3)
 
 
 class Healer:
-    """Keeps no healed array. Its fillers are views of one buffer for each dtype and scale."""
+    """Keeps no healed array. Its fillers are views of a few shared buffers."""
 
     def __init__(self, seen: Observation) -> None:
         self._seen = seen
-        self._largest = max((seen.values[i].size for i in seen.bad), default=0)
         self._buffers: dict[tuple[mx.Dtype, float], mx.array] = {}
         self._fillers: dict[tuple[tuple[int, ...], mx.Dtype, float], mx.array] = {}
 
@@ -26,13 +25,18 @@ class Healer:
         filler = self._filler(value, scale)
         return filler if i in self._seen.all_nan else mx.where(masks.bad(value), filler, value)
 
+    def replaced(self, i: int, scale: float) -> mx.array:
+        """With its finite elements healed as well."""
+        value = self._seen.values[i]
+        return self._filler(value, scale) if masks.is_float(value) else value
+
     def _filler(self, like: mx.array, scale: float) -> mx.array:
         """Uneven, so that a healed matrix is not singular and a healed row has a variance."""
         key = tuple(like.shape), like.dtype, scale
         if key not in self._fillers:
-            if key[1:] not in self._buffers:
+            if key[1:] not in self._buffers or self._buffers[key[1:]].size < like.size:
                 tile = (mx.array(_noise()) * scale).astype(like.dtype)
-                self._buffers[key[1:]] = mx.tile(tile, self._largest // tile.size + 1)
+                self._buffers[key[1:]] = mx.tile(tile, like.size // tile.size + 1)
             self._fillers[key] = self._buffers[key[1:]][: like.size].reshape(like.shape)
         return self._fillers[key]
 

@@ -50,6 +50,12 @@ def merge(*several: Masks) -> Masks:
     return merged
 
 
+def only(shape: tuple[int, ...], index: tuple[int, ...]) -> Mask:
+    mask = mx.zeros(shape, mx.bool_)
+    mask[index] = True
+    return mask
+
+
 def first(mask: Mask, how_many: int) -> tuple[Mask, tuple[int, ...]]:
     """A mask of only the first few elements, and the index of the last of them."""
     flat: np.ndarray = np.array(mask).reshape(-1)

@@ -34,6 +34,10 @@ class Finding:
 def find(analysis: Analysis, target: Masks) -> Finding | None:
     """The origin of the target's elements. None if no replay shows one."""
     finding = _follow(analysis, target) or _written_objective(analysis, target)
+    while finding is not None and (earlier := _also_passed_on(analysis, finding.origin)):
+        nan = (earlier.nan or finding.nan) if finding.nan is finding.origin else finding.nan
+        path = earlier.path + finding.path[1:]
+        finding = replace(earlier, nan=nan, path=path, carriers=finding.carriers)
     while finding is not None and (hidden := _behind_finite_values(analysis, finding.origin)):
         earlier = _follow(analysis, hidden)
         if earlier is None:
@@ -175,6 +179,21 @@ def _written_objective(analysis: Analysis, target: Masks) -> Finding | None:
     return Finding(culprit, None, _written_at(analysis, path[0]), path[path.index(blamed) :], [])
 
 
+def _also_passed_on(analysis: Analysis, culprit: Culprit) -> Finding | None:
+    """An earlier birth that arrives at an element which its op would have spoiled anyway.
+
+    A mean of huge values overflows, but if one of them is Inf already, that came first.
+    """
+    seen, i = analysis.seen, culprit.birth.signal
+    upstream = seen.ancestors([i], seen.bad) - {i}
+    if culprit.birth.from_written or not any(b.signal in upstream for b in analysis.suspects):
+        return None
+    tamed = analysis.without_birth(i)
+    if any(masks.bad(given[culprit.index]) for _, given in tamed.spread([]).given([i])):
+        return None
+    return _follow(tamed, {i: masks.only(seen.values[i].shape, culprit.index)})
+
+
 def _behind_finite_values(analysis: Analysis, culprit: Culprit) -> Masks:
     """Earlier non-finite elements whose healing cures the culprit, though they ended as finite.
 
@@ -211,9 +230,7 @@ def _behind_finite_values(analysis: Analysis, culprit: Culprit) -> Masks:
     enough = shortest_prefix(
         masks.count(mask), lambda k: cured(first(n - 1) | {signal: masks.first(mask, k)[0]})
     )
-    only = mx.zeros(mask.shape, mx.bool_)
-    only[masks.first(mask, enough)[1]] = True
-    return {signal: only}
+    return {signal: masks.only(mask.shape, masks.first(mask, enough)[1])}
 
 
 def _large_but_finite(array: mx.array) -> mx.array:

@@ -5,6 +5,7 @@ where the op makes an element non-finite again does that element stay so. Each o
 itself what passes through it, and a healed value never travels further than one op.
 """
 
+import copy
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -25,6 +26,7 @@ class _Rules:
     closed: Masks = field(default_factory=dict)  # these are not, unless they are sources
     spurious: Masks = field(default_factory=dict)  # Inf that the healed values themselves cause
     scales: dict[int, float] = field(default_factory=dict)  # of the healed values
+    replaced: frozenset[int] = frozenset()  # signals whose finite elements are healed too
     only_inf: bool = False
     stop: Container[int] = ()
 
@@ -44,8 +46,9 @@ class Spread:
         }
         self._whole = self._as_observed()
         self._same: dict[int, int] = {}  # signals that only repeat another, and the first of them
+        edited = rules.sources, rules.closed, rules.scales, rules.replaced, rules.stop
         for i in sorted(seen.bad & seen.repeats.keys()):
-            if not any(i in own for own in (rules.sources, rules.closed, rules.scales, rules.stop)):
+            if not any(i in signals for signals in edited):
                 self._same[i] = self._same.get(seen.repeats[i], seen.repeats[i])
         self._carrying: set[int] | None = None
         self._kept: dict[int, mx.array] = {}
@@ -80,7 +83,7 @@ class Spread:
         both = rules.closed.keys() & rules.sources.keys()
         healed = rules.closed.keys() - both
         healed |= masks.nonempty({i: rules.closed[i] & ~rules.sources[i] for i in both}).keys()
-        healed |= seen.bad - self._reached
+        healed |= (seen.bad - self._reached) | rules.replaced
         if rules.only_inf:
             healed |= seen.with_nan
         return self._reached - seen.descendants(healed, seen.bad)
@@ -108,7 +111,7 @@ class Spread:
         seen, found = self._seen, {}
 
         def edit(i: int, given: mx.array) -> mx.array:
-            if i not in seen.bad or i in self._whole:
+            if (i not in seen.bad and i not in self._rules.replaced) or i in self._whole:
                 passed = seen.values[i]
             else:
                 passed = given if i in self._same else self._pinned(i, given)
@@ -121,7 +124,8 @@ class Spread:
 
     def _pinned(self, i: int, given: mx.array) -> mx.array:
         rules, value = self._rules, self._seen.values[i]
-        array = self._healer.healed(i, rules.scales.get(i, SCALES[0]))
+        heal = self._healer.replaced if i in rules.replaced else self._healer.healed
+        array = heal(i, rules.scales.get(i, SCALES[0]))
         if i not in self._reached:
             return array
         passes = masks.inf(given) if rules.only_inf else masks.bad(given)
@@ -156,6 +160,13 @@ class Spreader:
         closed = masks.merge(self.born, barriers or {})
         rules = replace(self._rules, sources=sources, closed=closed, only_inf=only_inf, stop=stop)
         return Spread(self.seen, self._healer, rules, keep)
+
+    def without_birth(self, i: int) -> "Spreader":
+        """One in which the op of a signal has tame operands, and so can only pass values on."""
+        other = copy.copy(self)
+        other.born = {j: mask for j, mask in self.born.items() if j != i}
+        other._rules = replace(self._rules, replaced=frozenset(self.seen.parents[i]))
+        return other
 
     def conversions(self, sources: Masks) -> Masks:
         """The elements at which an Inf from `sources` becomes NaN."""

@@ -34,6 +34,19 @@ def test_an_op_that_passes_one_nan_on_and_makes_another_is_blamed_for_its_own():
     assert (report.origin.op, report.origin.count) == ("log", 1)
 
 
+@pytest.mark.parametrize(("row", "op"), [(0, "square"), (1, "sum")])
+def test_an_inf_comes_before_an_op_that_would_overflow_without_it(row, op):
+    x = mx.array([[250, 250, 300], [250, 250, 1]], mx.float16)
+    report = explain(lambda x: mx.square(x).sum(axis=1)[row] * 0, x)
+    assert (report.origin.op, report.nan.op) == (op, "multiply")
+    assert [step.op for step in report.path][-3:] == ["sum", "getitem", "multiply"]
+
+
+def test_an_inf_comes_before_its_division_by_zero():
+    report = explain(lambda x, y: mx.exp(x) / y, half(20, 1), half(0, 1))
+    assert (report.origin.op, report.nan) == ("exp", None)
+
+
 @pytest.mark.parametrize(
     "after",
     [
