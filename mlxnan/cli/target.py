@@ -72,7 +72,9 @@ class Target:
     def run(self) -> None:
         """The program stays `__main__` afterwards, for its threads and exit handlers."""
         main = types.ModuleType("__main__")
-        vars(main).update(__builtins__=builtins, __annotations__={})
+        vars(main).update(__builtins__=builtins)
+        if sys.version_info < (3, 14):
+            main.__annotations__ = {}
         _ours.append(sys.modules["__main__"])
         sys.modules["__main__"] = main
         with stacks_end_at_caller():
@@ -83,7 +85,9 @@ class Target:
                 return
             path = os.path.join(os.getcwd(), self.name)
             loader = importlib.machinery.SourceFileLoader("__main__", path)
-            vars(main).update(__file__=path, __loader__=loader, __cached__=None)
+            vars(main).update(__file__=path, __loader__=loader)
+            if sys.version_info < (3, 15):
+                vars(main).update(__cached__=None)
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
 
 
