@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlxnan.diagnose import batch_axis
+from mlxnan.diagnose import batch_axis, knowledge, masks
 from mlxnan.diagnose.batch_axis import BatchAxis
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.origin import Culprit
@@ -95,7 +95,7 @@ class _Search:
         size = self.axis.size
         if self._fails([0]) and self._fails([size - 1]):
             # One row leaves more experts idle than the batch did, which is not that row's fault.
-            if not self.subsets.fails_more([0]):
+            if not self._may_be_a_sum_of_copies() and not self.subsets.fails_more([0]):
                 self.found = Batch(size, (0, size - 1), (0, size - 1))
             return
         rest, sets = list(range(size)), list[list[int]]()
@@ -117,6 +117,13 @@ class _Search:
         for row, *beside in sets:
             if beside and not self._fails([row]):
                 self._add_company(row, beside, at=None)
+
+    def _may_be_a_sum_of_copies(self) -> bool:
+        """A row stands alone as a batch of its copies, whose sum overflows where it does not."""
+        signal = self.origin.birth.signal
+        visit, value = self.seen.signals[signal].visit, self.seen.values[signal][self.origin.index]
+        is_pole = visit is not None and knowledge.name(visit.node) in knowledge.DOMAINS
+        return bool(masks.inf(value)) and not is_pole
 
     def _add_company(self, row: int, beside: list[int], at: int | None) -> None:
         only = not self._fails([row, *self._without([row, *beside])], at)

@@ -64,7 +64,7 @@ class Batch:
 
 def _in_company(beside: tuple[int, ...], only: bool) -> str:
     if not beside:
-        return "only beside others"
+        return "in this batch, but not among copies of itself"
     return f"only beside {_rows(beside)}" if only else f"beside {_rows(beside)}, but not alone"
 
 

@@ -259,10 +259,18 @@ def test_weights_masks_and_single_rows_are_no_batch():
 
 def test_a_search_that_runs_out_keeps_what_it_showed(monkeypatch):
     monkeypatch.setattr(reruns, "_MOST_REPLAYS", 3)
-    assert said(explain(unit_rows, uneven_rows())) == "Row 5 fails only beside others."
+    assert (
+        said(explain(unit_rows, uneven_rows()))
+        == "Row 5 fails in this batch, but not among copies of itself."
+    )
 
 
 def test_the_guard_names_the_rows_of_its_call():
     guarded = mlxnan.compile(unit_rows)
     with pytest.raises(mlxnan.NonFiniteError, match="Row 5 fails only beside row 21"):
         guarded(uneven_rows())
+
+
+def test_rows_that_overflow_a_sum_together_are_not_said_to_fail_alone():
+    report = explain(lambda x: x.sum(), mx.array([[5000.0, 1.0]] * 16, mx.float16))
+    assert (report.origin.op, report.batch) == ("sum", None)
