@@ -27,6 +27,8 @@ def guilty_weights(seen: Observation, weights: dict[int, str], origin: Culprit) 
     if not zero or may_crash(seen.graph):
         return []
     zero = [i for i in _more_than_added(seen, weights, upstream) if i in zero]
+    direct = seen.ancestors([signal], {i for i in upstream if not _is_correction(seen, i)})
+    zero = [i for i in zero if i in direct]
     replays = Replays(seen)
 
     def cures(some: list[int]) -> bool:
@@ -72,6 +74,15 @@ def _more_than_added(seen: Observation, weights: dict[int, str], within: set[int
             scaling = given[:2] if name == "fast.layer_norm" else scaling
             found += [weight_behind(seen, weights, j) for j in scaling]
     return [i for i in dict.fromkeys(found) if i is not None]
+
+
+def _is_correction(seen: Observation, i: int) -> bool:
+    """A sum with a matrix that has values. If that has a zero, the zero beside it is no cause."""
+    signal = seen.signals[i]
+    if not signal.is_computed or signal.derivative or op_name(signal) != "add":
+        return False
+    terms = [seen.values[j] for j in operands(seen, i)]
+    return len(terms) > 1 and any(term.ndim > 1 and term.any() for term in terms)
 
 
 def _other_values(like: mx.array) -> mx.array:

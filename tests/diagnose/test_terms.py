@@ -212,3 +212,16 @@ def test_the_text_names_a_zero_weight():
     report = explain(nn.Sequential(Scaled()), mx.ones((2, 4)))
     assert "Zeros   layers.0.variance is all zeros" in str(report)
     assert report.to_dict()["terms"]["zero_weights"] == ["layers.0.variance"]
+
+
+def test_a_pruned_row_is_not_blamed_on_the_zero_correction_that_is_added_to_it():
+    class Normalised(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.delta = mx.eye(4) * mx.arange(4)[:, None], mx.zeros((4, 4))
+
+        def __call__(self, x):
+            return x / mx.linalg.norm(self.weight + 2 * self.delta, axis=1)
+
+    report = explain(Normalised(), mx.ones((2, 4)))
+    assert report.origin.op == "divide" and "Zeros" not in str(report)
