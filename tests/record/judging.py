@@ -17,6 +17,7 @@ from mlxnan import failures
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 
+_STATED_LIMIT = "was compiled before the watch began"
 _PLANTS = [*FAULTS, *ANY_OP * 5, *[None] * 10]
 
 
@@ -87,7 +88,8 @@ class Trial:
             warnings.simplefilter("always")
             self._check_replay()
             report = self._first_report()
-        if own := [str(w.message) for w in shown if str(w.message).startswith("mlxnan: ")]:
+        said = [str(w.message) for w in shown if str(w.message).startswith("mlxnan: ")]
+        if own := [text for text in said if _STATED_LIMIT not in text]:
             raise Wrong("a failure of its own", own[0])
         if not self.plain.has_nan and not self.plain.has_inf:
             if report is not None:
