@@ -10,11 +10,30 @@ import mlx.core as mx
 from mlxnan.diagnose import knowledge
 from mlxnan.diagnose.names import Names
 from mlxnan.diagnose.taps import Signal, Tapped
-from mlxnan.graph.nodes import Graph, Site, Var, walk
+from mlxnan.graph.nodes import Graph, Input, Site, Var, Window, walk
+from mlxnan.graph.program import reads, writes
 from mlxnan.graph.replay import replay
 from mlxnan.report.data import headline_frame
 
 Where = str | int
+
+
+def own_step(window: Window) -> Graph:
+    """The graph without the step before, which is in it if the random key stayed unevaluated."""
+    graph = window.graph
+    if not (wanted := [value.var for value in window.values] + window.wanted):
+        return graph
+    words = [v for node in graph.nodes if node.bodies for v in writes(node) if v.dtype == mx.uint32]
+    keys = {v: x for v, x in zip(words, replay(graph, words), strict=True) if x.shape == (2,)}
+    needed, kept = set(wanted), []
+    for node in reversed(graph.nodes):
+        made = needed.intersection(writes(node))
+        if made.difference(keys) or not made.isdisjoint(wanted):
+            needed.difference_update(made)
+            needed.update(reads(node))
+            kept.append(node)
+    given = graph.inputs | {v: Input(x, "earlier", name="mx.random.state") for v, x in keys.items()}
+    return Graph({var: held for var, held in given.items() if var in needed}, kept[::-1])
 
 
 def inputs(graph: Graph, variables: dict[Var, str]) -> dict[str, mx.array]:

@@ -21,7 +21,7 @@ _HELP = (
 
 def open_on(report: Report, window: Window, named: dict[Var, str] | None = None) -> None:
     """Returns when the user leaves the debugger."""
-    inside = Inside(window.graph, variables.names() if named is None else named)
+    inside = Inside(window, variables.names() if named is None else named)
     names = {name: getattr(inside, name) for name in ("value", "values", "gradient", "gradients")}
     names |= {"report": report, "inputs": inside.inputs, "capture": inside}
     print(_HELP, file=sys.stderr)

@@ -13,7 +13,7 @@ from mlxnan.captures import changing, files, looking
 from mlxnan.captures.looking import Where
 from mlxnan.checks.formats import dtype_name
 from mlxnan.graph import spelling
-from mlxnan.graph.nodes import Graph, Var
+from mlxnan.graph.nodes import Graph, Var, Window
 from mlxnan.guard import inquiry, replaying
 from mlxnan.guard.effort import USUAL_EFFORT
 from mlxnan.guard.replaying import Changes, Fresh
@@ -26,12 +26,12 @@ FLOAT_NAMES = tuple(map(dtype_name, changing.FLOATS))
 class Inside:
     """The arrays of one evaluation. Each is computed when asked for, uncompiled."""
 
-    def __init__(self, graph: Graph, variables: dict[Var, str]) -> None:
-        self._graph, self._variables = graph, variables
+    def __init__(self, window: Window, variables: dict[Var, str]) -> None:
+        self._window, self._variables = window, variables
 
     def _evaluated(self, compute: Callable[[Graph], Any]) -> Any:
-        with paused(), inquiry.device_for(self._graph):
-            found = compute(self._graph)
+        with paused(), inquiry.device_for(self._window.graph):
+            found = compute(looking.own_step(self._window))
             mx.eval(found)
         return found
 
@@ -65,7 +65,7 @@ class Capture(Inside):
 
     def __init__(self, path: Path, fresh: Fresh) -> None:
         contents = replaying.stage(fresh, Changes()).contents
-        super().__init__(contents.window.graph, contents.variables)
+        super().__init__(contents.window, contents.variables)
         self.path, self.versions, self._fresh = path, contents.versions, fresh
 
     def __repr__(self) -> str:

@@ -89,6 +89,23 @@ def test_gradients_come_in_the_order_of_the_values(captured, wrap):
     assert [x.item() for x in capture.gradients(op="exp")] == [10, 20, 30, 40]
 
 
+def test_the_step_before_is_left_out_though_its_random_key_was_still_lazy(captured):
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Dropout(1e-9))
+
+    def loss(x):
+        return model(x).sum(), mx.sqrt(4.5 - x)
+
+    def train():
+        for value in 3.0, 4.0, 5.0:
+            x = mx.array([value])
+            mx.eval(nn.value_and_grad(model, loss)(x))
+
+    capture = mlxnan.load(captured(train).capture)
+    assert capture.gradient("layers.0.weight").item() == 5
+    assert [x.item() for x in capture.values(op="subtract") if x.size == 1] == [-0.5]
+    assert not {3.0, 4.0} & {x.item() for x in capture.inputs.values() if x.size == 1}
+
+
 def test_a_place_that_has_nothing_is_named(case):
     capture = case[2]
     with pytest.raises(LookupError, match=r"no op ran at layers\.7"):
