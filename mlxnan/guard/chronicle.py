@@ -31,6 +31,7 @@ class Chronicle:
         self._unit = unit
         self._recent: deque[tuple[int, list[str], list[Any]]] = deque(maxlen=_RECENT)
         self._samples: list[Point] = []
+        self._peaks: dict[str, float] = {}
         self._gap = self._countdown = 1
         self._ceiling = 0.0  # a scalar above it has doubled since the last sample
 
@@ -47,12 +48,14 @@ class Chronicle:
         """Measure the arrays of the call that was noted last."""
         at, names, scalars = self._recent[-1]
         point = Point(at, _finite(zip(names, scalars, strict=True)), _magnitudes(arrays))
-        earlier = self._samples[-1].magnitudes if self._samples else {}
-        is_growing = any(x > 4 * earlier.get(name, x) for name, x in point.magnitudes.items())
+        # Against its peak, because a momentum swings widely from one sample to the next.
+        peaks = {name: self._peaks.get(name, x) for name, x in point.magnitudes.items()}
+        is_growing = any(x > 4 * peaks[name] for name, x in point.magnitudes.items())
+        self._peaks |= {name: max(x, peaks[name]) for name, x in point.magnitudes.items()}
         self._gap = max(self._gap // 4, 2) if is_growing else min(2 * self._gap, _LONGEST_GAP)
         self._countdown = self._gap
         # It sinks slowly, or a noisy loss would pass it again and again.
-        self._ceiling = max([self._ceiling / 2, *(2 * abs(x) for x in point.scalars.values())])
+        self._ceiling = max([self._ceiling * 0.9, *(2 * abs(x) for x in point.scalars.values())])
         self._samples.append(point)
         if len(self._samples) > _MOST_SAMPLES:
             del self._samples[_most_crowded([sample.at for sample in self._samples])]

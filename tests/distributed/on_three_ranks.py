@@ -148,6 +148,12 @@ def compiled_before_the_block():
 
 
 @scenario
+def under_vmap():
+    mapped = mx.vmap(lambda x: all_sum(mx.log(x)))
+    return watched(lambda: mapped(data())) + guarded(mapped, data())
+
+
+@scenario
 def masks():
     mask = partial(data, bad=-mx.inf)
     return watched(lambda: mx.distributed.all_gather(mask()) + 1) + guarded(

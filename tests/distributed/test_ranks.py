@@ -64,6 +64,7 @@ ORIGINS = {
     "overflow_of_the_sum": ("all_sum", "all_sum", "all_sum"),
     "beside_a_collective_that_never_runs": ("", "", "log log"),
     "compiled_before_the_block": ("unknown", "unknown", "log"),
+    "under_vmap": ("unknown unknown", "unknown unknown", "log log"),
     "masks": ("", "", ""),
 }
 

@@ -103,11 +103,11 @@ def test_it_is_bounded_and_takes_few_samples_of_a_noisy_run():
     chronicle, samples, arrays = Chronicle(), 0, [("w", mx.ones(1))]
     for call, loss in enumerate(mx.random.normal((20_000,), key=mx.random.key(0)).tolist(), 1):
         if chronicle.note(call, ["loss"], [loss]):
-            chronicle.sample(arrays)
+            chronicle.sample([*arrays, ("momentum", mx.array(loss**3))])
             samples += 1
     history = chronicle.add_to(mlxnan.Report(True, ""), 20_001, lambda: arrays).history
     times = [point.at for point in history.points]
-    assert samples < 300 and len(times) <= 128
+    assert samples < 200 and len(times) <= 128
     assert times[0] == 1 and times[-64:] == list(range(19_937, 20_001))
 
 
