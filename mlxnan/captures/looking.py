@@ -19,20 +19,26 @@ Where = str | int
 
 
 def own_step(window: Window) -> Graph:
-    """The graph without the step before, which is in it if the random key stayed unevaluated."""
+    """The graph without the step before, of which this one only takes over the key and the model.
+
+    That step is in it because its next key stayed lazy, or `grad` left its params in the model.
+    """
     graph = window.graph
     if not (wanted := [value.var for value in window.values] + window.wanted):
         return graph
     words = [v for node in graph.nodes if node.bodies for v in writes(node) if v.dtype == mx.uint32]
-    keys = {v: x for v, x in zip(words, replay(graph, words), strict=True) if x.shape == (2,)}
+    keys = [v for v, x in zip(words, replay(graph, words), strict=True) if x.shape == (2,)]
+    params = [v for node in graph.nodes if node.op.endswith("grad") for v in node.bodies[0].params]
+    arrays = zip(keys + params, replay(graph, keys + params), strict=True)
+    passed_on = {var: Input(array, "earlier") for var, array in arrays}
     needed, kept = set(wanted), []
     for node in reversed(graph.nodes):
         made = needed.intersection(writes(node))
-        if made.difference(keys) or not made.isdisjoint(wanted):
+        if made.difference(passed_on) or not made.isdisjoint(wanted):
             needed.difference_update(made)
             needed.update(reads(node))
             kept.append(node)
-    given = graph.inputs | {v: Input(x, "earlier", name="mx.random.state") for v, x in keys.items()}
+    given = graph.inputs | passed_on
     return Graph({var: held for var, held in given.items() if var in needed}, kept[::-1])
 
 
