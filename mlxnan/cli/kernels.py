@@ -7,10 +7,11 @@ from mlxnan.captures import files
 from mlxnan.cli import target
 from mlxnan.cli.report_file import ReportFile
 from mlxnan.cli.settings import Settings
-from mlxnan.cli.supervisor import Supervisor, say
+from mlxnan.cli.supervisor import Supervisor
 from mlxnan.fusion import telling
 from mlxnan.graph.nodes import Trace, Window, walk
 from mlxnan.guard import replaying
+from mlxnan.guard.rendering import say
 from mlxnan.record import history
 from mlxnan.report import json_view, kernel_text
 from mlxnan.report.terminal import literal

@@ -27,8 +27,6 @@ from mlxnan.report import page
 from mlxnan.report.data import Report
 from mlxnan.report.words import counted
 
-__all__ = ["Stopped", "Supervisor", "say"]
-
 # How long a stopped program's `finally` blocks and exit handlers may take.
 GRACE_SECONDS = 10
 # Hardly any program uses it, and it does nothing by default.
