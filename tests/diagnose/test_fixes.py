@@ -97,7 +97,9 @@ class Block(nn.Module):
         self.wi.weight, self.wo.weight = mx.eye(4) * 3, mx.eye(4) * gain
 
     def __call__(self, x):
-        return x + self.wo(self.wi(self.norm(x).astype(self.norm.weight.dtype)))
+        # On two lines, because Python 3.10 has no columns to tell the products apart by.
+        hidden = self.wi(self.norm(x).astype(self.norm.weight.dtype))
+        return x + self.wo(hidden)
 
 
 def stack_of_blocks(*gains):
