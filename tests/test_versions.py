@@ -3,6 +3,7 @@
 import gc
 import json
 import pickle
+import threading
 import weakref
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from support import bits, python, source_of, write
 import mlxnan
 from mlxnan import backend
 from mlxnan.fusion import shipping
+from mlxnan.record import tracing
 
 ROOT = Path(__file__).parents[1]
 
@@ -175,3 +177,16 @@ def test_every_float_reaches_a_child_process_as_it_is(dtype):
         mx.eval(arrays)
         shipped = pickle.loads(shipping.dumps(arrays))
         assert ([x.dtype for x in shipped], bits(shipped)) == ([dtype] * 2, bits(arrays))
+
+
+def test_the_probe_of_a_thread_ends_with_it():
+    """MLX can abort at exit if a compiled function outlives the thread that traced it."""
+    probes = []
+    worker = threading.Thread(target=lambda: probes.append(weakref.ref(tracing._ready())))
+    gc.disable()
+    try:
+        worker.start()
+        worker.join()
+        assert probes[0]() is None
+    finally:
+        gc.enable()

@@ -6,6 +6,7 @@ the answers are coarser.
 """
 
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,9 @@ _per_thread = threading.local()
 class _Probe:
     def __init__(self) -> None:
         self.runs = 0
-        self.compiled = _compile(self._count, shapeless=True)
+        # No cycle, so that it is freed with its thread: MLX can abort at exit if it outlives that.
+        probe = weakref.proxy(self)
+        self.compiled = _compile(lambda *arrays: probe._count(), shapeless=True)
         self.plain = mx.array(0)
         # Without an op if possible: a process's first op changes how often MLX traces after it.
         _compile(self._leak)(self.plain)
@@ -33,7 +36,7 @@ class _Probe:
             self.compiled(self.plain)
         return self.runs == 2
 
-    def _count(self, *arrays: mx.array) -> None:
+    def _count(self) -> None:
         self.runs += 1
 
     def _leak(self, tracer: mx.array) -> Any:
