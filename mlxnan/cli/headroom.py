@@ -54,7 +54,7 @@ class HeadroomSupervisor(Supervisor):
 
     def alarm(self, report: Report, window: Window) -> None:
         if not self._findings and (headroom := self._gauge.headroom()).measured:
-            report = replace(report, headroom=headroom)
+            report = replace(report, headroom=replace(headroom, before_fault=True))
         super().alarm(report, window)
 
     def last_report(self) -> Report:

@@ -69,9 +69,9 @@ def _in_company(beside: tuple[int, ...], only: bool) -> str:
 
 
 def _of_the_rest(count: int, finite: bool) -> str:
-    if count == 1:
-        return f"The other row {'is finite' if finite else 'goes bad elsewhere'}."
-    return f"The other {count:,} rows {'are finite' if finite else 'go bad elsewhere'}."
+    if not finite:
+        return "The rest of the batch goes bad elsewhere."
+    return f"The other {'row is' if count == 1 else f'{count:,} rows are'} finite."
 
 
 def _fail(rows: Sequence[int]) -> str:

@@ -105,6 +105,7 @@ class Headroom:
     masks: tuple[MaskConstant, ...]
     measured: int
     evaluations: int
+    before_fault: bool = False  # the evaluation that failed is not among them
 
     def rows(self) -> Iterator[Row]:
         yield "Range", [self.coverage(), *self._table()]
@@ -126,6 +127,7 @@ class Headroom:
     def coverage(self) -> str:
         total = counted(self.evaluations, "evaluation")
         part = total if self.measured == self.evaluations else f"{self.measured:,} of {total}"
+        part += " before the fault" * self.before_fault
         return f"Measured {counted(len(self.layers), 'layer')} in {part}."
 
     def _table(self) -> Iterator[str]:
@@ -153,7 +155,7 @@ class Headroom:
 
     def _nearest(self) -> list[str]:
         layer = max(self.layers, key=lambda layer: layer.largest.rank, default=None)
-        if layer is None or layer.largest.stays_wide or self.inputs:
+        if layer is None or layer.largest.stays_wide or self.inputs or self.before_fault:
             return []
         share = percent(layer.largest.value / LIMITS["float16"])
         verdict = "No layer would overflow. " * (layer.largest.dtype != "float16")
