@@ -3,6 +3,7 @@
 The thread must be paused. A failure of ours only warns.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,7 @@ from mlxnan.diagnose.origin import Finding
 from mlxnan.diagnose.silent.inspection import Inspection, Stray, Swallow
 from mlxnan.diagnose.silent.probes import Probe
 from mlxnan.failures import warn_once
+from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph, Input, Value, Var, Window
 from mlxnan.graph.replay import Visit
 from mlxnan.guard import headlines, inquiry, questions, strays, verdict
@@ -145,6 +147,8 @@ class _Inquest:
         if not target:
             return self._only_in_the_real_run(is_new)
         finding = origin.find(analysis, target)
+        if finding is not None and self._is_padding(analysis, finding):
+            return None
         if finding is not None and finding.carriers:
             return self._with_origin(analysis, finding, target[signal], is_new)
         if self.is_a_row:
@@ -152,6 +156,15 @@ class _Inquest:
         if analysis.of_kind(Kind.MEANT) or self.place.value != "nan":
             return None
         return self._bare(headlines.NO_SINGLE_ORIGIN)
+
+    def _is_padding(self, analysis: Analysis, finding: Finding) -> bool:
+        """MLX sorts NaN last, so a masked median writes it over what is to be left out."""
+        visit = analysis.seen.signals[finding.origin.birth.signal].visit
+        if self.place.op not in ("sort", "argsort") or visit is None or visit.node.op != "where":
+            return False
+        return any(
+            isinstance(x, float) and math.isnan(x) for x in trees.leaves(visit.node.template)
+        )
 
     def _bare(self, why: str) -> Report:
         what = "no finite logit in" if self.is_a_row else "NaN swallowed by"
@@ -178,6 +191,12 @@ class _Inquest:
             follow_up = FollowUp(analysis, finding, {self.var: array}, alarming)
             report = questions.attempt("the second opinion", report, follow_up.second_opinion)
             report = questions.attempt("trying fixes", report, follow_up.fixes)
+            compared = f"the old input of {self.place.op}"  # which stood in for the results
+            fixes = [
+                replace(fix, reference=compared) if fix.reference == "old results" else fix
+                for fix in report.fixes
+            ]
+            report = replace(report, fixes=tuple(fixes))
         window = Window(self.graph, [Value(self.var, Input(array, "earlier"), True)])
         evidence = Evidence(window, analysis, finding, alarming, self.effort.budget)
         return questions.ask_all(evidence, report)

@@ -82,9 +82,7 @@ def _why(graph: Graph, stray: Stray, value: int) -> str:
 
 
 def _source_name(graph: Graph, stray: Stray) -> str | None:
-    node = stray.visit.node
-    shapes = [var for var in node.inputs if var.shape == tuple(stray.limit.source.shape)]
-    for var in shapes:
-        if var in node.weights and node.site.module is not None:
-            return node.site.module.name(node.weights[var])
-    return Names(graph).of(shapes[:1])[0]
+    node, var = stray.visit.node, stray.source
+    if var in node.weights and node.site.module is not None:
+        return node.site.module.name(node.weights[var])
+    return Names(graph).of([var])[0]

@@ -130,6 +130,8 @@ DISCARDED = {
     "where": lambda: mx.where(valid(), scores().astype(mx.int32) + 1, -1),
     "slice": lambda: scores().argmax(axis=-1)[0],
     "mask": lambda: ((scores().argmax(axis=-1) == 3) * mx.array([1, 0])).sum(),
+    "gather": lambda: mx.where(valid(), mx.ones(4)[mx.clip(scores().astype(mx.int32), 0, 3)], 0),
+    "masked median": lambda: mx.sort(mx.where(valid(), scores(), mx.nan))[:, 31],
     "never evaluated": lambda: mx.compile(lambda x: (x[0], x.argmax()))(scores())[0],
     "inf": lambda: (1 / (scores(0.0))).argmax(),
     "viterbi": lambda: mx.full((2, 3), -mx.inf).argmax(axis=-1),

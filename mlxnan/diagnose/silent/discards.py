@@ -12,6 +12,7 @@ from mlxnan.graph import indexing, ops, trees
 from mlxnan.graph.nodes import Graph, Node, Var
 from mlxnan.graph.replay import Call, CannotReplay, Run, Visit, replay
 
+_GATHERS = ("getitem", "take", "take_along_axis")
 _MASKING = ("multiply", "and", "iand", "logical_and", "bitwise_and")
 _ELEMENTWISE = knowledge.ELEMENTWISE | {
     *_MASKING,
@@ -80,15 +81,28 @@ class _Trail:
         return [mx.stack([mask.any() for mask in spoiled]).any()] * len(outputs)
 
     def _moved(self, node: Node, call: Call, run: Run) -> list[Mask] | None:
-        """The op itself moves the masks, unless its indices are spoiled."""
+        """The op itself moves the masks."""
         indices = {limit.path: limit.indices for limit in indexing.limits(node.op, call)}
         if any(self.of(item) is not None for item in indices.values()):
-            return None
+            return self._gathered(node, call, run)
         operands = [
             x if path in indices or self._selects(node, path) else self._mask(x)
             for path, x in trees.with_paths(call)
         ]
         return [mask.astype(mx.bool_) for mask in run(trees.fill(node.template, operands))]
+
+    def _gathered(self, node: Node, call: Call, run: Run) -> list[Mask] | None:
+        """The elements that come from another place when the spoiled indices change."""
+        source, *indices = trees.arrays(call)
+        if knowledge.name(node) not in _GATHERS or self.of(source) is not None:
+            return None
+        places = mx.arange(source.size).reshape(source.shape)
+
+        def taken(index: int) -> mx.array:
+            changed = [mx.where(self._mask(x), index, x) for x in indices]
+            return run(trees.fill(node.template, [places, *changed]))[0]
+
+        return [taken(0) != taken(1)]
 
     @staticmethod
     def _selects(node: Node, path: trees.Path) -> bool:

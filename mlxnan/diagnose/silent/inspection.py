@@ -26,6 +26,7 @@ class Stray(NamedTuple):
     indices: np.ndarray
     outside: np.ndarray  # a mask of them
     variables: dict[trees.Path, Var]  # of the operands, by their place in the call
+    source: Var  # the one that is indexed
 
 
 class Operand(NamedTuple):
@@ -150,8 +151,8 @@ def _stops_a_replay(node: Node) -> bool:
 
 def _first_stray(gathers: list[tuple[Visit, Operands]]) -> Stray | None:
     for visit, (call, arrays) in gathers:
-        paths = [path for path, _ in trees.with_paths(call)]
-        variables = dict(zip(paths, visit.node.inputs, strict=True))
+        operands = list(trees.with_paths(call))
+        variables = dict(zip(dict(operands), visit.node.inputs, strict=True))
         for limit in indexing.limits(visit.node.op, call):
             indices = arrays[variables[limit.path]] if limit.path in variables else limit.indices
             if _passes(indices, limit):
@@ -161,7 +162,8 @@ def _first_stray(gathers: list[tuple[Visit, Operands]]) -> Stray | None:
             if limit.part is not None:
                 outside &= np.arange(indices.shape[-1]) == limit.part
             if outside.any():
-                return Stray(visit, limit, indices, outside, variables)
+                source = next(variables[at] for at, x in operands if x is limit.source)
+                return Stray(visit, limit, indices, outside, variables, source)
     return None
 
 
