@@ -93,6 +93,7 @@ def _of_stray(graph: Graph, stray: Stray, when: str, is_new: IsNew, effort: Effo
 def _of_swallows(inspection: Inspection, when: str, is_new: IsNew, effort: Effort) -> Report | None:
     for swallow in inspection.swallows():
         with inquiry.device_for(inspection.graph):
+            swallow = inspection.narrowed(swallow)
             if found := _Inquest(inspection.graph, swallow, when, effort).run(is_new):
                 return found
     return None
@@ -159,7 +160,7 @@ class _Inquest:
 
     def _is_padding(self, analysis: Analysis, finding: Finding) -> bool:
         """MLX sorts NaN last, so a masked median writes it over what is to be left out."""
-        visit = analysis.seen.signals[finding.origin.birth.signal].visit
+        visit = analysis.seen.signals[(finding.nan or finding.origin).birth.signal].visit
         if self.place.op not in ("sort", "argsort") or visit is None or visit.node.op != "where":
             return False
         return any(

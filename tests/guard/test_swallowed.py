@@ -155,6 +155,17 @@ def test_what_reaches_a_result_is(name):
     assert [report.origin.op for report in reports_of(KEPT[name])] == ["sqrt"]
 
 
+@pytest.mark.parametrize("padded", [0, 1])
+def test_a_discarded_nan_in_the_same_operand_is_not_blamed(padded):
+    def work():
+        rows = [mx.zeros(3) / 0, mx.log(-mx.ones(3))]
+        best = mx.stack(rows[::-1] if padded else rows).argmax(axis=-1)
+        return mx.where(mx.arange(2) == padded, 0, best)
+
+    [report] = reports_of(work)
+    assert (report.origin.op, report.silent.index) == ("log", (1 - padded, 0))
+
+
 def test_allow_covers_the_birth_or_the_swallower():
     def born():
         with mlxnan.allow():

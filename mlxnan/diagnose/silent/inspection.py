@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan import checks
+from mlxnan.diagnose.search import shortest_prefix
 from mlxnan.diagnose.silent import discards, liveness, swallowers
 from mlxnan.diagnose.silent.liveness import Live
 from mlxnan.diagnose.silent.probes import Operands, Picks, Probe
@@ -104,6 +105,24 @@ class Inspection:
         ]
         if found and self._reach(found):
             yield from (one for one in found if len(found) == 1 or self._reach([one]))
+
+    def narrowed(self, swallow: Swallow) -> Swallow:
+        """Without its bad elements at either end that reach no result, as in a padded row."""
+        mask = np.array(swallow.bad.mask)
+        places = np.flatnonzero(mask)
+
+        def only(some: np.ndarray) -> Swallow:
+            part = np.zeros(mask.size, bool)
+            part[some] = True
+            bad = swallow.bad._replace(mask=mx.array(part).reshape(mask.shape))
+            return Swallow(swallow.operand, bad)
+
+        def from_the_first_that_reaches(some: np.ndarray) -> np.ndarray:
+            if self._reach([only(some[:1])]):
+                return some
+            return some[shortest_prefix(len(some), lambda n: self._reach([only(some[:n])])) - 1 :]
+
+        return only(from_the_first_that_reaches(from_the_first_that_reaches(places)[::-1]))
 
     def _reach(self, some: list[Swallow]) -> bool:
         starts = {o.visit: discards.Swallowed(bad.mask, o.axis) for o, bad in some}
