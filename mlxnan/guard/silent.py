@@ -6,12 +6,11 @@ The thread must be paused. A failure of ours only warns.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 
 import mlx.core as mx
 
 from mlxnan.checks.formats import dtype_name
-from mlxnan.diagnose import masks, origin, progress, telling, terms
+from mlxnan.diagnose import masks, origin, progress, telling
 from mlxnan.diagnose.births import Analysis, Kind
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.origin import Finding
@@ -73,8 +72,6 @@ def find(
 def _of_stray(graph: Graph, stray: Stray, when: str, is_new: IsNew, effort: Effort) -> Report:
     """An index that was cast from a NaN is only the symptom."""
     found = replace(strays.report(graph, stray, when), unseen=inquiry.unseen(graph))
-    in_terms = partial(terms.add_index_terms, graph, stray.visit)
-    found = questions.attempt("placing the origin in the model", found, in_terms)
     if (indices := stray.variables.get(stray.limit.path)) is None:
         return found
     try:

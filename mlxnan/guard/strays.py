@@ -1,16 +1,17 @@
 """The report of an index that is out of range."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mlxnan.checks.formats import dtype_name
-from mlxnan.diagnose import knowledge
+from mlxnan.diagnose import knowledge, terms
 from mlxnan.diagnose.names import Names
 from mlxnan.diagnose.silent.inspection import Inspection, Stray
 from mlxnan.graph.nodes import Graph, Var, walk
 from mlxnan.graph.replay import Visit
-from mlxnan.guard import headlines
+from mlxnan.guard import headlines, questions
 from mlxnan.report.data import Place, Report
 from mlxnan.report.silent import Silent
 
@@ -37,7 +38,7 @@ def report(graph: Graph, stray: Stray, when: str) -> Report:
         value=str(value),
     )
     name = f"{origin.module} ({origin.op})" if origin.module else origin.op
-    return Report(
+    found = Report(
         True,
         f"index {value:,} out of range in {name}",
         headlines.when([visit.ancestry()[-1].node], when),
@@ -47,6 +48,8 @@ def report(graph: Graph, stray: Stray, when: str) -> Report:
         inside_op=False,
         silent=section("index", origin, low=limit.low, bound=limit.bound),
     )
+    in_terms = partial(terms.add_index_terms, graph, visit)
+    return questions.attempt("placing the origin in the model", found, in_terms)
 
 
 def compile_only(graph: Graph) -> bool | None:
