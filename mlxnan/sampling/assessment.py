@@ -12,14 +12,16 @@ from mlxnan.diagnose.story import Story
 from mlxnan.report.data import Fix, Frame, Hazard, Place
 from mlxnan.report.noise import Reruns, at, once_in
 from mlxnan.report.words import number, spelled
-from mlxnan.sampling import chance, keys, remedies, tails
+from mlxnan.sampling import bulk, chance, keys, remedies, tails
 from mlxnan.sampling.bench import Bench
-from mlxnan.sampling.ladder import FIRST, LAST
+from mlxnan.sampling.ladder import FIRST, LAST, Pole
 from mlxnan.sampling.tails import NEGLIGIBLE, Tail
 
 # Plain reruns find what lies between the extremes. Integers and permutations have much there.
 _RERUNS_OF_FLOATS, _RERUNS_OF_OTHERS, _RERUNS_TO_COUNT = 4, 24, 200
+_ENOUGH_FAILURES = 16  # for a count to be good to a quarter
 _COMMON = 0.1  # a chance at which counting beats estimating
+_HALFWAY = 0.5  # the depth of a drift, in which no one element need be in a tail
 _FAILS = "The step then fails."
 
 
@@ -31,24 +33,51 @@ class Risk:
 
 
 def assess(bench: Bench) -> Risk | None:
-    dial = bench.first
-    found = filter(None, (tails.find(bench, pole) for pole in dial.poles()))
-    chances = {tail: p for tail in found if (p := chance.per_call(bench, tail)) >= NEGLIGIBLE}
+    dial, inner = bench.first, bulk.inner_pole(bench)
+    found = {pole: tails.find(bench, pole) for pole in [*dial.poles(), *filter(None, [inner])]}
+    chances = {tail: chance.per_call(bench, tail) for tail in filter(None, found.values())}
+    chances = {tail: p for tail, p in chances.items() if p >= NEGLIGIBLE}
     probability = 1 - math.prod(1 - p for p in chances.values())
     if any(tail.pole.order for tail in chances):  # these are the same classes in other orders
         probability = max(chances.values())
-    is_smooth = dial.can_force and dial.is_float
-    failing = bench.failing_seeds(range(_RERUNS_OF_FLOATS if is_smooth else _RERUNS_OF_OTHERS))
-    if failing or probability > _COMMON:
-        failing = bench.failing_seeds(range(_RERUNS_TO_COUNT))
-        counted = len(failing) / _RERUNS_TO_COUNT
-        least = Reruns(len(failing), _RERUNS_TO_COUNT).interval[0]
-        # A few failures are too rough a count, unless the search explains far fewer.
-        if max(counted, probability) > _COMMON or probability < least / 2:
-            probability = counted or probability
-    if not probability:
-        return None
-    return Risk(probability, sorted(chances, key=lambda t: -chances[t]), next(iter(failing), None))
+    ranked = sorted(chances, key=lambda tail: -chances[tail])
+    crowded = [pole for pole, tail in found.items() if _takes_a_crowd(bench, pole, tail)]
+    drifts = {pole: bulk.drift(bench, pole) for pole in crowded}
+    if sum(drifts.values()) > max(2 * probability, NEGLIGIBLE):
+        probability, everything = min(sum(drifts.values()), 1), np.arange(bench.size)
+        ranked = [
+            Tail(pole, everything, _HALFWAY) for pole in sorted(drifts, key=lambda p: -drifts[p])
+        ]
+    reruns = _RERUNS_OF_FLOATS if dial.can_force and dial.is_float else _RERUNS_OF_OTHERS
+    reruns = max(reruns, bulk.affordable_replays(bench)) if crowded else reruns
+    checked, seed = _checked_by_counting(bench, probability, reruns)
+    is_explained = checked < 4 * probability  # or else the tails are not what usually fails
+    return Risk(checked, ranked if is_explained else [], seed) if checked else None
+
+
+def _takes_a_crowd(bench: Bench, pole: Pole, tail: Tail | None) -> bool:
+    """Do many elements fail together where one does not? Moderate ones may then do so too."""
+    if not bench.first.is_float or pole not in (FIRST, LAST):
+        return False
+    if tail is not None and tail.elements.size > 1:
+        return True
+    return bench.fails_with(pole, np.arange(bench.size), min(tail.depth * 8, 0.5) if tail else 0)
+
+
+def _checked_by_counting(bench: Bench, estimate: float, reruns: int) -> tuple[float, int | None]:
+    """The chance, and the seed of a plain rerun that failed."""
+    failing = bench.failing_seeds(range(reruns))
+    if not failing and estimate <= _COMMON:
+        return estimate, None
+    is_news = len(failing) < _ENOUGH_FAILURES and estimate < len(failing) / reruns / 4
+    total = max(_RERUNS_TO_COUNT, reruns * 5 if is_news else reruns)
+    failing += bench.failing_seeds(range(reruns, total))
+    count = Reruns(len(failing), total)
+    rate = count.failed / count.tried
+    # A few failures are too rough a count, unless the search explains far fewer.
+    if failing and (max(rate, estimate) > _COMMON or estimate < count.interval[0] / 2):
+        estimate = rate
+    return estimate, next(iter(failing), None)
 
 
 def explain(bench: Bench, risk: Risk, frame: Frame) -> tuple[Hazard, Fix | None]:
@@ -84,6 +113,8 @@ def _event(bench: Bench, risk: Risk) -> str:
     if not risk.tails:
         return f"{name} draws values that fail"
     tail = risk.tails[0]
+    if tail.depth == _HALFWAY:
+        return f"{name} leans one way in many elements together"
     where = " in several elements together" * (tail.elements.size > 1)
     if tail.pole.order:
         return f"{name} picks one of its {tail.pole.order} classes{where}"
@@ -92,8 +123,8 @@ def _event(bench: Bench, risk: Risk) -> str:
     rungs = tail.pole.rungs(np.array([0, tail.depth * 0.99]), np.array(True))
     extreme, edge = (dial.values[int(rung)].item() for rung in rungs)
     text = str(edge) if isinstance(edge, int) else number(float(f"{edge:.4g}"))
-    if tail.pole not in (FIRST, LAST) and edge:
-        text = f"a value within {abs(edge):.2g} of 0"
+    if tail.pole not in (FIRST, LAST):
+        text = f"a value within {abs(edge):.2g} of 0" if dial.is_float and edge else f"{extreme:g}"
     elif extreme != edge:
         text += " or less" if extreme < edge else " or more"
     return f"{name} gives {text}{where}"

@@ -152,6 +152,25 @@ def test_a_whole_row_of_dropout_is_as_rare_as_it_is():
     assert not audit(lambda: step(64)).hazards
 
 
+@pytest.mark.parametrize("sigmas", [3, 5])
+def test_a_mean_that_drifts(sigmas):
+    found = audit(lambda: mx.sqrt(mx.random.normal((100,)).mean() + sigmas / 10))
+    assert 0.5 < found.hazards[0].probability / (math.erfc(sigmas / math.sqrt(2)) / 2) < 2
+
+
+def test_a_sum_of_squares_is_not_taken_for_one_rare_element():
+    def step():
+        return mx.square(mx.random.normal((64,), HALF) * 26).sum()
+
+    (hazard,) = audit(step).hazards
+    assert 0.5 < hazard.probability / counted_rate(step, 6000) < 2
+
+
+def test_one_integer_among_a_thousand():
+    (hazard,) = audit(lambda: 1 / (mx.random.randint(0, 1000, (3,)) - 500)).hazards
+    assert hazard.probability == pytest.approx(0.003, rel=0.3) and "gives 500" in hazard.advice
+
+
 def gumbel():
     return mx.random.gumbel(LOGITS.shape, HALF)
 
