@@ -36,7 +36,7 @@ class Script:
     def _head(self, title: str) -> list[str]:
         leaves = self._printer.needs_leaves
         imports = (
-            ["os"] * self.plan.empty_cache
+            ["os"] * bool(self.plan.empty_cache or self.data)
             + ["platform", "sys"]
             + ["tempfile"] * self.plan.empty_cache
         )
@@ -50,7 +50,8 @@ class Script:
                 'os.environ["TMPDIR"] = os.environ["MLX_CPU_CACHE_DIR"] = cache.name',
             ]
         lines.append('print("mlx", mx.__version__, "on", mx.default_device(), platform.platform())')
-        lines += [f'data = mx.load(f"{{sys.path[0]}}/{DATA_FILE}")'] * bool(self.data)
+        if self.data:
+            lines.append(f'data = mx.load(os.path.join(os.path.dirname(__file__), "{DATA_FILE}"))')
         return lines + [printing.LEAVES] * leaves
 
     def _array(self, array: mx.array) -> str:
