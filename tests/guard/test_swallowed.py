@@ -213,3 +213,21 @@ def test_a_strict_sampling_loop_draws_the_same_tokens():
     with mlxnan.watch(strict=True):
         watched = bits(generate())
     assert watched == bits(generate())
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, mx.checkpoint, mx.compile])
+@pytest.mark.parametrize("masked", [True, False])
+@pytest.mark.parametrize("into", ["aux", "loss"])
+def test_a_discard_inside_grad_is_followed(wrap, masked, into):
+    counts = mx.array([1.0, 0.0])
+
+    def loss(w):
+        bins = mx.stop_gradient(w / counts).astype(mx.int32)
+        total = (bins * (counts > 0) if masked else bins).sum().astype(mx.float32)
+        return ((w * w).sum(), total) if into == "aux" else ((w * total).sum(), w)
+
+    def work():
+        results, gradient = mx.value_and_grad(wrap(loss))(mx.array([1.0, 0.0]))
+        return results if into == "aux" else gradient
+
+    assert [report.origin.op for report in reports_of(work)] == ([] if masked else ["divide"])

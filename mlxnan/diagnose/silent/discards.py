@@ -1,6 +1,7 @@
 """Does what an op made of a NaN reach a result? A `where`, a slice or a mask may discard it."""
 
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -10,6 +11,7 @@ from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.silent import swallowers
 from mlxnan.graph import indexing, ops, trees
 from mlxnan.graph.nodes import Graph, Node, Var
+from mlxnan.graph.program import reads
 from mlxnan.graph.replay import Call, CannotReplay, Run, Visit, replay
 
 _GATHERS = ("getitem", "take", "take_along_axis")
@@ -19,6 +21,7 @@ _ELEMENTWISE = knowledge.ELEMENTWISE | {
     *("eq", "ne", "lt", "le", "gt", "ge", "equal", "not_equal", "less", "less_equal", "greater"),
     *("greater_equal", "or", "invert", "logical_or", "logical_not"),
 }
+_SEEN_THROUGH = {*ops.INLINE, "grad", "value_and_grad", "checkpoint"}
 
 
 class Swallowed(NamedTuple):
@@ -28,41 +31,76 @@ class Swallowed(NamedTuple):
 
 def reach(graph: Graph, wanted: list[Var], starts: Mapping[Visit, Swallowed]) -> bool:
     """Follows the elements, since integers cannot carry a NaN. In doubt, they do reach."""
-    if any(visit.transformed for visit in starts):
+    if not all(map(_can_follow, starts)):
         return True
     trail = _Trail(starts)
     try:
-        results = replay(graph, wanted, trail.hook)
-        masks = [mask for array in results if (mask := trail.of(array)) is not None]
+        replay(graph, [], trail.hook)
+        masks = [trail.by_var[var] for var in wanted if var in trail.by_var]
         return trail.is_lost or any(mask.any() for mask in masks)
     except (CannotReplay, TypeError, ValueError, RuntimeError):  # as from an op that takes no masks
         return True
 
 
+def _can_follow(visit: Visit) -> bool:
+    return all(outer.node.op in _SEEN_THROUGH for outer in visit.ancestry()[1:])
+
+
 class _Trail:
     def __init__(self, starts: Mapping[Visit, Swallowed]) -> None:
         self._starts = starts
-        self._masks: dict[int, tuple[mx.array, Mask]] = {}  # the array keeps its id from reuse
-        self.is_lost = False  # it went into a transform
+        self.by_var: dict[Var, Mask] = {}
+        self._operands: dict[int, Mask] = {}  # of the op that is being looked at, by id
+        self.is_lost = False  # it went into a transform that we cannot see through
 
     def of(self, item: object) -> Mask | None:
-        return self._masks[id(item)][1] if id(item) in self._masks else None
+        return self._operands.get(id(item))
 
     def hook(self, visit: Visit, call: Call, run: Run) -> list[mx.array]:
-        node, outputs = visit.node, run(call)
-        spoiled = [mask for x in trees.arrays(call) if (mask := self.of(x)) is not None]
-        if node.op in ops.INLINE or not (spoiled or visit in self._starts):
-            return outputs
-        if visit.transformed or node.bodies:
+        node = visit.node
+        if node.bodies:
+            return self._through(node, call, run)
+        outputs = run(call)
+        given = zip(node.inputs, trees.split(call)[1], strict=True)
+        self._operands = {id(x): self.by_var[var] for var, x in given if var in self.by_var}
+        spoiled = list(self._operands.values())
+        self._set(node.outputs, [])
+        if spoiled and not _can_follow(visit):
             self.is_lost = True
-            return outputs
-        masks = self._passed_on(node, call, run, spoiled, outputs) if spoiled else None
-        for i, array in enumerate(outputs):
-            mask = masks[i] if masks else mx.array(False)
-            if visit in self._starts:
-                mask = mask | _made_of(node, self._starts[visit], array)
-            self._masks[id(array)] = array, mx.broadcast_to(mask, array.shape)
+        elif spoiled or visit in self._starts:
+            masks = self._passed_on(node, call, run, spoiled, outputs) if spoiled else None
+            for i, (var, array) in enumerate(zip(node.outputs, outputs, strict=True)):
+                mask = masks[i] if masks else mx.array(False)
+                if visit in self._starts:
+                    mask = mask | _made_of(node, self._starts[visit], array)
+                self.by_var[var] = mx.broadcast_to(mask, array.shape)
         return outputs
+
+    def _through(self, node: Node, call: Call, run: Run) -> list[mx.array]:
+        """Gradients are spoiled, all of them, if the loss is."""
+        given = [self.by_var.get(var) for var in node.inputs]
+        if node.op not in _SEEN_THROUGH:
+            self.is_lost |= any(var in self.by_var for var in reads(node))
+            return run(call)
+        for body in node.bodies:
+            self._set(body.params, given)
+        outputs = run(call)
+        returned = [self.by_var.get(var) for var in node.bodies[0].outputs]
+        if node.op.endswith("grad"):
+            values = returned if node.op == "value_and_grad" else []
+            loss, gradients = returned[0], outputs[len(values) :]
+            spoiled = [None if loss is None else mx.full(x.shape, loss.any()) for x in gradients]
+            returned = values + spoiled
+        self._set(node.outputs, returned)
+        return outputs
+
+    def _set(self, variables: list[Var], masks: list[Mask | None]) -> None:
+        """A compiled function's values are used again by each of its calls."""
+        for var, mask in zip_longest(variables, masks[: len(variables)]):
+            if mask is None:
+                self.by_var.pop(var, None)
+            else:
+                self.by_var[var] = mask
 
     def _passed_on(
         self, node: Node, call: Call, run: Run, spoiled: list[Mask], outputs: list[mx.array]
