@@ -21,6 +21,11 @@ def tell(message: str) -> None:
         warnings.showwarning(warning, RuntimeWarning, __file__, 0, line="")
 
 
+def first_line(error: Exception) -> str:
+    """An error as part of a sentence."""
+    return str(error).partition("\n")[0] or type(error).__name__
+
+
 def level_of_the_program() -> int:
     """The `stacklevel` at which the caller's warning points at the program's own line."""
     frame, level = sys._getframe(1), 1

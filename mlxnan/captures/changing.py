@@ -8,9 +8,9 @@ from mlxnan.captures.contents import Contents
 from mlxnan.diagnose import knowledge
 from mlxnan.diagnose.operands import widener
 from mlxnan.graph import spelling, trees
-from mlxnan.graph.nodes import Graph, Node, Trace, Var, walk
+from mlxnan.graph.nodes import Call, Graph, Node, Trace, Var, walk
 from mlxnan.graph.program import new_node
-from mlxnan.graph.replay import Call, Run, Visit, replay
+from mlxnan.graph.replay import Run, Visit, replay
 
 FLOATS = (mx.float16, mx.bfloat16, mx.float32, mx.float64)
 

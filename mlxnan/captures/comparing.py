@@ -14,7 +14,7 @@ from mlxnan.diagnose.taps import Tapped
 from mlxnan.graph import ops, trees
 from mlxnan.graph.nodes import Var, Window
 from mlxnan.graph.replay import Visit
-from mlxnan.report.data import Place, headline_frame
+from mlxnan.report.data import Place
 from mlxnan.report.what_if import Disagreement
 from mlxnan.report.words import counted, number
 
@@ -43,11 +43,7 @@ def _is_origin(seen: Observation, i: int, origin: Place) -> bool:
     if signal.visit is None or not signal.is_computed or tuple(array.shape) != origin.shape:
         return False
     site = signal.visit.site
-    found = (
-        knowledge.name(signal.visit.node),
-        site.stack,
-        (site.module and site.module.name()) or None,
-    )
+    found = knowledge.name(signal.visit.node), site.stack, site.module_name
     return (
         found == (origin.op, origin.stack, origin.module)
         and signal.backward == (origin.phase == "backward")
@@ -170,8 +166,8 @@ def _disagreement(port: Port, index: tuple[int, ...] | None, there: str, here: s
     return Disagreement(
         op=knowledge.name(visit.node),
         phase="backward" if "vjp" in port.derivative else "forward",
-        frame=headline_frame(site.stack) if site.stack else None,
-        module=(site.module.name() or None) if site.module else None,
+        frame=site.frame,
+        module=site.module_name,
         index=index,
         there=there,
         here=here,

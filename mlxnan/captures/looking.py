@@ -13,7 +13,6 @@ from mlxnan.diagnose.taps import Signal, Tapped
 from mlxnan.graph.nodes import Graph, Input, Site, Var, Window, walk
 from mlxnan.graph.program import reads, writes
 from mlxnan.graph.replay import replay
-from mlxnan.report.data import headline_frame
 
 Where = str | int
 
@@ -60,11 +59,8 @@ def _unnamed(graph: Graph, var: Var) -> str:
     """The line that made it, or else the first that reads it."""
     readers = (node.site for node in graph.nodes if var in node.inputs)
     site = graph.inputs[var].site if var in graph.inputs else Site()
-    stack = site.stack or next(readers, site).stack
-    if not stack:
-        return "input"
-    frame = headline_frame(stack)
-    return f"{PurePath(frame.file).name}:{frame.line}"
+    frame = site.frame or next(readers, site).frame
+    return f"{PurePath(frame.file).name}:{frame.line}" if frame else "input"
 
 
 def values(graph: Graph, where: Sequence[Where], op: str | None) -> list[mx.array]:

@@ -7,8 +7,8 @@ import mlx.core as mx
 
 from mlxnan.diagnose import masks
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Graph, Node, walk
-from mlxnan.graph.replay import Call, Run, Visit, replay
+from mlxnan.graph.nodes import Call, Graph, Node, walk
+from mlxnan.graph.replay import Run, Visit, replay
 
 Runs = list[tuple[list[mx.array], list[mx.array]]]  # operands and outputs
 

@@ -37,12 +37,11 @@ def compiled(contents: Contents, lab: Lab, with_users_cache: bool) -> Window:
 def _compiled_results(
     graph: Graph, wanted: list[Var], earlier: list[Program]
 ) -> Iterator[list[mx.array]]:
-    for program in earlier:
-        history.build_kernels(history.with_layout(program))
+    history.prime(earlier)
     yield replay(graph, wanted, Case(graph, {}).compiling(set(walk(graph.nodes)), {}))
 
 
-def has_compiled_calls(graph: Graph) -> bool:
+def has_traces(graph: Graph) -> bool:
     return any(node.trace is not None for node in walk(graph.nodes))
 
 

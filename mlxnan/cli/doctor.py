@@ -14,6 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan import checks, compat
+from mlxnan.graph import spelling
 from mlxnan.guard import guarded
 
 _ROUNDS, _STEPS = 15, 20
@@ -70,7 +71,7 @@ def _system() -> str:
 
 def _device() -> str:
     info = compat.device_info()
-    parts = ["cpu" if mx.default_device().type == mx.cpu else "gpu"]
+    parts = [spelling.device_name(mx.default_device())]
     parts += [str(info[key]) for key in ("device_name", "architecture") if key in info]
     if "memory_size" in info:
         parts.append(f"{info['memory_size'] / 2**30:.0f} GiB")

@@ -9,7 +9,7 @@ from mlxnan.diagnose import batch_axis, knowledge, masks
 from mlxnan.diagnose.batch_axis import BatchAxis
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.origin import Culprit
-from mlxnan.diagnose.reruns import may_crash, while_answered
+from mlxnan.diagnose.reruns import crashing_op, while_answered
 from mlxnan.diagnose.search import earliest_enough
 from mlxnan.diagnose.subsets import Subsets
 from mlxnan.diagnose.weights import value_of
@@ -26,7 +26,7 @@ def add_batch(evidence: Evidence, report: Report) -> Report:
     if origin.birth.story is not None and report.origin.kind != "input":
         return report  # it was born in an earlier evaluation, whose batch is gone
     axis = batch_axis.find(evidence.analysis, origin.birth.signal)
-    if axis is None or may_crash(evidence.analysis.seen.graph):
+    if axis is None or crashing_op(evidence.analysis.seen.graph):
         return report
     search = _Search(evidence, origin, axis)
     with while_answered():

@@ -16,8 +16,8 @@ from mlxnan.diagnose.operands import Element, element
 from mlxnan.diagnose.origin import Culprit, Finding
 from mlxnan.diagnose.precision import NARROW
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Var
-from mlxnan.graph.replay import Call, Hook, Run, Visit
+from mlxnan.graph.nodes import Call, Var
+from mlxnan.graph.replay import Hook, Run, Visit
 
 
 def candidates(analysis: Analysis, finding: Finding) -> Iterator[Change]:

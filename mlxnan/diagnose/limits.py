@@ -10,7 +10,6 @@ from mlxnan import compat
 from mlxnan.diagnose import knowledge
 from mlxnan.diagnose.taps import Signal
 from mlxnan.graph.nodes import Graph, walk
-from mlxnan.report.data import headline_frame
 from mlxnan.report.words import location
 
 MOST_OPS = 200_000
@@ -53,14 +52,13 @@ class Room:
 def shortage(first: Signal | None) -> TooLarge:
     """`first` is where NaN is first seen on the way, which takes no memory to know."""
     text = "Searching for the origin would take over half the free memory. Try a smaller batch."
-    if first is None or first.visit is None or not first.visit.site.stack:
+    if first is None or first.visit is None or (frame := first.visit.site.frame) is None:
         return TooLarge(text)
-    site = first.visit.site
-    module = f" in {site.module.name()}" if site.module and site.module.name() else ""
+    module = f" in {name}" if (name := first.visit.site.module_name) else ""
     op = "the gradient of " * first.backward + knowledge.name(first.visit.node)
     return TooLarge(
         f"{text} The first NaN on the way to the result is in {op}{module}, at "
-        f"{location(headline_frame(site.stack))}. No replay has shown that it is the cause."
+        f"{location(frame)}. No replay has shown that it is the cause."
     )
 
 

@@ -14,7 +14,7 @@ from mlxnan.diagnose.batches import batches
 from mlxnan.diagnose.names import Names
 from mlxnan.diagnose.taps import Signal
 from mlxnan.graph.nodes import Graph, Site
-from mlxnan.report.data import Frame, headline_frame
+from mlxnan.report.data import Frame
 from mlxnan.report.headroom import FLOAT16_OVERFLOWS_AT, Layer, MaskConstant, Part, Peak
 from mlxnan.report.words import location
 
@@ -144,7 +144,7 @@ class Survey:
             or (held.source == "earlier" and not module)
         ):
             return
-        name, frame = module.name(attribute) if module else held.name, _frame(held.site)
+        name, frame = module.name(attribute) if module else held.name, held.site.frame
         if sentinel is not None:
             self.ledger.add_mask(sentinel, None if name else frame, name)
         elif not self._stays_wide(var.dtype) and not attribute.startswith("_"):  # no parameter
@@ -174,7 +174,7 @@ class Survey:
             max(abs(found.finite_min), abs(found.finite_max)),
             dtype_name(array.dtype),
             knowledge.name(signal.visit.node),
-            _frame(site),
+            site.frame,
             self._stays_wide(array.dtype),
         )
         self.ledger.add(name, "gradient" if signal.backward else "activation", peak)
@@ -192,7 +192,7 @@ class Survey:
         given = sentinels.constants(visit.node)
         if not sentinels.ends(found):
             if given and (idle := sentinels.unused(visit.node, given, found)):
-                self.ledger.add_mask(idle, _frame(visit.site))
+                self.ledger.add_mask(idle, visit.site.frame)
             return None
         operands = self.operands(i)
         given += [end for r in operands if r.found.size == 1 for end in sentinels.ends(r.found)]
@@ -200,7 +200,7 @@ class Survey:
         sentinel = sentinels.written(visit.node, given, array, found)
         if sentinel is None:
             return sentinels.carried(arriving, found)
-        self.ledger.add_mask(sentinel, _frame(visit.site))
+        self.ledger.add_mask(sentinel, visit.site.frame)
         return sentinel
 
 
@@ -208,14 +208,10 @@ def layer_name(site: Site) -> str:
     """A module's path, or the function and line where there is no module."""
     if site.module is not None:
         return site.module.name() or site.module.class_name
-    if (frame := _frame(site)) is None:
+    if (frame := site.frame) is None:
         return "unknown line"
     function = (frame.qualified_name or frame.function).rpartition("<locals>.")[2]
     return f"{os.path.basename(frame.file) if function[0] == '<' else function}:{frame.line}"
-
-
-def _frame(site: Site) -> Frame | None:
-    return headline_frame(site.stack) if site.stack else None
 
 
 def _builds_a_model(site: Site) -> bool:

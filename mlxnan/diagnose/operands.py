@@ -13,8 +13,7 @@ from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import knowledge, masks
 from mlxnan.diagnose.observation import Observation
 from mlxnan.graph import ops, trees
-from mlxnan.graph.nodes import Node
-from mlxnan.graph.replay import Call
+from mlxnan.graph.nodes import Call, Node
 from mlxnan.report.words import number
 
 Index = tuple[int, ...]

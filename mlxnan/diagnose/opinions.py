@@ -14,7 +14,7 @@ from mlxnan.checks.formats import dtype_name, to_numpy
 from mlxnan.diagnose import knowledge, masks
 from mlxnan.diagnose.operands import Element, widener
 from mlxnan.graph import ops, trees
-from mlxnan.graph.replay import Call
+from mlxnan.graph.nodes import Call
 from mlxnan.report.data import Opinion
 from mlxnan.report.words import number
 

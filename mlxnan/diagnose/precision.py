@@ -13,8 +13,8 @@ from mlxnan.diagnose.operands import widener
 from mlxnan.diagnose.weights import PRODUCTS, op_name, operands
 from mlxnan.graph import trees
 from mlxnan.graph.modules import ModulePath
-from mlxnan.graph.nodes import Graph, walk
-from mlxnan.graph.replay import Call, Run, Visit
+from mlxnan.graph.nodes import Call, Graph, walk
+from mlxnan.graph.replay import Run, Visit
 
 NARROW = [mx.float16, mx.bfloat16]
 ALL_FLOAT32 = "everything in float32"

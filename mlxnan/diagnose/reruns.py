@@ -28,9 +28,10 @@ def while_answered() -> Iterator[None]:
         compat.finish_failed_evaluation()
 
 
-def may_crash(graph: Graph) -> bool:
-    """Could this MLX abort the process if the graph ran on other values?"""
-    return any(compat.may_crash_on_other_values(node.op) for node in walk(graph.nodes))
+def crashing_op(graph: Graph) -> str | None:
+    """The first op with which this MLX could abort the process, if it ran on other values."""
+    ops = (node.op for node in walk(graph.nodes))
+    return next(filter(compat.may_crash_on_other_values, ops), None)
 
 
 class Replays:

@@ -11,8 +11,8 @@ from typing import Literal
 import mlx.core as mx
 
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Graph, Var
-from mlxnan.graph.replay import Call, Run, Visit, replay
+from mlxnan.graph.nodes import Call, Graph, Var
+from mlxnan.graph.replay import Run, Visit, replay
 
 Edit = Callable[[int, mx.array], mx.array]
 _DIFFERENTIATE = ("grad", "value_and_grad", "vjp")

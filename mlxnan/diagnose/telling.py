@@ -58,7 +58,7 @@ def place(analysis: Analysis, culprit: Culprit, with_operands: bool = True) -> P
         op=knowledge.name(signal.visit.node) if signal.visit else "input",
         kind="input" if is_input else "nan" if value == "nan" else "inf",
         phase="backward" if signal.backward else "forward",
-        module=(site.module.name() or None) if site.module else None,
+        module=site.module_name,
         input=None,
         stack=site.stack,
         dtype=dtype_name(array.dtype),
@@ -139,8 +139,8 @@ def _steps(analysis: Analysis, finding: Finding) -> tuple[PathStep, ...]:
         value = "finite" if was_bad and i not in seen.bad else None
         if i in changes:
             value = _spell(seen.values[i][changes[i].index])
-        was_bad, module = i in seen.bad, analysis.site(i).module
+        was_bad, module = i in seen.bad, analysis.site(i).module_name
         op = knowledge.name(signal.visit.node) if signal.visit else "input"
         phase = "backward" if "vjp" in signal.derivative else "forward"
-        steps.append(PathStep(op, (module.name() or None) if module else None, value, phase))
+        steps.append(PathStep(op, module, value, phase))
     return tuple(steps)

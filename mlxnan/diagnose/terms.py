@@ -140,7 +140,7 @@ def _routed_expert(seen: Observation, origin: Culprit) -> int | None:
 
 def _step(graph: Graph, visit: Visit) -> int | None:
     """The call of a compiled training step, or else the count that the optimizer keeps."""
-    top = visit.ancestry()[-1].node
+    top = visit.top
     trains = (node.op in ("grad", "value_and_grad") or _counts_steps(node) for node in walk([top]))
     if top.op == "compile" and any(trains):
         return top.options.get("call")

@@ -10,8 +10,8 @@ from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.origin import Finding
 from mlxnan.diagnose.precision import ALL_FLOAT32, NARROW
 from mlxnan.diagnose.taps import Signal
-from mlxnan.graph.nodes import Var
-from mlxnan.graph.replay import Call, Run, Visit, replay
+from mlxnan.graph.nodes import Call, Var
+from mlxnan.graph.replay import Run, Visit, replay
 from mlxnan.report.data import Fix
 
 Arrays = dict[Var, mx.array]

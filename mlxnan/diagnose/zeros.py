@@ -12,7 +12,7 @@ from mlxnan.diagnose import masks
 from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.operands import element
 from mlxnan.diagnose.origin import Culprit
-from mlxnan.diagnose.reruns import Replays, may_crash, while_answered
+from mlxnan.diagnose.reruns import Replays, crashing_op, while_answered
 from mlxnan.diagnose.search import earliest_enough
 from mlxnan.diagnose.weights import op_name, operands, weight_behind
 
@@ -24,7 +24,7 @@ def guilty_weights(seen: Observation, weights: dict[int, str], origin: Culprit) 
         return []
     upstream = seen.ancestors([signal], seen.values)
     zero = [i for i in weights if i in upstream and _is_all_zero(seen.values[i])]
-    if not zero or may_crash(seen.graph):
+    if not zero or crashing_op(seen.graph):
         return []
     zero = [i for i in _more_than_added(seen, weights, upstream) if i in zero]
     direct = seen.ancestors([signal], {i for i in upstream if not _is_correction(seen, i)})

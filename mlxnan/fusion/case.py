@@ -9,9 +9,9 @@ import mlx.core as mx
 from mlxnan.diagnose import masks
 from mlxnan.diagnose.masks import Mask
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Graph, Node, Trace, Var
+from mlxnan.graph.nodes import Call, Graph, Node, Trace, Var
 from mlxnan.graph.program import Program, with_body
-from mlxnan.graph.replay import Call, Hook, Run, Visit, replay, unchanged
+from mlxnan.graph.replay import Hook, Run, Visit, replay, unchanged
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph, Input, Node, Site, Trace, Var, walk
 from mlxnan.graph.program import Shape, copy_node, with_body
 from mlxnan.graph.replay import replay
-from mlxnan.report.data import Hazard, headline_frame
+from mlxnan.report.data import Hazard
 from mlxnan.report.words import number
 
 Retrace = Callable[[Trace, list[Shape]], Trace]
@@ -49,13 +49,13 @@ def thaw(graph: Graph, retrace: Retrace) -> Thawed:
 def frozen_key(trace: Trace, call: Site) -> Hazard | None:
     """A draw whose key is not among the inputs gives the same noise in every call."""
     draws = _frozen_draws(trace)
-    if not draws or not (stack := draws[0].site.within(call).stack):
+    if not draws or not (frame := draws[0].site.within(call).frame):
         return None
     advice = (
         f"every call of {trace.name}() repeats the random draw of its first. "
         "Add mx.random.state to inputs and outputs."
     )
-    return Hazard("frozen-key", headline_frame(stack), advice)
+    return Hazard("frozen-key", frame, advice)
 
 
 def _frozen_draws(trace: Trace) -> list[Node]:
@@ -108,8 +108,8 @@ def _compare(
             f"{old.name}() keeps {change.then} from the shapes that it was traced at, where this "
             f"call needs {change.now}. Drop shapeless=True, or read no .shape or .size here."
         )
-        if stack := change.node.site.within(call).stack:
-            hazards.append(Hazard("baked-shape", headline_frame(stack), advice))
+        if frame := change.node.site.within(call).frame:
+            hazards.append(Hazard("baked-shape", frame, advice))
     return new, list(filter(None, hazards))
 
 
@@ -173,7 +173,7 @@ def _spell(value: Any) -> str:
 
 
 def _hazard(old: Trace, new: Trace, change: _Change, call: Site) -> Hazard | None:
-    if not (stack := change.node.site.within(call).stack):
+    if not (frame := change.node.site.within(call).frame):
         return None
     name = _name(new, change.source)
     values = f" ({change.then}, now {change.now})" if change.then != change.now else ""
@@ -181,12 +181,12 @@ def _hazard(old: Trace, new: Trace, change: _Change, call: Site) -> Hazard | Non
         holder = new.holders.get(name or "")
         remedy = f"Add {holder} to inputs" if holder else "Pass it as an argument"
         advice = f"{old.name}() still uses the first {name or 'captured array'}{values}. {remedy}."
-        return Hazard("stale-capture", headline_frame(stack), advice)
+        return Hazard("stale-capture", frame, advice)
     advice = (
         f"{old.name}() froze {name or 'a Python value'}{values}. "
         "Pass it as an argument, as an array if it changes often."
     )
-    return Hazard("frozen-value", headline_frame(stack), advice)
+    return Hazard("frozen-value", frame, advice)
 
 
 def _name(trace: Trace, source: Any) -> str | None:

@@ -36,6 +36,12 @@ def build_kernels(program: Program) -> None:
         mx.eval(program.compiled())
 
 
+def prime(earlier: list[Program]) -> None:
+    """Build the kernels that earlier traces built, from programs `without_data`."""
+    for program in earlier:
+        build_kernels(with_layout(program))
+
+
 def namesakes(programs: list[Program], name: str) -> Iterator[tuple[int, FusedKernel]]:
     """Kernels of the same primitives, which are the ones that MLX can mix up."""
     for position, program in enumerate(programs):

@@ -10,9 +10,9 @@ from mlxnan.diagnose.taps import Signal, Tapped
 from mlxnan.fusion.matching import FUSED, Matcher
 from mlxnan.graph import trees
 from mlxnan.graph.dag import Dag, Primitive
-from mlxnan.graph.nodes import Graph, Input
+from mlxnan.graph.nodes import Call, Graph, Input
 from mlxnan.graph.program import Program
-from mlxnan.graph.replay import Call, Run, Visit
+from mlxnan.graph.replay import Run, Visit
 
 
 class Part(NamedTuple):

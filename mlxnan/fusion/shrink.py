@@ -33,8 +33,7 @@ class Verified:
 
 def search(case: Case, earlier: list[Program]) -> Iterator[Verified]:
     """Ever smaller regions, after the `earlier` programs have run. Nothing if it does not fail."""
-    for program in earlier:
-        history.build_kernels(history.with_layout(program))
+    history.prime(earlier)
     if not case.fails_compiling(case.calls):
         return
     call = earliest_enough(case.calls, case.fails_compiling)[-1]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import mlx.core as mx
 import numpy as np
@@ -16,23 +16,21 @@ from mlxnan.fusion.kernel_map import FusedKernel
 from mlxnan.fusion.regions import Port
 from mlxnan.fusion.units import Unit
 from mlxnan.graph.nodes import Node, Site, Trace
-from mlxnan.report.data import Kernel, KernelFault, KernelOp, headline_frame
+from mlxnan.report.data import Kernel, KernelFault, KernelOp
 from mlxnan.report.words import location, number
 
 _ROUNDING_STEPS = 4
 
 
 def _op(node: Node, site: Site, backward: bool) -> KernelOp:
-    frame = headline_frame(site.stack) if site.stack else None
-    module = (site.module.name() or None) if site.module else None
-    return KernelOp(knowledge.name(node), "backward" if backward else "forward", frame, module)
+    phase: Literal["forward", "backward"] = "backward" if backward else "forward"
+    return KernelOp(knowledge.name(node), phase, site.frame, site.module_name)
 
 
 def kernel(fused: FusedKernel, trace: Trace, call: Site | None = None) -> Kernel:
     parts = {(p.visit.node, p.backward): p.visit for p in fused.parts if p.visit}
     ops = (_op(n, v.site.within(call or trace.site), back) for (n, back), v in parts.items())
-    stack = (call or trace.site).stack
-    return Kernel(fused.name, trace.name, tuple(ops), headline_frame(stack) if stack else None)
+    return Kernel(fused.name, trace.name, tuple(ops), (call or trace.site).frame)
 
 
 def fault(found: Isolation) -> KernelFault:

@@ -10,9 +10,9 @@ from mlxnan.fusion import history
 from mlxnan.fusion.case import Case
 from mlxnan.fusion.units import Unit, Units
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Node
+from mlxnan.graph.nodes import Call, Node
 from mlxnan.graph.program import Program
-from mlxnan.graph.replay import Call, Hook, Run, Visit, replay
+from mlxnan.graph.replay import Hook, Run, Visit, replay
 
 _MOST_UNITS = 6
 
@@ -77,8 +77,7 @@ def first_cure(
     case: Case, call: int, tries: list[Workaround], earlier: list[Program]
 ) -> Iterator[tuple[Workaround, list[mx.array]]]:
     """The first edit with which the whole compiled window is healthy, and its results. A job."""
-    for program in earlier:
-        history.build_kernels(history.with_layout(program))
+    history.prime(earlier)
     case.fails_compiling(case.calls)  # the kernels that the real run built are still there
     edited, units = case.calls[call], Units(case.program(case.calls[call])).units
     for workaround in tries:

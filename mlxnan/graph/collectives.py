@@ -29,7 +29,11 @@ _FLOATS = {
 
 def name_of(node: Node) -> str | None:
     """Such as "all_sum". None for any other node."""
-    return node.op.removeprefix(PREFIX) if node.op.startswith(PREFIX) else None
+    return node.op.removeprefix(PREFIX) if is_collective(node) else None
+
+
+def is_collective(node: Node) -> bool:
+    return node.op.startswith(PREFIX)
 
 
 def received_kind(result: mx.array) -> tuple[tuple[int, ...], mx.Dtype]:

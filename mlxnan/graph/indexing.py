@@ -12,10 +12,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan.checks.formats import dtype_name
-from mlxnan.graph.nodes import Var
+from mlxnan.graph.nodes import Call, Var
 from mlxnan.graph.trees import Path
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 Arguments = dict[str, tuple[Path, Any]]  # by name: where each is in the call, and what it is
 
 

@@ -7,7 +7,9 @@ from typing import Any, Literal
 import mlx.core as mx
 
 from mlxnan.graph.modules import ModulePath
-from mlxnan.report.data import Frame
+from mlxnan.report.data import Frame, headline_frame
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # the args and kwargs of an op
 
 
 class Var:
@@ -29,6 +31,16 @@ class Site:
     stack: tuple[Frame, ...] = ()
     module: ModulePath | None = None
     allowed: bool = False
+
+    @property
+    def frame(self) -> Frame | None:
+        """The line to show."""
+        return headline_frame(self.stack) if self.stack else None
+
+    @property
+    def module_name(self) -> str | None:
+        """None outside all modules, and for the top-level model, whose path is empty."""
+        return (self.module.name() or None) if self.module else None
 
     def within(self, call: "Site") -> "Site":
         """This site as reached through one call of its compiled function."""
@@ -147,6 +159,11 @@ def walk(nodes: list[Node]) -> Iterator[Node]:
         yield node
         for body in node.bodies:
             yield from walk(body.nodes)
+
+
+def calls_compiled(graph: Graph) -> bool:
+    """Does it call a compiled function, whether or not its trace is at hand?"""
+    return any(node.op == "compile" for node in walk(graph.nodes))
 
 
 def with_earlier(graph: Graph) -> Graph:

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan.checks.formats import dtype_name
-from mlxnan.graph import ops, trees
+from mlxnan.graph import ops, spelling, trees
 from mlxnan.graph.nodes import Body, Node, Var
 from mlxnan.graph.program import reads, writes
 
@@ -45,8 +45,7 @@ def literal(value: Any) -> str:
     if isinstance(value, mx.Dtype):
         return f"mx.{dtype_name(value).replace('bool', 'bool_')}"
     if isinstance(value, (mx.Stream, mx.Device, mx.DeviceType)):
-        device = getattr(value, "device", value)
-        return "mx.gpu" if getattr(device, "type", device) == mx.gpu else "mx.cpu"
+        return f"mx.{spelling.device_name(value)}"
     return _scalar(value.item() if isinstance(value, np.generic) else value)
 
 

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlxnan.graph import indexing, ops, trees
-from mlxnan.graph.nodes import Body, Graph, Node, Site, Var, walk
+from mlxnan.graph.nodes import Body, Call, Graph, Node, Site, Var, walk
 from mlxnan.graph.stack import on_a_deep_stack
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 Run = Callable[[Call], list[mx.array]]
 
 _LONG_CHAIN = 2000
@@ -34,6 +33,11 @@ class Visit(NamedTuple):
     def ancestry(self) -> list["Visit"]:
         """This visit and those around it, innermost first."""
         return [self, *(self.parent.ancestry() if self.parent else ())]
+
+    @property
+    def top(self) -> Node:
+        """The node of the graph itself that is, or holds, this one."""
+        return self.parent.top if self.parent else self.node
 
     @property
     def site(self) -> Site:

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlxnan import compat
 from mlxnan.diagnose import excerpt, opinions, origin, progress, smallest, telling, trials
 from mlxnan.diagnose.births import Analysis
 from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.operands import Element, element
 from mlxnan.diagnose.origin import Finding
+from mlxnan.diagnose.reruns import crashing_op
 from mlxnan.fusion import reproducer
 from mlxnan.fusion.script import Plan
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Graph, Var, walk
+from mlxnan.graph.nodes import Graph, Var
 from mlxnan.graph.program import Program
 from mlxnan.guard import headlines
 from mlxnan.report.data import Report
@@ -46,8 +46,7 @@ class FollowUp:
     def fixes(self, report: Report) -> Report:
         progress.stage("trying fixes")
         analysis, finding = self.analysis, self.finding
-        ops = [node.op for node in walk(analysis.seen.graph.nodes)]
-        if risky := next(filter(compat.may_crash_on_other_values, ops), None):
+        if risky := crashing_op(analysis.seen.graph):
             note = f"No fix was tried: on this MLX version, {risky} could crash the process."
             return replace(report, notes=(*report.notes, note))
         fixes = trials.try_fixes(analysis, finding, self.results, self.alarming)

@@ -14,7 +14,7 @@ from mlxnan.failures import warn_once
 from mlxnan.graph.nodes import Graph, Var, Window
 from mlxnan.guard import inquiry, verdict
 from mlxnan.record import collectives
-from mlxnan.report.data import Frame, Report, headline_frame
+from mlxnan.report.data import Frame, Report
 from mlxnan.report.headroom import Headroom
 from mlxnan.report.words import location, spelled
 
@@ -115,9 +115,9 @@ def _births_from_finite_arrays(survey: Survey, bad: list[int]) -> Iterator[str]:
             continue
         node, site = signal.visit.node, signal.visit.site
         meant = site.allowed or (may_write_inf(node) and not signal.derivative and not found.nan)
-        if site.stack and not meant and all(operand.is_finite for operand in survey.operands(i)):
+        if site.frame and not meant and all(operand.is_finite for operand in survey.operands(i)):
             value = "nan" if found.nan else "+inf" if found.posinf else "-inf"
-            frame, dtype = headline_frame(site.stack), dtype_name(signal.var.dtype)
+            frame, dtype = site.frame, dtype_name(signal.var.dtype)
             yield _note(knowledge.name(node), frame, value, dtype, signal.backward)
 
 

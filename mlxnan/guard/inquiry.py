@@ -16,15 +16,15 @@ from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.marks import Marker
 from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.origin import Finding
-from mlxnan.failures import tell, warn_once
+from mlxnan.failures import first_line, tell, warn_once
 from mlxnan.fusion.case import Case
-from mlxnan.graph.nodes import Graph, Value, Var, Window, walk
+from mlxnan.graph.nodes import Graph, Value, Var, Window, calls_compiled, walk
 from mlxnan.guard import headlines, questions, strays, verdict
 from mlxnan.guard.effort import USUAL_EFFORT, Effort
 from mlxnan.guard.follow_up import FollowUp, with_reproducer
 from mlxnan.guard.questions import attempt
 from mlxnan.record import collectives, recent
-from mlxnan.report.data import BadResult, Frame, Report, headline_frame
+from mlxnan.report.data import BadResult, Frame, Report
 
 
 def bad_values(window: Window) -> list[Value]:
@@ -186,7 +186,7 @@ class _Inquiry:
         self, finding: Finding | None, alarming: dict[Var, Mask], reproduced: bool
     ) -> Report:
         graph = self.window.graph
-        compiled = any(node.op == "compile" for node in walk(graph.nodes))
+        compiled = calls_compiled(graph)
         report = bare_report(self.window, alarming, self.when)
         if self.traced_late:
             report = replace(report, notes=(headlines.TRACED_LATE,))
@@ -199,7 +199,7 @@ class _Inquiry:
         if finding is None:
             return replace(report, why=headlines.NO_SINGLE_ORIGIN)
         visits = (self.analysis.seen.signals[i].visit for i in finding.path)
-        first = [visit.ancestry()[-1].node for visit in visits if visit is not None][:1]
+        first = [visit.top for visit in visits if visit is not None][:1]
         report = replace(report, when=headlines.when(first, report.when or self.when))
         return headlines.with_story(report, telling.tell(self.analysis, finding))
 
@@ -230,7 +230,7 @@ def _bad_result(value: Value, mask: Mask, name: str | None) -> BadResult:
 def unseen(graph: Graph) -> tuple[Frame, ...]:
     sites = [held.site for held in graph.inputs.values() if held.source == "unseen"]
     sites += [node.site for node in walk(graph.nodes) if node.op == "opaque"]
-    return tuple(dict.fromkeys(headline_frame(site.stack) for site in sites if site.stack))
+    return tuple(dict.fromkeys(site.frame for site in sites if site.frame))
 
 
 def _undiagnosed(window: Window, bad: list[Value], when: str, error: Exception) -> Report | None:
@@ -250,5 +250,5 @@ def _undiagnosed(window: Window, bad: list[Value], when: str, error: Exception) 
         report = bare_report(window, {v.var: masks.nan(v.held.array) for v in results}, when)
     if too_large:
         return replace(report, why=str(error))
-    reason = f"The diagnosis failed: {str(error).partition(chr(10))[0]}"
+    reason = f"The diagnosis failed: {first_line(error)}"
     return replace(report, why=headlines.CANNOT_REPLAY if hidden else reason)

@@ -17,6 +17,7 @@ from mlxnan.diagnose import progress
 from mlxnan.diagnose.limits import TooLarge
 from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.silent.inspection import first_fault
+from mlxnan.failures import first_line
 from mlxnan.fusion import hazards
 from mlxnan.fusion.lab import Lab
 from mlxnan.graph import spelling
@@ -49,17 +50,13 @@ def keep(report: Report, window: Window | None, folder: Path | None) -> Report:
             files.write(_contents(report, window), path)
     except Exception as error:
         compat.finish_failed_evaluation()
-        return _noted(report, f"The capture could not be saved: {_reason(error)}")
+        return _noted(report, f"The capture could not be saved: {first_line(error)}")
     _saved.add(path)
     return _checked(replace(report, capture=str(path)), window, path)
 
 
 def _noted(report: Report, note: str) -> Report:
     return replace(report, notes=(*report.notes, note))
-
-
-def _reason(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__
 
 
 def _name(report: Report) -> str:
@@ -149,7 +146,7 @@ def _checked(report: Report, window: Window, path: Path) -> Report:
             fails = _fails_again(files.read(path)(), window)
     except Exception as error:
         compat.finish_failed_evaluation()
-        return _noted(report, f"The capture could not be run again: {_reason(error)}")
+        return _noted(report, f"The capture could not be run again: {first_line(error)}")
     return report if fails else _noted(report, _HEALTHY)
 
 
@@ -167,7 +164,7 @@ def _fails_again(contents: Contents, real: Window) -> bool:
 
     if is_as_bad(running.eager(contents.window)):
         return True
-    if not running.has_compiled_calls(contents.window.graph):
+    if not running.has_traces(contents.window.graph):
         return False
     with Lab(USUAL_EFFORT.budget) as lab:
         return is_as_bad(running.compiled(contents, lab, with_users_cache=False))

@@ -67,7 +67,7 @@ def stage(fresh: Fresh, changes: Changes) -> Staged:
     with mx.stream(spelling.device_named(device)):
         if not changes.compile:
             notes += ["Nothing in the capture was compiled."] * (
-                not running.has_compiled_calls(contents.window.graph)
+                not running.has_traces(contents.window.graph)
             )
             contents = replace(contents, window=running.uncompiled(contents.window), earlier=())
             made.append("uncompiled")
@@ -119,7 +119,7 @@ def _examine(staged: Staged, effort: Effort) -> Report:
     report = report or examine(running.eager(contents.window))
     # A fault that never needed compiling is not worth the seconds that each kernel takes.
     worth_compiling = contents.report.get("compile_only") is not False or not staged.changes
-    if report is None and worth_compiling and running.has_compiled_calls(contents.window.graph):
+    if report is None and worth_compiling and running.has_traces(contents.window.graph):
         progress.stage("running the capture compiled, in a new process")
         ran = "compiled and uncompiled"
         with Lab(effort.budget) as lab:

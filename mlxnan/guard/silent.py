@@ -16,7 +16,7 @@ from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.origin import Finding
 from mlxnan.diagnose.silent.inspection import Inspection, Stray, Swallow
 from mlxnan.diagnose.silent.probes import Probe
-from mlxnan.failures import warn_once
+from mlxnan.failures import first_line, warn_once
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph, Input, Value, Var, Window
 from mlxnan.graph.replay import Visit
@@ -98,7 +98,7 @@ def _of_swallows(inspection: Inspection, when: str, is_new: IsNew, effort: Effor
 
 def _up_to(graph: Graph, visit: Visit, var: Var) -> tuple[Graph, Var]:
     """The graph that ends at a visit, and the value in it that is one operand of that visit."""
-    top = visit.ancestry()[-1].node
+    top = visit.top
     probe = Probe(top, {visit: [var]})
     nodes = graph.nodes[: graph.nodes.index(top)] + probe.nodes
     return Graph(graph.inputs, nodes), probe.exposed[visit, var]
@@ -110,7 +110,7 @@ class _Inquest:
     def __init__(self, graph: Graph, swallow: Swallow, when: str, effort: Effort) -> None:
         self.whole, self.swallow, self.effort = graph, swallow, effort
         operand, mask = swallow.operand, swallow.bad.mask
-        self.when = headlines.when([operand.visit.ancestry()[-1].node], when)
+        self.when = headlines.when([operand.visit.top], when)
         self.graph, self.var = _up_to(graph, operand.visit, operand.var)
         index = masks.first(mask, 1)[1]
         self.place: Place = strays.place(
@@ -132,7 +132,7 @@ class _Inquest:
         except Exception as error:
             if not inquiry.unseen(self.graph):
                 warn_once("diagnosis", error)
-            report = self._bare(f"The diagnosis failed: {str(error).partition(chr(10))[0]}")
+            report = self._bare(f"The diagnosis failed: {first_line(error)}")
         return report and replace(report, silent=strays.section(self.swallow.bad.kind, self.place))
 
     def _diagnosed(self, is_new: IsNew) -> Report | None:

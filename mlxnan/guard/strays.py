@@ -9,7 +9,7 @@ from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import knowledge, terms
 from mlxnan.diagnose.names import Names
 from mlxnan.diagnose.silent.inspection import Inspection, Stray
-from mlxnan.graph.nodes import Graph, Var, walk
+from mlxnan.graph.nodes import Graph, Var, calls_compiled
 from mlxnan.graph.replay import Visit
 from mlxnan.guard import headlines, questions
 from mlxnan.report.data import Place, Report
@@ -41,7 +41,7 @@ def report(graph: Graph, stray: Stray, when: str) -> Report:
     found = Report(
         True,
         f"index {value:,} out of range in {name}",
-        headlines.when([visit.ancestry()[-1].node], when),
+        headlines.when([visit.top], when),
         origin=origin,
         why=_why(graph, stray, value),
         compile_only=compile_only(graph),
@@ -54,7 +54,7 @@ def report(graph: Graph, stray: Stray, when: str) -> Report:
 
 def compile_only(graph: Graph) -> bool | None:
     """A function is not traced again for a silent fault, so what its trace froze is untried."""
-    return None if any(node.op == "compile" for node in walk(graph.nodes)) else False
+    return None if calls_compiled(graph) else False
 
 
 def place(visit: Visit, **facts: Any) -> Place:
@@ -63,7 +63,7 @@ def place(visit: Visit, **facts: Any) -> Place:
     return Place(
         op=knowledge.name(visit.node),
         phase="backward" if in_rule else "forward",
-        module=(site.module.name() or None) if site.module else None,
+        module=site.module_name,
         input=None,
         stack=site.stack,
         **facts,

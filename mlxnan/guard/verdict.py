@@ -12,7 +12,7 @@ from mlxnan.fusion import hazards, reproducer, telling
 from mlxnan.fusion.case import Case
 from mlxnan.fusion.isolation import Isolation, Isolator
 from mlxnan.fusion.lab import Lab
-from mlxnan.graph.nodes import Graph, Trace, Var, walk
+from mlxnan.graph.nodes import Graph, Trace, Var, calls_compiled, walk
 from mlxnan.graph.program import Shape
 from mlxnan.graph.replay import replay
 from mlxnan.guard import headlines
@@ -52,7 +52,7 @@ def retrace(trace: Trace, shapes: list[Shape]) -> Trace:
 def with_hazards(report: Report, case: Case, effort: Effort) -> Report:
     """For a fault that the recorded ops also make uncompiled. The Python itself may not."""
     report = replace(report, hazards=_earlier_frozen_keys(case, effort.traces))
-    if not any(node.op == "compile" for node in walk(case.graph.nodes)):
+    if not calls_compiled(case.graph):
         return report
     progress.stage("tracing again")
     try:

@@ -14,10 +14,10 @@ from mlxnan import checks, compat
 from mlxnan.checks.formats import dtype_name
 from mlxnan.graph import collectives, trees
 from mlxnan.graph.dag import Dag
-from mlxnan.graph.nodes import Graph, Input, Node, Site, Trace, Var, walk
+from mlxnan.graph.nodes import Call, Graph, Input, Node, Site, Trace, Var, walk
 from mlxnan.graph.ops import Function
 from mlxnan.graph.program import blank
-from mlxnan.graph.replay import Call, Run, Visit, replay
+from mlxnan.graph.replay import Run, Visit, replay
 from mlxnan.record import recent, sites
 from mlxnan.record.calls import Args, Kwargs, finish, start_record
 from mlxnan.record.lazy import Slot, Step

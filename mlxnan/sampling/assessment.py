@@ -12,7 +12,7 @@ from mlxnan.diagnose.story import Story
 from mlxnan.report.data import Fix, Frame, Hazard, Place
 from mlxnan.report.noise import Reruns, at, once_in
 from mlxnan.report.words import number, spelled
-from mlxnan.sampling import bulk, chance, keys, remedies, tails
+from mlxnan.sampling import bulk, chance, remedies, tails
 from mlxnan.sampling.bench import Bench
 from mlxnan.sampling.ladder import FIRST, LAST, Pole
 from mlxnan.sampling.tails import NEGLIGIBLE, Tail
@@ -132,7 +132,7 @@ def _event(bench: Bench, risk: Risk) -> str:
 
 def _silent(fault: Stray | Swallow) -> str:
     visit = fault.visit if isinstance(fault, Stray) else fault.operand.visit
-    op = f"{knowledge.name(visit.node)}{at(keys.line_of(visit))}"
+    op = f"{knowledge.name(visit.node)}{at(visit.site.frame)}"
     if isinstance(fault, Stray):
         return f"Then {op} takes an index that is out of range."
     if fault.bad.kind == "swallowed":

@@ -10,6 +10,7 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlxnan.diagnose import progress
+from mlxnan.failures import first_line
 from mlxnan.fusion.case import Case
 from mlxnan.fusion.child import OutOfTime
 from mlxnan.fusion.lab import Lab
@@ -159,4 +160,4 @@ def _sources_in(node: Node) -> list[Source]:
 def _reason(error: Exception) -> str:
     if isinstance(error, OutOfTime):
         return "the budget ended; raise --budget"
-    return str(error).partition("\n")[0] or type(error).__name__
+    return first_line(error)

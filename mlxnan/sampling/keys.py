@@ -9,7 +9,7 @@ from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph, Node, Var, walk
 from mlxnan.graph.program import new_node
 from mlxnan.graph.replay import Visit
-from mlxnan.report.data import Frame, headline_frame
+from mlxnan.report.data import Frame
 from mlxnan.sampling.rewriting import per_node
 
 Source = tuple[str, Frame | None]
@@ -66,11 +66,6 @@ def is_noise(node: Node) -> bool:
     return is_draw(node) and not any(f.in_mlx and f.function == "__init__" for f in stack)
 
 
-def line_of(visit: Visit) -> Frame | None:
-    stack = visit.site.stack
-    return headline_frame(stack) if stack else None
-
-
 def source_of(visit: Visit) -> Source:
     """What all runs of one piece of source have in common, in every layer and call."""
-    return visit.node.op, line_of(visit)
+    return visit.node.op, visit.site.frame

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from mlxnan import compat
-from mlxnan.graph.nodes import Node, walk
+from mlxnan.diagnose.reruns import crashing_op
+from mlxnan.graph.nodes import Node
 from mlxnan.graph.replay import Visit
 from mlxnan.report.data import Fix, Frame, Hazard
 from mlxnan.report.noise import Schedule
@@ -35,9 +35,8 @@ class Line:
         A loop that reads only its loss finishes each update in the next evaluation. Those draws
         are audited apart from the new ones, or one call would count twice.
         """
-        for node in walk(judge.graph.nodes):
-            if compat.may_crash_on_other_values(node.op):
-                raise ValueError(f"on other values, {node.op} may crash this MLX")
+        if op := crashing_op(judge.graph):
+            raise ValueError(f"on other values, {op} may crash this MLX")
         judge.add_silent_faults()
         if judge.fails(judge.graph):
             raise ValueError("uncompiled, the step fails as it is")
@@ -60,7 +59,7 @@ class Line:
 
     def _bench(self, judge: Judge, begun: set[Node], is_old: bool) -> Bench:
         def is_chosen(visit: Visit) -> bool:
-            top = visit.ancestry()[-1].node
+            top = visit.top
             return keys.source_of(visit) == self.source and (top in begun) == is_old
 
         bench = Bench(judge, is_chosen)

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlxnan import compat
 from mlxnan.diagnose import progress
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.observation import Observation
+from mlxnan.diagnose.reruns import crashing_op
 from mlxnan.diagnose.search import shortest_prefix
 from mlxnan.fusion.case import Case
 from mlxnan.fusion.child import ChildFailed, OutOfTime
 from mlxnan.fusion.lab import Lab
-from mlxnan.graph.nodes import walk, with_earlier
+from mlxnan.graph.nodes import with_earlier
 from mlxnan.graph.replay import Visit
 from mlxnan.report.data import Report
 from mlxnan.report.noise import Draw, Noise, Reruns, Stop
@@ -87,7 +87,7 @@ def _about_draws(
     noise, guilty = Noise(), _born_in_a_draw(bench, evidence, report)
     if evidence.finding is None:
         noise = Noise(reruns=_compiled_reruns(evidence, draws) if report.compile_only else None)
-    elif listed and not any(compat.may_crash_on_other_values(n.op) for n in walk(graph.nodes)):
+    elif listed and not crashing_op(graph):
         seeds = range(_affordable_reruns(evidence.analysis.seen))
         failing = bench.failing_seeds(seeds)
         if guilty is None and (healthy := [seed for seed in seeds if seed not in failing]):
@@ -108,7 +108,7 @@ def _about_draws(
 def _describe(bench: Bench, dial: Dial, is_repeated: bool) -> Draw:
     """Under `vmap` each sample has a key, and this is the first one's."""
     high, low = bench.keys[dial].reshape(-1, 2)[0].tolist()
-    return Draw(dial.op, keys.line_of(dial.visit), (high, low), repeats=is_repeated)
+    return Draw(dial.op, dial.visit.site.frame, (high, low), repeats=is_repeated)
 
 
 def _affordable_reruns(seen: Observation) -> int:
@@ -146,7 +146,7 @@ def _needed_element(bench: Bench, healthy_seed: int) -> tuple[Dial, tuple[int, .
 def _compiled_reruns(evidence: Evidence, draws: list[Visit]) -> Reruns | None:
     """For a wrong kernel, of which eager replays say nothing. Data drawn outside is left out."""
     graph = evidence.window.graph
-    if not any(v.ancestry()[-1].node.trace for v in draws) or not compiled.fits(graph):
+    if not any(v.top.trace for v in draws) or not compiled.fits(graph):
         return None
     graphs = [graph, *(keys.reseeded(graph, seed) for seed in range(_COMPILED_RERUNS))]
     cases, failed = [Case(each, evidence.alarming) for each in graphs], []

@@ -12,8 +12,8 @@ from mlxnan.diagnose import fixes, knowledge, masks, trials
 from mlxnan.diagnose.births import Analysis
 from mlxnan.diagnose.changes import Change
 from mlxnan.diagnose.origin import Finding
-from mlxnan.graph.nodes import Graph
-from mlxnan.graph.replay import Call, Run, Visit
+from mlxnan.graph.nodes import Call, Graph
+from mlxnan.graph.replay import Run, Visit
 from mlxnan.report.data import Fix
 from mlxnan.sampling.bench import Bench
 from mlxnan.sampling.ladder import FIRST, LAST

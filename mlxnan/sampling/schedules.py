@@ -119,7 +119,7 @@ def sweep(bench: Bench, is_failing: bool) -> Iterator[Schedule]:
         limit = search.upwards() if is_failing else search.downwards()
         if limit is not None:
             name = knob.name(bench.judge.graph)
-            op, frame = knowledge.name(visit.node), keys.line_of(visit)
+            op, frame = knowledge.name(visit.node), visit.site.frame
             yield Schedule(frame, op, name, knob.value, limit, search.needs_extreme)
 
 

@@ -18,9 +18,9 @@ from mlxnan.fusion.case import Case
 from mlxnan.fusion.child import ChildFailed, OutOfTime
 from mlxnan.fusion.lab import Lab
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Graph, Node, Var, walk
+from mlxnan.graph.nodes import Call, Graph, Node, Var, walk
 from mlxnan.graph.program import new_node
-from mlxnan.graph.replay import Call, Run, Visit, replay
+from mlxnan.graph.replay import Run, Visit, replay
 from mlxnan.report import noise
 from mlxnan.report.noise import Effect, Stop, Variant
 from mlxnan.sampling import compiled, keys
@@ -52,7 +52,7 @@ class Path:
     def __init__(self, case: Case, visits: list[Visit]) -> None:
         self.case, self.visits = case, visits
         self.nodes = {visit.node for visit in visits}
-        outermost = {visit.ancestry()[-1].node for visit in visits}
+        outermost = {visit.top for visit in visits}
         # The last, because a kernel can be wrong for one that an earlier call built.
         self._call = max(
             (i for i, call in enumerate(case.calls) if call in outermost), default=None
@@ -98,7 +98,7 @@ class Path:
             s.derivative and s.is_computed and s.visit and s.visit.node in self.nodes
             for s in signals
         )
-        return Stop(keys.line_of(self.visits[0]), self.is_compiled, leaks, self.kernel[0])
+        return Stop(self.visits[0].site.frame, self.is_compiled, leaks, self.kernel[0])
 
     def check(self, lab: Lab, with_variants: bool, signals: list[Signal] | None = None) -> Stop:
         """Also compares compiled replays with eager ones."""

@@ -10,9 +10,9 @@ from mlxnan.diagnose import knowledge
 from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.silent import swallowers
 from mlxnan.graph import indexing, ops, trees
-from mlxnan.graph.nodes import Graph, Node, Var
+from mlxnan.graph.nodes import Call, Graph, Node, Var
 from mlxnan.graph.program import reads
-from mlxnan.graph.replay import Call, CannotReplay, Run, Visit, replay
+from mlxnan.graph.replay import CannotReplay, Run, Visit, replay
 
 _GATHERS = ("getitem", "take", "take_along_axis")
 _MASKING = ("multiply", "and", "iand", "logical_and", "bitwise_and")

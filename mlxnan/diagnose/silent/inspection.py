@@ -13,6 +13,7 @@ from mlxnan.diagnose.silent.liveness import Live
 from mlxnan.diagnose.silent.probes import Operands, Picks, Probe
 from mlxnan.diagnose.silent.screening import Screen
 from mlxnan.graph import indexing, trees
+from mlxnan.graph.collectives import is_collective
 from mlxnan.graph.indexing import Limit
 from mlxnan.graph.nodes import Graph, Node, Var, walk
 from mlxnan.graph.program import reads, writes
@@ -165,7 +166,7 @@ def _operands(top: Node, picks: Picks, known: Mapping[Var, mx.array]) -> dict[Vi
 
 def _stops_a_replay(node: Node) -> bool:
     """What a collective will bring is not here yet, and a call from before has no body."""
-    return liveness.is_collective(node) or (node.op == "compile" and not node.bodies)
+    return is_collective(node) or (node.op == "compile" and not node.bodies)
 
 
 def _first_stray(gathers: list[tuple[Visit, Operands]]) -> Stray | None:
@@ -194,7 +195,7 @@ def _passes(indices: object, limit: Limit) -> bool:
 
 def _has_collective(live: Live) -> bool:
     inside = (inner for _, part in live.inside for inner in part)
-    return liveness.is_collective(live.node) or any(map(_has_collective, inside))
+    return is_collective(live.node) or any(map(_has_collective, inside))
 
 
 def _after_collectives(graph: Graph) -> set[Node]:
@@ -204,6 +205,6 @@ def _after_collectives(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         if not received.isdisjoint(reads(node)):
             found.add(node)
-        if node in found or any(map(liveness.is_collective, walk([node]))):
+        if node in found or any(map(is_collective, walk([node]))):
             received.update(writes(node))
     return found

@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from mlxnan.diagnose.silent import swallowers
 from mlxnan.graph import indexing
+from mlxnan.graph.collectives import is_collective
 from mlxnan.graph.nodes import Body, Node, Var
 
 INTEGERS = frozenset(
@@ -33,10 +34,6 @@ _compiled: "weakref.WeakKeyDictionary[Body, _Known]" = weakref.WeakKeyDictionary
 def behind(nodes: list[Node], wanted: Iterable[Var]) -> list[Live]:
     """In the order that they ran."""
     return _walk(nodes, set(wanted), False)
-
-
-def is_collective(node: Node) -> bool:
-    return node.op.startswith("collective.")
 
 
 def _walk(nodes: list[Node], needed: set[Var], differentiated: bool) -> list[Live]:

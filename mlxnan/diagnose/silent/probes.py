@@ -8,9 +8,9 @@ import mlx.core as mx
 
 from mlxnan.diagnose.silent.liveness import DIFFERENTIATE
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Graph, Node, Var
+from mlxnan.graph.nodes import Call, Graph, Node, Var
 from mlxnan.graph.program import copy_node, reads
-from mlxnan.graph.replay import Call, Run, Visit, replay
+from mlxnan.graph.replay import Run, Visit, replay
 
 Picks = Mapping[Visit, list[Var]]
 Exposed = dict[tuple[Visit, Var], Var]

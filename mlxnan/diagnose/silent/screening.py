@@ -12,7 +12,7 @@ from mlxnan.diagnose.silent.liveness import INTEGERS, Live
 from mlxnan.diagnose.silent.spans import Span
 from mlxnan.graph import indexing, trees
 from mlxnan.graph.indexing import Limit
-from mlxnan.graph.nodes import Body, Node, Var
+from mlxnan.graph.nodes import Body, Call, Node, Var
 from mlxnan.graph.replay import Visit
 
 
@@ -102,11 +102,11 @@ class Screen:
         values = self._origin(item) if isinstance(item, Var) else None
         return self._kept(values) if isinstance(values, Var) else values
 
-    def _of_outputs(self, node: Node, call: indexing.Call) -> Span | Var | None:
+    def _of_outputs(self, node: Node, call: Call) -> Span | Var | None:
         source = spans.selects_from(node, call)
         return self._origin(source) if source else spans.span(node, call, self._span)
 
-    def _in_range(self, visit: Visit, call: indexing.Call) -> bool:
+    def _in_range(self, visit: Visit, call: Call) -> bool:
         limits = indexing.limits(visit.node.op, call)
         return all(self._holds(limit, visit.parent is not None) for limit in limits)
 

@@ -16,8 +16,8 @@ import numpy as np
 from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import knowledge
 from mlxnan.diagnose.silent import swallowers
-from mlxnan.graph import indexing, trees
-from mlxnan.graph.nodes import Node, Var
+from mlxnan.graph import trees
+from mlxnan.graph.nodes import Call, Node, Var
 
 Span = tuple[int, int]
 SpanOf = Callable[[Any], Span | None]  # of an operand, which may be a number
@@ -40,13 +40,13 @@ _MONOTONE: dict[str, Callable[[int, int], int]] = {
 }
 
 
-def selects_from(node: Node, call: indexing.Call) -> Var | None:
+def selects_from(node: Node, call: Call) -> Var | None:
     """The operand that holds every value of the outputs, if there is one."""
     source = call[0][0] if call[0] and knowledge.name(node) in _SELECTIONS else None
     return source if isinstance(source, Var) and source.dtype == node.outputs[0].dtype else None
 
 
-def span(node: Node, call: indexing.Call, of: SpanOf) -> Span | None:
+def span(node: Node, call: Call, of: SpanOf) -> Span | None:
     """Of the integer outputs of a node. None if it is not known, or if they could wrap around."""
     low, high = _range(node.outputs[0].dtype)
 
@@ -69,7 +69,7 @@ def _range(dtype: mx.Dtype) -> Span:
     return fits.min, fits.max
 
 
-def _unwrapped(node: Node, call: indexing.Call, of: SpanOf) -> Span | None:
+def _unwrapped(node: Node, call: Call, of: SpanOf) -> Span | None:
     name, (args, kwargs) = knowledge.name(node), call
     if name in _POSITIONS:
         return 0, swallowers.choices(node, call) - 1

@@ -9,7 +9,7 @@ from mlxnan import checks
 from mlxnan.diagnose import knowledge, masks
 from mlxnan.diagnose.masks import Mask
 from mlxnan.graph import indexing
-from mlxnan.graph.nodes import Node, Var
+from mlxnan.graph.nodes import Call, Node, Var
 
 SAMPLER = "random.categorical"
 # Those that work along an axis: their leading parameters, and the axis if none is given.
@@ -46,7 +46,7 @@ def operands(node: Node) -> list[Var]:
     return floats if casts else []
 
 
-def axis_of(node: Node, call: indexing.Call) -> int | None:
+def axis_of(node: Node, call: Call) -> int | None:
     """Counted from the end, which `vmap` does not move. None if the op has none, or flattens."""
     if (name := knowledge.name(node)) not in _ALONG:
         return None
@@ -57,12 +57,12 @@ def axis_of(node: Node, call: indexing.Call) -> int | None:
     return None if axis is None or not rank else axis % rank - rank
 
 
-def first_operand(call: indexing.Call) -> mx.array:
+def first_operand(call: Call) -> mx.array:
     args, kwargs = call
     return args[0] if args else kwargs.get("a", kwargs.get("logits"))
 
 
-def choices(node: Node, call: indexing.Call) -> int:
+def choices(node: Node, call: Call) -> int:
     """How many positions an op that gives positions can choose from."""
     shape, axis = first_operand(call).shape, axis_of(node, call)
     return int(math.prod(shape) if axis is None else shape[axis])
