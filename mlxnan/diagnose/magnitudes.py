@@ -210,7 +210,7 @@ def layer_name(site: Site) -> str:
         return site.module.name() or site.module.class_name
     if (frame := site.frame) is None:
         return "unknown line"
-    function = (frame.qualified_name or frame.function).rpartition("<locals>.")[2]
+    function = frame.short_name
     return f"{os.path.basename(frame.file) if function[0] == '<' else function}:{frame.line}"
 
 

@@ -18,7 +18,7 @@ from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph, Var
 from mlxnan.graph.program import Program
 from mlxnan.guard import headlines
-from mlxnan.report.data import Report
+from mlxnan.report.data import Report, noted
 
 
 class FollowUp:
@@ -48,7 +48,7 @@ class FollowUp:
         analysis, finding = self.analysis, self.finding
         if risky := crashing_op(analysis.seen.graph):
             note = f"No fix was tried: on this MLX version, {risky} could crash the process."
-            return replace(report, notes=(*report.notes, note))
+            return noted(report, note)
         fixes = trials.try_fixes(analysis, finding, self.results, self.alarming)
         report = replace(report, fixes=report.fixes + fixes)
         if not fixes or any(fix.finite for fix in fixes):
@@ -59,7 +59,7 @@ class FollowUp:
         place = (
             other.birth.story.origin if other.birth.story else telling.place(analysis, other, False)
         )
-        return replace(report, notes=(*report.notes, headlines.another_fault(place)))
+        return noted(report, headlines.another_fault(place))
 
     def plans(self) -> Iterator[Plan]:
         """For a reproducer, from the fewest ops to the whole window."""
@@ -81,9 +81,7 @@ def with_reproducer(report: Report, folder: Path, plans: Iterator[Plan]) -> Repo
     try:
         path = reproducer.write(folder, plans, report.headline)
     except OSError as error:
-        return replace(
-            report, notes=(*report.notes, f"The reproducer could not be written: {error}")
-        )
+        return noted(report, f"The reproducer could not be written: {error}")
     if path is None:
-        return replace(report, notes=(*report.notes, headlines.NO_REPRODUCER))
+        return noted(report, headlines.NO_REPRODUCER)
     return replace(report, repro=str(path))

@@ -14,7 +14,7 @@ from mlxnan.failures import warn_once
 from mlxnan.graph.nodes import Graph, Var, Window
 from mlxnan.guard import inquiry, verdict
 from mlxnan.record import collectives
-from mlxnan.report.data import Frame, Report
+from mlxnan.report.data import Frame, Report, noted
 from mlxnan.report.headroom import Headroom
 from mlxnan.report.words import location, spelled
 
@@ -69,7 +69,7 @@ class Gauge:
         )
 
     def added_to(self, healthy: Report) -> Report:
-        return replace(healthy, headroom=self.headroom(), notes=(*healthy.notes, *self._notes))
+        return noted(replace(healthy, headroom=self.headroom()), *self._notes)
 
     def _survey(self, graph: Graph, wanted: list[Var]) -> Survey:
         tapped = Tapped(graph, wanted)

@@ -26,7 +26,7 @@ from mlxnan.graph.program import Shape, blank
 from mlxnan.guard import inquiry, verdict
 from mlxnan.guard.effort import USUAL_EFFORT
 from mlxnan.record import collectives, history, recent, variables
-from mlxnan.report.data import Report
+from mlxnan.report.data import Report, noted
 
 _NO_INPUTS = "No capture was saved: the guard did not keep the inputs of this call."
 _HEALTHY = "The capture does not fail when it is loaded and run again."
@@ -40,23 +40,19 @@ def keep(report: Report, window: Window | None, folder: Path | None) -> Report:
     if folder is None:
         return report
     if window is None:
-        return _noted(report, _NO_INPUTS)
+        return noted(report, _NO_INPUTS)
     try:
         path = ranks.own_path(folder / _name(report))
         if path in _saved and path.exists():
-            return _noted(replace(report, capture=str(path)), _FIRST)
+            return noted(replace(report, capture=str(path)), _FIRST)
         with progress.tracking(), inquiry.device_for(window.graph):
             progress.stage("saving the capture")
             files.write(_contents(report, window), path)
     except Exception as error:
         compat.finish_failed_evaluation()
-        return _noted(report, f"The capture could not be saved: {first_line(error)}")
+        return noted(report, f"The capture could not be saved: {first_line(error)}")
     _saved.add(path)
     return _checked(replace(report, capture=str(path)), window, path)
-
-
-def _noted(report: Report, note: str) -> Report:
-    return replace(report, notes=(*report.notes, note))
 
 
 def _name(report: Report) -> str:
@@ -146,8 +142,8 @@ def _checked(report: Report, window: Window, path: Path) -> Report:
             fails = _fails_again(files.read(path)(), window)
     except Exception as error:
         compat.finish_failed_evaluation()
-        return _noted(report, f"The capture could not be run again: {first_line(error)}")
-    return report if fails else _noted(report, _HEALTHY)
+        return noted(report, f"The capture could not be run again: {first_line(error)}")
+    return report if fails else noted(report, _HEALTHY)
 
 
 def _fails_again(contents: Contents, real: Window) -> bool:

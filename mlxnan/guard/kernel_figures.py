@@ -16,7 +16,7 @@ _MOST_KERNELS = 500
 
 def add_kernels(evidence: Evidence, report: Report) -> Report:
     """This traces the recorded ops, and builds no kernel."""
-    figures = report.figures if isinstance(report.figures, Figures) else Figures()
+    figures = report.figures or Figures()
     signals = evidence.analysis.seen.signals
     path = [signals[i] for i in evidence.finding.path] if evidence.finding else []
     passed = {(s.visit.node, s.backward) for s in path if s.visit and s.is_computed}

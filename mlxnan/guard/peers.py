@@ -31,7 +31,7 @@ def labelled(report: Report) -> Report:
     """The report as that of this rank, if there are several."""
     if (rank := ranks.own()) is None:
         return report
-    section = report.ranks if isinstance(report.ranks, Ranks) else Ranks()
+    section = report.ranks or Ranks()
     if section.rank is not None:
         return report
     born_here = None if report.origin is None else section.collective is None
@@ -94,7 +94,7 @@ def _point_to_origins(rank: ranks.Rank) -> None:
 
 
 def _birthplace(report: Report | None) -> str:
-    if report is None or report.origin is None or getattr(report.ranks, "collective", None):
+    if report is None or report.origin is None or (report.ranks and report.ranks.collective):
         return ""
     frame = report.origin.frame
     return f"where it was born at {location(frame)}" if frame else "where it came in as data"

@@ -23,8 +23,8 @@ from mlxnan.graph.replay import Visit
 from mlxnan.guard import headlines, inquiry, questions, strays, verdict
 from mlxnan.guard.effort import USUAL_EFFORT, Effort
 from mlxnan.guard.follow_up import FollowUp
-from mlxnan.report.data import PathStep, Place, Report
-from mlxnan.report.words import location
+from mlxnan.report.data import PathStep, Place, Report, noted
+from mlxnan.report.words import at
 
 IsNew = Callable[[Report], bool]
 _STAGE = "the check for silent faults"
@@ -82,9 +82,8 @@ def _of_stray(graph: Graph, stray: Stray, when: str, is_new: IsNew, effort: Effo
         return found
     if cause is None:
         return found
-    frame = found.origin and found.origin.frame
-    where = f" at {location(frame)}" if frame else ""
-    return replace(cause, notes=(*cause.notes, f"It leads to {found.headline}{where}."))
+    where = at(found.origin.frame if found.origin else None)
+    return noted(cause, f"It leads to {found.headline}{where}.")
 
 
 def _of_swallows(inspection: Inspection, when: str, is_new: IsNew, effort: Effort) -> Report | None:

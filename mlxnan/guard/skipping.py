@@ -10,7 +10,7 @@ from mlxnan.graph import trees
 from mlxnan.guard import peers
 from mlxnan.guard.policy import Folder, Policy
 from mlxnan.record.recorder import Recorder
-from mlxnan.report.data import Report
+from mlxnan.report.data import Report, noted
 
 # A run that only skips has stopped training, and must not look as if it went on.
 MOST_IN_A_ROW = 25
@@ -61,9 +61,9 @@ class Skipping(Policy):
             report = _ELSEWHERE
         if report is not None and self._in_a_row >= MOST_IN_A_ROW:
             self._in_a_row = 0
-            self.raise_(replace(report, notes=(*report.notes, _TOO_MANY)))
+            self.raise_(noted(report, _TOO_MANY))
         if report is not None:
-            super().act(replace(report, notes=(*report.notes, self._note)))
+            super().act(noted(report, self._note))
         return failed
 
     def _is_due(self, report: Report) -> bool:

@@ -21,7 +21,7 @@ from mlxnan.guard.follow_up import with_reproducer
 from mlxnan.record.compiled import attach
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
-from mlxnan.report.data import Fix, Hazard, KernelFault, Report
+from mlxnan.report.data import Fix, Hazard, KernelFault, Report, noted
 
 
 def complete(graph: Graph) -> bool:
@@ -58,7 +58,7 @@ def with_hazards(report: Report, case: Case, effort: Effort) -> Report:
     try:
         thawed = hazards.thaw(case.graph, retrace)
     except ProgramRaised as error:
-        return replace(report, notes=(*report.notes, f"Tracing again raised {error}"))
+        return noted(report, f"Tracing again raised {error}")
     report = replace(report, hazards=thawed.hazards + report.hazards)
     if not thawed.hazards:
         return replace(report, compile_only=False, verdict=headlines.BOTH_WAYS)

@@ -3,7 +3,18 @@
 import linecache
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+if TYPE_CHECKING:  # each of these imports this file
+    from mlxnan.report.batch import Batch
+    from mlxnan.report.figures import Figures
+    from mlxnan.report.headroom import Headroom
+    from mlxnan.report.history import History
+    from mlxnan.report.noise import Noise
+    from mlxnan.report.ranks import Ranks
+    from mlxnan.report.silent import Silent
+    from mlxnan.report.terms import Terms
+    from mlxnan.report.what_if import WhatIf
 
 Row = tuple[str, Sequence[str]]  # a label of up to 7 characters, and lines of plain text
 
@@ -29,6 +40,11 @@ class Frame:
     in_mlx: bool = False
     # In a capture: the file's lines by number. The file of that name here may be another.
     excerpt: Mapping[int, str] | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def short_name(self) -> str:
+        """The function with its class, but without the functions around it."""
+        return (self.qualified_name or self.function).rpartition("<locals>.")[2]
 
     def text(self, offset: int = 0) -> str:
         """The source line, or one near it. Empty if it is not known."""
@@ -197,15 +213,15 @@ class Report:
     smallest_shapes: tuple[tuple[int, ...], ...] | None = None  # of operands, when `inside_op`
     repro: str | None = None  # the path of the reproducer
     capture: str | None = None  # the path of the capture
-    silent: Section | None = None
-    terms: Section | None = None
-    ranks: Section | None = None
-    batch: Section | None = None
-    noise: Section | None = None
-    history: Section | None = None
-    headroom: Section | None = None
-    figures: Section | None = None
-    what_if: Section | None = None
+    silent: "Silent | None" = None
+    terms: "Terms | None" = None
+    ranks: "Ranks | None" = None
+    batch: "Batch | None" = None
+    noise: "Noise | None" = None
+    history: "History | None" = None
+    headroom: "Headroom | None" = None
+    figures: "Figures | None" = None
+    what_if: "WhatIf | None" = None
 
     @property
     def sections(self) -> dict[str, Section | None]:
@@ -227,3 +243,7 @@ class Report:
         from mlxnan.report.page import as_fragment
 
         return as_fragment(self)
+
+
+def noted(report: Report, *notes: str) -> Report:
+    return replace(report, notes=(*report.notes, *notes))

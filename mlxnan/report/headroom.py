@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mlxnan.report.data import Frame, Row
-from mlxnan.report.words import counted, location
+from mlxnan.report.words import at, counted, line_fields, location
 
 LIMITS = {
     "float16": 65504.0,
@@ -50,11 +50,11 @@ class Peak:
         return not self.stays_wide, self.value
 
     def where(self) -> str:
-        return self.op + (f" at {location(self.frame)}" if self.frame else "")
+        return self.op + at(self.frame)
 
     def as_json(self) -> dict[str, Any]:
         fields = {"value": self.value, "dtype": self.dtype, "limit": LIMITS[self.dtype]}
-        return fields | {"op": self.op} | _line(self.frame)
+        return fields | {"op": self.op} | line_fields(self.frame)
 
 
 @dataclass(frozen=True)
@@ -168,7 +168,9 @@ class Headroom:
             "layers": [layer.as_json() for layer in self.layers],
             "float16_overflows": [name for name, _ in self.overflows],
             "inputs": [{"name": name, "value": value} for name, value in self.inputs],
-            "masks": [{"value": m.value, "input": m.input} | _line(m.frame) for m in self.masks],
+            "masks": [
+                {"value": m.value, "input": m.input} | line_fields(m.frame) for m in self.masks
+            ],
         }
 
 
@@ -205,7 +207,3 @@ def _cells(layer: Layer) -> tuple[str, ...]:
 
 def _more(count: int) -> list[str]:
     return [f"and {count:,} more"] * (count > 0)
-
-
-def _line(frame: Frame | None) -> dict[str, Any]:
-    return {"file": frame and frame.file, "line": frame and frame.line}

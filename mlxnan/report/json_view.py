@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from mlxnan.report.data import Frame, Hazard, Kernel, KernelFault, KernelOp, Place, Report
+from mlxnan.report.words import line_fields
 
 FORMAT = 1
 
@@ -23,7 +24,7 @@ def as_dict(report: Report) -> dict[str, Any]:
         "fixes": [asdict(fix) for fix in report.fixes],
         "compile_only": report.compile_only,
         "inside_op": report.inside_op,
-        "unseen": [_line(frame) for frame in report.unseen],
+        "unseen": [line_fields(frame) for frame in report.unseen],
         "verdict": report.verdict,
         "kernel": report.kernel and _fault(report.kernel),
         "hazards": [_hazard(hazard) for hazard in report.hazards],
@@ -37,7 +38,7 @@ def as_dict(report: Report) -> dict[str, Any]:
 
 def _hazard(hazard: Hazard) -> dict[str, Any]:
     chance = {} if hazard.probability is None else {"probability": hazard.probability}
-    return {"kind": hazard.kind, **_line(hazard.frame), "advice": hazard.advice} | chance
+    return {"kind": hazard.kind, **line_fields(hazard.frame), "advice": hazard.advice} | chance
 
 
 def _place(place: Place | None) -> dict[str, Any] | None:
@@ -60,35 +61,30 @@ def _place(place: Place | None) -> dict[str, Any] | None:
     }
 
 
-def _line(frame: Frame) -> dict[str, Any]:
-    return {"file": frame.file, "line": frame.line}
-
-
 def _frame(frame: Frame) -> dict[str, Any]:
     columns = {"column": frame.column, "end_column": frame.end_column}
-    return _line(frame) | {"function": frame.function} | columns
+    return line_fields(frame) | {"function": frame.function} | columns
 
 
 def kernel_dict(kernel: Kernel) -> dict[str, Any]:
     return {
         "name": kernel.name,
         "function": kernel.function,
-        "call": kernel.call and _line(kernel.call),
-        "lines": [_line(frame) for frame in kernel.lines],
+        "call": kernel.call and line_fields(kernel.call),
+        "lines": [line_fields(frame) for frame in kernel.lines],
         "ops": [_op(op) for op in kernel.ops],
     }
 
 
 def _op(op: KernelOp) -> dict[str, Any]:
-    where = _line(op.frame) if op.frame else {"file": None, "line": None}
-    return {"op": op.op, "phase": op.phase, "module": op.module} | where
+    return {"op": op.op, "phase": op.phase, "module": op.module} | line_fields(op.frame)
 
 
 def _fault(fault: KernelFault) -> dict[str, Any]:
     return kernel_dict(fault.region) | {
         "name": (fault.real or fault.region).name,
-        "call": fault.real and fault.real.call and _line(fault.real.call),
-        "lines": [_line(frame) for frame in fault.lines],
+        "call": fault.real and fault.real.call and line_fields(fault.real.call),
+        "lines": [line_fields(frame) for frame in fault.lines],
         "cause": fault.cause,
         "smallest": fault.smallest,
         "whole": fault.real and kernel_dict(fault.real),

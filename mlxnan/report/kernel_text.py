@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from mlxnan.report.data import Frame, Kernel, KernelFault, KernelOp
-from mlxnan.report.words import counted, location
+from mlxnan.report.words import counted, location, op_in
 
 _LINES_SHOWN = 6
 _STATEMENTS_SHOWN = 10
@@ -50,7 +50,7 @@ def _statements(fault: KernelFault) -> list[str]:
 
 
 def _op(op: KernelOp) -> str:
-    return f"grad of {op.op}" if op.phase == "backward" else op.op
+    return op_in(op.phase, op.op)
 
 
 def source_lines(frames: tuple[Frame, ...]) -> list[str]:

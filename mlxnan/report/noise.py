@@ -6,14 +6,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mlxnan.report.data import Frame, Row
-from mlxnan.report.words import counted, location, number
+from mlxnan.report.words import at, counted, line_fields, number
 
 _LISTED = 3
 _Z = 1.96  # for an interval of 95%
-
-
-def at(frame: Frame | None) -> str:
-    return f" at {location(frame)}" if frame else ""
 
 
 def once_in(probability: float) -> str:
@@ -25,10 +21,6 @@ def once_in(probability: float) -> str:
         if calls >= size:
             return f"about once in {calls / size:,g} {word} calls"
     return f"about once in {calls:,.0f} calls"
-
-
-def _line(frame: Frame | None) -> dict[str, Any]:
-    return {"file": frame and frame.file, "line": frame and frame.line}
 
 
 @dataclass(frozen=True)
@@ -52,7 +44,7 @@ class Draw:
     def as_json(self) -> dict[str, Any]:
         index = None if self.index is None else list(self.index)
         fields = {"key": self.key and list(self.key), "index": index, "value": self.value}
-        return {"op": self.op, **_line(self.frame), **fields, "repeats": self.repeats}
+        return {"op": self.op, **line_fields(self.frame), **fields, "repeats": self.repeats}
 
 
 @dataclass(frozen=True)
@@ -107,7 +99,7 @@ class Schedule:
     def as_json(self) -> dict[str, Any]:
         values = {"value": self.value, "fails_at": self.fails_at}
         about = {"op": self.op, "name": self.name}
-        return _line(self.frame) | about | values | {"needs_extreme": self.needs_extreme}
+        return line_fields(self.frame) | about | values | {"needs_extreme": self.needs_extreme}
 
 
 Effect = Literal["fails", "cures", "hides", "healthy"]
@@ -178,7 +170,7 @@ class Stop:
         return [f"  {variant.code:{width}}  {variant.outcome()}" for variant in self.variants]
 
     def as_json(self) -> dict[str, Any]:
-        return _line(self.frame) | {
+        return line_fields(self.frame) | {
             "compiled": self.compiled,
             "kernel": self.kernel,
             "values_agree": self.values_agree,
@@ -200,7 +192,7 @@ class Audited:
 
     def as_json(self) -> dict[str, Any]:
         outcome = {"evaluations": self.evaluations, "problem": self.problem}
-        return {"op": self.op, **_line(self.frame), **outcome}
+        return {"op": self.op, **line_fields(self.frame), **outcome}
 
 
 @dataclass(frozen=True)

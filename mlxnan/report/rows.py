@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from mlxnan.report import kernel_text
 from mlxnan.report.data import BadResult, Fix, PathStep, Place, Report, Row
-from mlxnan.report.words import counted, location, spelled
+from mlxnan.report.words import counted, location, op_in, spelled
 
 _PATH_STEPS_SHOWN = 4
 _LISTED = 3
@@ -104,7 +104,7 @@ def _path(path: tuple[PathStep, ...]) -> str:
 
 
 def _step(step: PathStep) -> str:
-    op = f"grad of {step.op}" if step.phase == "backward" else step.op
+    op = op_in(step.phase, step.op)
     if step.value is None:
         return op
     return " ".join(filter(None, (step.module, op, f"({spelled(step.value)})")))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mlxnan.report.data import Frame, Row
-from mlxnan.report.words import counted, location
+from mlxnan.report.words import at, counted, line_fields
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,7 @@ class Silent:
         """An index is the origin itself, so the rest of the report has said it all."""
         if self.kind == "index":
             return
-        where = f" at {location(self.frame)}" if self.frame else ""
-        op = f"{self.op}{where}" + (f" in {self.module}" if self.module else "")
+        op = f"{self.op}{at(self.frame)}" + (f" in {self.module}" if self.module else "")
         if self.kind == "no-finite-logit":
             yield "Silent", [f"{op} draws from a row with no finite logit, at {list(self.index)}."]
             return
@@ -40,8 +39,7 @@ class Silent:
         return {
             "kind": self.kind,
             "op": self.op,
-            "file": self.frame and self.frame.file,
-            "line": self.frame and self.frame.line,
+            **line_fields(self.frame),
             "module": self.module,
             "shape": list(self.shape),
             "count": self.count,

@@ -91,8 +91,7 @@ def _excerpt(place: Place, width: int) -> Iterator[RenderableType]:
     if frame is None:
         yield Padding(finding, (0, 0, 0, 2))
         return
-    function = (frame.qualified_name or frame.function).rpartition("<locals>.")[2]
-    title = literal(f"  {location(frame)} in {function}", "cyan")
+    title = literal(f"  {location(frame)} in {frame.short_name}", "cyan")
     yield _spread(title, "input" if place.kind == "input" else f"{place.phase} pass", width)
     number = f"    {frame.line} | "
     gutter = " " * (len(number) - 2) + "| "

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlxnan.report.data import Frame, Row
-from mlxnan.report.words import location
+from mlxnan.report.words import at, line_fields
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,11 @@ class Disagreement:
     def sentence(self, there: str, here: str) -> str:
         op = f"the gradient of {self.op}" if self.phase == "backward" else self.op
         where = op + (f" in {self.module}" if self.module else "")
-        where += f" at {location(self.frame)}" if self.frame else ""
-        at = f" at {list(self.index)}" if self.index else ""
+        where += at(self.frame)
+        index = f" at {list(self.index)}" if self.index else ""
         how = "on the same inputs" if self.index is not None else "by the ranges of their results"
         return (
-            f"The first op that disagrees, {how}, is {where}. It gives {self.there}{at} "
+            f"The first op that disagrees, {how}, is {where}. It gives {self.there}{index} "
             f"with {there}, and {self.here} with {here}."
         )
 
@@ -60,8 +60,7 @@ class WhatIf:
             and {
                 "op": found.op,
                 "phase": found.phase,
-                "file": found.frame and found.frame.file,
-                "line": found.frame and found.frame.line,
+                **line_fields(found.frame),
                 "module": found.module,
                 "index": None if found.index is None else list(found.index),
                 "there": found.there,

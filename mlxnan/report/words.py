@@ -2,6 +2,7 @@
 
 import math
 import os
+from typing import Any
 
 from mlxnan.report.data import Frame
 
@@ -33,3 +34,17 @@ def location(frame: Frame) -> str:
     elif os.path.isabs(file):
         file = file.removeprefix(os.path.join(os.getcwd(), ""))
     return f"{file}:{frame.line}"
+
+
+def at(frame: Frame | None) -> str:
+    """To follow the name of an op."""
+    return f" at {location(frame)}" if frame else ""
+
+
+def op_in(phase: str, op: str) -> str:
+    return f"grad of {op}" if phase == "backward" else op
+
+
+def line_fields(frame: Frame | None) -> dict[str, Any]:
+    """A line, in JSON."""
+    return {"file": frame and frame.file, "line": frame and frame.line}

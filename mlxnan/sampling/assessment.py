@@ -10,8 +10,8 @@ from mlxnan.diagnose import knowledge, telling
 from mlxnan.diagnose.silent.inspection import Stray, Swallow
 from mlxnan.diagnose.story import Story
 from mlxnan.report.data import Fix, Frame, Hazard, Place
-from mlxnan.report.noise import Reruns, at, once_in
-from mlxnan.report.words import number, spelled
+from mlxnan.report.noise import Reruns, once_in
+from mlxnan.report.words import at, number, spelled
 from mlxnan.sampling import bulk, chance, remedies, tails
 from mlxnan.sampling.bench import Bench
 from mlxnan.sampling.ladder import FIRST, LAST, Pole

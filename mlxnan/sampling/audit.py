@@ -16,7 +16,8 @@ from mlxnan.fusion.child import OutOfTime
 from mlxnan.fusion.lab import Lab
 from mlxnan.graph.nodes import Body, Graph, Node, Window, walk
 from mlxnan.report.data import Fix, Hazard
-from mlxnan.report.noise import Audited, Noise, Stop, at
+from mlxnan.report.noise import Audited, Noise, Stop
+from mlxnan.report.words import at
 from mlxnan.sampling import earlier, keys, stops
 from mlxnan.sampling.judge import Clock, Judge
 from mlxnan.sampling.keys import Source

@@ -9,7 +9,6 @@ from mlxnan.report import rows
 from mlxnan.report.data import Fix, Report, Row
 from mlxnan.report.figures import Figures
 from mlxnan.report.headroom import Headroom
-from mlxnan.report.history import History
 from mlxnan.report.page import elements, history, kernels, magnitudes, path, source, style
 from mlxnan.report.page.markup import Content, Html, section, tag
 
@@ -33,7 +32,7 @@ def as_page(report: Report) -> str:
 
 
 def _article(report: Report) -> Html:
-    figures = report.figures if isinstance(report.figures, Figures) else Figures()
+    figures = report.figures or Figures()
     words = source.places(report), _table(_worded(report, figures)), _fixes(report.fixes)
     halves = tag("div", words), tag("div", _drawings(report, figures))
     # A wide screen has room for both side by side.
@@ -45,10 +44,10 @@ def _article(report: Report) -> Html:
 def _drawings(report: Report, figures: Figures) -> Iterator[Content]:
     yield path.graph(report)
     yield _magnitudes(report, figures)
-    if isinstance(report.headroom, Headroom):
+    if report.headroom is not None:
         yield _headroom(report.headroom)
     yield elements.maps(figures.maps)
-    if isinstance(report.history, History):
+    if report.history is not None:
         yield history.charts(report.history)
     yield kernels.listing(report, figures)
 
@@ -66,13 +65,9 @@ def _heading(report: Report) -> Html:
 
 def _worded(report: Report, figures: Figures) -> Iterator[Row]:
     """The rows of the text, but for those that the page draws."""
-    rest = replace(report, path=(), hazards=())
-    if isinstance(report.history, History):
-        rest = replace(rest, history=None)
-    if isinstance(report.headroom, Headroom):
-        rest = replace(rest, headroom=None)
+    rest = replace(report, path=(), hazards=(), history=None, headroom=None)
     yield from rows.before_fixes(rest)
-    if isinstance(report.headroom, Headroom):
+    if report.headroom is not None:
         yield from report.headroom.verdicts()
     yield from rows.after_fixes(rest)
     yield from (("Note", [sentence]) for sentence in figures.left_out)

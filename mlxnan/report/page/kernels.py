@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from mlxnan.report.data import Frame, Kernel, Report
 from mlxnan.report.figures import Figures
 from mlxnan.report.page.markup import Html, folded, section, tag
-from mlxnan.report.words import counted, location
+from mlxnan.report.words import counted, location, op_in
 
 _SHOWN, _MOST_FOLDED = 3, 100
 
@@ -58,7 +58,7 @@ def _by_line(kernel: Kernel) -> tuple[tuple[tuple[Frame, ...], tuple[str, ...]],
     for op in kernel.ops:
         frames, ops = lines.setdefault(op.frame and (op.frame.file, op.frame.line), ({}, {}))
         frames.update({op.frame: None} if op.frame else {})
-        ops["grad of " * (op.phase == "backward") + op.op] = None
+        ops[op_in(op.phase, op.op)] = None
     return tuple((tuple(frames), tuple(ops)) for frames, ops in lines.values())
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from mlxnan.report.data import PathStep, Place, Report
 from mlxnan.report.page.markup import Html, section, tag
 from mlxnan.report.page.source import tone
-from mlxnan.report.words import location, spelled
+from mlxnan.report.words import location, op_in, spelled
 
 _FIRST, _LAST, _MOST_TURNS = 3, 1, 8
 
@@ -31,7 +31,7 @@ def _steps(path: tuple[PathStep, ...], kind: str) -> Iterator[Html]:
             continue
         for step in steps:
             kind = tone(step.value) if step.value else kind
-            op = f"grad of {step.op}" if step.phase == "backward" else step.op
+            op = op_in(step.phase, step.op)
             yield _node(kind, op, step.module, step.value and spelled(step.value))
 
 

@@ -48,8 +48,7 @@ def _card(title: str, kind: str, frame: Frame | None, facts: str, body: Content)
 
 
 def _where(frame: Frame) -> Html:
-    function = (frame.qualified_name or frame.function).rpartition("<locals>.")[2]
-    return tag("span.where", tag("code", location(frame)), " in ", tag("code", function))
+    return tag("span.where", tag("code", location(frame)), " in ", tag("code", frame.short_name))
 
 
 def _excerpt(frame: Frame) -> Html | None:
