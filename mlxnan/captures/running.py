@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.captures.contents import Contents
-from mlxnan.fusion import hazards, history
+from mlxnan.fusion import hazards, priming
 from mlxnan.fusion.case import Case
 from mlxnan.fusion.lab import Lab
 from mlxnan.graph.nodes import Graph, Input, Var, Window, walk
@@ -28,7 +28,7 @@ def eager(window: Window) -> Window:
 def compiled(contents: Contents, lab: Lab, with_users_cache: bool) -> Window:
     """With this machine's kernels, or else from nothing, after the capture's earlier traces."""
     window = contents.window
-    earlier = [] if with_users_cache else list(map(history.without_data, contents.earlier))
+    earlier = [] if with_users_cache else list(map(priming.without_data, contents.earlier))
     job = window.graph, [value.var for value in window.values], earlier
     (arrays,) = lab.run(lab.cache(with_users_cache), _compiled_results, *job)
     return _with_results(window, arrays)
@@ -37,7 +37,7 @@ def compiled(contents: Contents, lab: Lab, with_users_cache: bool) -> Window:
 def _compiled_results(
     graph: Graph, wanted: list[Var], earlier: list[Program]
 ) -> Iterator[list[mx.array]]:
-    history.prime(earlier)
+    priming.prime(earlier)
     yield replay(graph, wanted, Case(graph, {}).compiling(set(walk(graph.nodes)), {}))
 
 

@@ -10,8 +10,8 @@ from mlxnan import checks
 from mlxnan.checks import Statistics
 from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import knowledge, masks, sentinels
-from mlxnan.diagnose.batches import batches
 from mlxnan.diagnose.names import Names
+from mlxnan.diagnose.piecemeal import in_pieces
 from mlxnan.diagnose.taps import Signal
 from mlxnan.graph.nodes import Graph, Site
 from mlxnan.report.data import Frame
@@ -98,9 +98,9 @@ class Survey:
                 self._unread[i] = arrays[i]
 
     def run(self) -> None:
-        for batch in batches(self._unread):
-            for i in list(batch):
-                self._read(i, batch.pop(i))
+        for piece in in_pieces(self._unread):
+            for i in list(piece):
+                self._read(i, piece.pop(i))
 
     def read_inputs(self) -> None:
         """Look at the weights and data that a cast to float16 would change."""

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.diagnose import limits, progress
-from mlxnan.diagnose.batches import batches
+from mlxnan.diagnose.piecemeal import in_pieces
 from mlxnan.diagnose.taps import Edit, Signal, Tapped
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.nodes import Graph, Var
@@ -55,11 +55,11 @@ class Observation:
         """Scan all of the arrays. They are returned if there is room for them."""
         room = limits.Room()
         kept: dict[int, mx.array] | None = {}
-        for batch in batches(pending):
-            for i in self.nonfinite(batch):
-                batch[i] = self._note_bad(i, batch[i])
+        for piece in in_pieces(pending):
+            for i in self.nonfinite(piece):
+                piece[i] = self._note_bad(i, piece[i])
             if kept is not None:
-                kept.update(batch)
+                kept.update(piece)
                 kept = None if room.is_used_up() else kept
         return kept
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field, replace
 import mlx.core as mx
 
 from mlxnan.diagnose import masks
-from mlxnan.diagnose.batches import batches
 from mlxnan.diagnose.healing import SCALES, Healer
 from mlxnan.diagnose.masks import Masks
 from mlxnan.diagnose.observation import Observation
+from mlxnan.diagnose.piecemeal import in_pieces
 
 
 @dataclass(frozen=True)
@@ -104,8 +104,8 @@ class Spread:
         self._carrying = carrying
 
     def _nonfinite(self, pending: dict[int, mx.array]) -> Iterator[tuple[int, mx.array]]:
-        for batch in batches(pending):
-            yield from ((i, batch[i]) for i in self._seen.nonfinite(batch))
+        for piece in in_pieces(pending):
+            yield from ((i, piece[i]) for i in self._seen.nonfinite(piece))
 
     def _replay(self, signals: set[int], as_given: bool = False) -> dict[int, mx.array]:
         seen, found = self._seen, {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxnan.diagnose import progress
-from mlxnan.fusion import history, kernel_map, shrink, workarounds
+from mlxnan.fusion import kernel_map, priming, shrink, workarounds
 from mlxnan.fusion.cache import PrivateCache, is_source_of
 from mlxnan.fusion.case import Case
 from mlxnan.fusion.child import ChildFailed, OutOfTime
@@ -67,7 +67,7 @@ class Isolator:
         if verified is None and not self.notes and self.traces:
             # The first cache now has the right kernel, and so may that of another machine.
             self.cache = self.lab.cache(like_users=self.ran_here)
-            self.primers = [history.without_data(trace) for trace in self.traces]
+            self.primers = [priming.without_data(trace) for trace in self.traces]
             verified = self._search()
         if verified is None:
             return None
@@ -111,7 +111,7 @@ class Isolator:
         program: Program | None = None,
     ) -> bool:
         program = program or found.region.program
-        (outputs,) = self.lab.run(cache, history.outputs_after, earlier, program)
+        (outputs,) = self.lab.run(cache, priming.outputs_after, earlier, program)
         return shrink.same(outputs[found.port], found.verified.wrong[found.port])
 
     def _find_cause(self, found: Isolation) -> None:
@@ -140,20 +140,20 @@ class Isolator:
                     found.source = ran
 
     def _find_earlier(self, found: Isolation) -> Earlier | None:
-        programs = [history.without_data(trace) for trace in self.traces]
+        programs = [priming.without_data(trace) for trace in self.traces]
         tried = set()
         for guilty in reversed(found.kernels):
-            for position, kernel in history.namesakes(programs, guilty.name):
+            for position, kernel in priming.namesakes(programs, guilty.name):
                 source = position, tuple(p.visit.site.stack for p in kernel.parts if p.visit)
                 if source not in tried:  # as the same line is in every layer
                     tried.add(source)
-                    first = history.only(programs[position], kernel)
+                    first = priming.only(programs[position], kernel)
                     if self._is_wrong_after(found, [first], self.lab.cache(like_users=False)):
                         found.kernels = [guilty]
                         return Earlier(self.traces[position], kernel, first)
         for trace, program in zip(self.traces, programs, strict=True):
             with suppress(ChildFailed):
-                first = history.with_layout(program)
+                first = priming.with_layout(program)
                 if self._is_wrong_after(found, [first], self.lab.cache(like_users=False)):
                     return Earlier(trace, None, first)
         return None

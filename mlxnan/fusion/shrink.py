@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxnan.diagnose.search import earliest_enough, shortest_prefix
-from mlxnan.fusion import history
+from mlxnan.fusion import priming
 from mlxnan.fusion.case import Case
 from mlxnan.fusion.regions import Region
 from mlxnan.fusion.units import Unit, Units
@@ -33,7 +33,7 @@ class Verified:
 
 def search(case: Case, earlier: list[Program]) -> Iterator[Verified]:
     """Ever smaller regions, after the `earlier` programs have run. Nothing if it does not fail."""
-    history.prime(earlier)
+    priming.prime(earlier)
     if not case.fails_compiling(case.calls):
         return
     call = earliest_enough(case.calls, case.fails_compiling)[-1]

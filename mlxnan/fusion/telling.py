@@ -10,9 +10,9 @@ import numpy as np
 from mlxnan.checks.formats import to_numpy
 from mlxnan.diagnose import knowledge, masks
 from mlxnan.fusion import kernel_map, workarounds
-from mlxnan.fusion.history import without_data
 from mlxnan.fusion.isolation import Earlier, Isolation
 from mlxnan.fusion.kernel_map import FusedKernel
+from mlxnan.fusion.priming import without_data
 from mlxnan.fusion.regions import Port
 from mlxnan.fusion.units import Unit
 from mlxnan.graph.nodes import Node, Site, Trace

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlxnan.diagnose import knowledge, masks
-from mlxnan.fusion import history
+from mlxnan.fusion import priming
 from mlxnan.fusion.case import Case
 from mlxnan.fusion.units import Unit, Units
 from mlxnan.graph import trees
@@ -77,7 +77,7 @@ def first_cure(
     case: Case, call: int, tries: list[Workaround], earlier: list[Program]
 ) -> Iterator[tuple[Workaround, list[mx.array]]]:
     """The first edit with which the whole compiled window is healthy, and its results. A job."""
-    history.prime(earlier)
+    priming.prime(earlier)
     case.fails_compiling(case.calls)  # the kernels that the real run built are still there
     edited, units = case.calls[call], Units(case.program(case.calls[call])).units
     for workaround in tries:

@@ -150,7 +150,7 @@ class Window:
     values: list[Value]
     wanted: list[Var] = field(default_factory=list)  # what the program asked for
     inspection: Any = None  # the check for silent faults, from before the evaluation to after it
-    tail: Graph | None = None  # its last nodes, from the real arrays that went into them
+    ending: Graph | None = None  # its last nodes, from the real arrays that went into them
 
 
 def walk(nodes: list[Node]) -> Iterator[Node]:

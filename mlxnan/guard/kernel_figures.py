@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.fusion import kernel_map, telling
-from mlxnan.fusion.history import without_data
+from mlxnan.fusion.priming import without_data
 from mlxnan.graph.nodes import Node, Trace, walk
 from mlxnan.report.data import Kernel, Report
 from mlxnan.report.figures import Figures

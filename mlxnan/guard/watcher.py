@@ -13,7 +13,7 @@ from mlxnan.guard import inquiry, keeping, silent, verdict
 from mlxnan.guard.effort import USUAL_EFFORT, Effort
 from mlxnan.guard.histories import WindowHistory
 from mlxnan.guard.policy import Folder, OnNan, Policy
-from mlxnan.guard.tails import Tails
+from mlxnan.guard.shortcut import Shortcut
 from mlxnan.record import windows
 from mlxnan.record.lazy import Slot
 from mlxnan.record.patch import recording
@@ -51,7 +51,7 @@ class Watcher:
         self.evaluations = self.arrays = 0
         self._inner = threading.local()
         self._history = WindowHistory()
-        self._tails = Tails()
+        self._shortcut = Shortcut()
         self._unchecked: set[str] = set()
         self.recorder.preview = self._preview
 
@@ -62,9 +62,9 @@ class Watcher:
         if window.values:
             self.evaluations, self.arrays = number, self.arrays + len(window.values)
             _remember_draws(window)
-            if not self._tails.excuse(window):
+            if not self._shortcut.excuse(window):
                 report = inquiry.examine(window, when, self.is_new, self.effort)
-            self._tails.note(window)
+            self._shortcut.note(window)
         if window.inspection is not None and window.inspection.stray and window.values:
             report = None  # it has had its alarm, and the program chose to go on
         elif report is None:
@@ -79,10 +79,10 @@ class Watcher:
         """Strictness is never given up to an inner block."""
         inner: Policy | None = getattr(self._inner, "policy", None)
         strict = self.policy.strict or (inner is not None and inner.strict)
-        if not strict and not self._tails.are_wanted:
+        if not strict and not self._shortcut.is_wanted:
             return
         known = {slot.var: slot.array for slot in slots if slot.array is not None}
-        window.tail = self._tails.cut(window.graph, known)
+        window.ending = self._shortcut.cut(window.graph, known)
         if strict:
             self._check_indices(window, known | self._trace_late(window.graph))
 
@@ -90,7 +90,7 @@ class Watcher:
         inspection = window.inspection = silent.inspect(window.graph, window.wanted, known)
         if inspection is not None and inspection.stray:
             windows.flush(self.recorder)  # an earlier fault comes first
-            self(replace(window, tail=None))
+            self(replace(window, ending=None))
 
     def _trace_late(self, graph: Graph) -> dict[Var, mx.array]:
         """Looks into calls that were compiled before the recording. Gives what they had frozen."""

@@ -83,9 +83,9 @@ def _checked_by_counting(bench: Bench, estimate: float, reruns: int) -> tuple[fl
 def explain(bench: Bench, risk: Risk, frame: Frame) -> tuple[Hazard, Fix | None]:
     """The hazard with what comes of the draw, and a change that was tried against it."""
     _provoke(bench, risk)
-    diagnosis = bench.judge.diagnose(bench.graph)
+    diagnosis = bench.oracle.diagnose(bench.graph)
     said = [_consequence(telling.tell(*diagnosis))] if diagnosis else []
-    if fault := bench.judge.silent_fault(bench.graph):
+    if fault := bench.oracle.silent_fault(bench.graph):
         said.append(_silent(fault))
     outcome = " ".join(said) or _FAILS
     # The candidates read the diagnosis, which holds its values, so the dials may move.

@@ -19,9 +19,9 @@ from mlxnan.report.data import Fix, Hazard
 from mlxnan.report.noise import Audited, Noise, Stop
 from mlxnan.report.words import at
 from mlxnan.sampling import earlier, keys, stops
-from mlxnan.sampling.judge import Clock, Judge
 from mlxnan.sampling.keys import Source
 from mlxnan.sampling.lines import Line
+from mlxnan.sampling.oracle import Clock, Oracle
 from mlxnan.sampling.rewriting import visits
 
 # Of the evaluations that a line draws in. The last one is audited too, when the program ends.
@@ -123,8 +123,8 @@ class Audit:
         op, frame = line.source
         try:
             with self._spending(window.graph, f"auditing {op}{at(frame)}") as clock:
-                judge = Judge(window, earlier.with_draws(window.graph), {}, clock)
-                line.audit(judge, begun, sweeps)
+                oracle = Oracle(window, earlier.with_draws(window.graph), {}, clock)
+                line.audit(oracle, begun, sweeps)
         except Exception as error:  # a program may hold anything, and the audit never ends a run
             line.problem = _reason(error)
             if isinstance(error, OutOfTime) and line.is_suspect and line.hazard is None:

@@ -10,15 +10,15 @@ from mlxnan.graph.nodes import Graph, Node
 from mlxnan.graph.replay import Visit, replay
 from mlxnan.sampling import keys
 from mlxnan.sampling.forcing import DRAWN, Dial
-from mlxnan.sampling.judge import Judge
 from mlxnan.sampling.ladder import Pole
+from mlxnan.sampling.oracle import Oracle
 from mlxnan.sampling.rewriting import per_visit, run_by
 
 
 class Bench:
     """Draws that have the same key give the same noise, and so share their elements."""
 
-    def __init__(self, judge: Judge, is_chosen: Callable[[Visit], bool]) -> None:
+    def __init__(self, oracle: Oracle, is_chosen: Callable[[Visit], bool]) -> None:
         dials: list[Dial] = []
 
         def edit(visit: Visit) -> Node:
@@ -27,7 +27,7 @@ class Bench:
             dials.append(Dial(visit))
             return run_by(visit.node, dials[-1])
 
-        self.judge, self.graph = judge, per_visit(judge.graph, edit)
+        self.oracle, self.graph = oracle, per_visit(oracle.graph, edit)
         replay(self.graph, [])
         self.starts: dict[Dial, int] = {}
         self.keys: dict[Dial, np.ndarray] = {}
@@ -81,7 +81,7 @@ class Bench:
         return pole.rungs(np.asarray(depths), self._above[elements])
 
     def fails(self) -> bool:
-        return self.judge.fails(self.graph)
+        return self.oracle.fails(self.graph)
 
     def fails_with(self, pole: Pole, elements: np.ndarray, depth: float) -> bool:
         self.force(pole, elements, depth)

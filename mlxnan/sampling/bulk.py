@@ -18,7 +18,7 @@ _MOST_REPLAYS = 600
 
 def affordable_replays(bench: Bench) -> int:
     """Under a second's worth, by the size of the step, so that every run gives the same answer."""
-    graph = bench.judge.graph
+    graph = bench.oracle.graph
     elements = bench.size + sum(held.array.size for held in graph.inputs.values())
     work = sum(1 for _ in walk(graph.nodes)) * (1 + elements / 10_000)
     return min(_MOST_REPLAYS, int(5000 / work))

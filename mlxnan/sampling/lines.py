@@ -9,7 +9,7 @@ from mlxnan.report.data import Fix, Frame, Hazard
 from mlxnan.report.noise import Schedule
 from mlxnan.sampling import assessment, keys, repeats, schedules
 from mlxnan.sampling.bench import Bench
-from mlxnan.sampling.judge import Judge
+from mlxnan.sampling.oracle import Oracle
 
 _MOST_ELEMENTS = 50_000_000  # a trial holds several numbers for each
 
@@ -29,19 +29,19 @@ class Line:
     def probability(self) -> float:
         return (self.hazard.probability or 0) if self.hazard else 0
 
-    def audit(self, judge: Judge, begun: set[Node], sweeps: bool) -> None:
+    def audit(self, oracle: Oracle, begun: set[Node], sweeps: bool) -> None:
         """`begun` are top-level nodes that an earlier evaluation ran in part.
 
         A loop that reads only its loss finishes each update in the next evaluation. Those draws
         are audited apart from the new ones, or one call would count twice.
         """
-        if op := crashing_op(judge.graph):
+        if op := crashing_op(oracle.graph):
             raise ValueError(f"on other values, {op} may crash this MLX")
-        judge.add_silent_faults()
-        if judge.fails(judge.graph):
+        oracle.add_silent_faults()
+        if oracle.fails(oracle.graph):
             raise ValueError("uncompiled, the step fails as it is")
         ages = (False, True) if begun else (False,)
-        benches = [self._bench(judge, begun, is_old) for is_old in ages]
+        benches = [self._bench(oracle, begun, is_old) for is_old in ages]
         benches = [bench for bench in benches if bench.size]
         if not benches or (frame := self.source[1]) is None:
             return
@@ -49,7 +49,7 @@ class Line:
             for bench in benches:
                 self._assess(bench, frame)
         finally:
-            self.is_suspect = judge.has_failed
+            self.is_suspect = oracle.has_failed
         if benches[0].first.can_force:
             self.evaluations += 1
         else:
@@ -57,12 +57,12 @@ class Line:
         if sweeps:
             self.schedules += schedules.sweep(benches[0], is_failing=False)
 
-    def _bench(self, judge: Judge, begun: set[Node], is_old: bool) -> Bench:
+    def _bench(self, oracle: Oracle, begun: set[Node], is_old: bool) -> Bench:
         def is_chosen(visit: Visit) -> bool:
             top = visit.top
             return keys.source_of(visit) == self.source and (top in begun) == is_old
 
-        bench = Bench(judge, is_chosen)
+        bench = Bench(oracle, is_chosen)
         if bench.size > _MOST_ELEMENTS:
             raise ValueError(f"it draws more than {_MOST_ELEMENTS:,} elements a step")
         return bench

@@ -23,7 +23,7 @@ from mlxnan.report.words import number, spelled
 from mlxnan.sampling import compiled, earlier, keys, repeats, schedules, stops
 from mlxnan.sampling.bench import Bench
 from mlxnan.sampling.forcing import DRAWN, ORIGINAL, Dial
-from mlxnan.sampling.judge import Clock, Judge
+from mlxnan.sampling.oracle import Clock, Oracle
 from mlxnan.sampling.rewriting import visits
 
 _FEWEST_RERUNS, _MOST_RERUNS = 4, 100
@@ -81,8 +81,8 @@ def _about_draws(
     evidence: Evidence, report: Report, draws: list[Visit], repeated: Container[Visit]
 ) -> Noise:
     graph = earlier.with_draws(evidence.window.graph)
-    judge = Judge(evidence.window, graph, evidence.alarming, Clock())
-    bench = Bench(judge, set(draws).__contains__)
+    oracle = Oracle(evidence.window, graph, evidence.alarming, Clock())
+    bench = Bench(oracle, set(draws).__contains__)
     listed = {dial: _describe(bench, dial, dial.visit in repeated) for dial in bench.starts}
     noise, guilty = Noise(), _born_in_a_draw(bench, evidence, report)
     if evidence.finding is None:

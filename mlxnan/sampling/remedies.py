@@ -47,7 +47,7 @@ def first_cure(
 
 
 def _floats(bench: Bench, graph: Graph) -> trials.Arrays:
-    return {var: x for var, x in bench.judge.run(graph).items() if masks.is_float(x) and x.size}
+    return {var: x for var, x in bench.oracle.run(graph).items() if masks.is_float(x) and x.size}
 
 
 def _with(graph: Graph, change: Change) -> Graph:

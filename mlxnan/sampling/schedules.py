@@ -113,12 +113,12 @@ def _applied(node: Node, operands: list[Any]) -> Knob | None:
 def sweep(bench: Bench, is_failing: bool) -> Iterator[Schedule]:
     """For each knob of the bench's draws that can make the step fail."""
     chosen = {dial.visit for dial in bench.starts}
-    found = knobs(bench.judge.graph, chosen.__contains__)
+    found = knobs(bench.oracle.graph, chosen.__contains__)
     for knob, visit in list(found.items())[:MOST_SWEPT]:
         search = _Sweep(bench, knob)
         limit = search.upwards() if is_failing else search.downwards()
         if limit is not None:
-            name = knob.name(bench.judge.graph)
+            name = knob.name(bench.oracle.graph)
             op, frame = knowledge.name(visit.node), visit.site.frame
             yield Schedule(frame, op, name, knob.value, limit, search.needs_extreme)
 

@@ -22,18 +22,18 @@ _SHORTEST, _LONGEST = 16, 256  # nodes
 _PATIENCE = 64  # windows without an Inf, after which nothing is kept
 
 
-class Tails:
+class Shortcut:
     def __init__(self) -> None:
         self._length = _SHORTEST
         self._windows_left = 0
 
     @property
-    def are_wanted(self) -> bool:
+    def is_wanted(self) -> bool:
         return self._windows_left > 0 and self._length <= _LONGEST
 
     def cut(self, graph: Graph, known: Mapping[Var, mx.array]) -> Graph | None:
         """Before the graph runs: its last nodes, starting from the program's own arrays."""
-        if not self.are_wanted or len(graph.nodes) < 2 * self._length:
+        if not self.is_wanted or len(graph.nodes) < 2 * self._length:
             return None
         nodes = graph.nodes[-self._length :]
         made = {var for node in nodes for var in writes(node)}
@@ -43,9 +43,9 @@ class Tails:
         return Graph({v: graph.inputs.get(v) or Input(known[v], "earlier") for v in taken}, nodes)
 
     def excuse(self, window: Window) -> bool:
-        """Are all its bad values Infs that its tail wrote? They are then marked as such."""
-        tail, window.tail = window.tail, None
-        if tail is None:
+        """Are all its bad values Infs that its last nodes wrote? They are then marked as such."""
+        ending, window.ending = window.ending, None
+        if ending is None:
             return False
         self._windows_left -= 1
         try:
@@ -54,10 +54,10 @@ class Tails:
                 return True
             if any(checks.statistics(value.held.array).nan for value in bad):
                 return False
-            if not _holds_the_start(tail, window.graph, bad):
+            if not _holds_the_start(ending, window.graph, bad):
                 self._length *= 2
                 return False
-            inquiry.examine(Window(tail, bad), "", lambda report: False)
+            inquiry.examine(Window(ending, bad), "", lambda report: False)
             return all(map(_is_written, bad))
         except Exception as error:
             warn_once("replaying the end of an evaluation", error)
@@ -70,11 +70,11 @@ class Tails:
             self._windows_left = _PATIENCE
 
 
-def _holds_the_start(tail: Graph, whole: Graph, bad: list[Value]) -> bool:
-    made = {var for node in tail.nodes for var in node.outputs}
+def _holds_the_start(ending: Graph, whole: Graph, bad: list[Value]) -> bool:
+    made = {var for node in ending.nodes for var in node.outputs}
     if not all(value.var in made for value in bad):
         return False
-    arrays = [held.array for var, held in tail.inputs.items() if var not in whole.inputs]
+    arrays = [held.array for var, held in ending.inputs.items() if var not in whole.inputs]
     dag = Dag(arrays)  # an op may have read only the shape of one
     return all(map(dag.is_evaluated, range(len(arrays)))) and not any(checks.nonfinite(arrays))
 

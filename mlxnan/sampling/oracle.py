@@ -27,7 +27,7 @@ class Clock:
             raise OutOfTime
 
 
-class Judge:
+class Oracle:
     """`graph` is the window's own, or one that starts earlier."""
 
     def __init__(
