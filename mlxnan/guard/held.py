@@ -106,7 +106,7 @@ def carry_marks(call: HeldCall) -> None:
             give_marks(call.outputs[output], call.operands[source])
 
 
-def copies_with_marks(arrays: list[mx.array]) -> list[mx.array]:
+def copies_with_marks(arrays: Sequence[mx.array]) -> list[mx.array]:
     """Safe from a later `x[i] = ...` of the program's."""
     copies = list(map(trees.snapshot, arrays))
     if _marks:

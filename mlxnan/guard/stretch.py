@@ -1,6 +1,6 @@
 """The calls between two checks of `every=N`, kept so that they can be run again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from operator import is_
 from typing import Any
@@ -22,6 +22,7 @@ from mlxnan.report.data import Report
 # A returned array up to this size, such as a loss, is kept for the next check. Its NaN may never
 # reach the state.
 _MOST_BYTES_KEPT = 4096
+_ARRAYS_ONLY = frozenset({mx.array})
 
 
 # Each operand itself, or its position among the outputs of the call before. Where the list ends
@@ -49,12 +50,17 @@ class Stretch:
     def call(self, args: Args, kwargs: Kwargs) -> Any:
         """Make and log an unchecked call. Each function call here costs a tiny step 1%."""
         compilation, state, left = self._compilation, self._outputs, self._left
-        arguments = trees.arrays((args, kwargs) if kwargs else args)
+        is_flat = not kwargs and _ARRAYS_ONLY.issuperset(map(type, args))
+        arguments = args if is_flat else trees.arrays((args, kwargs))
         now = state.peek() if self._one_state else ()
         if left and len(now) == len(left) and all(map(is_, now, left)):
-            sources = _locate(arguments, self._returned)
+            returned = self._returned
+            if len(returned) == 1 and id(returned[0]) not in map(id, arguments):
+                sources = copies_with_marks(arguments)  # a loss out, and a new batch in
+            else:
+                sources = _locate(arguments, returned)
         else:
-            sources = _locate(arguments + trees.arrays(compilation.inputs), self._last_outputs())
+            sources = _locate([*arguments, *trees.arrays(compilation.inputs)], self._last_outputs())
             state.arrays()  # the program may have changed its form
         result, traced = compilation.run(args, kwargs, self._recording)
         if traced is not None:
@@ -136,7 +142,7 @@ class Stretch:
         return False
 
 
-def _locate(operands: list[mx.array], outputs: list[mx.array]) -> Sources:
+def _locate(operands: Sequence[mx.array], outputs: list[mx.array]) -> Sources:
     if set(map(id, outputs)).isdisjoint(map(id, operands)):
         return copies_with_marks(operands)
     position = {id(array): i for i, array in enumerate(outputs)}

@@ -137,7 +137,8 @@ class Compilation:
             ticket, result, received = self._compiled(*args, **kwargs)
         finally:
             calling.now = None
-        self.last = traced = self._tracer.traces.get(compat.from_ticket(ticket))
+        number = ticket if type(ticket) is int else compat.from_ticket(ticket)  # spares a call
+        self.last = traced = self._tracer.traces.get(number)
         if traced is not None:
             traced.trace.body.calls += 1
             traced.exchanges.results = received
