@@ -8,11 +8,11 @@ import numpy as np
 from mlxnan.diagnose import batch_axis, knowledge, masks
 from mlxnan.diagnose.batch_axis import BatchAxis
 from mlxnan.diagnose.evidence import Evidence
+from mlxnan.diagnose.lineage import value_of
 from mlxnan.diagnose.origin import Culprit
 from mlxnan.diagnose.reruns import crashing_op, while_answered
 from mlxnan.diagnose.search import earliest_enough
 from mlxnan.diagnose.subsets import Subsets
-from mlxnan.diagnose.weights import value_of
 from mlxnan.report.batch import Batch, Company
 from mlxnan.report.data import Report
 

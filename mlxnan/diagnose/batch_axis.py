@@ -11,7 +11,8 @@ import mlx.core as mx
 
 from mlxnan.diagnose import knowledge
 from mlxnan.diagnose.births import Analysis
-from mlxnan.diagnose.weights import LOOKUPS, PRODUCTS, op_name, operands, weight_signals
+from mlxnan.diagnose.lineage import op_name, operands
+from mlxnan.diagnose.weights import LOOKUPS, PRODUCTS, weight_signals
 from mlxnan.graph import trees
 
 _TRANSPOSES = frozenset({"transpose", "swapaxes", "moveaxis", "matrix_transpose", "permute_dims"})

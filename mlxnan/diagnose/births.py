@@ -92,10 +92,10 @@ class Analysis:
 
     def reached(self, spread: Spread, signal: int) -> Mask:
         """The elements that are as bad as observed, and not just for a written Inf."""
-        value, now = self.seen.values[signal], spread.passed[signal]
+        value, now = self.seen.values[signal], spread[signal]
         infinite = masks.bad(now) & masks.inf(value)
         if self.written:
-            infinite &= ~masks.bad(self.baseline.passed[signal])
+            infinite &= ~masks.bad(self.baseline[signal])
         return masks.nan(now) | infinite
 
     def without_birth(self, signal: int) -> "Analysis":

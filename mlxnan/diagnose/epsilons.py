@@ -4,9 +4,9 @@ import mlx.core as mx
 
 from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import knowledge, masks
+from mlxnan.diagnose.lineage import op_name, operands, unmoved
 from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.operands import Element
-from mlxnan.diagnose.weights import op_name, operands, unmoved
 from mlxnan.graph import trees
 from mlxnan.report.words import number
 

@@ -47,7 +47,7 @@ class Marker:
         births = analysis.of_kind(kind)
         if not births or not self.left:
             return
-        passed = analysis.spreader.spread(sources(births)).passed
+        passed = analysis.spreader.spread(sources(births))
         unclaimed = set(seen.bad)
         for birth in births:  # each value goes to the earliest birth that it comes from
             if birth.signal not in unclaimed:
@@ -66,7 +66,7 @@ class Marker:
         story = telling.tell(analysis, finding)
         kind = finding.carriers[0].kind if finding.carriers else Kind.FAULT
         for i in list(self.left):
-            mask = analysis.reached(spread, i) if finding.carriers else masks.bad(spread.passed[i])
+            mask = analysis.reached(spread, i) if finding.carriers else masks.bad(spread[i])
             loud = self.alarming.get(i, mx.array(False))
             # The path was followed to one value only.
             own = story if finding.path[-1] == i else replace(story, path=story.path[:1])

@@ -166,7 +166,7 @@ def _written_objective(analysis: Analysis, target: Masks) -> Finding | None:
     seen = analysis.seen
     if not analysis.written:
         return None
-    passed = analysis.baseline.passed
+    passed = analysis.baseline
     hits = masks.nonempty({i: m & masks.bad(passed[i]) for i, m in target.items()})
     path = _written_path(analysis, min(hits)) if hits else []
     computed = [i for i in path[1:] if seen.signals[i].is_computed]
@@ -207,7 +207,7 @@ def _behind_finite_values(analysis: Analysis, culprit: Culprit) -> Masks:
         return {}
     healable = {i: masks.bad(seen.values[i]) for i in earlier}
     if analysis.written:
-        healable = {i: m & ~masks.bad(analysis.baseline.passed[i]) for i, m in healable.items()}
+        healable = {i: m & ~masks.bad(analysis.baseline[i]) for i, m in healable.items()}
 
     def cured(heal: Masks) -> bool:
         outcome = []

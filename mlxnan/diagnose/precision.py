@@ -8,9 +8,10 @@ import mlx.core as mx
 from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import knowledge
 from mlxnan.diagnose.changes import Change, Scope, same_source
+from mlxnan.diagnose.lineage import op_name, operands
 from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.operands import widener
-from mlxnan.diagnose.weights import PRODUCTS, op_name, operands
+from mlxnan.diagnose.weights import PRODUCTS
 from mlxnan.graph import trees
 from mlxnan.graph.modules import ModulePath
 from mlxnan.graph.nodes import Call, Graph, walk

@@ -35,7 +35,7 @@ def _harmless_infs(analysis: Analysis, signals: list[int]) -> Masks:
     infs = masks.nonempty({i: masks.inf(seen.values[i]) for i in signals}) if births else {}
     if not infs:
         return {}
-    passed = analysis.spreader.spread(sources(births), only_inf=True, stop=objectives).passed
+    passed = analysis.spreader.spread(sources(births), only_inf=True, stop=objectives)
     return {i: infs[i] & masks.inf(passed[i]) if i in infs else mx.array(False) for i in signals}
 
 
@@ -43,6 +43,6 @@ def _meant(analysis: Analysis, signals: list[int]) -> Masks:
     """What `allow` blocks made, unless a fault elsewhere reaches the same element."""
     if not (births := analysis.of_kind(Kind.MEANT)):
         return {}
-    meant = analysis.spreader.spread(sources(births)).passed
+    meant = analysis.spreader.spread(sources(births))
     faults = analysis.spread(analysis.suspects)
     return {i: masks.bad(meant[i]) & ~analysis.reached(faults, i) for i in signals}

@@ -32,7 +32,7 @@ class _Rules:
 
 
 class Spread:
-    """What some sources reach. `passed[i]` is non-finite where signal `i` then is.
+    """What some sources reach. `spread[i]` is non-finite where signal `i` then is.
 
     A signal that no source leads to is finite, and one before which nothing is healed is as it was
     observed. Only the others need a replay. Of those it keeps the results and the signals in
@@ -52,10 +52,6 @@ class Spread:
                 self._same[i] = self._same.get(seen.repeats[i], seen.repeats[i])
         self._carrying: set[int] | None = None
         self._kept: dict[int, mx.array] = {}
-
-    @property
-    def passed(self) -> "Spread":
-        return self
 
     def __getitem__(self, i: int) -> mx.array:
         value, source = self._seen.values[i], self._same.get(i, i)

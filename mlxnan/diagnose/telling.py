@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import causes, epsilons, knowledge, masks, opinions
 from mlxnan.diagnose.births import Analysis, Birth, Kind
+from mlxnan.diagnose.lineage import op_name
 from mlxnan.diagnose.operands import element
 from mlxnan.diagnose.origin import Culprit, Finding
 from mlxnan.diagnose.story import Story
@@ -55,7 +56,7 @@ def place(analysis: Analysis, culprit: Culprit, with_operands: bool = True) -> P
     with_operands &= signal.visit is not None and signal.visit.node.op != "edit"
     found = element(analysis.seen, i, culprit.index) if with_operands and not is_input else None
     return Place(
-        op=knowledge.name(signal.visit.node) if signal.visit else "input",
+        op=op_name(signal),
         kind="input" if is_input else "nan" if value == "nan" else "inf",
         phase="backward" if signal.backward else "forward",
         module=site.module_name,
@@ -140,7 +141,6 @@ def _steps(analysis: Analysis, finding: Finding) -> tuple[PathStep, ...]:
         if i in changes:
             value = _spell(seen.values[i][changes[i].index])
         was_bad, module = i in seen.bad, analysis.site(i).module_name
-        op = knowledge.name(signal.visit.node) if signal.visit else "input"
         phase = "backward" if "vjp" in signal.derivative else "forward"
-        steps.append(PathStep(op, module, value, phase))
+        steps.append(PathStep(op_name(signal), module, value, phase))
     return tuple(steps)

@@ -7,9 +7,10 @@ import mlx.core as mx
 
 from mlxnan.diagnose import tokens, zeros
 from mlxnan.diagnose.evidence import Evidence
+from mlxnan.diagnose.lineage import op_name, operands
 from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.origin import Culprit, Finding
-from mlxnan.diagnose.weights import ROUTED, op_name, operands, weight_behind, weight_signals
+from mlxnan.diagnose.weights import ROUTED, weight_behind, weight_signals
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph, Node, walk
 from mlxnan.graph.replay import Visit, replay

@@ -10,10 +10,11 @@ import numpy as np
 
 from mlxnan.diagnose import masks
 from mlxnan.diagnose.births import Analysis
+from mlxnan.diagnose.lineage import op_name, operands, unmoved, value_of
 from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.operands import element
 from mlxnan.diagnose.origin import Culprit, Finding
-from mlxnan.diagnose.weights import LOOKUPS, op_name, operands, unmoved, value_of, weight_behind
+from mlxnan.diagnose.weights import LOOKUPS, weight_behind
 
 # What makes the positions, segments and experts that are looked up in tables too.
 _NO_TOKENS = frozenset({"arange", "add", "zeros", "zeros_like", "argpartition", "argsort"})

@@ -9,12 +9,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan.diagnose import masks
+from mlxnan.diagnose.lineage import op_name, operands
 from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.operands import element
 from mlxnan.diagnose.origin import Culprit
 from mlxnan.diagnose.reruns import Replays, crashing_op, while_answered
 from mlxnan.diagnose.search import earliest_enough
-from mlxnan.diagnose.weights import op_name, operands, weight_behind
+from mlxnan.diagnose.weights import weight_behind
 
 
 def guilty_weights(seen: Observation, weights: dict[int, str], origin: Culprit) -> list[str]:

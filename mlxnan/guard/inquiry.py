@@ -18,12 +18,12 @@ from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.origin import Finding
 from mlxnan.failures import first_line, tell, warn_once
 from mlxnan.fusion.case import Case
-from mlxnan.graph.nodes import Graph, Value, Var, Window, calls_compiled, walk
+from mlxnan.graph.nodes import Graph, Value, Var, Window, calls_compiled, walk, with_earlier
 from mlxnan.guard import headlines, questions, strays, verdict
 from mlxnan.guard.effort import USUAL_EFFORT, Effort
 from mlxnan.guard.follow_up import FollowUp, with_reproducer
 from mlxnan.guard.questions import attempt
-from mlxnan.record import collectives, recent
+from mlxnan.record import collectives
 from mlxnan.report.data import BadResult, Frame, Report
 
 
@@ -124,7 +124,7 @@ class _Inquiry:
             return self._blame_a_kernel(report, case, effort)
         if not replayed:
             return report
-        case = Case(recent.with_earlier(self.window.graph), alarming)
+        case = Case(with_earlier(self.window.graph), alarming)
         report = attempt("replaying earlier calls", report, partial(self._look_back, case, effort))
         if report.kernel is not None:
             return report

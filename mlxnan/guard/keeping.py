@@ -21,11 +21,11 @@ from mlxnan.failures import first_line
 from mlxnan.fusion import hazards
 from mlxnan.fusion.lab import Lab
 from mlxnan.graph import spelling
-from mlxnan.graph.nodes import Graph, Input, Trace, Value, Window
+from mlxnan.graph.nodes import Graph, Input, Trace, Value, Window, with_earlier
 from mlxnan.graph.program import Shape, blank
 from mlxnan.guard import inquiry, verdict
 from mlxnan.guard.effort import USUAL_EFFORT
-from mlxnan.record import collectives, history, recent, variables
+from mlxnan.record import collectives, history, variables
 from mlxnan.report.data import Report, noted
 
 _NO_INPUTS = "No capture was saved: the guard did not keep the inputs of this call."
@@ -78,7 +78,7 @@ def _name(report: Report) -> str:
 def _contents(report: Report, window: Window) -> Contents:
     # A wrong kernel or a frozen trace may have done its harm in an earlier evaluation.
     of_compile = bool(report.compile_only or report.hazards)
-    graph = recent.with_earlier(window.graph) if of_compile else window.graph
+    graph = with_earlier(window.graph) if of_compile else window.graph
     verdict.complete(graph)
     collectives.fill_in(graph)
     contents = Contents(

@@ -14,11 +14,11 @@ from mlxnan import checks, compat
 from mlxnan.checks.formats import dtype_name
 from mlxnan.graph import collectives, trees
 from mlxnan.graph.dag import Dag
-from mlxnan.graph.nodes import Call, Graph, Input, Node, Site, Trace, Var, walk
+from mlxnan.graph.nodes import Call, Graph, Input, Node, Site, Trace, Var, walk, with_earlier
 from mlxnan.graph.ops import Function
 from mlxnan.graph.program import blank
 from mlxnan.graph.replay import Run, Visit, replay
-from mlxnan.record import recent, sites
+from mlxnan.record import sites
 from mlxnan.record.calls import Args, Kwargs, finish, start_record
 from mlxnan.record.lazy import Slot, Step
 from mlxnan.record.recorder import Recorder, failsafe
@@ -178,7 +178,7 @@ def fill_in(graph: Graph) -> None:
             _add_operands(node, list(lost))
     if not _results:
         return
-    awaited = [held for held in recent.with_earlier(graph).inputs.values() if held in _results]
+    awaited = [held for held in with_earlier(graph).inputs.values() if held in _results]
     if any(node.op == "vmap" for node in walk(graph.nodes)):
         for held in awaited:  # it runs another collective in place of the one that we saw
             held.source = "unseen"

@@ -6,7 +6,6 @@ A wrong kernel or a frozen trace often gives a finite value, and the NaN comes e
 from collections import deque
 
 from mlxnan.graph.nodes import Graph, Input
-from mlxnan.graph.nodes import with_earlier as with_earlier
 
 MOST_BYTES = 1 << 20
 MOST_WINDOWS = 16
