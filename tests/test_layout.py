@@ -1,6 +1,7 @@
 """Only `record/` changes MLX. The direction of imports is checked by `lint-imports`."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -67,3 +68,12 @@ print(ids() == before)
 """
     done = python(PACKAGE.parent, "-c", source)
     assert done.stdout == "True\n", done.stderr
+
+
+def test_the_architecture_page_names_each_package_and_only_files_that_exist():
+    root = Path(__file__).parents[1]
+    page = (root / "docs/architecture.md").read_text(encoding="utf-8")
+    named = set(re.findall(r"`([\w/]+(?:\.py|/))`", page))
+    packages = {f"{path.parent.name}/" for path in PACKAGE.glob("*/__init__.py")}
+    assert packages <= named
+    assert [n for n in named if not (root / n).exists() and not any(PACKAGE.rglob(n))] == []

@@ -7,7 +7,7 @@ from mlxnan.cli.settings import Settings
 from mlxnan.cli.supervisor import Supervisor
 from mlxnan.failures import warn_once
 from mlxnan.graph.nodes import Graph, Window, walk
-from mlxnan.guard import inquiry, verdict
+from mlxnan.inquiry import readying
 from mlxnan.report.data import Report
 from mlxnan.report.noise import Noise, once_in
 from mlxnan.report.words import counted, location
@@ -53,6 +53,6 @@ def ready(graph: Graph) -> Iterator[None]:
     """A healthy program's Python must not run once more than it would."""
     if any(node.late_trace and not node.options["is_pure"] for node in walk(graph.nodes)):
         raise ValueError("the step calls a function that was compiled before recording began")
-    verdict.complete(graph)
-    with inquiry.device_for(graph):
+    readying.complete(graph)
+    with readying.device_for(graph):
         yield

@@ -7,7 +7,7 @@ from dataclasses import replace
 from mlxnan.cli.settings import Settings
 from mlxnan.cli.supervisor import Supervisor
 from mlxnan.graph.nodes import Window
-from mlxnan.guard.gauge import Gauge, computes
+from mlxnan.inquiry.gauge import Gauge, computes
 from mlxnan.report.data import Report
 
 FREE_SECONDS = 10.0  # so a short program is measured whole

@@ -10,9 +10,9 @@ from mlxnan.cli.settings import Settings
 from mlxnan.cli.supervisor import Supervisor
 from mlxnan.fusion import telling
 from mlxnan.graph.nodes import Trace, Window, walk
-from mlxnan.guard import replaying
 from mlxnan.guard.rendering import say
-from mlxnan.record import history
+from mlxnan.inquiry import replaying
+from mlxnan.record import past
 from mlxnan.report import json_view, kernel_text
 from mlxnan.report.terminal import literal
 from mlxnan.report.words import counted
@@ -50,7 +50,7 @@ def _show(traces: list[Trace], file: ReportFile | None) -> int:
     for line in kernel_text.map_lines(kernels):
         print(literal(line).plain)
     summary = f"{counted(len(kernels), 'fused kernel')} in {counted(len(traces), 'trace')}"
-    say(summary + (", the last ones" if len(traces) == history.MOST_TRACES else ""))
+    say(summary + (", the last ones" if len(traces) == past.MOST_TRACES else ""))
     fields = {"format": json_view.FORMAT, "kernels": list(map(json_view.kernel_dict, kernels))}
     try:
         if file is not None:
@@ -69,5 +69,5 @@ class _Mapper(Supervisor):
         """A program with NaN in it has kernels too, so nothing is checked."""
 
     def conclude(self) -> int | None:
-        status = _show(list(history.traces), self.settings.json)
+        status = _show(list(past.traces), self.settings.json)
         return 2 if status or self.recorder.failed else None

@@ -10,7 +10,7 @@ from mlxnan import ranks
 from mlxnan.cli.report_file import ReportFile
 from mlxnan.cli.settings import Settings
 from mlxnan.cli.usage import UsageError
-from mlxnan.guard.effort import USUAL_EFFORT, Effort
+from mlxnan.inquiry.effort import USUAL_EFFORT, Effort
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:

@@ -9,8 +9,9 @@ from mlxnan.cli import options as shared
 from mlxnan.cli.audit import Auditor
 from mlxnan.cli.usage import UsageError
 from mlxnan.graph import spelling
-from mlxnan.guard import loading, replaying
-from mlxnan.guard.replaying import Changes
+from mlxnan.guard import loading
+from mlxnan.inquiry import replaying
+from mlxnan.inquiry.replaying import Changes
 from mlxnan.report import page, terminal
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from mlxnan.cli.report_file import ReportFile
-from mlxnan.guard.effort import USUAL_EFFORT, Effort
+from mlxnan.inquiry.effort import USUAL_EFFORT, Effort
 
 
 @dataclass(frozen=True)

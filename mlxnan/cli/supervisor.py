@@ -17,10 +17,11 @@ from mlxnan.cli.report_file import ReportFile, json_text
 from mlxnan.cli.settings import Settings
 from mlxnan.cli.target import Target
 from mlxnan.graph.nodes import Window
-from mlxnan.guard import inquiry, peers
+from mlxnan.guard import peers
 from mlxnan.guard.policy import Origins, Policy
 from mlxnan.guard.rendering import rendered, say, show
 from mlxnan.guard.watcher import Watcher
+from mlxnan.inquiry import examining
 from mlxnan.record.patch import recording_everywhere
 from mlxnan.record.state import ThreadState, thread
 from mlxnan.report import page
@@ -204,7 +205,7 @@ def _is_harmful(window: Window) -> bool:
     """One without values has an index out of range."""
     if not window.values or (window.inspection and next(window.inspection.swallows(), None)):
         return True
-    bad = inquiry.bad_values(window)
+    bad = examining.bad_values(window)
     return any(v.is_result and checks.statistics(v.held.array).nan for v in bad)
 
 

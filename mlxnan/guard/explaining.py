@@ -7,9 +7,9 @@ import mlx.core as mx
 
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Site, Window
-from mlxnan.guard.gauge import Gauge, computes
 from mlxnan.guard.policy import NonFiniteError, Policy
 from mlxnan.guard.watcher import Watcher, running
+from mlxnan.inquiry.gauge import Gauge, computes
 from mlxnan.record import windows
 from mlxnan.record.reach import Reach
 from mlxnan.record.recorder import Recorder

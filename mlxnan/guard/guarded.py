@@ -13,12 +13,13 @@ from mlxnan import compat, ranks
 from mlxnan.failures import tell
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Input
-from mlxnan.guard import keeping, unheld, watcher
+from mlxnan.guard import unheld, watcher
 from mlxnan.guard.held import HeldCall, carry_marks
 from mlxnan.guard.judging import Judge
 from mlxnan.guard.policy import Folder, OnNan, Policy
 from mlxnan.guard.skipping import Skipping
 from mlxnan.guard.stretch import Stretch
+from mlxnan.inquiry import keeping
 from mlxnan.record import tracing
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.cells import Cells

@@ -14,9 +14,9 @@ from mlxnan.graph import trees
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.nodes import Graph, Input, Site, Value, Var, Window
 from mlxnan.graph.program import new_node
-from mlxnan.guard import inquiry, keeping
 from mlxnan.guard.histories import CallHistory
 from mlxnan.guard.policy import Policy
+from mlxnan.inquiry import bare, examining, keeping
 from mlxnan.record import sites
 from mlxnan.record.compiled import attach
 from mlxnan.record.recorder import failsafe
@@ -48,7 +48,7 @@ class HeldCall(NamedTuple):
 
     def examine(self, policy: Policy, history: CallHistory) -> Report | None:
         window = self.window()
-        report = inquiry.examine(window, self.when, policy.is_new)
+        report = examining.examine(window, self.when, policy.is_new)
         for value in window.values:
             _keep_marks(value.held.array, value.held.marks)
         if report is None:
@@ -87,7 +87,7 @@ def nan_report(names: list[str], outputs: list[mx.array], when: str) -> Report |
     alarming = {v.var: mask for v in values if (mask := masks.nan(v.held.array)).any()}
     if not alarming:
         return None
-    report = inquiry.bare_report(Window(Graph({}, []), values), alarming, when)
+    report = bare.report(Window(Graph({}, []), values), alarming, when)
     return replace(report, why="The function was not recorded, so the call cannot be replayed.")
 
 

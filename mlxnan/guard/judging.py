@@ -11,13 +11,13 @@ from mlxnan.diagnose import masks
 from mlxnan.diagnose.silent.inspection import Inspection
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Window
-from mlxnan.guard import headlines, keeping, silent
 from mlxnan.guard.held import HeldCall, any_nonfinite, nan_report, when_of
 from mlxnan.guard.histories import CallHistory
 from mlxnan.guard.policy import Policy
 from mlxnan.guard.skipping import Skipping, excuse, voided
 from mlxnan.guard.stretch import Stretch
 from mlxnan.guard.watcher import Watcher
+from mlxnan.inquiry import headlines, keeping, silent
 from mlxnan.record import windows
 from mlxnan.record.calls import start_record
 from mlxnan.record.snapshot import Snapshot

@@ -14,9 +14,9 @@ from mlxnan.captures.looking import Where
 from mlxnan.checks.formats import dtype_name
 from mlxnan.graph import spelling
 from mlxnan.graph.nodes import Graph, Var, Window
-from mlxnan.guard import inquiry, replaying
-from mlxnan.guard.effort import USUAL_EFFORT
-from mlxnan.guard.replaying import Changes, Fresh
+from mlxnan.inquiry import readying, replaying
+from mlxnan.inquiry.effort import USUAL_EFFORT
+from mlxnan.inquiry.replaying import Changes, Fresh
 from mlxnan.record.state import paused
 from mlxnan.report.data import Report
 
@@ -30,7 +30,7 @@ class Inside:
         self._window, self._variables = window, variables
 
     def _evaluated(self, compute: Callable[[Graph], Any]) -> Any:
-        with paused(), inquiry.device_for(self._window.graph):
+        with paused(), readying.device_for(self._window.graph):
             found = compute(looking.own_step(self._window))
             mx.eval(found)
         return found

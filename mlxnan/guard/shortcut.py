@@ -16,7 +16,7 @@ from mlxnan.failures import warn_once
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.nodes import Graph, Input, Value, Var, Window
 from mlxnan.graph.program import reads, writes
-from mlxnan.guard import inquiry
+from mlxnan.inquiry import examining
 
 _SHORTEST, _LONGEST = 16, 256  # nodes
 _PATIENCE = 64  # windows without an Inf, after which nothing is kept
@@ -49,7 +49,7 @@ class Shortcut:
             return False
         self._windows_left -= 1
         try:
-            bad = inquiry.bad_values(window)
+            bad = examining.bad_values(window)
             if not bad:
                 return True
             if any(checks.statistics(value.held.array).nan for value in bad):
@@ -57,7 +57,7 @@ class Shortcut:
             if not _holds_the_start(ending, window.graph, bad):
                 self._length *= 2
                 return False
-            inquiry.examine(Window(ending, bad), "", lambda report: False)
+            examining.examine(Window(ending, bad), "", lambda report: False)
             return all(map(_is_written, bad))
         except Exception as error:
             warn_once("replaying the end of an evaluation", error)

@@ -12,8 +12,8 @@ from mlxnan.graph import trees
 from mlxnan.graph.nodes import Node, Trace, Var, walk
 from mlxnan.graph.program import reads, writes
 from mlxnan.graph.replay import Visit
-from mlxnan.guard import inquiry
 from mlxnan.guard.held import HeldCall, any_nonfinite
+from mlxnan.inquiry import bare
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.traces import Compilation, Traced
 from mlxnan.report.data import Report
@@ -62,7 +62,7 @@ class Checker:
                 alarming[value.var] = mask
         if not alarming:
             return None
-        report = inquiry.bare_report(window, alarming, call.when)
+        report = bare.report(window, alarming, call.when)
         return replace(report, why=_WHY, headline=report.headline.replace("unknown", "not kept"))
 
 

@@ -9,11 +9,11 @@ import mlx.core as mx
 
 from mlxnan.failures import tell, warn_once
 from mlxnan.graph.nodes import Graph, Var, Window, walk
-from mlxnan.guard import inquiry, keeping, silent, verdict
-from mlxnan.guard.effort import USUAL_EFFORT, Effort
 from mlxnan.guard.histories import WindowHistory
 from mlxnan.guard.policy import Folder, OnNan, Policy
 from mlxnan.guard.shortcut import Shortcut
+from mlxnan.inquiry import examining, keeping, readying, silent
+from mlxnan.inquiry.effort import USUAL_EFFORT, Effort
 from mlxnan.record import windows
 from mlxnan.record.lazy import Slot
 from mlxnan.record.patch import recording
@@ -63,7 +63,7 @@ class Watcher:
             self.evaluations, self.arrays = number, self.arrays + len(window.values)
             _remember_draws(window)
             if not self._shortcut.excuse(window):
-                report = inquiry.examine(window, when, self.is_new, self.effort)
+                report = examining.examine(window, when, self.is_new, self.effort)
             self._shortcut.note(window)
         if window.inspection is not None and window.inspection.stray and window.values:
             report = None  # it has had its alarm, and the program chose to go on
@@ -101,7 +101,7 @@ class Watcher:
             tell(_UNCHECKED.format(name))
         part = Graph({}, allowed)
         try:
-            verdict.complete(part)
+            readying.complete(part)
         except Exception as error:
             warn_once("tracing again", error)
         graph.inputs.update(part.inputs)

@@ -17,7 +17,7 @@ from mlxnan import compat
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Body, Graph, Trace
 from mlxnan.graph.ops import Function
-from mlxnan.record import collectives, history, sites, tracing
+from mlxnan.record import collectives, past, sites, tracing
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.lazy import Slot, Step, graph_of, upstream
 from mlxnan.record.recorder import failsafe, stacks_end_at_caller
@@ -94,7 +94,7 @@ class _Tracer:
         if number == _UNCOMPILED:
             traced.trace.again = None
         elif is_the_programs:
-            failsafe(history.remember)(traced.trace)
+            failsafe(past.remember)(traced.trace)
         self.traces[number] = traced
         return number
 

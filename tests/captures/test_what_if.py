@@ -12,7 +12,7 @@ import mlxnan
 from mlxnan.captures import comparing, files
 from mlxnan.cli import main
 from mlxnan.graph.nodes import walk
-from mlxnan.guard import replaying
+from mlxnan.inquiry import replaying
 
 
 def replay(folder, *args, env=None):

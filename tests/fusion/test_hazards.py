@@ -10,12 +10,12 @@ import pytest
 from support import source_of
 
 import mlxnan
-from mlxnan.record import history
+from mlxnan.record import past
 
 
 @pytest.fixture(autouse=True)
 def no_earlier_traces():
-    history.traces.clear()
+    past.traces.clear()
 
 
 def alarm(step, *args):

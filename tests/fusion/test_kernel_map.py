@@ -14,7 +14,7 @@ from mlxnan.fusion import telling
 from mlxnan.fusion.matching import FUSED
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.trees import arrays
-from mlxnan.record import history
+from mlxnan.record import past
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 
@@ -25,7 +25,7 @@ def mapped(function, *args, state=None, shapeless=False):
     with recording(Recorder()):
         outputs = mx.compile(function, state, state, shapeless)(*args)
     built = set(Dag(arrays((outputs, state))).makers.values())
-    kernels = telling.kernels_of([history.traces[-1]])
+    kernels = telling.kernels_of([past.traces[-1]])
     assert Counter(k.name for k in kernels) == Counter(
         p.label for p in built if p.label.startswith(FUSED)
     )

@@ -216,7 +216,7 @@ def test_what_no_result_needs_is_not_measured():
 
 @pytest.mark.parametrize("held", [0, 1 << 20], ids=["by array", "by element"])
 def test_an_overflow_that_ends_finite_is_noted(monkeypatch, held):
-    monkeypatch.setattr("mlxnan.guard.gauge._MOST_BYTES_HELD", held)
+    monkeypatch.setattr("mlxnan.inquiry.gauge._MOST_BYTES_HELD", held)
 
     def gate(x):
         return mx.softmax(mx.where(x > 0, 1 / (1 + mx.exp(x)), -mx.inf))

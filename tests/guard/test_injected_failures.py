@@ -21,7 +21,7 @@ STAGES = {
     "search": ("mlxnan.diagnose.origin.find", "alarm"),
     "fixes": ("mlxnan.diagnose.trials.try_fixes", "origin"),
     "fusion": ("mlxnan.fusion.hazards.thaw", "origin"),
-    "strict": ("mlxnan.guard.silent.Inspection", "origin"),
+    "strict": ("mlxnan.inquiry.silent.Inspection", "origin"),
     "history": ("mlxnan.guard.chronicle._magnitudes", "origin"),
     "capture": ("mlxnan.captures.files.write", "origin"),
     "render a section": ("mlxnan.report.rows.before_fixes", "origin"),

@@ -10,8 +10,8 @@ from guard.logarithm import BAD, GOOD, training
 from support import bits
 
 import mlxnan
-from mlxnan.guard import questions
 from mlxnan.guard.skipping import MOST_IN_A_ROW
+from mlxnan.inquiry import questions
 
 skipping = partial(mlxnan.compile, on_nan="skip")
 

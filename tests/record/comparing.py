@@ -9,7 +9,7 @@ import numpy as np
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import walk
 from mlxnan.graph.replay import replay
-from mlxnan.guard.verdict import complete
+from mlxnan.inquiry.readying import complete
 
 ROOT = Path(__file__).parents[2]  # where a new Python finds mlxnan, installed or not
 # The tests were written for this release. Older ones lack some ops and some kinds of index.

@@ -10,7 +10,7 @@ from sampling.auditing import line
 from support import explain
 
 import mlxnan
-from mlxnan.record import history
+from mlxnan.record import past
 from mlxnan.report.noise import Reruns, once_in
 from mlxnan.sampling import earlier
 from mlxnan.sampling.ladder import ladder
@@ -108,7 +108,7 @@ def test_a_random_walk_keeps_no_chain_of_links(monkeypatch):
 
 @pytest.mark.parametrize("captured", [False, True])
 def test_a_compiled_function_that_repeats_its_noise(captured, monkeypatch):
-    monkeypatch.setattr(history, "traces", [])
+    monkeypatch.setattr(past, "traces", [])
     state = {"inputs": mx.random.state, "outputs": mx.random.state} if captured else {}
     with pytest.raises(mlxnan.NonFiniteError) as caught, mlxnan.watch():
         shuffle = mx.compile(lambda x: mx.random.permutation(x), **state)

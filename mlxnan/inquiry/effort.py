@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlxnan.graph.nodes import Trace
-from mlxnan.record import history
+from mlxnan.record import past
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Effort:
 
     @property
     def traces(self) -> list[Trace]:
-        return list(history.traces if self.earlier is None else self.earlier)
+        return list(past.traces if self.earlier is None else self.earlier)
 
 
 USUAL_EFFORT = Effort()

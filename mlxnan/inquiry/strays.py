@@ -11,7 +11,7 @@ from mlxnan.diagnose.names import Names
 from mlxnan.diagnose.silent.inspection import Inspection, Stray
 from mlxnan.graph.nodes import Graph, Var, calls_compiled
 from mlxnan.graph.replay import Visit
-from mlxnan.guard import headlines, questions
+from mlxnan.inquiry import headlines, questions
 from mlxnan.report.data import Place, Report
 from mlxnan.report.silent import Silent
 

@@ -17,7 +17,8 @@ from mlxnan.fusion.script import Plan
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph, Var
 from mlxnan.graph.program import Program
-from mlxnan.guard import headlines
+from mlxnan.inquiry import headlines
+from mlxnan.inquiry.questions import attempt
 from mlxnan.report.data import Report, noted
 
 
@@ -33,7 +34,13 @@ class FollowUp:
         self.results, self.alarming = results, alarming
         self.shrunk: Element | None = None
 
-    def second_opinion(self, report: Report) -> Report:
+    def add_to(self, report: Report) -> Report:
+        if report.origin is None:
+            return report
+        report = attempt("the second opinion", report, self._second_opinion)
+        return attempt("trying fixes", report, self._fixes)
+
+    def _second_opinion(self, report: Report) -> Report:
         culprit = self.finding.origin
         found = element(self.analysis.seen, culprit.birth.signal, culprit.index)
         if not report.inside_op or found is None:
@@ -43,7 +50,7 @@ class FollowUp:
         shapes = tuple(tuple(array.shape) for array in trees.arrays(self.shrunk.call))
         return replace(report, opinions=opinions.all_opinions(found), smallest_shapes=shapes)
 
-    def fixes(self, report: Report) -> Report:
+    def _fixes(self, report: Report) -> Report:
         progress.stage("trying fixes")
         analysis, finding = self.analysis, self.finding
         if risky := crashing_op(analysis.seen.graph):

@@ -8,7 +8,7 @@ from mlxnan.diagnose import batch, figures, progress, terms
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.limits import TooLarge
 from mlxnan.failures import warn_once
-from mlxnan.guard import kernel_figures
+from mlxnan.inquiry import kernel_figures
 from mlxnan.report.data import Report
 from mlxnan.sampling import questions as sampling
 

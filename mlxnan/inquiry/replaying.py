@@ -15,8 +15,8 @@ from mlxnan.fusion.child import OutOfTime
 from mlxnan.fusion.lab import Lab
 from mlxnan.graph import spelling
 from mlxnan.graph.nodes import Window
-from mlxnan.guard import inquiry, silent, strays
-from mlxnan.guard.effort import Effort
+from mlxnan.inquiry import examining, silent, strays
+from mlxnan.inquiry.effort import Effort
 from mlxnan.report.data import Report
 from mlxnan.report.what_if import Disagreement, WhatIf
 from mlxnan.sampling import earlier, keys
@@ -108,7 +108,7 @@ def _examine(staged: Staged, effort: Effort) -> Report:
     when = contents.report["when"] or "the capture"
 
     def examine(window: Window) -> Report | None:
-        return inquiry.examine(window, when, lambda _: True, effort)
+        return examining.examine(window, when, lambda _: True, effort)
 
     graph, wanted = contents.window.graph, [value.var for value in contents.window.values]
     report, ran = None, "uncompiled"

@@ -12,41 +12,13 @@ from mlxnan.fusion import hazards, reproducer, telling
 from mlxnan.fusion.case import Case
 from mlxnan.fusion.isolation import Isolation, Isolator
 from mlxnan.fusion.lab import Lab
-from mlxnan.graph.nodes import Graph, Trace, Var, calls_compiled, walk
-from mlxnan.graph.program import Shape
+from mlxnan.graph.nodes import Trace, Var, calls_compiled, walk
 from mlxnan.graph.replay import replay
-from mlxnan.guard import headlines
-from mlxnan.guard.effort import Effort
-from mlxnan.guard.follow_up import with_reproducer
-from mlxnan.record.compiled import attach
-from mlxnan.record.patch import recording
-from mlxnan.record.recorder import Recorder
+from mlxnan.inquiry import headlines
+from mlxnan.inquiry.effort import Effort
+from mlxnan.inquiry.follow_up import with_reproducer
+from mlxnan.inquiry.readying import ProgramRaised, retrace
 from mlxnan.report.data import Fix, Hazard, KernelFault, Report, noted
-
-
-def complete(graph: Graph) -> bool:
-    """Give a trace to each call that MLX traced before recording began. Were there any?"""
-    late = [node for node in walk(graph.nodes) if node.late_trace is not None]
-    for node in late:
-        assert node.late_trace is not None
-        with recording(Recorder()):
-            trace = node.late_trace()
-        attach(node, trace)
-        graph.inputs.update(trace.frozen.inputs)
-    return bool(late)
-
-
-class ProgramRaised(Exception):
-    """The function's Python no longer runs, which is no fault of ours."""
-
-
-def retrace(trace: Trace, shapes: list[Shape]) -> Trace:
-    assert trace.again is not None
-    try:
-        with recording(Recorder()):
-            return trace.again(shapes)
-    except Exception as error:
-        raise ProgramRaised(f"{type(error).__name__}: {error}") from error
 
 
 def with_hazards(report: Report, case: Case, effort: Effort) -> Report:

@@ -23,9 +23,9 @@ from mlxnan.fusion.lab import Lab
 from mlxnan.graph import spelling
 from mlxnan.graph.nodes import Graph, Input, Trace, Value, Window, with_earlier
 from mlxnan.graph.program import Shape, blank
-from mlxnan.guard import inquiry, verdict
-from mlxnan.guard.effort import USUAL_EFFORT
-from mlxnan.record import collectives, history, variables
+from mlxnan.inquiry import readying
+from mlxnan.inquiry.effort import USUAL_EFFORT
+from mlxnan.record import collectives, past, variables
 from mlxnan.report.data import Report, noted
 
 _NO_INPUTS = "No capture was saved: the guard did not keep the inputs of this call."
@@ -45,7 +45,7 @@ def keep(report: Report, window: Window | None, folder: Path | None) -> Report:
         path = ranks.own_path(folder / _name(report))
         if path in _saved and path.exists():
             return noted(replace(report, capture=str(path)), _FIRST)
-        with progress.tracking(), inquiry.device_for(window.graph):
+        with progress.tracking(), readying.device_for(window.graph):
             progress.stage("saving the capture")
             files.write(_contents(report, window), path)
     except Exception as error:
@@ -79,14 +79,14 @@ def _contents(report: Report, window: Window) -> Contents:
     # A wrong kernel or a frozen trace may have done its harm in an earlier evaluation.
     of_compile = bool(report.compile_only or report.hazards)
     graph = with_earlier(window.graph) if of_compile else window.graph
-    verdict.complete(graph)
+    readying.complete(graph)
     collectives.fill_in(graph)
     contents = Contents(
         Window(graph, _results(window, bool(report.silent))),
         report.to_dict(),
         versions(),
         variables.names(),
-        earlier=tuple(history.traces) if of_compile else (),
+        earlier=tuple(past.traces) if of_compile else (),
         retraces=_retraces(graph) if report.hazards else {},
     )
     if report.origin is None or report.origin.kind == "input" or report.kernel or report.silent:
@@ -127,17 +127,17 @@ def _retraces(graph: Graph) -> Retraces:
     made: Retraces = {}
 
     def retrace(trace: Trace, shapes: list[Shape]) -> Trace:
-        made[trace, tuple(shapes)] = verdict.retrace(trace, shapes)
+        made[trace, tuple(shapes)] = readying.retrace(trace, shapes)
         return made[trace, tuple(shapes)]
 
-    with suppress(verdict.ProgramRaised):
+    with suppress(readying.ProgramRaised):
         hazards.thaw(graph, retrace)
     return made
 
 
 def _checked(report: Report, window: Window, path: Path) -> Report:
     try:
-        with progress.tracking(), inquiry.device_for(window.graph):
+        with progress.tracking(), readying.device_for(window.graph):
             progress.stage("checking the capture")
             fails = _fails_again(files.read(path)(), window)
     except Exception as error:

@@ -12,7 +12,7 @@ from mlxnan.diagnose.origin import Culprit
 from mlxnan.diagnose.taps import Tapped
 from mlxnan.failures import warn_once
 from mlxnan.graph.nodes import Graph, Var, Window
-from mlxnan.guard import inquiry, verdict
+from mlxnan.inquiry import bare, readying
 from mlxnan.record import collectives
 from mlxnan.report.data import Frame, Report, noted
 from mlxnan.report.headroom import Headroom
@@ -43,8 +43,8 @@ class Gauge:
         wanted = list(dict.fromkeys(value.var for value in window.values))
         try:
             limits.check_length(window.graph)
-            with inquiry.device_for(window.graph):
-                verdict.complete(window.graph)
+            with readying.device_for(window.graph):
+                readying.complete(window.graph)
                 collectives.fill_in(window.graph)
                 survey = self._survey(window.graph, wanted)
                 survey.run()
@@ -54,7 +54,7 @@ class Gauge:
         except limits.TooLarge:
             self._notes[f"An evaluation of over {limits.MOST_OPS:,} ops was not measured."] = None
         except Exception as error:
-            if not inquiry.unseen(window.graph):  # which often cannot be replayed
+            if not bare.unseen(window.graph):  # which often cannot be replayed
                 warn_once("measuring headroom", error)
 
     def headroom(self) -> Headroom:

@@ -20,9 +20,9 @@ from mlxnan.failures import first_line, warn_once
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph, Input, Value, Var, Window
 from mlxnan.graph.replay import Visit
-from mlxnan.guard import headlines, inquiry, questions, strays, verdict
-from mlxnan.guard.effort import USUAL_EFFORT, Effort
-from mlxnan.guard.follow_up import FollowUp
+from mlxnan.inquiry import bare, examining, headlines, questions, readying, strays
+from mlxnan.inquiry.effort import USUAL_EFFORT, Effort
+from mlxnan.inquiry.follow_up import FollowUp
 from mlxnan.report.data import PathStep, Place, Report, noted
 from mlxnan.report.words import at
 
@@ -71,7 +71,7 @@ def find(
 
 def _of_stray(graph: Graph, stray: Stray, when: str, is_new: IsNew, effort: Effort) -> Report:
     """An index that was cast from a NaN is only the symptom."""
-    found = replace(strays.report(graph, stray, when), unseen=inquiry.unseen(graph))
+    found = replace(strays.report(graph, stray, when), unseen=bare.unseen(graph))
     if (indices := stray.variables.get(stray.limit.path)) is None:
         return found
     try:
@@ -88,7 +88,7 @@ def _of_stray(graph: Graph, stray: Stray, when: str, is_new: IsNew, effort: Effo
 
 def _of_swallows(inspection: Inspection, when: str, is_new: IsNew, effort: Effort) -> Report | None:
     for swallow in inspection.swallows():
-        with inquiry.device_for(inspection.graph):
+        with readying.device_for(inspection.graph):
             swallow = inspection.narrowed(swallow)
             if found := _Inquest(inspection.graph, swallow, when, effort).run(is_new):
                 return found
@@ -129,13 +129,13 @@ class _Inquest:
         try:
             report = self._diagnosed(is_new)
         except Exception as error:
-            if not inquiry.unseen(self.graph):
+            if not bare.unseen(self.graph):
                 warn_once("diagnosis", error)
             report = self._bare(f"The diagnosis failed: {first_line(error)}")
         return report and replace(report, silent=strays.section(self.swallow.bad.kind, self.place))
 
     def _diagnosed(self, is_new: IsNew) -> Report | None:
-        verdict.complete(self.graph)
+        readying.complete(self.graph)
         analysis = Analysis(self.graph, [self.var])
         signal = analysis.seen.results[self.var]
         target = masks.nonempty(
@@ -165,7 +165,7 @@ class _Inquest:
 
     def _bare(self, why: str) -> Report:
         what = "no finite logit in" if self.is_a_row else "NaN swallowed by"
-        unseen = inquiry.unseen(self.graph)
+        unseen = bare.unseen(self.graph)
         return Report(True, f"{what} {self.place.op}", self.when, why=why, unseen=unseen)
 
     def _with_origin(
@@ -185,9 +185,7 @@ class _Inquest:
             return report
         array, alarming = self.swallow.operand.array, {self.var: mask}
         if report.origin is not None:
-            follow_up = FollowUp(analysis, finding, {self.var: array}, alarming)
-            report = questions.attempt("the second opinion", report, follow_up.second_opinion)
-            report = questions.attempt("trying fixes", report, follow_up.fixes)
+            report = FollowUp(analysis, finding, {self.var: array}, alarming).add_to(report)
             compared = f"the old input of {self.place.op}"  # which stood in for the results
             fixes = [
                 replace(fix, reference=compared) if fix.reference == "old results" else fix
@@ -212,6 +210,6 @@ class _Inquest:
         operand = self.swallow.operand
         if operand.visit.parent is not None or self.is_a_row:
             compiled = any(node.trace for node in self.whole.nodes)
-            return self._bare(headlines.not_reproduced(compiled, bool(inquiry.unseen(self.graph))))
+            return self._bare(headlines.not_reproduced(compiled, bool(bare.unseen(self.graph))))
         value = Value(operand.var, Input(operand.array, "earlier"), True)
-        return inquiry.examine(Window(self.whole, [value]), self.when, is_new, self.effort)
+        return examining.examine(Window(self.whole, [value]), self.when, is_new, self.effort)

@@ -1,0 +1,138 @@
+"""Looks at one window: scans it, and if a result is bad, finds out why and writes the report."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlxnan import checks, compat
+from mlxnan.diagnose import arrival, masks, origin, progress, rules, telling
+from mlxnan.diagnose.births import Analysis
+from mlxnan.diagnose.evidence import Evidence
+from mlxnan.diagnose.marks import Marker
+from mlxnan.diagnose.masks import Mask
+from mlxnan.diagnose.origin import Finding
+from mlxnan.failures import warn_once
+from mlxnan.graph.nodes import Value, Var, Window, calls_compiled, walk
+from mlxnan.inquiry import bare, headlines, questions, readying, strays
+from mlxnan.inquiry.blame import Blame
+from mlxnan.inquiry.effort import USUAL_EFFORT, Effort
+from mlxnan.record import collectives
+from mlxnan.report.data import Report
+
+
+def bad_values(window: Window) -> list[Value]:
+    flags = checks.nonfinite([value.held.array for value in window.values])
+    return [value for value, flag in zip(window.values, flags, strict=True) if flag]
+
+
+def examine(
+    window: Window, when: str, is_new: Callable[[Report], bool], effort: Effort = USUAL_EFFORT
+) -> Report | None:
+    """The report if the window raises an alarm. The thread must be paused.
+
+    A report that is not `is_new` is neither followed up nor returned.
+    """
+    bad: list[Value] = []
+    try:
+        if not (bad := bad_values(window)) or _too_soon_to_trace(window, bad):
+            return None
+        with progress.tracking(), readying.device_for(window.graph):
+            return _Inquiry(window, bad, when).run(is_new, effort)
+    except Exception as error:
+        compat.finish_failed_evaluation()
+        report = bare.undiagnosed(window, bad, when, error)
+        return report if report is not None and is_new(report) else None
+
+
+def _too_soon_to_trace(window: Window, bad: list[Value]) -> bool:
+    """A replay would run the program's Python again, and that must wait for a likely alarm."""
+    late = [n for n in walk(window.graph.nodes) if n.late_trace and not n.options["is_pure"]]
+    counts = {value: checks.statistics(value.held.array) for value in bad} if late else {}
+    suspect = [value for value, found in counts.items() if found.nan or found.posinf]
+    if not late or any(value.is_result for value in suspect):
+        return False
+    for value in suspect:
+        value.held.source, value.held.site = "unseen", late[0].site
+    return True
+
+
+class _Inquiry:
+    def __init__(self, window: Window, bad: list[Value], when: str) -> None:
+        self.window, self.bad, self.when = window, bad, when
+        self.results = [value for value in bad if value.is_result]
+        if any(masks.nan(value.held.array).any() for value in self.results):
+            progress.stage("replaying the step that gave NaN")
+        self.traced_late = readying.complete(window.graph)
+        collectives.fill_in(window.graph)
+        self.analysis = Analysis(window.graph, list(dict.fromkeys(value.var for value in bad)))
+        self.loud = rules.alarming(self.analysis)
+
+    def run(self, is_new: Callable[[Report], bool], effort: Effort) -> Report | None:
+        seen = self.analysis.seen
+        replayed = self._for_results(self._replayed_alarm)
+        target = {seen.results[var]: mask for var, mask in replayed.items()}
+        alarming = replayed or self._for_results(self._not_replayed)
+        finding = report = None
+        if alarming and (stray := self._stray(alarming)):
+            return stray if is_new(stray) else None
+        if alarming:
+            progress.stage("searching for the origin")
+            finding = origin.find(self.analysis, target) if target else None
+            report = self._report(finding, alarming, reproduced=bool(replayed))
+        self._mark(finding)
+        if report is None or not is_new(report):
+            return None
+        if arrival.has_arrived(report):
+            return arrival.retold(report)
+        evidence = Evidence(self.window, self.analysis, finding, alarming, effort.budget)
+        report = Blame(evidence, effort, self.traced_late).add_to(report, bool(replayed))
+        return questions.ask_all(evidence, report)
+
+    def _stray(self, alarming: dict[Var, Mask]) -> Report | None:
+        """A replay cannot give what stray memory held. Strict mode has looked already."""
+        if self.window.inspection is not None:
+            return None
+        try:
+            return strays.find(self.window.graph, list(alarming), self.when)
+        except Exception as error:
+            warn_once("checking indices", error)
+            return None
+
+    def _for_results(self, elements: Callable[[Value], Mask]) -> dict[Var, Mask]:
+        found = {value.var: elements(value) & masks.bad(value.held.array) for value in self.results}
+        return {var: mask for var, mask in found.items() if mask.any()}
+
+    def _replayed_alarm(self, value: Value) -> Mask:
+        return self.loud.get(self.analysis.seen.results[value.var], mx.array(False))
+
+    def _not_replayed(self, value: Value) -> Mask:
+        """Elements that the replay does not excuse, because they are different in it."""
+        again = self.analysis.seen.values[self.analysis.seen.results[value.var]]
+        return ~masks.bad(again) | (masks.nan(value.held.array) & ~masks.nan(again))
+
+    def _mark(self, finding: Finding | None) -> None:
+        marks = Marker(self.analysis, self.loud).mark_all(finding)
+        for value in self.bad:
+            value.held.marks = tuple(marks[self.analysis.seen.results[value.var]])
+
+    def _report(
+        self, finding: Finding | None, alarming: dict[Var, Mask], reproduced: bool
+    ) -> Report:
+        graph = self.window.graph
+        compiled = calls_compiled(graph)
+        report = bare.report(self.window, alarming, self.when)
+        if self.traced_late:
+            report = replace(report, notes=(headlines.TRACED_LATE,))
+        if not reproduced:
+            report = replace(report, why=headlines.not_reproduced(compiled, bool(report.unseen)))
+            if compiled and not any(held.source == "unseen" for held in graph.inputs.values()):
+                return replace(report, compile_only=True, verdict=headlines.KERNEL)
+            return report
+        report = replace(report, compile_only=None if compiled else False)
+        if finding is None:
+            return replace(report, why=headlines.NO_SINGLE_ORIGIN)
+        visits = (self.analysis.seen.signals[i].visit for i in finding.path)
+        first = [visit.top for visit in visits if visit is not None][:1]
+        report = replace(report, when=headlines.when(first, report.when or self.when))
+        return headlines.with_story(report, telling.tell(self.analysis, finding))

@@ -1,0 +1,43 @@
+"""What a recorded graph needs before it is replayed: its traces, and a device."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import mlx.core as mx
+
+from mlxnan.graph.nodes import Graph, Trace, walk
+from mlxnan.graph.program import Shape
+from mlxnan.record.compiled import attach
+from mlxnan.record.patch import recording
+from mlxnan.record.recorder import Recorder
+
+
+def device_for(graph: Graph) -> AbstractContextManager[Any]:
+    """Only the CPU has float64, and our own masks must run where the arrays can."""
+    variables = [*graph.inputs, *(var for node in walk(graph.nodes) for var in node.outputs)]
+    return mx.stream(mx.cpu) if any(v.dtype == mx.float64 for v in variables) else nullcontext()
+
+
+def complete(graph: Graph) -> bool:
+    """Give a trace to each call that MLX traced before recording began. Were there any?"""
+    late = [node for node in walk(graph.nodes) if node.late_trace is not None]
+    for node in late:
+        assert node.late_trace is not None
+        with recording(Recorder()):
+            trace = node.late_trace()
+        attach(node, trace)
+        graph.inputs.update(trace.frozen.inputs)
+    return bool(late)
+
+
+class ProgramRaised(Exception):
+    """The function's Python no longer runs, which is no fault of ours."""
+
+
+def retrace(trace: Trace, shapes: list[Shape]) -> Trace:
+    assert trace.again is not None
+    try:
+        with recording(Recorder()):
+            return trace.again(shapes)
+    except Exception as error:
+        raise ProgramRaised(f"{type(error).__name__}: {error}") from error
