@@ -6,7 +6,7 @@ from mlxnan.guard.guarded import compile
 from mlxnan.guard.loading import Capture, load
 from mlxnan.guard.policy import NonFiniteError
 from mlxnan.guard.watcher import allow, watch
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 from mlxnan.scanning.in_memory import scan
 
 __all__ = [

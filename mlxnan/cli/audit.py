@@ -8,8 +8,8 @@ from mlxnan.cli.supervisor import Supervisor
 from mlxnan.failures import warn_once
 from mlxnan.graph.nodes import Graph, Window, walk
 from mlxnan.inquiry import readying
-from mlxnan.report.data import Report
 from mlxnan.report.noise import Noise, once_in
+from mlxnan.report.whole import Report
 from mlxnan.report.words import counted, location
 from mlxnan.sampling.audit import Audit
 

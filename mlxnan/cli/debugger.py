@@ -11,7 +11,7 @@ import mlxnan
 from mlxnan.graph.nodes import Var, Window
 from mlxnan.guard.loading import Inside
 from mlxnan.record import variables
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 
 _HELP = (
     "mlxnan: at hand are report, inputs, value('file.py:41'), value('layers.0'), values(...), "

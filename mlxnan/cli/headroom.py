@@ -8,7 +8,7 @@ from mlxnan.cli.settings import Settings
 from mlxnan.cli.supervisor import Supervisor
 from mlxnan.graph.nodes import Window
 from mlxnan.inquiry.gauge import Gauge, computes
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 
 FREE_SECONDS = 10.0  # so a short program is measured whole
 SHARE = 0.2  # of the program's own time, after that

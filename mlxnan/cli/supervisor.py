@@ -25,7 +25,7 @@ from mlxnan.inquiry import examining
 from mlxnan.record.patch import recording_everywhere
 from mlxnan.record.state import ThreadState, thread
 from mlxnan.report import page
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 from mlxnan.report.words import counted
 
 # How long a stopped program's `finally` blocks and exit handlers may take.

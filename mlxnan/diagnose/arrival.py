@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from mlxnan.graph import collectives
-from mlxnan.report.data import Report
 from mlxnan.report.ranks import Ranks
+from mlxnan.report.whole import Report
 from mlxnan.report.words import spelled
 
 

@@ -14,7 +14,7 @@ from mlxnan.diagnose.reruns import crashing_op, while_answered
 from mlxnan.diagnose.search import earliest_enough
 from mlxnan.diagnose.subsets import Subsets
 from mlxnan.report.batch import Batch, Company
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 
 _MOST_ROWS_TRIED = 3
 

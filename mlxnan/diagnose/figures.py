@@ -12,9 +12,9 @@ from mlxnan.diagnose import knowledge, masks
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.magnitudes import Ledger, Survey, layer_name
 from mlxnan.diagnose.operands import Index
-from mlxnan.report.data import Report
 from mlxnan.report.figures import CELL_KINDS, FINITE, ElementMap, Figures, axis_across
 from mlxnan.report.headroom import Part
+from mlxnan.report.whole import Report
 
 _MOST_SIGNALS = 100_000
 _MOST_LAYERS = 2000

@@ -14,8 +14,8 @@ from mlxnan.diagnose.weights import ROUTED, weight_behind, weight_signals
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph, Node, walk
 from mlxnan.graph.replay import Visit, replay
-from mlxnan.report.data import Report
 from mlxnan.report.terms import Terms
+from mlxnan.report.whole import Report
 
 _LAYER = re.compile(r"(?:^|\.)(\w*(?:layer|block)s?|h)\.(\d+)(?=\.|$)")
 _EXPERT = re.compile(r"(?:^|\.)\w*experts?\.(?:layers\.)?(\d+)(?=\.|$)")

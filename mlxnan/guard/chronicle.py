@@ -11,8 +11,8 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.failures import warn_once
-from mlxnan.report.data import Report
 from mlxnan.report.history import Growth, History, Point, Series
+from mlxnan.report.whole import Report
 
 Named = Iterable[tuple[str, mx.array]]
 

@@ -15,7 +15,7 @@ from mlxnan.record.reach import Reach
 from mlxnan.record.recorder import Recorder
 from mlxnan.record.state import paused
 from mlxnan.record.traces import argument_names
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 
 
 class _Explaining(Watcher):

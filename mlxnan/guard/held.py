@@ -21,7 +21,7 @@ from mlxnan.record import sites
 from mlxnan.record.compiled import attach
 from mlxnan.record.recorder import failsafe
 from mlxnan.record.traces import Compilation, Traced
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 
 # The marks of non-finite outputs, for when one comes back as an input of any guarded call.
 _marks: dict[int, tuple[weakref.ref[Any], mx.array, tuple[Any, ...]]] = {}

@@ -8,7 +8,7 @@ from mlxnan.diagnose.names import Names
 from mlxnan.failures import warn_once
 from mlxnan.graph.nodes import Body, Graph, Node, Trace, Var, Window
 from mlxnan.guard.chronicle import MOST_SCALARS, Chronicle, Named, is_scalar
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 from mlxnan.report.words import location
 
 _MOST_FUNCTIONS = 16

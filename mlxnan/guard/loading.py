@@ -18,7 +18,7 @@ from mlxnan.inquiry import readying, replaying
 from mlxnan.inquiry.effort import USUAL_EFFORT
 from mlxnan.inquiry.replaying import Changes, Fresh
 from mlxnan.record.state import paused
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 
 FLOAT_NAMES = tuple(map(dtype_name, changing.FLOATS))
 

@@ -18,8 +18,8 @@ import mlx.core as mx
 
 from mlxnan import ranks
 from mlxnan.guard.rendering import say
-from mlxnan.report.data import Report
 from mlxnan.report.ranks import Ranks
+from mlxnan.report.whole import Report
 from mlxnan.report.words import location
 
 # Seconds to wait for the others once the origin is named, and while it is not.

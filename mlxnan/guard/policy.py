@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn
 from mlxnan.failures import level_of_the_program
 from mlxnan.guard import peers
 from mlxnan.guard.rendering import text_of
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 
 OnNan = Literal["raise", "warn"] | Callable[[Report], object]
 Folder = str | os.PathLike[str] | None

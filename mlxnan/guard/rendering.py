@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from mlxnan.failures import warn_once
 from mlxnan.report import terminal
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from mlxnan.graph import trees
 from mlxnan.guard import peers
 from mlxnan.guard.policy import Folder, Policy
 from mlxnan.record.recorder import Recorder
-from mlxnan.report.data import Report, noted
+from mlxnan.report.whole import Report, noted
 
 # A run that only skips has stopped training, and must not look as if it went on.
 MOST_IN_A_ROW = 25

@@ -17,7 +17,7 @@ from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.cells import Cells
 from mlxnan.record.snapshot import Snapshot
 from mlxnan.record.traces import Compilation, Recording, Traced
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 
 # A returned array up to this size, such as a loss, is kept for the next check. Its NaN may never
 # reach the state.

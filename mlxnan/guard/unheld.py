@@ -16,7 +16,7 @@ from mlxnan.guard.held import HeldCall, any_nonfinite
 from mlxnan.inquiry import bare
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.traces import Compilation, Traced
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 
 _WHY = (
     "Its inputs were not kept (keep_inputs=False), so the call can be neither replayed nor undone."

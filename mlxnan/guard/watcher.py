@@ -19,7 +19,7 @@ from mlxnan.record.lazy import Slot
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 from mlxnan.record.state import paused, setting, thread
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 from mlxnan.report.words import counted
 from mlxnan.sampling import earlier
 

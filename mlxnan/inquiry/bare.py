@@ -10,7 +10,8 @@ from mlxnan.failures import first_line, tell, warn_once
 from mlxnan.graph.nodes import Graph, Value, Var, Window, walk
 from mlxnan.inquiry import headlines
 from mlxnan.inquiry.readying import device_for
-from mlxnan.report.data import BadResult, Frame, Report
+from mlxnan.report.data import BadResult, Frame
+from mlxnan.report.whole import Report
 
 
 def report(window: Window, alarming: dict[Var, Mask], when: str) -> Report:

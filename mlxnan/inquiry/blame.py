@@ -14,7 +14,7 @@ from mlxnan.inquiry import headlines, verdict
 from mlxnan.inquiry.effort import Effort
 from mlxnan.inquiry.follow_up import FollowUp, with_reproducer
 from mlxnan.inquiry.questions import attempt
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from mlxnan.inquiry import bare, headlines, questions, readying, strays
 from mlxnan.inquiry.blame import Blame
 from mlxnan.inquiry.effort import USUAL_EFFORT, Effort
 from mlxnan.record import collectives
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 
 
 def bad_values(window: Window) -> list[Value]:

@@ -19,7 +19,7 @@ from mlxnan.graph.nodes import Graph, Var
 from mlxnan.graph.program import Program
 from mlxnan.inquiry import headlines
 from mlxnan.inquiry.questions import attempt
-from mlxnan.report.data import Report, noted
+from mlxnan.report.whole import Report, noted
 
 
 class FollowUp:

@@ -14,8 +14,9 @@ from mlxnan.failures import warn_once
 from mlxnan.graph.nodes import Graph, Var, Window
 from mlxnan.inquiry import bare, readying
 from mlxnan.record import collectives
-from mlxnan.report.data import Frame, Report, noted
+from mlxnan.report.data import Frame
 from mlxnan.report.headroom import Headroom
+from mlxnan.report.whole import Report, noted
 from mlxnan.report.words import location, spelled
 
 # To tell which elements were born where, all arrays must be held at once.

@@ -5,7 +5,8 @@ from dataclasses import replace
 from mlxnan import compat
 from mlxnan.diagnose.story import Story
 from mlxnan.graph.nodes import Node
-from mlxnan.report.data import BadResult, KernelFault, Place, Report
+from mlxnan.report.data import BadResult, KernelFault, Place
+from mlxnan.report.whole import Report
 from mlxnan.report.words import location, spelled
 
 TRACED_LATE = (

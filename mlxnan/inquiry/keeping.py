@@ -26,7 +26,7 @@ from mlxnan.graph.program import Shape, blank
 from mlxnan.inquiry import readying
 from mlxnan.inquiry.effort import USUAL_EFFORT
 from mlxnan.record import collectives, past, variables
-from mlxnan.report.data import Report, noted
+from mlxnan.report.whole import Report, noted
 
 _NO_INPUTS = "No capture was saved: the guard did not keep the inputs of this call."
 _HEALTHY = "The capture does not fail when it is loaded and run again."

@@ -6,8 +6,9 @@ from mlxnan.diagnose.evidence import Evidence
 from mlxnan.fusion import kernel_map, telling
 from mlxnan.fusion.priming import without_data
 from mlxnan.graph.nodes import Node, Trace, walk
-from mlxnan.report.data import Kernel, Report
+from mlxnan.report.data import Kernel
 from mlxnan.report.figures import Figures
+from mlxnan.report.whole import Report
 
 _MOST_TRACES = 4
 _MOST_OPS = 10_000  # in one function

@@ -9,7 +9,7 @@ from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.limits import TooLarge
 from mlxnan.failures import warn_once
 from mlxnan.inquiry import kernel_figures
-from mlxnan.report.data import Report
+from mlxnan.report.whole import Report
 from mlxnan.sampling import questions as sampling
 
 _QUESTIONS: dict[str, Callable[[Evidence, Report], Report]] = {

@@ -17,8 +17,8 @@ from mlxnan.graph import spelling
 from mlxnan.graph.nodes import Window
 from mlxnan.inquiry import examining, silent, strays
 from mlxnan.inquiry.effort import Effort
-from mlxnan.report.data import Report
 from mlxnan.report.what_if import Disagreement, WhatIf
+from mlxnan.report.whole import Report
 from mlxnan.sampling import earlier, keys
 
 Fresh = Callable[[], Contents]  # gives a copy that may be edited

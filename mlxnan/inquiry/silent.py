@@ -23,7 +23,8 @@ from mlxnan.graph.replay import Visit
 from mlxnan.inquiry import bare, examining, headlines, questions, readying, strays
 from mlxnan.inquiry.effort import USUAL_EFFORT, Effort
 from mlxnan.inquiry.follow_up import FollowUp
-from mlxnan.report.data import PathStep, Place, Report, noted
+from mlxnan.report.data import PathStep, Place
+from mlxnan.report.whole import Report, noted
 from mlxnan.report.words import at
 
 IsNew = Callable[[Report], bool]

@@ -12,8 +12,9 @@ from mlxnan.diagnose.silent.inspection import Inspection, Stray
 from mlxnan.graph.nodes import Graph, Var, calls_compiled
 from mlxnan.graph.replay import Visit
 from mlxnan.inquiry import headlines, questions
-from mlxnan.report.data import Place, Report
+from mlxnan.report.data import Place
 from mlxnan.report.silent import Silent
+from mlxnan.report.whole import Report
 
 
 def find(graph: Graph, wanted: list[Var], when: str) -> Report | None:

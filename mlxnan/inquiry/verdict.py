@@ -18,7 +18,8 @@ from mlxnan.inquiry import headlines
 from mlxnan.inquiry.effort import Effort
 from mlxnan.inquiry.follow_up import with_reproducer
 from mlxnan.inquiry.readying import ProgramRaised, retrace
-from mlxnan.report.data import Fix, Hazard, KernelFault, Report, noted
+from mlxnan.report.data import Fix, Hazard, KernelFault
+from mlxnan.report.whole import Report, noted
 
 
 def with_hazards(report: Report, case: Case, effort: Effort) -> Report:

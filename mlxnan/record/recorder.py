@@ -18,7 +18,7 @@ from mlxnan.record import sites, tracing
 from mlxnan.record.lazy import COUNTING, Registry, Slot, Step, Unfinished, cut_a_long_count
 from mlxnan.record.recent import Recent
 from mlxnan.record.state import setting, thread, unrecorded
-from mlxnan.report.data import Frame, headline_frame
+from mlxnan.report.data import Frame
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -107,8 +107,8 @@ class Recorder:
         return self.registry.bind(array, Slot(Var(array.dtype, array.shape), held=held))
 
     def note_unseen(self, site: Site) -> None:
-        if site.stack:
-            self.unseen[headline_frame(site.stack)] = None
+        if frame := site.frame:
+            self.unseen[frame] = None
 
     def _stranger(self, array: mx.array) -> Slot:
         # Asking for the key gives this thread a random state, and a thread that still holds one

@@ -1,15 +1,18 @@
 """The report as JSON. Fields are only ever added."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mlxnan.report.data import Frame, Hazard, Kernel, KernelFault, KernelOp, Place, Report
+from mlxnan.report.data import Frame, Hazard, Kernel, KernelFault, KernelOp, Place
 from mlxnan.report.words import line_fields
+
+if TYPE_CHECKING:  # a section imports this file, and the report its sections
+    from mlxnan.report.whole import Report
 
 FORMAT = 1
 
 
-def as_dict(report: Report) -> dict[str, Any]:
+def as_dict(report: "Report") -> dict[str, Any]:
     return {
         "format": FORMAT,
         "found": report.found,

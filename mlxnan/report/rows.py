@@ -6,7 +6,8 @@ import shlex
 from collections.abc import Iterator
 
 from mlxnan.report import kernel_text
-from mlxnan.report.data import BadResult, Fix, PathStep, Place, Report, Row
+from mlxnan.report.data import BadResult, Fix, PathStep, Place, Row
+from mlxnan.report.whole import Report
 from mlxnan.report.words import counted, location, op_in, spelled
 
 _PATH_STEPS_SHOWN = 4

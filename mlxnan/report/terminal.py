@@ -12,7 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from mlxnan.report import rows, stderr
-from mlxnan.report.data import Fix, Frame, Place, Report, Row
+from mlxnan.report.data import Fix, Frame, Place, Row
+from mlxnan.report.whole import Report
 from mlxnan.report.words import location
 
 _WIDEST = 100

@@ -17,8 +17,8 @@ from mlxnan.fusion.child import ChildFailed, OutOfTime
 from mlxnan.fusion.lab import Lab
 from mlxnan.graph.nodes import with_earlier
 from mlxnan.graph.replay import Visit
-from mlxnan.report.data import Report
 from mlxnan.report.noise import Draw, Noise, Reruns, Stop
+from mlxnan.report.whole import Report
 from mlxnan.report.words import number, spelled
 from mlxnan.sampling import compiled, earlier, keys, repeats, schedules, stops
 from mlxnan.sampling.bench import Bench

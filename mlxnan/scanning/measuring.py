@@ -12,10 +12,8 @@ from numpy.typing import NDArray
 from mlxnan.checks import Statistics, statistics
 from mlxnan.checks.blocks import unravel
 from mlxnan.checks.formats import dtype_name
+from mlxnan.report.headroom import FLOAT16_OVERFLOWS_AT
 from mlxnan.scanning.results import ArrayScan
-
-# float16 ends at 65,504, and anything below this still rounds to that.
-_ROUNDS_TO_INF = 65520.0
 
 
 def measure_array(array: mx.array) -> ArrayScan:
@@ -36,7 +34,7 @@ def measure_runs(dtype: str, shape: tuple[int, ...], runs: Iterable[NDArray[Any]
 def _result(dtype: str, shape: tuple[int, ...], found: Statistics) -> ArrayScan:
     ends = found.finite_min, found.finite_max
     # Integers are indices or packed bits, which nobody casts to float16.
-    overflows = any(isinstance(end, float) and abs(end) >= _ROUNDS_TO_INF for end in ends)
+    overflows = any(isinstance(end, float) and abs(end) >= FLOAT16_OVERFLOWS_AT for end in ends)
     counts = found.nan, found.posinf, found.neginf
     return ArrayScan(dtype, tuple(shape), *counts, found.first_bad, *ends, overflows)
 

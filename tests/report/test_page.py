@@ -13,9 +13,10 @@ from pages import Document, overflow
 from support import bisect, explain, write
 
 from mlxnan.diagnose.figures import element_map
-from mlxnan.report.data import PathStep, Report
+from mlxnan.report.data import PathStep
 from mlxnan.report.history import History, Point
 from mlxnan.report.page import as_fragment, as_page, style
+from mlxnan.report.whole import Report
 
 
 @pytest.fixture

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from mlxnan.report import rows
-from mlxnan.report.data import Frame, Hazard, Place, Report
+from mlxnan.report.data import Frame, Hazard, Place
 from mlxnan.report.page.markup import Content, Html, folded, tag
+from mlxnan.report.whole import Report
 from mlxnan.report.words import counted, location
 
 _AROUND = range(-2, 3)
