@@ -1,12 +1,13 @@
 """The checks as callers see them: each evaluates its input and hands it to the path in use."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
+
+from mlxnan.failures import tell
 
 from . import cpu, metal, plain
 from .formats import dtype_name
@@ -95,5 +96,4 @@ def _give_up_kernels(reason: str) -> None:
     global _metal_path
     # A Mac's CPU reads GPU arrays in place, and does not depend on whatever just went wrong.
     _metal_path = cpu
-    message = f"mlxnan: the Metal kernels {reason}. Arrays are checked on the CPU instead."
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    tell(f"the Metal kernels {reason}. Arrays are checked on the CPU instead.")

@@ -1,6 +1,7 @@
 """Choosing a path, the self-check, and falling back."""
 
 import math
+import warnings
 
 import mlx.core as mx
 import pytest
@@ -57,6 +58,18 @@ def test_a_later_failure_falls_back_with_one_warning(plant, first_use_on_metal):
         assert first_out_of_range(mx.arange(9), 9) is None
     assert len(warned) == 1
     assert scan_path() == "cpu"
+
+
+def test_the_fallback_still_answers_where_warnings_are_errors(monkeypatch):
+    shown = []
+    monkeypatch.setattr("mlxnan.checks.paths._device_path", lambda: metal)
+    monkeypatch.setattr("mlxnan.checks.paths._metal_path", metal)
+    monkeypatch.setattr(metal, "nonfinite", None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        warnings.showwarning = lambda message, *args, **kwargs: shown.append(str(message))
+        assert nonfinite([mx.array(math.nan), mx.ones(9)]) == [True, False]
+    assert len(shown) == 1 and "checked on the CPU instead" in shown[0]
 
 
 @pytest.mark.skipif(mx.metal.is_available(), reason="needs an MLX that refuses to launch kernels")
