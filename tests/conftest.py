@@ -1,7 +1,11 @@
+import signal
 import warnings
 
 import mlx.core as mx
 import pytest
+
+# A shell makes its background jobs ignore Ctrl-C, which the programs that we interrupt inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

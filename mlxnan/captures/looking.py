@@ -42,9 +42,12 @@ def own_step(window: Window) -> Graph:
 
 
 def inputs(graph: Graph, variables: dict[Var, str]) -> dict[str, mx.array]:
-    """What the graph starts from, and what its compiled and transformed calls are given."""
+    """What the graph starts from, and what its compiled and transformed calls are given.
+
+    Where several calls have an argument of one name, the last of them has it without a number.
+    """
     names = Names(graph)
-    given = [var for node in graph.nodes if node.bodies for var in node.inputs]
+    given = [var for node in reversed(graph.nodes) if node.bodies for var in node.inputs]
     wanted = list(dict.fromkeys([*given, *graph.inputs]))
     taken: Counter[str] = Counter()
     found = {}
@@ -69,9 +72,9 @@ def values(graph: Graph, where: Sequence[Where], op: str | None) -> list[mx.arra
 
 
 def gradients(graph: Graph, where: Sequence[Where], op: str | None) -> list[mx.array]:
-    """The gradient of each of those outputs that has one, or that of a weight."""
-    if len(where) == 1 and op is None and (uses := _of_weight(graph, str(where[0]))):
-        return [sum(uses[1:], uses[0])]
+    """The gradient of each of those outputs that has one, or that of a weight in each call."""
+    if len(where) == 1 and op is None and (calls := _of_weight(graph, str(where[0]))):
+        return [sum(uses[1:], uses[0]) for uses in calls]
     if not (found := _outputs(graph, where, op, ("vjp",))):
         raise LookupError(f"no gradient flows through {_spell(where, op)}")
     return found
@@ -117,7 +120,7 @@ def _outputs(
     return [arrays[derivative] for arrays in by_op.values() if derivative in arrays]
 
 
-def _of_weight(graph: Graph, name: str) -> list[mx.array]:
+def _of_weight(graph: Graph, name: str) -> list[list[mx.array]]:
     def is_use(signal: Signal) -> bool:
         visit = signal.visit
         if visit is None or signal.side != "operand" or signal.derivative != ("vjp",):
@@ -129,7 +132,10 @@ def _of_weight(graph: Graph, name: str) -> list[mx.array]:
     whole = {s.visit.site.module.name() for s, _ in found if s.visit and s.visit.site.module}
     if len(whole) > 1:
         raise LookupError(f"{name} is a weight of several modules: {', '.join(sorted(whole)[:3])}")
-    return [array for _, array in found]
+    calls: dict[object, list[mx.array]] = {}
+    for signal, array in found:
+        calls.setdefault(signal.visit and signal.visit.top, []).append(array)
+    return list(calls.values())
 
 
 def _ends(path: str, end: str) -> bool:

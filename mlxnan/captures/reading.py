@@ -135,7 +135,7 @@ class _Reader:
             runs = [(self.arrays.each(a), self.arrays.each(b)) for a, b in entry.get("runs", ())]
             node.options["function"] = opaque.Recorded(runs)
         if entry.get("traced_late") and (trace := node.trace) is not None:
-            node.late_trace, node.options["is_pure"] = (lambda: trace), True
+            node.late_trace, node.options["is_pure"] = (lambda: trace), False
         return node
 
     def body(self, entry: Any) -> Body:

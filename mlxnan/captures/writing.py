@@ -130,7 +130,7 @@ class _Writer:
             "options": {name: self.constant(value) for name, value in options.items()},
             "weights": [[self.var(var), name] for var, name in node.weights.items()],
             "bodies": list(map(self.body, node.bodies)),
-            "traced_late": node.late_trace is not None,
+            "traced_late": node.late_trace is not None and not node.options["is_pure"],
             "runs": [
                 [list(map(self.array, side)) for side in run]
                 for run in self._opaque_runs.get(node, ())

@@ -8,6 +8,7 @@ from mlxnan.cli.supervisor import Supervisor
 from mlxnan.failures import warn_once
 from mlxnan.graph.nodes import Graph, Window, walk
 from mlxnan.inquiry import readying
+from mlxnan.record import collectives
 from mlxnan.report.noise import Noise, once_in
 from mlxnan.report.whole import Report
 from mlxnan.report.words import counted, location
@@ -54,5 +55,6 @@ def ready(graph: Graph) -> Iterator[None]:
     if any(node.late_trace and not node.options["is_pure"] for node in walk(graph.nodes)):
         raise ValueError("the step calls a function that was compiled before recording began")
     readying.complete(graph)
+    collectives.fill_in(graph)
     with readying.device_for(graph):
         yield

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import mlx.core as mx
 
-from mlxnan import checks
+from mlxnan import checks, compat
 from mlxnan.diagnose import masks
 from mlxnan.diagnose.births import Kind
 from mlxnan.failures import warn_once
@@ -60,6 +60,7 @@ class Shortcut:
             examining.examine(Window(ending, bad), "", lambda report: False)
             return all(map(_is_written, bad))
         except Exception as error:
+            compat.finish_failed_evaluation()
             warn_once("replaying the end of an evaluation", error)
             return False
 

@@ -96,6 +96,7 @@ class _Inquiry:
         try:
             return strays.find(self.window.graph, list(alarming), self.when)
         except Exception as error:
+            compat.finish_failed_evaluation()
             warn_once("checking indices", error)
             return None
 
@@ -122,7 +123,7 @@ class _Inquiry:
         graph = self.window.graph
         compiled = calls_compiled(graph)
         report = bare.report(self.window, alarming, self.when)
-        if self.traced_late:
+        if any(node.late_trace and not node.options["is_pure"] for node in walk(graph.nodes)):
             report = replace(report, notes=(headlines.TRACED_LATE,))
         if not reproduced:
             report = replace(report, why=headlines.not_reproduced(compiled, bool(report.unseen)))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from mlxnan import compat
 from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import knowledge, limits, masks, telling
 from mlxnan.diagnose.births import Analysis, Kind, may_write_inf
@@ -55,6 +56,7 @@ class Gauge:
         except limits.TooLarge:
             self._notes[f"An evaluation of over {limits.MOST_OPS:,} ops was not measured."] = None
         except Exception as error:
+            compat.finish_failed_evaluation()
             if not bare.unseen(window.graph):  # which often cannot be replayed
                 warn_once("measuring headroom", error)
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from mlxnan import compat
 from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import masks, origin, progress, telling
 from mlxnan.diagnose.births import Analysis, Kind
@@ -29,6 +30,7 @@ from mlxnan.report.words import at
 
 IsNew = Callable[[Report], bool]
 _STAGE = "the check for silent faults"
+_NO_REPRODUCER = "A silent fault gets no reproducer. Save it with --capture."
 _NO_LOGIT = "A draw needs one finite logit. With none it gives a fixed token, usually 0."
 
 
@@ -39,6 +41,7 @@ def inspect(
     try:
         return Inspection(graph, wanted, known)
     except Exception as error:
+        compat.finish_failed_evaluation()
         warn_once(_STAGE, error)
         return None
 
@@ -58,9 +61,12 @@ def report(
             else:
                 found = _of_swallows(inspection, when, is_new, effort)
     except Exception as error:
+        compat.finish_failed_evaluation()
         warn_once(_STAGE, error)
         return None
-    return found if found is not None and is_new(found) else None
+    if found is None or not is_new(found):
+        return None
+    return noted(found, _NO_REPRODUCER) if effort.repro and not found.repro else found
 
 
 def find(
@@ -79,6 +85,7 @@ def _of_stray(graph: Graph, stray: Stray, when: str, is_new: IsNew, effort: Effo
         earlier, var = _up_to(graph, stray.visit, indices)
         cause = _of_swallows(Inspection(earlier, [var]), when, is_new, effort)
     except Exception as error:
+        compat.finish_failed_evaluation()
         warn_once(_STAGE, error)
         return found
     if cause is None:
@@ -130,6 +137,7 @@ class _Inquest:
         try:
             report = self._diagnosed(is_new)
         except Exception as error:
+            compat.finish_failed_evaluation()
             if not bare.unseen(self.graph):
                 warn_once("diagnosis", error)
             report = self._bare(f"The diagnosis failed: {first_line(error)}")

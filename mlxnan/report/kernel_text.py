@@ -21,8 +21,9 @@ def fault_rows(fault: KernelFault) -> Iterator[tuple[str, list[str]]]:
     yield "Values", [values + (", a difference of rounding only." if fault.rounding else ".")]
     if fault.after is not None:
         call = f" the call at {location(fault.after.call)} of" if fault.after.call else ""
-        first = f"It is wrong only after{call} {fault.after.function}() built {fault.after.name}:"
-        yield "After", [first, *source_lines(fault.after.lines)[:_LINES_SHOWN]]
+        first = f"It is wrong only after{call} {fault.after.function}() built {fault.after.name}"
+        after = source_lines(fault.after.lines)[:_LINES_SHOWN]
+        yield "After", [first + (":" if after else "."), *after]
     elif fault.cause == "history":
         yield "After", ["It is right with an empty kernel cache. No call seen here spoils it."]
     if fault.source:

@@ -106,6 +106,23 @@ def test_the_step_before_is_left_out_though_its_random_key_was_still_lazy(captur
     assert not {3.0, 4.0} & {x.item() for x in capture.inputs.values() if x.size == 1}
 
 
+def test_of_several_calls_in_one_evaluation_the_last_has_the_plain_names(captured):
+    model = nn.Linear(1, 1, bias=False)
+
+    def step(x, weights):
+        model.update(weights)
+        return nn.value_and_grad(model, lambda: model(x).sum())()[1], mx.sqrt(4.5 - x)
+
+    def accumulate():
+        weights, compiled = model.parameters(), mx.compile(step)
+        return [compiled(mx.array([value]), weights) for value in (3.0, 5.0)]
+
+    mx.enable_compile()
+    capture = mlxnan.load(captured(accumulate).capture)
+    assert (capture.inputs["x"].item(), capture.inputs["x #2"].item()) == (5, 3)
+    assert [x.item() for x in capture.gradients("weight")] == [3, 5]
+
+
 def test_a_place_that_has_nothing_is_named(case):
     capture = case[2]
     with pytest.raises(LookupError, match=r"no op ran at layers\.7"):
