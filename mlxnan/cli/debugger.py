@@ -46,6 +46,7 @@ class _Debugger(pdb.Pdb):
 def _interact() -> None:
     # stdout belongs to the program. But pdb has line editing only when it uses stdout.
     debugger = _Debugger(stdout=None if sys.stdout.isatty() else sys.stderr, nosigint=True)
+    debugger.use_rawinput = sys.stdout.isatty()
     debugger.reset()
     try:
         debugger.interaction(sys._getframe(1), None)
