@@ -84,7 +84,7 @@ def test_eager_training_is_followed_by_evaluation():
     )
 
 
-def test_state_that_grows_unseen_by_any_scalar_is_named_and_a_running_total_is_not(uncompiled):
+def test_state_that_grows_unseen_by_any_scalar_is_named_and_a_running_total_is_not():
     state = {"total": mx.zeros(2), "hidden": mx.ones(2)}
 
     @mlxnan.compile(inputs=state, outputs=state)
