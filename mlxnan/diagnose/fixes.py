@@ -165,7 +165,9 @@ def _domain_guards(visit: Visit, domain: Domain, dtype: mx.Dtype) -> Iterator[Ch
         text = f"maximum(x, {bounds[0]:.7g})"
         if bounds[1] is not None:
             text = f"clip(x, {bounds[0]:.7g}, {bounds[1]:.7g})"
-        yield Change(spell(text), _on_operand(visit, domain.operand, lambda x: mx.clip(x, *bounds)))
+        yield Change(
+            spell(text), _on_operand(visit, domain.operand, lambda x: mx.clip(mx.array(x), *bounds))
+        )
     safe, at = (
         (low + high) / 2 if math.isfinite(high) else max(low, 0) + 1,
         _position(visit, domain.operand),
