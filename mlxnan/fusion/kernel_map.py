@@ -95,7 +95,8 @@ def _owners(dag: Dag, taps: dict[str, Signal]) -> dict[str, Signal]:
     """The op behind each primitive. Forward ones end at its tap, backward ones start there."""
     owners: dict[str, Signal] = {}
     for name, signal in taps.items():
-        stack = dag.makers[name].inputs[:1] if signal.is_computed else []
+        # An array that the trace evaluated, as for a shape, has no maker left.
+        stack = dag.makers[name].inputs[:1] if signal.is_computed and name in dag.makers else []
         while stack:
             source = stack.pop()
             if source in dag.makers and source not in taps and source not in owners:

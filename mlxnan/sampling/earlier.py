@@ -28,7 +28,8 @@ def remember(window: Window) -> None:
     behind: dict[Var, list[Node]] = {var: [] for var in graph.inputs}
     for node in small:
         operands = reads(node)
-        if node.late_trace is None and all(var in behind for var in operands):
+        is_traced = all(inner.late_trace is None for inner in walk([node]))
+        if is_traced and all(var in behind for var in operands):
             nodes = [*dict.fromkeys(n for var in operands for n in behind[var]), node]
             if _size(nodes) <= MOST_OPS:
                 behind.update(dict.fromkeys(node.outputs, nodes))
