@@ -14,6 +14,12 @@ import pytest
 import mlxnan
 from mlxnan.backend import VERSION
 
+ON_GPU = mx.default_device().type == mx.gpu
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU; `pytest --gpu` simulates one")
+needs_metal = pytest.mark.skipif(
+    not mx.metal.is_available(), reason="needs Metal; `pytest --gpu` simulates it"
+)
+
 
 def needs_mlx(version, feature):
     """A mark that skips a test where MLX is too old to have what the test's program uses."""
@@ -47,11 +53,20 @@ def write(folder, source, name="program.py"):
     return path
 
 
+def environment(changes=None):
+    """The environment of a child. A PYTHONPATH among the changes goes before the inherited one."""
+    changes = changes or {}
+    paths = [env["PYTHONPATH"] for env in (changes, os.environ) if env.get("PYTHONPATH")]
+    # Relative entries would point elsewhere from the child's folder.
+    entries = [os.path.abspath(entry) for path in paths for entry in path.split(os.pathsep)]
+    return os.environ | changes | {"PYTHONPATH": os.pathsep.join(entries)}
+
+
 def python(folder, *args, env=None, timeout=240):
     return subprocess.run(
         [sys.executable, *map(str, args)],
         cwd=folder,
-        env=os.environ | (env or {}),
+        env=environment(env),
         capture_output=True,
         text=True,
         timeout=timeout,

@@ -6,29 +6,17 @@ Everything above that function is the real thing: the sources, the launch and th
 import ctypes
 import importlib.util
 import random
-import re
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+from checks.building import KernelError, build
 from checks.lint import address_space_problems, text_problems
-
-LAUNCHER = Path(__file__).with_name("launcher.cpp")
-# Without the last two, kernels in different libraries can share their threadgroup memory.
-COMPILE = ["g++", "-std=c++14", "-O1", "-shared", "-fPIC", "-Wno-attributes"]
-COMPILE += ["-fno-gnu-unique", "-fvisibility=hidden"]
 
 # Around every buffer. It reads as a NaN in each float dtype, and as a huge index.
 FENCE = b"\xff\x7f" * 64
 
 _real_metal_kernel = mx.fast.metal_kernel
-
-
-class KernelError(Exception):
-    """The kernel would not build or run on Metal."""
 
 
 def why_unavailable():
@@ -86,30 +74,11 @@ class Emulator:
         if text not in self.libraries:
             if problems := text_problems(text) or address_space_problems(text):
                 raise KernelError("; ".join(problems))
-            folder = self.folder / f"kernel{len(list(self.folder.iterdir()))}"
-            self.libraries[text] = _build(text, folder)
+            path = self.folder / f"kernel{len(self.libraries)}.so"
+            build(text, path)
+            self.libraries[text] = ctypes.CDLL(str(path))
+            self.libraries[text].launch.restype = ctypes.c_char_p
         return self.libraries[text]
-
-
-def _build(text, folder):
-    assert shutil.which("g++"), "the emulator needs g++"
-    folder.mkdir()
-    (folder / "kernel.h").write_text(text + _caller(text))
-    command = [*COMPILE, f"-I{folder}", LAUNCHER, "-o", folder / "kernel.so"]
-    built = subprocess.run(command, capture_output=True, text=True)
-    if built.returncode:
-        raise KernelError(built.stderr)
-    library = ctypes.CDLL(str(folder / "kernel.so"))
-    library.launch.restype = ctypes.c_char_p
-    return library
-
-
-def _caller(text):
-    """C++ that calls the kernel with what the attributes in its signature ask for."""
-    name, signature = re.search(r"\[\[kernel\]\] void (\w+)\(([^{]*)", text).groups()
-    attributes = re.findall(r"\[\[(.*?)\]\]", signature)
-    arguments = [re.sub(r"buffer\((\d+)\)", r"buffers[\1]", attribute) for attribute in attributes]
-    return f"\nstatic void call_kernel() {{ {name}({', '.join(arguments)}); }}\n"
 
 
 def _fenced(array):

@@ -5,7 +5,7 @@ import math
 import mlx.core as mx
 import numpy as np
 import pytest
-from checks.emulator import KernelError
+from checks.building import KernelError
 from checks.lint import text_problems
 from checks.reference import expected_out_of_range, expected_statistics
 
