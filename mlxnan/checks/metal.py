@@ -17,9 +17,11 @@ from .summary import Statistics, Tally, summarize
 
 FLOAT_DTYPES = (mx.float32, mx.float16, mx.bfloat16, mx.complex64)
 INDEX_DTYPES = (mx.int32, mx.uint32, mx.int64, mx.uint64)
-# MLX copies a strided input before a launch, and this bounds each copy.
+# MLX copies a strided input before a launch, once for each slot that it is in.
 BLOCK = 1 << 24
 
+_LEAST_SIZE = 8  # see `_as_input`
+_NARROW_INTEGERS = (mx.int8, mx.uint8, mx.int16, mx.uint16)
 _ALL_BITS = 0xFFFF_FFFF
 _TOP_BIT = 0x8000_0000
 
@@ -28,10 +30,9 @@ def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
     flags = [False] * len(arrays)
     groups: dict[mx.Dtype, list[tuple[int, mx.array]]] = {dtype: [] for dtype in FLOAT_DTYPES}
     for owner, array in enumerate(arrays):
-        group = groups.get(array.dtype)
-        if group is not None:
-            group.extend((owner, block) for _, block in blocks(array, BLOCK))
-        elif array.dtype in FORMATS:  # Metal has no float64
+        if _suits_kernels(array):
+            groups[array.dtype].extend((owner, block) for _, block in blocks(array, BLOCK))
+        elif array.dtype in FORMATS:
             (flags[owner],) = cpu.nonfinite([array])
     batches = [
         group[start : start + FLAG_SLOTS]
@@ -47,14 +48,15 @@ def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
 
 
 def statistics(array: mx.array) -> Statistics:
-    if array.dtype not in FLOAT_DTYPES:
+    if not _suits_kernels(array):
         return cpu.statistics(array)
     return summarize(array, BLOCK, _tally)
 
 
 def first_outside(indices: mx.array, low: int, high: int) -> tuple[int, ...] | None:
-    # Narrow indices are rare, and widening them saves building four more kernels.
-    dtype = indices.dtype if indices.dtype in INDEX_DTYPES else mx.int32
+    if _is_broadcast(indices):
+        return cpu.first_outside(indices, low, high)
+    dtype = kernel_dtype(indices.dtype)
     limits = mx.array(np.array([low, high], dtype_name(dtype)))
 
     def first_in(block: mx.array) -> int | None:
@@ -64,13 +66,30 @@ def first_outside(indices: mx.array, low: int, high: int) -> tuple[int, ...] | N
     return find(indices, BLOCK, first_in)
 
 
+def kernel_dtype(dtype: mx.Dtype) -> mx.Dtype:
+    """The dtype in which a kernel gets such an array."""
+    # Narrow indices are rare, and widening them saves building four more kernels.
+    return mx.int32 if dtype in _NARROW_INTEGERS else dtype
+
+
+def _suits_kernels(array: mx.array) -> bool:
+    """Metal has no float64, and MLX would expand a broadcast that the CPU reads once."""
+    return array.dtype in FLOAT_DTYPES and not _is_broadcast(array)
+
+
+def _is_broadcast(array: mx.array) -> bool:
+    view = memoryview(array)
+    return not view.c_contiguous and 0 in (
+        stride for stride, length in zip(view.strides or (), array.shape, strict=True) if length > 1
+    )
+
+
 def _launch_flags(batch: list[mx.array]) -> mx.array:
     inputs, sizes = [_as_input(block) for block in batch], [block.size for block in batch]
     # Spare slots get a count of zero, so that one kernel serves any number of arrays.
     spare = FLAG_SLOTS - len(batch)
-    return launch(
-        "flags", [*inputs, *[inputs[0]] * spare, _counts(sizes + [0] * spare)], max(sizes)
-    )
+    inputs += [mx.zeros(_LEAST_SIZE, batch[0].dtype)] * spare
+    return launch("flags", [*inputs, _counts(sizes + [0] * spare)], max(sizes))
 
 
 def _tally(block: mx.array) -> Tally:
@@ -88,9 +107,9 @@ def _as_input(block: mx.array) -> mx.array:
     the self-check has not seen, for each mix of small and large inputs.
     """
     block = mx.stop_gradient(block)
-    if block.size >= 8:
+    if block.size >= _LEAST_SIZE:
         return block
-    return mx.concatenate([block.reshape(-1), mx.zeros(8, block.dtype)])
+    return mx.concatenate([block.reshape(-1), mx.zeros(_LEAST_SIZE, block.dtype)])
 
 
 def _counts(sizes: list[int]) -> mx.array:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
+from . import cpu
 from .blocks import blocks, find
 from .formats import FORMATS, dtype_name
 from .summary import Statistics, Tally, summarize
@@ -16,22 +17,19 @@ BLOCK = 1 << 24
 def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
     verdicts = [_finite_blocks(array) for array in arrays]
     mx.eval(verdicts)
-    return [not all(finite.item() for finite in verdict) for verdict in verdicts]
+    return [not all(verdict) for verdict in verdicts]
 
 
 def statistics(array: mx.array) -> Statistics:
-    with mx.stream(_device_for(array)):
-        return summarize(array, BLOCK, _tally if array.dtype in FORMATS else _integer_tally)
+    if array.dtype == mx.float64:  # no GPU has it
+        return cpu.statistics(array)
+    return summarize(array, BLOCK, _tally if array.dtype in FORMATS else _integer_tally)
 
 
 def first_outside(indices: mx.array, low: int, high: int) -> tuple[int, ...] | None:
     # Through numpy, because MLX takes no Python int above the int64 range.
     limits = mx.array(np.array([low, high], dtype_name(indices.dtype)))
     return find(indices, BLOCK, lambda block: _first((block < limits[0]) | (block > limits[1])))
-
-
-def _device_for(array: mx.array) -> mx.Device:
-    return mx.Device(mx.cpu) if array.dtype == mx.float64 else mx.default_device()
 
 
 def _parts(block: mx.array) -> mx.array:
@@ -43,8 +41,9 @@ def _parts(block: mx.array) -> mx.array:
 def _finite_blocks(array: mx.array) -> list[mx.array]:
     if array.dtype not in FORMATS:
         return []
-    with mx.stream(_device_for(array)):
-        return [mx.isfinite(_parts(block)).all() for _, block in blocks(array, BLOCK)]
+    if array.dtype == mx.float64:
+        return [mx.array(cpu.nonfinite([array]) == [False])]
+    return [mx.isfinite(_parts(block)).all() for _, block in blocks(array, BLOCK)]
 
 
 def _first(mask: mx.array) -> int | None:

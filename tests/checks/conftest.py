@@ -2,7 +2,7 @@ import mlx.core as mx
 import pytest
 from checks.emulator import Emulator, why_unavailable
 
-from mlxnan.checks import cpu, launch, metal, paths, plain
+from mlxnan.checks import cpu, launch, metal, paths, plain, selfcheck
 
 
 @pytest.fixture(scope="session")
@@ -17,6 +17,7 @@ def emulator(shared_emulator, monkeypatch):
     """Send the kernels to the emulator, which keeps what it has built from test to test."""
     monkeypatch.setattr(mx.fast, "metal_kernel", shared_emulator.metal_kernel)
     shared_emulator.launched.clear()
+    shared_emulator.copied_bytes = 0
     launch.kernel.cache_clear()
     yield shared_emulator
     launch.kernel.cache_clear()
@@ -47,11 +48,18 @@ def kernels(request):
 @pytest.fixture
 def first_use_on_metal(kernels, monkeypatch):
     monkeypatch.setattr(paths, "_device_path", lambda: metal)
-    monkeypatch.setattr(paths, "_metal_path", None)
+    monkeypatch.setattr(paths, "_metal_path", metal)
+    monkeypatch.setattr(paths, "_unchecked", set(selfcheck.KERNELS))
+
+
+@pytest.fixture
+def nothing_is_small(monkeypatch):
+    """Send arrays of every size to the device's own path."""
+    monkeypatch.setattr(paths, "SMALL", -1)
 
 
 @pytest.fixture(params=[cpu, plain, metal], ids=["cpu", "plain", "metal"])
-def path(request, monkeypatch):
+def path(request, monkeypatch, nothing_is_small):
     """Each path in turn, behind the public functions. A fallback warns, which fails the test."""
     monkeypatch.setattr(paths, "_device_path", lambda: request.param)
     monkeypatch.setattr(paths, "_metal_path", metal)

@@ -44,6 +44,7 @@ class Emulator:
         self.folder = folder
         self.libraries = {}
         self.launched = []  # the text of each launch
+        self.copied_bytes = 0  # MLX copies each input that is not row-contiguous
         self.seeds = random.Random(0)
 
     def metal_kernel(self, **definition):
@@ -65,6 +66,7 @@ class Emulator:
         buffers = [_fenced(array) for array in [*inputs, output]]
         addresses = (ctypes.c_void_p * len(buffers))(*(b.ctypes.data + len(FENCE) for b in buffers))
         self.launched.append(text)
+        self.copied_bytes += sum(a.nbytes for a in inputs if not memoryview(a).c_contiguous)
         seed = self.seeds.getrandbits(31)
         if problem := self.library(text).launch(addresses, threads // group_size, group_size, seed):
             raise KernelError(problem.decode())

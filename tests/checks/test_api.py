@@ -61,6 +61,13 @@ def test_a_placeholder_raises_and_costs_no_fallback(path):
     assert path.__name__.endswith(scan_path())
 
 
+def test_float64_is_checked_without_a_change_of_the_default_device(path, monkeypatch):
+    array = mx.array(np.array([1e300, math.inf]), mx.float64)
+    monkeypatch.delattr(mx, "stream")  # it would change the device of every thread
+    assert nonfinite([array]) == [True]
+    assert statistics(array) == Statistics(2, 0, 1, 0, (1,), 1e300, 1e300)
+
+
 def test_numpy_error_settings_do_not_matter(path):
     signalling = mx.array(np.array([0x7F80_0001, 1], np.uint32)).view(mx.float32)
     with np.errstate(all="raise"):

@@ -70,6 +70,17 @@ def test_many_arrays_share_a_launch(emulator):
     assert len(emulator.launched) == 2
 
 
+def test_a_strided_array_is_copied_once_and_a_broadcast_never(emulator):
+    weight = mx.ones((64, 32), mx.float16)
+    assert metal.nonfinite([weight.T, weight]) == [False, False]
+    assert emulator.copied_bytes == weight.nbytes
+    mask = mx.broadcast_to(mx.array([0, -math.inf]), (1000, 2))
+    assert metal.nonfinite([mask]) == [True]
+    assert metal.statistics(mask).neginf == 1000
+    assert metal.first_outside(mx.broadcast_to(mx.arange(9), (1000, 9)), 0, 7) == (0, 8)
+    assert emulator.copied_bytes == weight.nbytes
+
+
 def test_the_kernels_take_inputs_in_either_address_space(emulator, monkeypatch):
     monkeypatch.setattr(metal, "_as_input", lambda block: block)
     assert agrees_with_numpy(size=5)
