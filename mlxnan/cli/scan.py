@@ -28,12 +28,14 @@ def add_to(commands: Any) -> None:
         allow_abbrev=False,
     )
     parser.add_argument("--json", metavar="FILE", help="also write every tensor's figures to FILE")
-    parser.add_argument("target", metavar="FILE_OR_FOLDER", type=Path, help="what to scan")
+    parser.add_argument(
+        "targets", metavar="FILE_OR_FOLDER", nargs="+", type=Path, help="what to scan"
+    )
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
-    listing = list_files(options.target)
+    listing = list_files(options.targets)
     file = None if options.json is None else _report_file(options.json, listing)
     outcome, scanner = _Outcome(listing.other_formats), FileScanner()
     for path, reason in listing.errors.items():

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +13,9 @@ SUFFIXES = (".safetensors", ".npz", ".npy", ".gguf")
 _INDEX = ".safetensors.index.json"
 # A clean result must not seem to cover these.
 _OTHER_WEIGHTS = (".bin", ".ckpt", ".h5", ".msgpack", ".onnx", ".pkl", ".pt", ".pth")
-_GGUF_PART = re.compile(r"(.*-)\d{5}(-of-(\d{5})\.gguf)", re.IGNORECASE)
+_SHARD = re.compile(
+    r"(?P<head>.*\D)(?P<number>\d+)(?P<tail>[-_]of[-_](?P<count>\d{1,6})\D.*)", re.IGNORECASE
+)
 
 
 @dataclass
@@ -29,19 +31,44 @@ class Listing:
         return {*self.files, *self.indexes, *self.other_formats, *self.errors, *configs}
 
 
-def list_files(target: Path) -> Listing:
+def list_files(targets: Sequence[Path]) -> Listing:
+    """The files to read, each once. A shard that is missing from its folder is an error."""
     listing = Listing()
-    if os.path.isdir(target):
-        for path in _walk(target, listing, set()):
-            _add(path, listing)
-        if not listing.files and not listing.errors:
-            listing.errors[target] = "holds no safetensors, npz, npy or gguf file"
-    elif _is_index(target):
-        _add(target, listing)
-    else:
-        listing.files.append(target)
-    listing.files = sorted(set(listing.files))
+    for target in targets:
+        if os.path.isdir(target):
+            _add_folder(target, listing)
+        elif _is_index(target):
+            _add(target, listing)
+        else:
+            listing.files.append(target)
+    # Only the folder is resolved, because a model's shards may be links to files of other names.
+    by_place = {(os.path.realpath(path.parent), path.name): path for path in listing.files}
+    listing.files = sorted(by_place.values())
+    _note_missing_shards(listing)
     return listing
+
+
+def _add_folder(folder: Path, listing: Listing) -> None:
+    paths = list(_walk(folder, listing, set()))
+    for path in paths:
+        _add(path, listing)
+    if not any(_is_index(path) or path.suffix.lower() in SUFFIXES for path in paths):
+        listing.errors.setdefault(folder, "holds no safetensors, npz, npy or gguf file")
+
+
+def _note_missing_shards(listing: Listing) -> None:
+    """A name such as model-00001-of-00002 tells which other files its folder should hold."""
+    families: dict[tuple[Path, str, str], list[re.Match[str]]] = {}
+    for path in listing.files:
+        if (shard := _SHARD.fullmatch(path.name)) and os.path.lexists(path):
+            families.setdefault((path.parent, shard["head"], shard["tail"]), []).append(shard)
+    for (folder, head, tail), shards in families.items():
+        count, width = int(shards[0]["count"]), min(len(shard["number"]) for shard in shards)
+        paths = [folder / f"{head}{number:0{width}}{tail}" for number in range(count + 1)]
+        # Some models count from 0. Of those, gpt-oss has one more shard than its names say.
+        for path in paths[:-1] if os.path.lexists(paths[0]) else paths[1:]:
+            if not os.path.lexists(path):
+                listing.errors.setdefault(path, f"missing, but {shards[0].string} calls for it")
 
 
 def _walk(folder: Path, listing: Listing, seen: set[Path]) -> Iterator[Path]:
@@ -69,9 +96,6 @@ def _add(path: Path, listing: Listing) -> None:
     if _is_index(path):
         listing.indexes.append(path)
         _add_parts(_shard_names(path, listing), path, listing)
-    elif part := _GGUF_PART.fullmatch(path.name):
-        names = {f"{part[1]}{n:05}{part[2]}" for n in range(1, int(part[3]) + 1)}
-        _add_parts(names | {path.name}, path, listing)
     elif path.suffix.lower() in SUFFIXES:
         listing.files.append(path)
     elif path.suffix.lower() in _OTHER_WEIGHTS:

@@ -20,8 +20,8 @@ def scan(tmp_path_factory, capsys):
     """Runs `mlxnan scan`, and gives its status, its lines, its JSON and the tensors by name."""
     path = tmp_path_factory.mktemp("reports") / "report.json"
 
-    def run(target):
-        status = main(["scan", "--json", str(path), str(target)])
+    def run(*targets):
+        status = main(["scan", "--json", str(path), *map(str, targets)])
         out, err = capsys.readouterr()
         report = json.loads(path.read_text())
         tensors = {tensor["name"]: SimpleNamespace(**tensor) for tensor in report["tensors"]}

@@ -46,6 +46,47 @@ def test_a_damaged_index_is_an_error(model, scan, text):
     assert done.status == 2 and len(done.err) == 1 and INDEX in done.err[0]
 
 
+@pytest.mark.parametrize("has_index", [True, False])
+@pytest.mark.parametrize("target", [".", SHARDS[0]])
+def test_a_healthy_shard_alone_is_not_clean(model, scan, has_index, target):
+    (model / SHARDS[1]).unlink()
+    if not has_index:
+        (model / INDEX).unlink()
+    done = scan(model / target)
+    assert done.status == 2 and len(done.err) == 1 and f"{SHARDS[1]}: missing" in done.err[0]
+    assert done.out == ["no NaN or Inf in 1 tensor; 1 file could not be read"]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "count", "missing"),
+    [
+        (["00", "01"], "02", []),
+        (["00", "01", "02"], "02", []),
+        (["00", "02"], "03", ["01"]),
+        (list(map(str, range(2, 11))), "10", ["1"]),
+    ],
+)
+def test_other_ways_to_number_shards(tmp_path, scan, numbers, count, missing):
+    for number in numbers:
+        mx.savez(str(tmp_path / f"w_{number}_of_{count}"), w=mx.ones(2))
+    errors = [error["file"] for error in scan(tmp_path).json["errors"]]
+    assert errors == [str(tmp_path / f"w_{number}_of_{count}.npz") for number in missing]
+
+
+def test_one_shard_of_a_whole_model_can_be_scanned_by_itself(model, scan):
+    done = scan(model / SHARDS[0])
+    assert (done.status, list(done.tensors)) == (0, ["a"])
+
+
+def test_several_paths_make_one_report_and_no_file_is_read_twice(model, tmp_path, scan):
+    mx.savez(str(tmp_path / "more"), c=mx.ones(2))
+    done = scan(model, tmp_path / "more.npz", model / ".." / model.name / SHARDS[1])
+    assert (done.status, done.err, done.out[-1]) == (1, [], "NaN or Inf in 1 of 3 tensors")
+    (tmp_path / "empty").mkdir()
+    done = scan(tmp_path / "more.npz", tmp_path / "empty", tmp_path / "absent.npy")
+    assert (done.status, len(done.err), list(done.tensors)) == (2, 2, ["c"])
+
+
 def test_a_missing_part_of_a_split_gguf(tmp_path, scan):
     mx.save_gguf(str(tmp_path / "m-00001-of-00002.gguf"), {"w": mx.ones(2)})
     done = scan(tmp_path)
