@@ -1,17 +1,10 @@
 import shutil
 from pathlib import Path
 
-import mlx.core as mx
 import pytest
 from support import python
 
 STEP = Path(__file__).with_name("training_step.py")
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    if mx.default_device() != mx.Device(mx.cpu):
-        pytest.skip("these tests rest on faults, and on the cache, of MLX's CPU back end")
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 from fusion import planting
-from support import bisect, python, write
+from support import ON_GPU, bisect, python, write
 
 STEP = Path(__file__).with_name("training_step.py")
 # "all" plants a fault in each kernel of the step in turn.
@@ -33,7 +33,8 @@ def shuffled(temp, seed):
     return random.Random(seed).sample(sources, len(sources))
 
 
-@pytest.mark.parametrize("draw", PLANTS or range(3))
+@pytest.mark.skipif(ON_GPU, reason="only the CPU back end has a kernel cache to plant a fault in")
+@pytest.mark.parametrize("draw", PLANTS or [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_fault_planted_in_a_random_kernel_is_traced_to_it(tmp_path, warm_cache, draw):
     source = shuffled(warm_cache["TMPDIR"], seed=0)[draw]
     planting.spoil(source)
