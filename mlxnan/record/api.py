@@ -17,6 +17,7 @@ from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.compiled import Compiled
 from mlxnan.record.recorder import Recorder
 from mlxnan.record.stand_ins import STAND_INS, Handler, StandIn, method
+from mlxnan.record.state import thread
 
 # These neither make nor evaluate an array.
 IRRELEVANT = frozenset(
@@ -45,12 +46,21 @@ def _compile(recorder: Recorder, name: str, real: Function, args: Args, kwargs: 
     return Compiled(*args, **kwargs)
 
 
-def _makes_opaque(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+def _makes_opaque(recorder: Any, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     """A factory of functions whose insides are not MLX's Python API."""
     made = real(*args, **kwargs)
     if isinstance(made, tuple):  # with its metadata
         return (StandIn(name, made[0], calls.opaque), *made[1:])
     return StandIn(name, made, calls.opaque)
+
+
+class _Factory(StandIn):
+    """Wraps what it makes on a thread that is not recorded too, since another may call that."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if thread.paused:
+            return self.real(*args, **kwargs)
+        return _makes_opaque(thread.recorder, self.op, self.real, args, kwargs)
 
 
 def _at(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -143,7 +153,8 @@ def replacements() -> Iterator[tuple[Any, str, Any]]:
         if handler is None:
             continue
         if not isinstance(owner, type):
-            stand_in = STAND_INS.setdefault(id(real), StandIn(name, real, handler))
+            make = _Factory if handler is _makes_opaque else StandIn
+            stand_in = STAND_INS.setdefault(id(real), make(name, real, handler))
             if attribute == getattr(real, "__name__", None):
                 stand_in.op = name
             yield owner, attribute, stand_in

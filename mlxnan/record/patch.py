@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from mlxnan.failures import warn_once
-from mlxnan.record import api, bindings, type_slots
+from mlxnan.record import api, bindings, kernel_objects, type_slots
 from mlxnan.record.recorder import Recorder
 from mlxnan.record.stand_ins import STAND_INS
 from mlxnan.record.state import ThreadState, setting
@@ -41,6 +41,10 @@ def _install(undo: ExitStack) -> None:
         undo.callback(type_slots.install())
     except RuntimeError as error:
         warn_once("watching mx.array() and numpy", error)
+    try:
+        undo.enter_context(kernel_objects.recorded())
+    except Exception as error:  # their calls will count as unseen
+        warn_once("finding custom kernels", error)
 
 
 def _put(owner: Any, attribute: str, value: Any) -> None:
