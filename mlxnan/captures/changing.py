@@ -7,12 +7,14 @@ import mlx.core as mx
 from mlxnan.captures.contents import Contents
 from mlxnan.diagnose import knowledge
 from mlxnan.diagnose.operands import widener
+from mlxnan.fusion.priming import without_data
 from mlxnan.graph import spelling, trees
 from mlxnan.graph.nodes import Call, Graph, Node, Trace, Var, walk
 from mlxnan.graph.program import new_node
 from mlxnan.graph.replay import Run, Visit, replay
 
 FLOATS = (mx.float16, mx.bfloat16, mx.float32, mx.float64)
+_CPU = spelling.DEVICES["cpu"]
 
 
 def _traces(contents: Contents) -> list[Trace]:
@@ -45,13 +47,29 @@ def devices(contents: Contents) -> set[str]:
 
 
 def to_device(contents: Contents, device: mx.Device) -> None:
-    """An op that the program itself sent to the CPU stays there: it may run nowhere else."""
+    """Move every op that can run there. One that the program sent to the CPU by `stream=` stays."""
     for node in _nodes(contents):
-        node.device = device
-        if device == spelling.DEVICES["cpu"]:
+        has_float64 = any(var.dtype == mx.float64 for var in node.inputs + node.outputs)
+        node.device = _CPU if has_float64 else device
+        if device == _CPU:
             node.template = trees.map_leaves(
                 lambda x: device if spelling.is_device(x) else x, node.template
             )
+    if device != _CPU:
+        with mx.stream(_CPU):
+            replay(contents.window.graph, [], _back_if_refused)
+            for program in map(without_data, _traces(contents)):
+                program.call(program.arguments.values(), _back_if_refused)
+
+
+def _back_if_refused(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+    """MLX refuses an op that the GPU lacks when it is called, so nothing has to be evaluated."""
+    if not visit.node.bodies:
+        try:
+            return run(call)
+        except ValueError:
+            visit.node.device = _CPU
+    return run(call)
 
 
 def to_dtype(contents: Contents, dtype: mx.Dtype) -> list[mx.Dtype]:

@@ -42,7 +42,7 @@ class Case:
             if trace is None or visit.node not in calls:
                 return run(call)
             program = Program.of(trace, trees.arrays(call))
-            return program.compiled(partial(program.call, hook=hooks.get(trace, unchanged)))
+            return program.compiled(partial(program.traced, hook=hooks.get(trace, unchanged)))
 
         return hook
 

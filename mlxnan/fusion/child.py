@@ -46,7 +46,7 @@ def run(
     if time.monotonic() >= deadline:
         raise OutOfTime
     work = Path(env["TMPDIR"], "job.pickle")
-    work.write_bytes(shipping.dumps((mx.default_device(), job, arguments)))
+    work.write_bytes(shipping.dumps(mx.default_device()) + shipping.dumps((job, arguments)))
     ours, theirs = os.pipe()
     with Connection(ours, writable=False) as answers, ExitStack() as stack:
         try:
@@ -119,8 +119,9 @@ def serve() -> None:
     """The child's side."""
     answers = Connection(int(sys.argv[2]), readable=False)
     try:
-        device, job, arguments = pickle.loads(Path(sys.argv[1]).read_bytes())
-        mx.set_default_device(device)
+        with open(sys.argv[1], "rb") as work:
+            mx.set_default_device(pickle.load(work))  # before any array is made
+            job, arguments = pickle.load(work)
         for value in job(*arguments):
             answers.send_bytes(shipping.dumps(("value", value)))
         answers.send_bytes(shipping.dumps(("done", None)))

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxnan.fusion import agreement
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph, Input, Node, Site, Trace, Var, walk
 from mlxnan.graph.program import Shape, copy_node, with_body
@@ -144,8 +145,9 @@ def _changes(old: Trace, new: Trace) -> Iterator[_Change]:
         for var, other in zip(a.inputs, b.inputs, strict=True):
             if var in frozen and other in new.frozen.inputs and a.op != "random.next_key":
                 then, now = old.frozen_arrays.get(var), new.frozen.inputs[other]
+                is_recomputed = then is None and var not in old.frozen.inputs
                 then = replay(old.frozen, [var])[0] if then is None else then
-                if not _equal(then, now.array):
+                if not (_alike if is_recomputed else _equal)(then, now.array):
                     yield _Change(a, _spell(then), _spell(now.array), _source(other, now))
 
 
@@ -162,6 +164,11 @@ def _equal(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return (a.shape, a.tobytes()) == (b.shape, b.tobytes())
     return repr(a) == repr(b)
+
+
+def _alike(recomputed: mx.array, real: mx.array) -> bool:
+    """A replay may round otherwise than the program did, or sum in another order."""
+    return recomputed.dtype == real.dtype and agreement.close(recomputed, real)
 
 
 def _spell(value: Any) -> str:

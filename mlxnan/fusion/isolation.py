@@ -1,12 +1,13 @@
 """From a compile-only failure to the smallest region, its cause, and a workaround that ran."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
 from mlxnan.diagnose import progress
 from mlxnan.fusion import kernel_map, priming, shrink, workarounds
+from mlxnan.fusion.agreement import same
 from mlxnan.fusion.cache import PrivateCache, is_source_of
 from mlxnan.fusion.case import Case
 from mlxnan.fusion.child import ChildFailed, OutOfTime
@@ -49,7 +50,7 @@ class Isolation:
 
     @property
     def port(self) -> int:
-        return min(self.verified.wrong)
+        return self.verified.port
 
 
 class Isolator:
@@ -100,7 +101,10 @@ class Isolator:
         whole = Units(self.case.program(call))
         units = [whole.units[i] for i in verified.units]
         region = Region(whole, units)
-        kernels = [k for k in kernel_map.kernels(region.program) if min(verified.wrong) in k.feeds]
+        if verified.arguments is not None:
+            arguments = dict(zip(region.program.arguments, verified.arguments, strict=True))
+            region.program = replace(region.program, arguments=arguments)
+        kernels = [k for k in kernel_map.kernels(region.program) if verified.port in k.feeds]
         return Isolation(call, region, units, verified, kernels)
 
     def _is_wrong_after(
@@ -110,9 +114,15 @@ class Isolator:
         cache: PrivateCache,
         program: Program | None = None,
     ) -> bool:
-        program = program or found.region.program
+        """Does the region do the same harm in a new process? A GPU need not repeat its bits."""
+        program, wrong = program or found.region.program, found.verified.wrong
         (outputs,) = self.lab.run(cache, priming.outputs_after, earlier, program)
-        return shrink.same(outputs[found.port], found.verified.wrong[found.port])
+        again = {port: outputs[port] for port in wrong}
+        if any(again[port].shape != wrong[port].shape for port in wrong):
+            return False
+        if all(same(again[port], wrong[port]) for port in wrong):
+            return True
+        return shrink.harms(self.case, found.call, found.region, again)
 
     def _find_cause(self, found: Isolation) -> None:
         progress.stage("running the region with an empty kernel cache")

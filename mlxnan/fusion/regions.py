@@ -58,6 +58,9 @@ class Region:
             self._nodes.append(copy_node(self.whole.same_as[var], var))
         elif constant is not None and constant.array.size == 1:
             self._constants[var] = constant  # MLX prints these into the kernel
+        elif var in self.whole.captured:
+            mx.eval(self.whole.values[var])
+            self._constants[var] = Input(self.whole.values[var], "given")
         else:
             self._take(var, self.whole.values[var], like=var)
         self._defined.add(var)

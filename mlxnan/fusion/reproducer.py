@@ -9,7 +9,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxnan.diagnose import progress
-from mlxnan.fusion import child
+from mlxnan.fusion import agreement, child
 from mlxnan.fusion.cache import PrivateCache
 from mlxnan.fusion.isolation import Isolation
 from mlxnan.fusion.script import DATA_FILE, Plan, Script
@@ -22,8 +22,14 @@ def plans_for(found: Isolation, rounding: bool) -> Iterator[Plan]:
     """The most robust check first."""
     first = found.earlier.program if found.earlier else None
     on_disk_only = found.needs_history is not False and first is None
-    for compare in ("equal",) if rounding else ("close", "equal"):
-        yield Plan(found.region.program, found.port, compare, first, empty_cache=not on_disk_only)
+    program = found.region.program
+    plan = Plan(program, found.port, "close", first, empty_cache=not on_disk_only)
+    if agreement.is_unordered(program):  # a check for equal bits would fail by chance
+        yield replace(plan, atol=max(plan.atol, agreement.noise(program.eager()[found.port])))
+        return
+    if not rounding:
+        yield plan
+    yield replace(plan, compare="equal")
 
 
 def write(folder: Path, plans: Iterable[Plan], title: str) -> Path | None:

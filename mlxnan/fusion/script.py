@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlxnan.graph import printing, strides
-from mlxnan.graph.nodes import Var
+from mlxnan.graph import printing, spelling, strides
+from mlxnan.graph.nodes import Var, walk
 from mlxnan.graph.printing import Printer, literal
 from mlxnan.graph.program import Program
 
@@ -23,13 +23,15 @@ class Plan:
     first: Program | None = None  # whose kernel must be built before
     empty_cache: bool = False
     keep_strides: bool = False
+    atol: float = 1e-6
 
 
 class Script:
     def __init__(self, plan: Plan, title: str) -> None:
         self.plan = plan
         self.data: dict[str, mx.array] = {}
-        self._printer = Printer(self._array)
+        self._device = _default_device([plan.program, *filter(None, [plan.first])])
+        self._printer = Printer(self._array, self._device, compiling=plan.compare is not None)
         body = self._comparison() if plan.compare else self._finite_check()
         self.text = "\n".join([*self._head(title), "", *body]) + "\n"
 
@@ -46,9 +48,12 @@ class Script:
         lines += ["from mlx.utils import tree_flatten"] * leaves + [""]
         if self.plan.empty_cache:
             lines += [
-                "cache = tempfile.TemporaryDirectory()  # MLX keeps its CPU kernels on disk",
-                'os.environ["TMPDIR"] = os.environ["MLX_CPU_CACHE_DIR"] = cache.name',
+                "cache = tempfile.TemporaryDirectory()  # MLX keeps CPU and CUDA kernels on disk",
+                'os.environ.update(dict.fromkeys(["TMPDIR", "MLX_CPU_CACHE_DIR", '
+                '"MLX_PTX_CACHE_DIR"], cache.name))',
             ]
+        if self._device == "cpu":  # otherwise MLX's own default is right
+            lines.append("mx.set_default_device(mx.cpu)")
         lines.append('print("mlx", mx.__version__, "on", mx.default_device(), platform.platform())')
         if self.data:
             lines.append(f'data = mx.load(os.path.join(os.path.dirname(__file__), "{DATA_FILE}"))')
@@ -61,7 +66,7 @@ class Script:
             )
         if array.size > _MOST_INLINE:
             key = f"a{len(self.data)}"
-            self.data[key] = mx.contiguous(array)
+            self.data[key] = mx.contiguous(array, stream=mx.cpu)
             return f'data["{key}"]'
         if array.size == 0:
             return f"mx.zeros({literal(array.shape)}, {literal(array.dtype)})"
@@ -109,13 +114,21 @@ class Script:
             )
         same = "mx.array_equal(compiled, eager, equal_nan=True)"
         if plan.compare == "close":
-            same = "mx.allclose(compiled, eager, rtol=0.01, atol=1e-6, equal_nan=True)"
+            same = f"mx.allclose(compiled, eager, rtol=0.01, atol={plan.atol:.2g}, equal_nan=True)"
         return [
             *lines,
             f"compiled, eager = compiled_f(*args)[{plan.output}], f(*args)[{plan.output}]",
             'print("compiled", compiled, "eager", eager, sep="\\n")',
             f"sys.exit(0 if compiled.shape == eager.shape and {same} else 1)",
         ]
+
+
+def _default_device(programs: list[Program]) -> str:
+    """The GPU if an op ran there, unless the script's own lines have float64 to handle."""
+    nodes = [n for p in programs for n in walk(p.graph.nodes) if n.op != "array.__copy__"]
+    if any(var.dtype == mx.float64 for node in nodes for var in node.inputs + node.outputs):
+        return "cpu"
+    return "gpu" if any(spelling.device_name(node.device) == "gpu" for node in nodes) else "cpu"
 
 
 def _zeros(shape: tuple[int, ...], dtype: mx.Dtype) -> str:

@@ -1,5 +1,6 @@
 """Pickles graphs for our own child processes. Nothing pickled is ever stored or read from users."""
 
+import functools
 import io
 import pickle
 from dataclasses import replace
@@ -8,8 +9,12 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan.checks.formats import dtype_name
+from mlxnan.fusion import exporting, opaque
+from mlxnan.fusion.case import Case
 from mlxnan.graph import spelling, strides
 from mlxnan.graph.nodes import Input, Node, Site, Trace
+from mlxnan.graph.ops import Function
+from mlxnan.graph.program import blank
 
 # Some versions of MLX refuse to pickle the first, and bring the second back as float32.
 _AS_BITS = {mx.bfloat16: mx.uint16, mx.float64: mx.uint64}
@@ -24,7 +29,14 @@ def dumps(value: Any) -> bytes:
 class _Pickler(pickle.Pickler):
     """Leaves out what ties a graph to the user's process: sites, marks and Python functions."""
 
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._cases: list[Case] = []
+        self._imported = functools.cache(exporting.Imported)  # so that equal calls are sent once
+
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Case):
+            self._cases.append(value)
         if isinstance(value, mx.array):
             if (strided := strides.layout(value)) is not None:
                 return _strided, tuple(strided)
@@ -42,7 +54,24 @@ class _Pickler(pickle.Pickler):
             return replace(value, again=None, sources={}).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if isinstance(value, Node) and value.late_trace:
             return replace(value, late_trace=None).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if isinstance(value, Node) and value.op == "opaque":
+            options = value.options | {"function": self._stand_in(value)}
+            return replace(value, options=options).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return NotImplemented
+
+    def _stand_in(self, node: Node) -> Function:
+        """The call itself if MLX can export it, and otherwise what it gave in an eager replay."""
+        if isinstance(node.options["function"], opaque.Recorded):
+            return node.options["function"]
+        if (exported := exporting.export(node)) is not None:
+            return self._imported(exported)
+        runs = next(
+            filter(None, (opaque.runs_in(c.graph).get(node) for c in self._cases[::-1])), []
+        )
+        # Outside any case it is in an earlier trace, whose kernels do not depend on its data.
+        return opaque.Recorded(
+            runs or [([], [blank(v.shape or (), v.dtype) for v in node.outputs])]
+        )
 
 
 def _viewed(bits: mx.array, dtype: mx.Dtype) -> mx.array:
@@ -52,6 +81,6 @@ def _viewed(bits: mx.array, dtype: mx.Dtype) -> mx.array:
 
 
 def _strided(*arguments: Any) -> mx.array:
-    array = mx.as_strided(*arguments)
+    array = mx.as_strided(*arguments, stream=mx.cpu)
     mx.eval(array)
     return array

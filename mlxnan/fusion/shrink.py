@@ -12,6 +12,7 @@ import mlx.core as mx
 
 from mlxnan.diagnose.search import earliest_enough, shortest_prefix
 from mlxnan.fusion import priming
+from mlxnan.fusion.agreement import close, same
 from mlxnan.fusion.case import Case
 from mlxnan.fusion.regions import Region
 from mlxnan.fusion.units import Unit, Units
@@ -28,7 +29,13 @@ class Verified:
     call: int
     units: list[int]
     wrong: Wrong
-    smallest: bool = False
+    port: int  # the one among `wrong` to show
+    # Of the smallest region. The parent's own eager values may have been summed in another order.
+    arguments: list[mx.array] | None = None
+
+    @property
+    def smallest(self) -> bool:
+        return self.arguments is not None
 
 
 def search(case: Case, earlier: list[Program]) -> Iterator[Verified]:
@@ -49,13 +56,9 @@ def differences(program: Program) -> Wrong:
     return {i: compiled for i, (compiled, eager) in pairs if not same(compiled, eager)}
 
 
-def same(a: mx.array, b: mx.array) -> bool:
-    """A zero of the other sign is not the same: it decides the sign of a later Inf."""
-    if (a.shape, a.dtype) != (b.shape, b.dtype) or not mx.array_equal(a, b, equal_nan=True):
-        return False
-    return not mx.issubdtype(a.dtype, mx.floating) or bool(
-        mx.array_equal(1 / a, 1 / b, equal_nan=True)
-    )
+def harms(case: Case, call: Node, region: Region, wrong: Wrong) -> bool:
+    """Do these outputs of a region, put into the eager replay, bring about the failure?"""
+    return case.fails(case.with_nodes(call, region.spliced(wrong)))
 
 
 class _Shrinker:
@@ -77,16 +80,18 @@ class _Shrinker:
         yield from self._drop_the_middle()
 
     def verified(self, smallest: bool = False) -> Verified:
-        wrong = self.wrong
+        region, wrong = Region(self.whole, self.best), self.wrong
         if smallest:
-            region = Region(self.whole, self.best)
             needed = earliest_enough(
                 list(wrong), lambda some: self._harms(region, {i: self.wrong[i] for i in some})
             )
             wrong = {i: wrong[i] for i in needed}
+        eager = region.program.eager()
+        port = next((i for i in sorted(wrong) if not close(wrong[i], eager[i])), min(wrong))
         positions = {unit: i for i, unit in enumerate(self.whole.units)}
         units = [positions[unit] for unit in self.best]
-        return Verified(self.case.calls.index(self.call), units, wrong, smallest)
+        arguments = list(region.program.arguments.values()) if smallest else None
+        return Verified(self.case.calls.index(self.call), units, wrong, port, arguments)
 
     def _keep_if_it_fails(self, units: list[Unit]) -> bool:
         key = frozenset(units)
@@ -102,7 +107,7 @@ class _Shrinker:
         return self._tried[key]
 
     def _harms(self, region: Region, wrong: Wrong) -> bool:
-        return self.case.fails(self.case.with_nodes(self.call, region.spliced(wrong)))
+        return harms(self.case, self.call, region, wrong)
 
     def _drop_the_end(self) -> Iterator[None]:
         """Stop at the first place by which the harm is done. Only the cut makes new kernels."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlxnan.checks.formats import to_numpy
 from mlxnan.diagnose import knowledge, masks
-from mlxnan.fusion import kernel_map, workarounds
+from mlxnan.fusion import agreement, kernel_map, workarounds
 from mlxnan.fusion.isolation import Earlier, Isolation
 from mlxnan.fusion.kernel_map import FusedKernel
 from mlxnan.fusion.priming import without_data
@@ -126,9 +126,13 @@ def _difference(compiled: mx.array, eager: mx.array) -> tuple[tuple[int, ...], s
         return (), *(f"{x.dtype} {list(x.shape)}" for x in (compiled, eager)), False  # type: ignore[return-value]
     a, b = (to_numpy(x).astype(complex) for x in (compiled, eager))
     with np.errstate(all="ignore"):
-        gap = np.nan_to_num(abs(a - b) / np.maximum(abs(a), abs(b)), nan=np.inf)
+        apart = abs(a - b)
+        gap = np.nan_to_num(apart / np.maximum(abs(a), abs(b)), nan=np.inf)
     alike = (a == b) | (np.isnan(a) & np.isnan(b))
     gap = np.where(alike, np.where(np.signbit(a.real) != np.signbit(b.real), 1e-300, -1), gap)
+    beyond_noise = ~alike & ~(apart <= agreement.noise(eager))
+    if beyond_noise.any():  # a sum that cancels differs by a large share in any other order
+        gap = np.where(beyond_noise, gap, -1)
     index = tuple(int(i) for i in np.unravel_index(gap.argmax(), gap.shape))
     eps = mx.finfo(eager.dtype).eps if masks.is_float(eager) else 0
     rounding = bool(1e-300 < gap[index] <= _ROUNDING_STEPS * eps)

@@ -52,6 +52,7 @@ class Units:
         self.values = self._run(list(program.arguments.values()), self.cotangents)
         self.traced_values = self._run(program.stand_ins(), {}) if program.traced_at else None
         self.live = self._live()
+        self.captured = self._captured()
 
     def origin_of(self, var: Var) -> Var:
         while var in self.same_as:
@@ -93,6 +94,14 @@ class Units:
                     live.append(unit)
                     needed.update(map(self.origin_of, unit.reads))
         return live[::-1]
+
+    def _captured(self) -> set[Var]:
+        """The values that lead to a compiled call. Made of arguments, MLX would inline the call."""
+        captured: set[Var] = set()
+        for unit in reversed(self.units):
+            if unit.node.trace is not None or not captured.isdisjoint(unit.writes):
+                captured.update(map(self.origin_of, unit.reads))
+        return captured
 
 
 def _differentiated(node: Node) -> list[Var]:

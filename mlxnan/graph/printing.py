@@ -82,12 +82,15 @@ def _operand(value: Any) -> str:
 
 
 class Printer:
-    """`constant` names a numpy array that a call was given."""
+    """Prints code that runs with `device` as the default.
 
-    def __init__(self, constant: Callable[[mx.array], str]) -> None:
+    `constant` names a numpy array that a call was given. Compiled calls stay so if `compiling`.
+    """
+
+    def __init__(self, constant: Callable[[mx.array], str], device: str, compiling: bool) -> None:
         self.names: dict[Var, str] = {}
         self.needs_leaves = False
-        self._constant = constant
+        self._constant, self._device, self._compiling = constant, device, compiling
         self._count = itertools.count(1)
 
     def name(self, var: Var, stem: str = "v") -> str:
@@ -102,8 +105,10 @@ class Printer:
             elif node.bodies:
                 later = {*wanted, *(var for other in nodes[position + 1 :] for var in reads(other))}
                 lines += self._transform(node, later)
-            else:
+            elif spelling.device_name(node.device) == self._device:
                 lines += self._op(node)
+            else:
+                lines += [f"with mx.stream({literal(node.device)}):", *indented(self._op(node))]
         return lines
 
     def _call(self, node: Node) -> Any:
@@ -152,6 +157,8 @@ class Printer:
             )
             lines += rule
         self.names.update(outer)
+        if self._compiling and node.trace is not None:
+            name = f"mx.compile({name})"
         call = f"{_applied(node, name, lines)}{_arguments(args, kwargs)})"
         target = ", ".join(map(self.name, node.outputs))
         self.names.update({inner: self.names[var] for inner, var in passed_on.items()})

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
-from mlxnan.graph import trees
-from mlxnan.graph.nodes import Body, Graph, Node, Site, Trace, Var
-from mlxnan.graph.replay import Hook, exactly, replay, unchanged
+from mlxnan.graph import spelling, trees
+from mlxnan.graph.nodes import Body, Call, Graph, Node, Site, Trace, Var
+from mlxnan.graph.replay import Hook, Run, Visit, exactly, replay, unchanged
 
 Shape = tuple[int, ...]
 
@@ -36,12 +37,24 @@ class Program:
     def eager(self) -> list[mx.array]:
         return self.call(self.arguments.values())
 
+    def traced(self, arguments: Any, hook: Hook = unchanged) -> list[mx.array]:
+        """`call` for a trace of `mx.compile`, in which the program's compiled calls stay compiled.
+
+        MLX inlines a call on the trace's own arguments, so those are no nodes. The others, such as
+        the call behind a captured array that is still lazy, enter the trace as fused kernels.
+        """
+
+        def compiling(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+            return hook(visit, call, partial(_run_compiled, run) if visit.node.trace else run)
+
+        return self.call(arguments, compiling)
+
     def compiled(self, function: Any = None) -> list[mx.array]:
-        """Lazy, so no kernel is built yet. `function` is compiled in place of `call`."""
+        """Lazy, so no kernel is built yet. `function` is compiled in place of `traced`."""
         # MLX refuses a constant that is the very array of an argument.
         arguments = [mx.stop_gradient(array) for array in self.arguments.values()]
         mx.eval(arguments)
-        compiled = mx.compile(function or self.call, shapeless=self.traced_at is not None)
+        compiled = mx.compile(function or self.traced, shapeless=self.traced_at is not None)
         with exactly():
             if self.traced_at is not None:
                 compiled(self.stand_ins())
@@ -54,15 +67,22 @@ class Program:
         return [blank(shape, array.dtype) for shape, array in zip(shapes, arrays, strict=True)]
 
 
+def _run_compiled(run: Run, call: Call) -> list[mx.array]:
+    return mx.compile(lambda *arrays: run((arrays, {})))(*call[0])  # type: ignore[no-any-return]
+
+
 def blank(shape: Shape, dtype: mx.Dtype) -> mx.array:
     """An array that takes no memory, for where only its shape and dtype matter."""
-    return mx.broadcast_to(mx.zeros((), dtype), shape)
+    stream = mx.cpu if dtype == mx.float64 else None
+    return mx.broadcast_to(mx.zeros((), dtype, stream=stream), shape, stream=stream)
 
 
 def new_node(op: str, inputs: list[Var], outputs: list[Var], like: Node | None = None) -> Node:
     """A node that the program did not make, with only positional arrays for arguments."""
     template: Any = (trees.Hole,) * len(inputs), {}
     site, device = (like.site, like.device) if like else (Site(), mx.default_device())
+    if any(var.dtype == mx.float64 for var in inputs + outputs):
+        device = spelling.DEVICES["cpu"]
     return Node(op, template, inputs, site, device, outputs)
 
 

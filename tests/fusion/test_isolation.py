@@ -7,7 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 from fusion import planting
-from support import ON_GPU, bisect, python, write
+from support import ON_GPU, bisect, needs_gpu, python, write
 
 STEP = Path(__file__).with_name("training_step.py")
 # "all" plants a fault in each kernel of the step in turn.
@@ -194,3 +194,34 @@ def test_a_wrong_finite_value_that_was_evaluated_long_before_the_nan(tmp_path, e
     _, report = bisect(tmp_path, write(tmp_path, source), env=empty_cache)
     assert (report["compile_only"], report["kernel"]["lines"][0]["line"]) == (True, 2)
     assert report["origin"]["op"] == "sqrt"
+
+
+def test_lazy_captured_arrays_whose_kernels_the_simplifier_merges(tmp_path, empty_cache):
+    source = """
+    import mlx.core as mx
+    left, right = mx.array([2.0, 7.0]), mx.array([1.0, 3.0])
+    first = mx.compile(lambda a, b: (a + b) * a)(left, right)
+    second = mx.compile(lambda a, b: (a + b) * b)(left, right)
+    print(mx.compile(lambda x: x / (first - second))(mx.ones(2)).sum().item())
+    """
+    _, report = bisect(tmp_path, write(tmp_path, source), env=empty_cache)
+    if not report["found"]:
+        pytest.skip(f"MLX {mx.__version__} does not merge these kernels")
+    assert (report["kernel"]["cause"], report["origin"]["stack"][-1]["line"]) == ("simplifier", 5)
+    assert {3, 4} <= {line["line"] for line in report["kernel"]["lines"]}
+
+
+@needs_gpu
+def test_an_unordered_sum_in_the_region_changes_neither_cause_nor_reproducer(tmp_path, empty_cache):
+    source = """
+    import mlx.core as mx
+    ids, y = mx.random.randint(0, 4, (512,)), mx.random.normal((512, 8))
+    mx.eval(ids, y)
+    def update(w):
+        gradient = mx.abs(mx.grad(lambda w: (w[ids] * y).sum())(w))
+        return mx.tanh(gradient / -0.0) * gradient
+    step = mx.compile(lambda w: mx.vjp(update, [w], [w])[0][0])  # which is never cut apart
+    print(mx.sqrt(-step(mx.ones((4, 8)))).sum().item())
+    """
+    _, report = bisect(tmp_path, "--repro", "out", write(tmp_path, source), env=empty_cache)
+    assert report["kernel"]["cause"] == "kernel" and report["repro"]

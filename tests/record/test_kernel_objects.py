@@ -6,7 +6,7 @@ import types
 
 import mlx.core as mx
 import pytest
-from support import source_of
+from support import needs_metal, source_of
 
 import mlxnan
 from mlxnan.graph.nodes import walk
@@ -90,7 +90,7 @@ def test_strict_checks_a_healthy_step_around_it(file, capsys):
     assert capsys.readouterr().err == ""
 
 
-@pytest.mark.skipif(not mx.metal.is_available(), reason="needs Metal")
+@needs_metal
 def test_a_metal_kernel_is_named_as_one():
     copy = mx.fast.metal_kernel("copy", ["x"], ["y"], "y[0] = x[0];")
     launch = {"grid": (1, 1, 1), "threadgroup": (1, 1, 1), "output_dtypes": [mx.float32]}

@@ -1,0 +1,77 @@
+"""Calls that cannot be seen into go to the child processes too."""
+
+import pickle
+
+import mlx.core as mx
+import pytest
+from support import needs_metal
+
+import mlxnan
+from mlxnan.fusion import kernel_map, priming, shipping
+from mlxnan.fusion.case import Case
+from mlxnan.fusion.lab import Lab
+from mlxnan.graph.replay import replay
+from mlxnan.record import past
+from mlxnan.record.patch import recording
+from mlxnan.record.recorder import Recorder
+from mlxnan.sampling import compiled
+
+
+@pytest.fixture(params=["imported", "custom", pytest.param("metal", marks=needs_metal)])
+def hidden(request, tmp_path):
+    """Made before the recording. MLX can export all but the custom function."""
+    if request.param == "imported":
+        mx.export_function(path := str(tmp_path / "f.mlxfn"), lambda x: mx.cumsum(x), mx.ones(2))
+        imported = mx.import_function(path)
+        return lambda x: imported(x)[0]
+    if request.param == "custom":
+        custom = mx.custom_function(lambda x: mx.cumsum(x))
+        custom.jvp(lambda primals, tangents: tangents)
+        return custom
+    kernel = mx.fast.metal_kernel("copy", ["x"], ["y"], "y[0] = x[0]; y[1] = x[1];")
+    launch = {"grid": (1, 1, 1), "threadgroup": (1, 1, 1), "output_dtypes": [mx.float32]}
+    return lambda x: kernel(inputs=[x], output_shapes=[(2,)], **launch)[0]
+
+
+def case_of(function):
+    """With the result, which is evaluated under MLX's real compile."""
+    windows = []
+    with recording(Recorder(windows.append)):
+        mx.eval(result := function())
+    (window,) = windows
+    return Case(window.graph, {window.wanted[0]: mx.ones(2, mx.bool_)}), result
+
+
+def test_a_shipped_call_gives_the_same_values_and_passes_nan_on(hidden):
+    case, result = case_of(lambda: hidden(mx.array([1.0, 2.0])))
+    shipped = pickle.loads(shipping.dumps(case))
+    assert [node.op for node in shipped.graph.nodes if "function" in node.options] == ["opaque"]
+    assert replay(shipped.graph, shipped.alarming)[0].tolist() == result.tolist()
+    spoiled = {var: mx.array([mx.nan, 2.0]) for var in shipped.graph.inputs}
+    assert shipped.is_failure(replay(shipped.graph, shipped.alarming, inputs=spoiled))
+
+
+def test_a_shipped_call_leaves_the_kernels_around_it_as_they_were(hidden):
+    with recording(Recorder()):
+        mx.compile(lambda x: mx.exp(hidden(mx.abs(-x)) + 1))(mx.ones(2))
+    program = priming.without_data(past.traces[-1])
+    shipped = pickle.loads(shipping.dumps(program))
+    here, there = ({kernel.name for kernel in kernel_map.kernels(p)} for p in (program, shipped))
+    assert len(here) == 2 and here <= there
+
+
+@pytest.mark.parametrize("hidden", ["imported"], indirect=True)
+def test_the_compiled_questions_of_sampling_run_with_it(hidden):
+    case, _ = case_of(lambda: mx.compile(hidden)(mx.random.uniform(shape=(2,))))
+    with Lab(60) as lab:
+        outcomes = list(lab.run(lab.cache(like_users=False), compiled.outcomes, [case]))
+    assert outcomes == [(True, True)]
+
+
+@pytest.mark.slow
+def test_a_wrong_kernel_is_isolated_with_one_before_inside_and_after(hidden):
+    step = mx.compile(lambda x: mx.exp((mx.abs(hidden(x)) + 1) / -0.0))
+    with pytest.raises(mlxnan.NonFiniteError) as raised, mlxnan.watch():
+        mx.eval(hidden(step(hidden(mx.ones(2)))))
+    fault = raised.value.report.kernel
+    assert (fault.cause, [op.op for op in fault.region.ops]) == ("kernel", ["divide"])
