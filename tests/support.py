@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -13,12 +14,15 @@ import pytest
 
 import mlxnan
 from mlxnan.backend import VERSION
+from mlxnan.graph.trees import with_paths
 
 ON_GPU = mx.default_device().type == mx.gpu
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU; `pytest --gpu` simulates one")
 needs_metal = pytest.mark.skipif(
     not mx.metal.is_available(), reason="needs Metal; `pytest --gpu` simulates it"
 )
+# The environment of a child whose default device is the CPU, beside a simulated or a real GPU.
+ON_THE_CPU = {"DEFAULT_TO_CPU": "1", "PYTHONPATH": str(Path(__file__).parent / "gpu" / "startup")}
 
 
 def needs_mlx(version, feature):
@@ -36,14 +40,25 @@ def explain(function, *args):
     return mlxnan.explain(function, args)
 
 
+def bytes_of(array):
+    """On the CPU's stream, which also takes float64."""
+    return np.array(array.flatten(stream=mx.cpu).view(mx.uint8, stream=mx.cpu)).tobytes()
+
+
 def bits(tree):
     """The bytes of every array in a tree, by path."""
-    from mlxnan.graph.trees import with_paths
+    return {path: bytes_of(array) for path, array in with_paths(tree)}
 
-    return {
-        path: np.array(array.reshape(-1).view(mx.uint8)).tobytes()
-        for path, array in with_paths(tree)
-    }
+
+def assert_trained_alike(tree, other, tolerance):
+    """Two runs give equal bits on the CPU. A GPU adds up gradients in no fixed order."""
+    arrays, others = dict(with_paths(tree)), dict(with_paths(other))
+    assert arrays and arrays.keys() == others.keys()
+    for path, array in arrays.items():
+        if ON_GPU and mx.issubdtype(array.dtype, mx.floating):
+            assert mx.allclose(array, others[path], atol=tolerance).item(), path
+        else:
+            assert bytes_of(array) == bytes_of(others[path]), path
 
 
 def write(folder, source, name="program.py"):

@@ -1,18 +1,21 @@
-"""Run `mlxnan bisect` on whole programs whose answers follow from the alarm rules."""
+"""Run `mlxnan bisect` on whole programs whose answers follow from the alarm rules.
 
-import json
-import os
+On a GPU, each faulty program must also get the headline and the reason that it gets on the CPU.
+"""
+
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+import support
+from support import ON_GPU, ON_THE_CPU, python
 
 PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.py"))
 HEALTHY = [program for program in PROGRAMS if program.name.startswith("healthy_")]
 FAULTY = [program for program in PROGRAMS if program not in HEALTHY]
 OWN_FAILURE = re.compile(r"mlxnan: .*(failed|could not)|^Traceback", re.MULTILINE)
+PLATFORM = re.compile(r"with MLX \S+ on .*")
+NUMBER = re.compile(r"(?<![\w.])\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]\d+)?")
 
 
 def marked_origins(program):
@@ -26,23 +29,18 @@ def marked_origins(program):
     ]
 
 
-def python(folder, *args):
-    env = dict(os.environ)
-    if "PYTHONPATH" in env:  # Relative entries would point elsewhere from the new folder.
-        entries = env["PYTHONPATH"].split(os.pathsep)
-        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, entries))
-    return subprocess.run(
-        [sys.executable, *args], cwd=folder, env=env, capture_output=True, text=True, timeout=120
-    )
-
-
-def bisect(folder, program):
+def bisect(folder, program, env=None):
     """The finished process and its report. mlxnan itself must not have failed."""
-    path = folder / "report.json"
-    run = python(folder, "-m", "mlxnan", "bisect", "--json", path, program)
-    assert not OWN_FAILURE.search(run.stderr), run.stderr
-    assert path.exists(), run.stderr
-    return run, json.loads(path.read_text())
+    run, report = support.bisect(folder, program, env=env)
+    assert report and not OWN_FAILURE.search(run.stderr), run.stderr
+    return run, report
+
+
+def verdict(report):
+    """The words of the headline and the reason, and apart from them their numbers."""
+    text = f"{PLATFORM.sub('', report['headline'])}\n{report['why']}"
+    numbers = [float(number.replace(",", "")) for number in NUMBER.findall(text)]
+    return NUMBER.sub("#", text), numbers
 
 
 def test_only_faulty_programs_have_a_marker_and_each_has_one():
@@ -63,6 +61,10 @@ def test_faulty_program_is_blamed_on_its_marked_line(program, tmp_path):
     lines = [frame["line"] for frame in origin["stack"] if Path(frame["file"]).name == program.name]
     assert (lines[-1:], origin["phase"]) == ([line], phase), run.stderr
     assert not report["compile_only"], run.stderr
+    if ON_GPU:
+        (folder := tmp_path / "cpu").mkdir()
+        words, numbers = verdict(bisect(folder, program, ON_THE_CPU)[1])
+        assert verdict(report) == (words, pytest.approx(numbers, rel=0.01, abs=0))
 
 
 @pytest.mark.parametrize("program", HEALTHY, ids=lambda program: program.stem)

@@ -47,6 +47,10 @@ def noisy(x):
     return mx.log(x - 5 * mx.random.uniform(shape=x.shape) - 1)
 
 
+def log_in_float64(x):
+    return mx.log((-x).astype(mx.float64, stream=mx.cpu), stream=mx.cpu)
+
+
 KINDS = {
     "custom rule": mx.grad(lambda x: root(x).sum()),
     "vmap of grad": mx.vmap(mx.grad(lambda x: (mx.sqrt(x) * 0).sum())),
@@ -55,7 +59,7 @@ KINDS = {
     "keywords": lambda x: mx.grad(lambda *, w: (w["a"] / w["a"]).sum(), argnames="w")(w={"a": x}),
     "in place": in_place,
     "complex": lambda x: (x * 1j) / (x * complex(0, 1)),
-    "float64": lambda x: mx.log(-x.astype(mx.float64, stream=mx.cpu), stream=mx.cpu),
+    "float64": log_in_float64,
     "draw": noisy,
 }
 

@@ -5,7 +5,7 @@ import os
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import python
+from support import ON_THE_CPU, python
 
 from mlxnan import checks
 
@@ -23,6 +23,11 @@ def test_float64_is_refused_and_logged_here_and_in_a_child(tmp_path, float64_ref
     child = python(tmp_path, "-c", "import mlx.core as mx; mx.ones(2).astype(mx.float64)")
     assert "float64 is not supported on the GPU" in child.stderr
     assert len(float64_refusals.read_text().splitlines()) == 2
+
+
+def test_a_child_can_be_put_on_the_cpu(tmp_path):
+    source = "import mlx.core as mx; print(mx.default_device())"
+    assert python(tmp_path, "-c", source, env=ON_THE_CPU).stdout == "Device(cpu, 0)\n"
 
 
 def test_only_the_gpu_flushes_subnormals():

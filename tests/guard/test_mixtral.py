@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 import pytest
-from support import bits, source_of
+from support import assert_trained_alike, bits, source_of
 
 import mlxnan
 
@@ -57,15 +57,20 @@ def build(compile):
 
 
 def train(step, steps):
-    return [step(mx.random.randint(0, 32, (2, 9)), mx.array(0.9**i)).item() for i in range(steps)]
+    return [step(mx.random.randint(0, 32, (2, 9)), mx.array(0.9**i)) for i in range(steps)]
 
 
 def test_same_losses_weights_traces_and_random_stream_as_mx_compile():
     def run(compile):
         step, state, traces = build(compile)
-        return train(step, 5), bits(state), traces, mx.random.uniform().item()
+        losses = train(step, 5)
+        # The random state is copied, because the next run changes it in place.
+        trained = [losses, *state[:2], mx.array(mx.random.state[0])]
+        return trained, traces, mx.random.uniform().item()
 
-    assert run(mlxnan.compile) == run(mx.compile)
+    (guarded, *rest), (plain, *plain_rest) = run(mlxnan.compile), run(mx.compile)
+    assert_trained_alike(guarded, plain, tolerance=1e-3)  # a tenth of one step of Adam
+    assert rest == plain_rest
 
 
 def test_after_an_alarm_the_model_and_optimizer_hold_their_earlier_bits():

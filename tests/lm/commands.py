@@ -1,6 +1,5 @@
 """mlx-lm's command lines for the tiny models. As a program, it runs the healthy ones."""
 
-import hashlib
 import runpy
 import sys
 from contextlib import redirect_stdout
@@ -70,5 +69,4 @@ if __name__ == "__main__":
         with redirect_stdout(StringIO()):
             words = command(folder)
         printed = run(words)
-        files = b"".join(path.read_bytes() for path in saved_weights(folder))
-        print(name, repr(printed) if words[0] == "generate" else hashlib.sha1(files).hexdigest())
+        print(name, repr(printed) if words[0] == "generate" else len(saved_weights(folder)))

@@ -7,7 +7,7 @@ import mlx.core as mx
 import pytest
 from lm import commands, tiny
 from lm.commands import convert, generate, lora
-from support import bisect, python
+from support import assert_trained_alike, bisect, python
 
 import mlxnan
 
@@ -105,6 +105,11 @@ def test_healthy_commands_print_and_save_the_same_under_bisect(tmp_path):
 
     assert (done.returncode, report["found"], report["unseen"]) == (0, False, []), done.stderr
     assert done.stdout == alone.stdout
+    saved = [
+        [mx.load(str(path)) for path in sorted(tmp_path.glob(f"{run}/*/out/*.safetensors"))]
+        for run in ("alone", "watched")
+    ]
+    assert_trained_alike(*saved, tolerance=1e-5)  # the learning rate
 
 
 @pytest.mark.slow

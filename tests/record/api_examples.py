@@ -170,7 +170,9 @@ def _indexing():
     for update in ("x[b] = 2.0", "x[1:, i] += 1", "x[0] = x[1]"):
         yield "array.__setitem__", f"{update}; x"
     for name in ("add", "divide", "maximum", "minimum", "multiply", "subtract"):
-        yield f"array.at.{name}", f"x.at[i // 2].{name}(y)"
+        # A GPU applies the updates of one element in no fixed order, which changes a sum's bits.
+        index = "i // 2" if name in ("maximum", "minimum") else "i"
+        yield f"array.at.{name}", f"x.at[{index}].{name}(y)"
     yield "array.at.add", "at = x.at[1:, 0]; x += 1; at.add(2.0), at.add(value=v[1:])"
     yield "array.__iter__", "first, *rest = x; first, rest"
 

@@ -4,7 +4,7 @@ import ctypes
 from pathlib import Path
 
 import mlx.core as mx
-import numpy as np
+from support import bytes_of
 
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import walk
@@ -28,10 +28,7 @@ def stop_fusing():
 
 def bits(tree):
     """The dtype, shape and bytes of each array in a tree."""
-    return [
-        (str(array.dtype), array.shape, np.array(array.flatten().view(mx.uint8)).tobytes())
-        for array in trees.arrays(tree)
-    ]
+    return [(str(array.dtype), array.shape, bytes_of(array)) for array in trees.arrays(tree)]
 
 
 class Replayer:

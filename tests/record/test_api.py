@@ -53,13 +53,23 @@ def _or_error(function, *args):
         return error
 
 
-def _plain(source):
-    return bits([run(source), mx.random.state[0]])
+def _plain(source, device):
+    with mx.stream(device):
+        return bits([run(source), mx.random.state[0]])
 
 
-def _recorded(source, replayer):
+def _device_and_plain(source):
+    """What a GPU refuses, as it does most of `linalg`, runs on the CPU as it would in a program."""
+    for device in mx.default_device(), mx.cpu:
+        if not isinstance(plain := _or_error(_plain, source, device), Exception):
+            break
+    return device, plain
+
+
+def _recorded(source, device, replayer):
     replayer.clear()
-    outputs = run(source)
+    with mx.stream(device):
+        outputs = run(source)
     mx.eval(outputs)
     seen = SimpleNamespace(**{name: value.copy() for name, value in vars(replayer).items()})
     seen.bits = bits([outputs, mx.random.state[0]])
@@ -69,9 +79,12 @@ def _recorded(source, replayer):
 @functools.cache
 def outcomes():
     """One recording serves all examples, because each takes far longer to enter than to run."""
-    plain = {source: _or_error(_plain, source) for _, source in EXAMPLES}
+    plain = {source: _device_and_plain(source) for _, source in EXAMPLES}
     with recording(Recorder(replayer := Replayer())):
-        return {source: (plain[source], _or_error(_recorded, source, replayer)) for source in plain}
+        return {
+            source: (outcome, _or_error(_recorded, source, device, replayer))
+            for source, (device, outcome) in plain.items()
+        }
 
 
 def _same_function(op, other):

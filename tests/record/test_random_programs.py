@@ -86,6 +86,7 @@ def test_decoys_raise_no_alarm(unfused):
             assert not reports, program.file
 
 
+@pytest.mark.float64_refused
 def test_a_short_hunt_over_the_whole_api_finds_nothing():
     """In processes of its own, because MLX alone crashes on some of these programs."""
     done = python(ROOT, "benchmarks/hunt.py", "--programs", 40, "--minutes", 3)

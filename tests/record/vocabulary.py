@@ -35,7 +35,7 @@ OPS = [
 ]
 # MLX cannot vectorise these, or lacks some of their derivatives.
 OPS_OUTSIDE_TRANSFORMS = [
-    "h = h.at[order // 2].add({a}.astype(h.dtype)) / 3",
+    "h = h.at[order].add({a}.astype(h.dtype)) / 3",
     "h = h * 1; h[order[:2], 1] = 0.5",
     "h = mx.sort(h, axis=0)",
     "h = mx.fft.irfft(mx.fft.rfft(h.astype(mx.float32)))",
