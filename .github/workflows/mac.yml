@@ -14,7 +14,7 @@ permissions:
 jobs:
   test:
     runs-on: macos-15
-    timeout-minutes: 30
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
@@ -28,6 +28,18 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: pip install -e ${{ matrix.packages }}
-      - name: Show which path the checks take
-        run: python -c "from mlxnan import checks; print(checks.scan_path(), checks.self_check(), sep='\n')"
-      - run: pytest -n 2
+      - name: Require Metal, without which a pass would say nothing
+        run: python -c "from mlxnan import checks; assert checks.scan_path() == 'metal'"
+      - name: Run the kernels and the fusion tests under Metal's validation
+        env:
+          MTL_DEBUG_LAYER: "1"
+          MTL_SHADER_VALIDATION: "1"
+        # `doctor` exits with 2 if the self-check fails. The validation writes to stderr, which
+        # test_children.py compares, so that file runs in the next step.
+        run: |
+          mlxnan doctor
+          mlxnan demo
+          pytest -n 2 tests/checks tests/fusion --ignore tests/fusion/test_children.py
+      # Without validation, because some of these programs read out of range on purpose.
+      - name: Run all tests
+        run: pytest -n 2 --durations=20
