@@ -11,7 +11,7 @@ from support import ON_GPU, bisect, needs_gpu, python, write
 
 STEP = Path(__file__).with_name("training_step.py")
 # "all" plants a fault in each kernel of the step in turn.
-PLANTS = range(16) if os.environ.get("MLXNAN_PLANTS") == "all" else None
+PLANTS = range(16) if os.environ.get("MLXNAN_PLANTS") == "all" else [0]
 
 
 def lines(kernel):
@@ -34,7 +34,7 @@ def shuffled(temp, seed):
 
 
 @pytest.mark.skipif(ON_GPU, reason="only the CPU back end has a kernel cache to plant a fault in")
-@pytest.mark.parametrize("draw", PLANTS or [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("draw", PLANTS)
 def test_a_fault_planted_in_a_random_kernel_is_traced_to_it(tmp_path, warm_cache, draw):
     source = shuffled(warm_cache["TMPDIR"], seed=0)[draw]
     planting.spoil(source)

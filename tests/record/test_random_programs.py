@@ -97,7 +97,9 @@ def test_a_short_hunt_over_the_whole_api_finds_nothing():
 
 
 @pytest.mark.parametrize("fault", ["forward", "overflow", "backward"])
-def test_planted_fault_is_found_among_decoys(fault, unfused):
+def test_planted_fault_is_found_among_decoys(fault, unfused, monkeypatch):
+    # For the children that try each decoy's stop_gradient, which would build dozens of kernels.
+    monkeypatch.setenv("MLX_DISABLE_COMPILE", "1")
     for program, main, _ in programs(6, finite=False, decoys=True, fault=fault):
         report = mlxnan.explain(main)
         assert report.origin, program.file
