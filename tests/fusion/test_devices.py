@@ -3,6 +3,7 @@
 import pickle
 
 import mlx.core as mx
+import numpy as np
 import pytest
 from support import needs_gpu
 
@@ -61,7 +62,7 @@ def test_a_strided_float64_array_arrives_whatever_the_default_device():
     with mx.stream(mx.cpu):
         array = mx.arange(6).astype(mx.float64).reshape(2, 3).T
         sent = shipping.dumps(array)
-    assert pickle.loads(sent).tolist() == array.tolist()
+    assert np.array_equal(pickle.loads(sent), array)
 
 
 @needs_gpu
