@@ -1,13 +1,7 @@
 """The NaN debugger for MLX. Only the names in `__all__` are public."""
 
-from mlxnan import backend as _backend  # noqa: F401  # first, for its error when MLX has none
-from mlxnan.guard.explaining import explain
-from mlxnan.guard.guarded import compile
-from mlxnan.guard.loading import Capture, load
-from mlxnan.guard.policy import NonFiniteError
-from mlxnan.guard.watcher import allow, watch
-from mlxnan.report.whole import Report
-from mlxnan.scanning.in_memory import scan
+import os as _os
+import sys as _sys
 
 __all__ = [
     "Capture",
@@ -20,3 +14,35 @@ __all__ = [
     "scan",
     "watch",
 ]
+
+TYPE_CHECKING = False  # not from `typing`, in case the current folder has a file of that name
+
+
+def _is_our_command() -> bool:
+    if _sys.argv[:1] == ["-m"]:
+        return _sys.orig_argv[-len(_sys.argv)].removeprefix("-m") == "mlxnan"
+    return bool(_sys.argv) and _os.path.basename(_sys.argv[0]) == "mlxnan"
+
+
+# The command leaves MLX and numpy for the program to import, after it has set their variables.
+if TYPE_CHECKING or "mlx.core" in _sys.modules or not _is_our_command():
+    from mlxnan import backend as _backend  # noqa: F401  # first, for its error when MLX has none
+    from mlxnan.guard.explaining import explain
+    from mlxnan.guard.guarded import compile
+    from mlxnan.guard.loading import Capture, load
+    from mlxnan.guard.policy import NonFiniteError
+    from mlxnan.guard.watcher import allow, watch
+    from mlxnan.report.whole import Report
+    from mlxnan.scanning.in_memory import scan
+else:
+
+    def __getattr__(name):
+        """Run this file again with MLX loaded, for a program under the command that uses us too."""
+        if name not in __all__:
+            raise AttributeError(f"module 'mlxnan' has no attribute {name!r}")
+        __import__("mlxnan.backend")
+        __spec__.loader.exec_module(_sys.modules[__name__])
+        return globals()[name]
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

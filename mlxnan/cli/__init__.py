@@ -1,31 +1,18 @@
-"""The `mlxnan` command."""
+"""The `mlxnan` command.
 
-import argparse
+A command that runs a program imports neither MLX nor numpy until the program does. So what needs
+them is imported inside functions, here and in the modules of those commands.
+"""
+
 import sys
-from collections.abc import Sequence
-from importlib.metadata import version
 
-from mlxnan.captures.contents import Unusable
-from mlxnan.cli import bisect, demo, doctor, kernels, replay, scan
-from mlxnan.cli.usage import Parser, UsageError
-from mlxnan.report.terminal import literal
+from mlxnan.cli import imports
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser(prog="mlxnan", description="The NaN debugger for MLX.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for command in (bisect, replay, kernels, scan, doctor, demo):
-        command.add_to(commands)
-    try:
-        options = parser.parse_args(argv)
-        return options.run(options)  # type: ignore[no-any-return]
-    except (UsageError, Unusable) as error:
-        print(f"mlxnan: {literal(str(error))}", file=sys.stderr)
-        return 2
+def main(argv: list[str] | None = None) -> int:
+    """Run a command. Without `argv`, it is the process's own, and takes charge of its imports."""
+    if argv is None:
+        imports.keep_apart()  # first, because the user may have an `argparse.py`
+    from mlxnan.cli import commands
 
-
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *args: object, **kwargs: object) -> None:
-        print(f"mlxnan {version('mlxnan')}")
-        parser.exit()
+    return commands.run(list(sys.argv[1:] if argv is None else argv))

@@ -4,10 +4,9 @@ import argparse
 from dataclasses import replace
 from typing import Any
 
+from mlxnan.cli import launch, target
 from mlxnan.cli import options as shared
-from mlxnan.cli import target
-from mlxnan.cli.headroom import HeadroomSupervisor
-from mlxnan.cli.supervisor import Supervisor
+from mlxnan.cli.settings import Settings
 
 
 def add_to(commands: Any) -> None:
@@ -38,4 +37,11 @@ def run(options: argparse.Namespace) -> int:
         on_nan=options.on_nan,
         strict=not options.no_strict,
     )
-    return (HeadroomSupervisor if options.headroom else Supervisor)(settings).run(program)
+    return launch.run(program, lambda: _supervisor(settings, options.headroom), settings)
+
+
+def _supervisor(settings: Settings, headroom: bool) -> launch.Supervision:
+    from mlxnan.cli.headroom import HeadroomSupervisor
+    from mlxnan.cli.supervisor import Supervisor
+
+    return (HeadroomSupervisor if headroom else Supervisor)(settings)

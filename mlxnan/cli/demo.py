@@ -4,6 +4,7 @@ import argparse
 from importlib.resources import files
 from typing import Any
 
+from mlxnan.cli import launch
 from mlxnan.cli.settings import Settings
 from mlxnan.cli.supervisor import Supervisor
 from mlxnan.cli.target import Target
@@ -17,4 +18,4 @@ def add_to(commands: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     program = Target(str(files("mlxnan") / "examples" / "moe_gumbel.py"), [])
     program.prepare()
-    return Supervisor(Settings(), found_status=0, clean_status=2).run(program)
+    return launch.run(program, lambda: Supervisor(Settings(), found_status=0, clean_status=2))

@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
     _row("numpy", np.__version__)
     _row("Python", platform.python_version())
     _row("OS", _system())
-    _row("device", _device())
+    _row("device", describe_device(compat.device_info()))
     _row("scan path", checks.scan_path())
     status = report_self_check(checks.self_check())
     try:
@@ -69,12 +69,11 @@ def _system() -> str:
     return f"{name}, {platform.machine()}"
 
 
-def _device() -> str:
-    info = compat.device_info()
+def describe_device(info: dict[str, Any]) -> str:
     parts = [spelling.device_name(mx.default_device())]
     parts += [str(info[key]) for key in ("device_name", "architecture") if key in info]
-    if "memory_size" in info:
-        parts.append(f"{info['memory_size'] / 2**30:.0f} GiB")
+    if size := info.get("memory_size") or info.get("total_memory"):  # on Metal, and on CUDA
+        parts.append(f"{size / 2**30:.0f} GiB")
     return ", ".join(parts)
 
 

@@ -1,16 +1,15 @@
 """Ends a supervised program as Python would have."""
 
-import _thread
 import gc
 import io
-import multiprocessing
-import os
 import sys
 from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
 from mlxnan.cli.target import Target
+
+_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 def flush() -> None:
@@ -19,29 +18,31 @@ def flush() -> None:
             stream.flush()  # type: ignore[union-attr]
 
 
-def _flush_all(files: list[Any], done: Any) -> None:
-    flush()
-    for file in files:
-        with suppress(Exception):
+def set_status(status: int) -> None:
+    """Have the process end with `status`, after all that Python does as it shuts down.
+
+    An exit handler of Python's has only `os._exit`, which would leave files unflushed and archives
+    unfinished. One of C's runs later, and may call `exit` again.
+    """
+    import ctypes
+
+    libc = ctypes.PyDLL(None)
+    libc["__cxa_atexit"](libc.exit, ctypes.c_void_p(status), None)
+
+
+def exit_from_here(status: int) -> None:
+    """Shut Python down without unwinding, for a main thread that catches all that is raised."""
+    import ctypes
+
+    ctypes.pythonapi.Py_Exit(status)
+
+
+def flush_files() -> None:
+    """Flush all files, because Python never closes those that a blocked thread holds."""
+    for file in [item for item in gc.get_objects() if type(item) in _BUFFERED]:
+        with suppress(OSError, ValueError):
             if file.writable():
                 file.flush()
-    done.release()
-
-
-def exit_now(status: int) -> None:
-    """An exit handler has no other way to set the status. This does what Python then skips."""
-    for child in multiprocessing.active_children():
-        child.terminate()
-    files = [item for item in gc.get_objects() if issubclass(type(item), io.IOBase)]
-    # On another thread, because a file that some thread is stuck in would hold us too.
-    done = _thread.allocate_lock()
-    done.acquire()
-    try:
-        _thread.start_new_thread(_flush_all, (files, done))
-    except RuntimeError:  # Python starts no thread while it shuts down
-        _flush_all(files, done)
-    done.acquire(timeout=2)
-    os._exit(status)
 
 
 def trim_traceback() -> None:

@@ -1,18 +1,13 @@
 """`mlxnan replay`: run a capture again, or audit the random draws of a program."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
-from mlxnan.captures import files
-from mlxnan.cli import debugger, target
+from mlxnan.cli import launch, target
 from mlxnan.cli import options as shared
-from mlxnan.cli.audit import Auditor
+from mlxnan.cli.settings import Settings
 from mlxnan.cli.usage import UsageError
-from mlxnan.graph import spelling
-from mlxnan.guard import loading
-from mlxnan.inquiry import replaying
-from mlxnan.inquiry.replaying import Changes
-from mlxnan.report import page, terminal
 
 
 def add_to(commands: Any) -> None:
@@ -28,8 +23,8 @@ def add_to(commands: Any) -> None:
     )
     shared.add_to(parser)
     add = parser.add_argument_group("what if (for a capture)").add_argument
-    add("--dtype", choices=loading.FLOAT_NAMES, help="run in this dtype")
-    add("--device", choices=list(spelling.DEVICES), help="run on this device")
+    add("--dtype", choices=("float16", "bfloat16", "float32", "float64"), help="run in this dtype")
+    add("--device", choices=("cpu", "gpu"), help="run on this device")
     add("--no-compile", action="store_true", help="run as the Python would without mx.compile")
     add("--seed", type=int, metavar="N", help="run with other random keys")
     target.add_arguments(parser)
@@ -38,21 +33,38 @@ def add_to(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     path, options = target.capture_in(options)
+    if path is not None:
+        return _replay_capture(path, options)
+    program = target.Target.of(options)
+    program.prepare()
+    if options.dtype or options.device or options.no_compile or options.seed is not None:
+        raise UsageError(
+            "--dtype, --device, --no-compile and --seed need a capture: "
+            "make one with mlxnan bisect --capture DIR"
+        )
+    settings = shared.settings(options, program.name)
+    return launch.run(program, lambda: _auditor(settings), settings)
+
+
+def _auditor(settings: Settings) -> launch.Supervision:
+    from mlxnan.cli.audit import Auditor
+
+    return Auditor(settings)
+
+
+def _replay_capture(path: Path, options: argparse.Namespace) -> int:
+    from mlxnan.captures import files
+    from mlxnan.cli import debugger
+    from mlxnan.guard import loading
+    from mlxnan.inquiry import replaying
+    from mlxnan.report import page, terminal
+
     try:
         changes = loading.changes_from(
             options.dtype, options.device, not options.no_compile, options.seed
         )
     except ValueError as error:
         raise UsageError(str(error)) from error
-    if path is None:
-        program = target.Target.of(options)
-        program.prepare()
-        if changes != Changes():
-            raise UsageError(
-                "--dtype, --device, --no-compile and --seed need a capture: "
-                "make one with mlxnan bisect --capture DIR"
-            )
-        return Auditor(shared.settings(options, program.name)).run(program)
     settings = shared.settings(options, str(path))
     target.spare_capture(path, options.json, options.html)
     report, staged = replaying.diagnose(files.read(path), changes, settings.effort)

@@ -1,12 +1,21 @@
 """Bad usage gets one line and status 2."""
 
 import argparse
+import importlib
 import sys
 from typing import Any, NoReturn
 
 
 class UsageError(Exception):
     """The command line asks for something that cannot be done."""
+
+
+def require_mlx() -> None:
+    """Load MLX, and refuse one that is missing or too old."""
+    try:
+        importlib.import_module("mlxnan.backend")
+    except ImportError as error:
+        raise UsageError(str(error)) from error
 
 
 class Parser(argparse.ArgumentParser):

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from mlxnan.graph import threads
+
 T = TypeVar("T")
 
 _STACK_BYTES = 512 << 20  # of address space. Only what is used takes memory.
@@ -25,6 +27,7 @@ def on_a_deep_stack(work: Callable[[], T]) -> T:
 
     def run() -> None:
         try:
+            threads.note_use()
             for local, state in states:
                 vars(local).update(state)
             results.append(work())

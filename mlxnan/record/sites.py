@@ -5,6 +5,7 @@ import sys
 from types import CodeType, FrameType
 from typing import Any
 
+from mlxnan.graph import threads
 from mlxnan.graph.modules import module_type, path_of
 from mlxnan.graph.nodes import Site
 from mlxnan.record.state import thread
@@ -17,6 +18,7 @@ _KNOWN: dict[tuple[int, int], tuple[Frame | None, bool, CodeType]] = {}
 
 def here() -> tuple[Site, Any]:
     """The site of the MLX call being recorded, and the innermost module on the stack."""
+    threads.note_use()
     stack, methods = [], []
     boundary = thread.boundary
     frame: FrameType | None = sys._getframe(1)
@@ -37,7 +39,8 @@ def _first_module(methods: list[FrameType]) -> Any:
     """Reading a frame's locals is slow, so the frames in the middle are never asked."""
     base = module_type()
     for frame in methods if base else ():
-        if base and isinstance(owner := frame.f_locals.get("self"), base):
+        # Not isinstance, which would run the `__class__` of a proxy or a lazy module.
+        if base and issubclass(type(owner := frame.f_locals.get("self")), base):
             return owner
     return None
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxnan.graph import threads
 from mlxnan.graph.dag import Dag
 from mlxnan.record.state import paused
 
@@ -47,6 +48,7 @@ class _Probe:
 def _ready() -> _Probe:
     """MLX's compile cache is per thread, and so is the probe."""
     if not hasattr(_per_thread, "probe"):
+        threads.note_use()
         with paused():
             _per_thread.probe = _Probe()
     return _per_thread.probe  # type: ignore[no-any-return]

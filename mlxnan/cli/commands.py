@@ -1,0 +1,51 @@
+"""Parses the command line, and runs the command that it names."""
+
+import argparse
+import importlib
+import sys
+
+from mlxnan.cli.usage import Parser, UsageError, require_mlx
+
+_COMMANDS = ("bisect", "replay", "kernels", "scan", "doctor", "demo")
+
+
+def run(words: list[str]) -> int:
+    try:
+        options = _parser(words[0] if words else "").parse_args(words)
+        options.words = words
+        return options.run(options)  # type: ignore[no-any-return]
+    except (UsageError, ValueError) as error:
+        if not _is_for_one_line(error):
+            raise
+        from mlxnan.report.terminal import literal
+
+        print(f"mlxnan: {literal(str(error))}", file=sys.stderr)
+        return 2
+
+
+def _parser(named: str) -> Parser:
+    parser = Parser(prog="mlxnan", description="The NaN debugger for MLX.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    for name in [named] if named in _COMMANDS else _COMMANDS:
+        try:
+            importlib.import_module(f"mlxnan.cli.{name}").add_to(commands)
+        except ImportError:
+            require_mlx()  # which says what to install, if that is the cause
+            raise
+    return parser
+
+
+def _is_for_one_line(error: Exception) -> bool:
+    """A program's own errors pass through here too, and must not make us import MLX."""
+    captures = sys.modules.get("mlxnan.captures.contents")
+    is_unusable = captures is not None and isinstance(error, captures.Unusable)
+    return is_unusable or isinstance(error, UsageError)
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *args: object, **kwargs: object) -> None:
+        from importlib.metadata import version
+
+        print(f"mlxnan {version('mlxnan')}")
+        parser.exit()

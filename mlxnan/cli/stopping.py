@@ -1,0 +1,173 @@
+"""Stops a program after a fault, without cutting short what it does to clean up.
+
+A stop is an exception, so `finally` blocks and exit handlers run, for as long as they take. A
+thread gets one when it evaluates something harmful, or shows that it goes on with its work.
+"""
+
+import dis
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from types import CodeType, FrameType
+from typing import Any, NoReturn
+
+from mlxnan import checks
+from mlxnan.cli import activity, ending
+from mlxnan.cli.watchdog import Watchdog
+from mlxnan.graph import threads
+from mlxnan.graph.nodes import Node, Window, walk
+from mlxnan.inquiry import examining
+
+_MOST_TRAINING_STEPS = 2  # a save may have to evaluate those that were still lazy
+_SPARE_ROUNDS = 20
+_MOST_CATCHES = 5
+# What a save does to one array, as often as it likes: in slices, or in another dtype.
+_COPIES = ("__getitem__", "astype", "reshape", "flatten", "view", "contiguous", "slice", "split")
+
+Place = tuple[int, tuple[tuple[str, int], ...]]  # a thread, and its stack
+
+
+class Stopped(SystemExit):
+    """Unwinds the program quietly. `except Exception` does not catch it."""
+
+
+class Stopper:
+    def __init__(self) -> None:
+        self.status: int | None = None  # set once the program is to stop
+        self._watchdog = Watchdog(self._interrupt)
+        self._fault: Place | None = None
+        self._most_rounds = 0
+        self._rounds: Counter[Place] = Counter()
+        self._steps: Counter[int] = Counter()
+        self._differentiated: dict[int, Node] = {}
+        self._catches: Counter[int] = Counter()
+        self._workers: list[threading.Thread] = []
+
+    def stop(self, status: int, live_arrays: int) -> NoReturn:
+        """Stop this thread, and the others when they are next seen at work or stuck."""
+        self.status, self._fault = status, _place()
+        self._most_rounds = live_arrays + _SPARE_ROUNDS
+        threading.excepthook = _unless_stopped(threading.excepthook)
+        sys.unraisablehook = _unless_stopped(sys.unraisablehook)
+        self._watchdog.start()
+        self._raise()
+
+    def see(self, window: Window) -> None:
+        """Let an evaluation pass if it may be part of a save."""
+        self._watchdog.evaluations += 1
+        if self._goes_on(window):
+            self._leave_loops(sys._getframe())
+            self._raise()
+        if _is_harmful(window):
+            self._raise()
+
+    def _goes_on(self, window: Window) -> bool:
+        """Is it training, back at the fault, or computing more often than it has arrays to save?"""
+        place, nodes = _place(), window.graph.nodes
+        steps = {id(n): n for n in nodes if id(n) not in self._differentiated and _has_gradient(n)}
+        if steps:
+            self._differentiated |= steps
+            self._steps[place[0]] += 1
+            if self._steps[place[0]] > _MOST_TRAINING_STEPS:
+                return True
+        if _is_cleaning_up():
+            return False
+        if any(node.op.rpartition(".")[2] not in _COPIES for node in nodes):
+            self._rounds[place] += 1
+        return place == self._fault or self._rounds[place] > self._most_rounds
+
+    def _interrupt(self, frame: FrameType | None) -> None:
+        if self.status is None or self._watchdog.is_done:
+            return
+        # An interrupted `join` makes some Pythons take the thread for ended, and not wait for it.
+        is_first = not self._watchdog.main_knows and _is_in_script()
+        self._workers = [t for t in threading.enumerate() if not t.daemon] if is_first else []
+        if not is_first and not _is_cleaning_up():
+            self._leave_loops(frame)
+        self._raise()
+
+    def _raise(self) -> NoReturn:
+        if threading.current_thread() is threading.main_thread():
+            self._watchdog.main_knows = True
+        raise Stopped(self.status)
+
+    def _leave_loops(self, innermost: FrameType | None) -> None:
+        """Raise again where a loop that catches the stop jumps back, outside its `try`."""
+        self._catches[threading.get_ident()] += 1
+        frames = [f for f in activity.frames(innermost) if not _is_ours(f)]
+        turns = {frame.f_code: _backward_jumps(frame.f_code) for frame in frames}
+
+        def trace(frame: FrameType, event: str, argument: Any) -> Any:
+            is_turning = event == "opcode" and frame.f_lasti in turns[frame.f_code]
+            if is_turning and not _is_handling_a_stop():
+                self._stop_loop()
+            return trace
+
+        for frame in frames:
+            frame.f_trace, frame.f_trace_opcodes = trace, True
+        sys.settrace(lambda frame, event, argument: None)
+
+    def _stop_loop(self) -> None:
+        if self._catches[threading.get_ident()] > _MOST_CATCHES:  # an outer loop catches that too
+            if threading.current_thread() is threading.main_thread():
+                ending.exit_from_here(self.status or 0)
+            threads.park()
+        self._raise()
+
+    def end(self) -> None:
+        """Wait for the threads that the main one was joining when it was stopped."""
+        with suppress(Stopped):  # they wait for ever
+            while set(self._workers) & set(threading.enumerate()) - {threading.current_thread()}:
+                threading.Event().wait(0.05)
+        self._watchdog.is_done = True
+        if self.status is not None:
+            ending.flush_files()
+
+
+def _backward_jumps(code: CodeType) -> set[int]:
+    """Return where Ctrl-C may land in a loop, so that an outer `finally` is sure to cover it."""
+    jumps = [part for part in dis.get_instructions(code) if "JUMP" in part.opname]
+    return {p.offset for p in jumps if p.argval <= p.offset and "NO_INTERRUPT" not in p.opname}
+
+
+def _place() -> Place:
+    frames = [frame for frame in activity.frames(sys._getframe()) if not _is_ours(frame)]
+    return threading.get_ident(), tuple((f.f_code.co_filename, f.f_lineno) for f in frames)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return activity.module_of(frame).partition(".")[0] == "mlxnan"
+
+
+def _is_in_script() -> bool:
+    return activity.is_in_script(sys._getframe())
+
+
+def _is_cleaning_up() -> bool:
+    is_main = threading.current_thread() is threading.main_thread()
+    return _is_handling_a_stop() or (is_main and not _is_in_script())
+
+
+def _is_handling_a_stop() -> bool:
+    error = sys.exc_info()[1]
+    while error is not None and not isinstance(error, Stopped):
+        error = error.__context__
+    return error is not None
+
+
+def _has_gradient(node: Node) -> bool:
+    return any(part.op in ("grad", "value_and_grad", "vjp") for part in walk([node]))
+
+
+def _is_harmful(window: Window) -> bool:
+    """One without values has an index out of range."""
+    if not window.values or (window.inspection and next(window.inspection.swallows(), None)):
+        return True
+    bad = examining.bad_values(window)
+    return any(v.is_result and checks.statistics(v.held.array).nan for v in bad)
+
+
+def _unless_stopped(hook: Callable[[Any], object]) -> Callable[[Any], object]:
+    return lambda failure: isinstance(failure.exc_value, Stopped) or hook(failure)

@@ -1,0 +1,93 @@
+"""Keeps threads that have used MLX from aborting the process as Python ends.
+
+MLX holds Python objects in C++ thread-locals: the random state, and what a compiled function
+returned. Their destructors run after `join` has returned, and take the GIL. If Python is shutting
+down by then it unwinds the thread, and C++ aborts. A recording gives such objects to threads that
+would have none. A daemon thread that is still inside MLX aborts in the same way.
+"""
+
+import _thread
+import atexit
+import os
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from types import SimpleNamespace
+
+_MOST_SECONDS = 2.0
+_ended: deque[tuple[int, int]] = deque(maxlen=256)  # older ones are long gone
+_exit = SimpleNamespace(by=None)  # the one thread that may still use MLX
+parked: set[int] = set()
+
+
+class _Life:
+    """Freed with the Python state of its thread."""
+
+    def __init__(self) -> None:
+        self._ids, self._note = (_thread.get_ident(), _thread.get_native_id()), _ended.append
+
+    def __del__(self) -> None:
+        self._note(self._ids)
+
+
+class _PerThread(threading.local):
+    life: _Life | None = None
+
+
+_own = _PerThread()
+
+
+def note_use() -> None:
+    """Say that this thread is about to use MLX."""
+    if _own.life is None:
+        _own.life = _Life()
+    if _exit.by is not None and _exit.by != _thread.get_ident():
+        park()
+
+
+def park() -> None:
+    """Block this thread for good. It never asks for the GIL again, so Python can end under it."""
+    parked.add(_thread.get_ident())
+    threading.Event().wait()
+
+
+def park_the_others() -> None:
+    """Hold each daemon thread at its next use of MLX, and wait for those that are in one."""
+    _exit.by = _thread.get_ident()
+    deadline = time.monotonic() + _MOST_SECONDS
+    while _another_is_in_our_code() and time.monotonic() < deadline:
+        time.sleep(0.002)
+
+
+def _another_is_in_our_code() -> bool:
+    for ident, innermost in sys._current_frames().items():
+        frame = None if ident in parked or ident == _exit.by else innermost
+        while frame is not None:
+            if str(frame.f_globals.get("__name__")).startswith("mlxnan.record."):
+                return True
+            frame = frame.f_back
+    return False
+
+
+@atexit.register
+def wait_until_gone() -> None:
+    """Wait for the system to be done with the threads that Python is done with."""
+    deadline = time.monotonic() + _MOST_SECONDS
+    while _ended and time.monotonic() < deadline:
+        ids = _ended.pop()
+        while _exists(*ids) and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+
+def _exists(ident: int, native_id: int) -> bool:
+    if sys.platform == "linux":
+        return os.path.exists(f"/proc/self/task/{native_id}")
+    if ident in sys._current_frames():  # a new thread has the same address
+        return False
+    try:
+        signal.pthread_kill(ident, 0)  # macOS looks it up first, which glibc does not
+    except OSError:
+        return False
+    return True
