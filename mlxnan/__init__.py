@@ -25,7 +25,7 @@ def _is_our_command() -> bool:
 
 
 # The command leaves MLX and numpy for the program to import, after it has set their variables.
-if TYPE_CHECKING or "mlx.core" in _sys.modules or not _is_our_command():
+if TYPE_CHECKING or "mlxnan.backend" in _sys.modules or not _is_our_command():
     from mlxnan import backend as _backend  # noqa: F401  # first, for its error when MLX has none
     from mlxnan.guard.explaining import explain
     from mlxnan.guard.guarded import compile

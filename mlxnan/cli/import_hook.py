@@ -37,14 +37,14 @@ class ImportHook:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if spec := finder.find_spec(name, path, target):
-                spec.loader = spec.loader and _Loader(spec.loader, self)
+                spec.loader = spec.loader and _Loader(spec.loader, self)  # type: ignore[assignment]
                 return spec
         return None
 
     def follow(self, name: str, step: Callable[[], Any]) -> Any:
         register = atexit.register
         if name == _MLX:
-            atexit.register = partial(self._hold, register)  # type: ignore[assignment]
+            atexit.register = partial(self._hold, register)
         self._open += 1
         try:
             return step()

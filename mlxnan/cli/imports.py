@@ -215,7 +215,9 @@ def _used_by_the_program() -> set[str]:
     It goes by what modules hold, because importing a loaded module leaves no other trace.
     """
     modules = dict(sys.modules)
-    tops = {name.partition(".")[0] for name in modules}
+    specs = {name: _namespace(module).get("__spec__") for name, module in modules.items()}
+    files = [name for name, spec in specs.items() if getattr(spec, "has_location", False)]
+    tops = {name.partition(".")[0] for name in files} | {"__main__"}
     used = tops - _loaded - _at_start - {"mlxnan"}
     waiting = set(used)
     while waiting:

@@ -13,27 +13,17 @@ import signal
 import sys
 import threading
 import time
-from collections import deque
 from types import SimpleNamespace
 
 _MOST_SECONDS = 2.0
-_ended: deque[tuple[int, int]] = deque(maxlen=256)  # older ones are long gone
+# The system's id of each, by Python's. Python's is used again, but only once its thread is gone.
+_users: dict[int, int] = {}
 _exit = SimpleNamespace(by=None)  # the one thread that may still use MLX
-parked: set[int] = set()
-
-
-class _Life:
-    """Freed with the Python state of its thread."""
-
-    def __init__(self) -> None:
-        self._ids, self._note = (_thread.get_ident(), _thread.get_native_id()), _ended.append
-
-    def __del__(self) -> None:
-        self._note(self._ids)
+_parked: set[int] = set()
 
 
 class _PerThread(threading.local):
-    life: _Life | None = None
+    is_noted = False
 
 
 _own = _PerThread()
@@ -41,15 +31,15 @@ _own = _PerThread()
 
 def note_use() -> None:
     """Say that this thread is about to use MLX."""
-    if _own.life is None:
-        _own.life = _Life()
+    if not _own.is_noted:
+        _own.is_noted, _users[_thread.get_ident()] = True, _thread.get_native_id()
     if _exit.by is not None and _exit.by != _thread.get_ident():
         park()
 
 
 def park() -> None:
     """Block this thread for good. It never asks for the GIL again, so Python can end under it."""
-    parked.add(_thread.get_ident())
+    _parked.add(_thread.get_ident())
     threading.Event().wait()
 
 
@@ -63,7 +53,7 @@ def park_the_others() -> None:
 
 def _another_is_in_our_code() -> bool:
     for ident, innermost in sys._current_frames().items():
-        frame = None if ident in parked or ident == _exit.by else innermost
+        frame = None if ident in _parked or ident == _exit.by else innermost
         while frame is not None:
             if str(frame.f_globals.get("__name__")).startswith("mlxnan.record."):
                 return True
@@ -75,17 +65,16 @@ def _another_is_in_our_code() -> bool:
 def wait_until_gone() -> None:
     """Wait for the system to be done with the threads that Python is done with."""
     deadline = time.monotonic() + _MOST_SECONDS
-    while _ended and time.monotonic() < deadline:
-        ids = _ended.pop()
-        while _exists(*ids) and time.monotonic() < deadline:
+    for ident, native_id in list(_users.items()):
+        while _is_ending(ident, native_id) and time.monotonic() < deadline:
             time.sleep(0.001)
 
 
-def _exists(ident: int, native_id: int) -> bool:
+def _is_ending(ident: int, native_id: int) -> bool:
+    if ident in sys._current_frames():
+        return False
     if sys.platform == "linux":
         return os.path.exists(f"/proc/self/task/{native_id}")
-    if ident in sys._current_frames():  # a new thread has the same address
-        return False
     try:
         signal.pthread_kill(ident, 0)  # macOS looks it up first, which glibc does not
     except OSError:
