@@ -113,11 +113,13 @@ def test_healthy_commands_print_and_save_the_same_under_bisect(tmp_path):
 
 
 @pytest.mark.slow
-def test_every_architecture_generates_with_no_alarm_and_nothing_unseen(tmp_path):
+def test_every_architecture_generates_with_no_alarm_and_only_metal_kernels_unseen(tmp_path):
     alone = python(tmp_path, HERE / "every_architecture.py")
     assert len(alone.stdout.splitlines()) == 2 * len(tiny.ARCHITECTURES), alone.stderr
 
     done, report = bisect(tmp_path, HERE / "every_architecture.py")
 
-    assert (done.returncode, report["found"], report["unseen"]) == (0, False, []), done.stderr
+    assert (done.returncode, report["found"]) == (0, False), done.stderr
+    with_kernels = {"ssm.py", "gated_delta.py"} if mx.metal.is_available() else set()
+    assert {Path(call["file"]).name for call in report["unseen"]} == with_kernels
     assert done.stdout == alone.stdout
