@@ -13,9 +13,8 @@ SUFFIXES = (".safetensors", ".npz", ".npy", ".gguf")
 _INDEX = ".safetensors.index.json"
 # A clean result must not seem to cover these.
 _OTHER_WEIGHTS = (".bin", ".ckpt", ".h5", ".msgpack", ".onnx", ".pkl", ".pt", ".pth")
-_SHARD = re.compile(
-    r"(?P<head>.*\D)(?P<number>\d+)(?P<tail>[-_]of[-_](?P<count>\d{1,6})\D.*)", re.IGNORECASE
-)
+# Only this spelling, because a name such as step_100_of_5000 is no shard's.
+_SHARD = re.compile(r"(?P<head>.*-)(?P<number>\d+)(?P<tail>-of-(?P<count>0*\d{1,4})\D.*)", re.I)
 
 
 @dataclass

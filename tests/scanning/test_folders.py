@@ -68,9 +68,14 @@ def test_a_healthy_shard_alone_is_not_clean(model, scan, has_index, target):
 )
 def test_other_ways_to_number_shards(tmp_path, scan, numbers, count, missing):
     for number in numbers:
-        mx.savez(str(tmp_path / f"w_{number}_of_{count}"), w=mx.ones(2))
+        mx.savez(str(tmp_path / f"w-{number}-of-{count}"), w=mx.ones(2))
     errors = [error["file"] for error in scan(tmp_path).json["errors"]]
-    assert errors == [str(tmp_path / f"w_{number}_of_{count}.npz") for number in missing]
+    assert errors == [str(tmp_path / f"w-{number}-of-{count}.npz") for number in missing]
+
+
+def test_a_numbered_checkpoint_is_no_shard(tmp_path, scan):
+    mx.savez(str(tmp_path / "step_100_of_5000"), w=mx.ones(2))
+    assert scan(tmp_path).status == 0
 
 
 def test_one_shard_of_a_whole_model_can_be_scanned_by_itself(model, scan):
