@@ -25,6 +25,8 @@ def read(source):
 def test_read_gives_one_window_and_the_same_answer(name, source):
     if name[6:] in ("__complex__", "__index__", "__bytes__") and not hasattr(mx.array, name[6:]):
         pytest.skip("this MLX lacks it")
+    if name == "array.__dlpack__" and mx.metal.is_available():
+        pytest.skip("numpy refuses a Metal buffer")
     plain = read(source)
     with recording(Recorder(seen := Replayer())):
         assert read(source) == plain
