@@ -214,7 +214,7 @@ def _used_by_the_program() -> set[str]:
 
     It goes by what modules hold, because importing a loaded module leaves no other trace.
     """
-    modules = dict(sys.modules)
+    modules = {name: module for name, module in dict(sys.modules).items() if not _is_left(name)}
     specs = {name: _namespace(module).get("__spec__") for name, module in modules.items()}
     files = [name for name, spec in specs.items() if getattr(spec, "has_location", False)]
     tops = {name.partition(".")[0] for name in files} | {"__main__"}
@@ -225,6 +225,12 @@ def _used_by_the_program() -> set[str]:
         waiting = ({top for part in parts for top in _sources(part)} & _loaded) - used
         used |= waiting
     return used
+
+
+def _is_left(name: str) -> bool:
+    """Is it a part of a package of ours that was put aside without its parts?"""
+    top, dot, _ = name.partition(".")
+    return bool(dot) and top in _aside and "__path__" not in _namespace(sys.modules.get(top))
 
 
 def _sources(module: object) -> "Iterator[str]":
