@@ -6,6 +6,7 @@ down by then it unwinds the thread, and C++ aborts. A recording gives such objec
 would have none. A daemon thread that is still inside MLX aborts in the same way.
 """
 
+import _imp
 import _thread
 import atexit
 import os
@@ -44,11 +45,13 @@ def park() -> None:
 
 
 def park_the_others() -> None:
-    """Hold each daemon thread at its next use of MLX, and wait for those that are in one."""
+    """Hold each daemon thread at its next use of MLX or import, and wait for those in one."""
     _exit.by = _thread.get_ident()
     deadline = time.monotonic() + _MOST_SECONDS
     while _another_is_in_our_code() and time.monotonic() < deadline:
         time.sleep(0.002)
+    # Never released. Python needs it as it shuts down, and would hang if a daemon thread had it.
+    _imp.acquire_lock()
 
 
 def _another_is_in_our_code() -> bool:

@@ -158,8 +158,8 @@ def test_a_daemon_thread_may_still_compute_and_import_at_exit(tmp_path):
             started.set()
     def load():
         while True:
-            sys.modules["late"] = sys  # Python itself can hang at exit under a real import
-            del sys.modules["late"]
+            import colorsys
+            del sys.modules["colorsys"]
     started = threading.Event()
     for work in (compute, load):
         threading.Thread(target=work, daemon=True).start()
