@@ -14,6 +14,7 @@ from mlxnan.backend import VERSION
 _RANDOM_STATE_TYPE = getattr(mx.random, "_RandomState", None)
 _FUNCTION_IS_HELD_FIRST = gc.get_referents(mx.vmap(abs))[-1] is not abs
 _CONSTANTS_ARE_PER_TRACE = VERSION >= (0, 29, 3)
+_synchronize = mx.synchronize  # taken before MLX is patched
 
 
 def is_random_state(value: Any) -> bool:
@@ -110,5 +111,5 @@ def finish_failed_evaluation() -> None:
     Older versions raise while the ops before the refused one still run, and those would write to
     freed memory.
     """
-    mx.synchronize()
-    mx.synchronize(mx.default_stream(mx.cpu))
+    _synchronize()
+    _synchronize(mx.default_stream(mx.cpu))

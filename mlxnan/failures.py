@@ -3,11 +3,14 @@
 import sys
 import warnings
 
+from mlxnan import interrupts
+
 _warned: set[str] = set()
 
 
 def warn_once(stage: str, error: Exception) -> None:
-    """Say, once per process and stage, that it failed."""
+    """Say, once per process and stage, that it failed. An error of the program's is raised."""
+    interrupts.pass_on(error)
     if stage not in _warned:
         _warned.add(stage)
         tell(f"{stage} failed ({type(error).__name__}: {error}). Please report this.")

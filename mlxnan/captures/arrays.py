@@ -20,29 +20,29 @@ def encode(array: mx.array) -> tuple[dict[str, Any], mx.array | None]:
     entry: dict[str, Any] = {"dtype": dtype_name(array.dtype), "shape": list(array.shape)}
     if not array.size:
         return entry, None
-    with mx.stream(mx.cpu):
-        if (layout := strides.layout(array)) is not None:
-            entry |= {"strides": list(layout.strides), "offset": layout.offset}
-            array = layout.data
+    if (layout := strides.layout(array)) is not None:
+        entry |= {"strides": list(layout.strides), "offset": layout.offset}
+        array = layout.data
     if array.dtype in _WIDE:
         array = mx.array(np.array(array).reshape(-1).view(np.uint32))
     return entry, array
 
 
 def decode(entry: Any, tensor: mx.array | None) -> mx.array:
+    """The reverse of `encode`. It runs on the CPU, which alone has float64."""
     dtype, shape = spelling.dtype_named(entry["dtype"]), counts(entry["shape"])
     size = count(math.prod(shape), _MOST_ELEMENTS)
     if not size:
-        return mx.array(np.empty(shape, np.uint8)).astype(dtype)
+        return mx.array(np.empty(shape, np.uint8)).astype(dtype, stream=mx.cpu)
     if tensor is None or tensor.dtype != (mx.uint32 if dtype in _WIDE else dtype):
         raise ValueError("an array is missing, or has the wrong dtype")
     if dtype in _WIDE:
-        tensor = tensor.reshape(-1).view(dtype)
+        tensor = tensor.reshape(-1, stream=mx.cpu).view(dtype, stream=mx.cpu)
     if "strides" not in entry:
-        return tensor.reshape(shape)
+        return tensor.reshape(shape, stream=mx.cpu)
     steps, offset = several(entry["strides"], int), typed(entry["offset"], int)
     spans = [step * (length - 1) for step, length in zip(steps, shape, strict=True)]
     first, last = (offset + sum(pick(span, 0) for span in spans) for pick in (min, max))
     if first < 0 or last >= tensor.size:
         raise ValueError("an array reaches outside its data")
-    return mx.as_strided(tensor, shape, steps, offset)
+    return mx.as_strided(tensor, shape, steps, offset, stream=mx.cpu)

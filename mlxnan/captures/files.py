@@ -12,6 +12,7 @@ from typing import IO, Any
 
 import mlx.core as mx
 
+from mlxnan import interrupts
 from mlxnan.captures import reading, writing
 from mlxnan.captures.contents import Contents, Unusable
 from mlxnan.scanning import safetensors_file
@@ -100,6 +101,7 @@ def read(path: Path) -> Callable[[], Contents]:
     try:
         return _read(path.parent if path.name in (DOCUMENT, TENSORS) else path)
     except (Unusable, OSError) as error:
+        interrupts.pass_on(error)
         reason = getattr(error, "strerror", None) or str(error)
     except _MALFORMED as error:
         detail = f"{error} is missing" if isinstance(error, KeyError) else str(error)
@@ -112,9 +114,8 @@ def _read(folder: Path) -> Callable[[], Contents]:
     if _digest_of(_existing(folder / TENSORS)) != document["arrays_sha256"]:
         raise Unusable(f"{TENSORS} is damaged or truncated")
     safetensors_file.contents(folder / TENSORS)  # MLX would trust its header
-    with mx.stream(mx.cpu):
-        tensors = mx.load(str(folder / TENSORS))
-        mx.eval(tensors)
+    tensors = mx.load(str(folder / TENSORS), stream=mx.cpu)
+    mx.eval(tensors)
     reading.decode(document, tensors)  # for its errors
     return lambda: reading.decode(document, tensors)
 

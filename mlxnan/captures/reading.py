@@ -23,8 +23,7 @@ _ROLES = ("call", "vjp", "jvp", "vmap")
 
 def decode(document: dict[str, Any], tensors: dict[str, mx.array]) -> Contents:
     """The arrays of the window's values are blank: a replay computes them."""
-    with mx.stream(mx.cpu):  # only the CPU has float64
-        contents = _Reader(document, tensors).contents()
+    contents = _Reader(document, tensors).contents()
     soundness.check(contents)
     return contents
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from mlxnan.cli.settings import Settings
 from mlxnan.cli.supervisor import Supervisor
-from mlxnan.failures import warn_once
+from mlxnan.containment import contained
+from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Graph, Window, walk
 from mlxnan.inquiry import readying
 from mlxnan.record import collectives
@@ -20,16 +21,14 @@ class Auditor(Supervisor):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._audit = Audit(settings.effort.budget, ready)
+        self._audit = Audit(settings.effort.budget.seconds, ready)
 
     def __call__(self, window: Window) -> None:
         with self._one_at_a_time:
             super().__call__(window)
-            try:
+            with contained("the audit"):
                 if self._status is None:
                     self._audit.see(window)
-            except Exception as error:
-                warn_once("the audit", error)
 
     def last_report(self) -> Report:
         report = super().last_report()
@@ -56,5 +55,5 @@ def ready(graph: Graph) -> Iterator[None]:
         raise ValueError("the step calls a function that was compiled before recording began")
     readying.complete(graph)
     collectives.fill_in(graph)
-    with readying.device_for(graph):
+    with device_for(graph):
         yield

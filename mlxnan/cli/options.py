@@ -7,10 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from mlxnan import ranks
+from mlxnan.budget import DEFAULT_SECONDS, Budget
 from mlxnan.cli.report_file import ReportFile
 from mlxnan.cli.settings import Settings
 from mlxnan.cli.usage import UsageError
-from mlxnan.inquiry.effort import USUAL_EFFORT, Effort
+from mlxnan.inquiry.effort import Effort
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +22,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "--budget",
         metavar="SECONDS",
         type=_seconds,
-        default=USUAL_EFFORT.budget,
-        help="time for compiled replays, and for an audit of draws (default: %(default)s)",
+        default=DEFAULT_SECONDS,
+        help="time for one diagnosis, and for an audit of draws (default: %(default)s)",
     )
     parser.add_argument("--pdb", action="store_true", help="open the debugger after the report")
 
@@ -37,7 +38,7 @@ def settings(options: argparse.Namespace, target: str) -> Settings:
     repro = None if options.repro is None else ranks.own_path(writable_folder(options.repro))
     if repro and (repro / "repro.py").resolve() == Path(target).resolve():
         raise UsageError(f"the reproducer would overwrite the script {target}")
-    return Settings(json, html, Effort(options.budget, repro), pdb=options.pdb)
+    return Settings(json, html, Effort(Budget(options.budget), repro), pdb=options.pdb)
 
 
 def _seconds(text: str) -> float:

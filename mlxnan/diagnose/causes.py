@@ -11,7 +11,10 @@ from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import knowledge, masks, opinions
 from mlxnan.diagnose.operands import Element
 from mlxnan.graph import trees
+from mlxnan.graph.devices import SMALLEST_NORMAL
 from mlxnan.report.words import number
+
+FLUSHED = f"The GPU treats values under {SMALLEST_NORMAL:.2g} as 0."
 
 
 class Cause(NamedTuple):
@@ -21,8 +24,12 @@ class Cause(NamedTuple):
 
 def cause(element: Element) -> Cause:
     if element.derivative:
-        return _of_derivative(element)
-    return next(found for explain in _CAUSES if (found := explain(element)))
+        found = _of_derivative(element)
+    else:
+        found = next(filter(None, (explain(element) for explain in _CAUSES)))
+    if opinions.fails_for_a_subnormal(element):
+        return Cause(found.title, f"{found.why} {FLUSHED}")
+    return found
 
 
 def overflowing_constant(element: Element) -> float | None:
@@ -34,7 +41,7 @@ def overflowing_constant(element: Element) -> float | None:
 
 
 def _limit(element: Element) -> str:
-    dtype = element.array.dtype
+    dtype = element.dtype
     return f"{dtype_name(dtype)} ends at {number(mx.finfo(dtype).max)}"
 
 
@@ -54,7 +61,7 @@ def outside_domain(element: Element) -> knowledge.Domain | None:
     domain, numbers = knowledge.DOMAINS.get(element.name), element.numbers()
     if domain is None or numbers is None or len(numbers) <= domain.operand:
         return None
-    value = numbers[domain.operand]
+    value = element.as_the_device_reads(numbers[domain.operand])
     if isinstance(value, complex) or not math.isfinite(value):
         return None
     if element.name == "power" and value < 0 and numbers[1] == round(numbers[1]):
@@ -112,7 +119,9 @@ def _random_tail(element: Element) -> Cause | None:
 
 
 def _overflow(element: Element) -> Cause | None:
-    wider, dtype = opinions.wider(element), element.array.dtype
+    if opinions.fails_for_a_subnormal(element):
+        return None
+    wider, dtype = opinions.wider(element), element.dtype
     if wider is None or not math.isfinite(abs(wider[1])):
         return None
     exact = f"In {wider[0]} this value is {number(wider[1])}"

@@ -16,7 +16,9 @@ _GUARDS = ("add", "maximum", "clip")
 def lost_epsilon(seen: Observation, signal: int, found: Element) -> str:
     """A sentence to follow the cause of the element, with a space before it, or nothing."""
     domain, numbers = knowledge.DOMAINS.get(found.name), found.numbers()
-    if domain is None or numbers is None or numbers[domain.operand :][:1] != [0]:
+    if domain is None or numbers is None:
+        return ""
+    if [found.as_the_device_reads(n) for n in numbers[domain.operand :][:1]] != [0]:
         return ""
     given = operands(seen, signal)
     maker = list(unmoved(seen, given[-1 if domain.operand else 0]))[-1]
@@ -28,4 +30,8 @@ def lost_epsilon(seen: Observation, signal: int, found: Element) -> str:
     for leaf in trees.leaves(visit.node.template):
         if isinstance(leaf, float) and leaf and not mx.array(leaf, array.dtype):
             return f" The epsilon {number(leaf)} before it is 0 in {dtype_name(array.dtype)}."
+        if isinstance(leaf, float) and leaf and not found.as_the_device_reads(leaf):
+            return (
+                f" The epsilon {number(leaf)} before it is 0 on the GPU, which has no subnormals."
+            )
     return ""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mlxnan.budget import Budget
 from mlxnan.diagnose.births import Analysis
 from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.origin import Finding
@@ -14,4 +15,4 @@ class Evidence:
     analysis: Analysis  # of the eager replay
     finding: Finding | None  # None if the eager replay does not fail, as with a wrong kernel
     alarming: dict[Var, Mask]  # the elements of the results that raised the alarm
-    budget: float  # seconds, for experiments that build kernels
+    budget: Budget

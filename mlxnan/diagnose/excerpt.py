@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlxnan.diagnose import opinions
 from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.operands import Element
-from mlxnan.graph import trees
+from mlxnan.graph import grad_mode, trees
 from mlxnan.graph.nodes import Graph, Node, Var
 from mlxnan.graph.program import Program, vjp_node
 
@@ -32,7 +32,10 @@ class _Builder:
                 [node], [inputs[element.position]], {output: self.argument(element.arriving)}
             )
             output = node.outputs[-1]
-        return Program(Graph({}, [*self.nodes, node]), self.arguments, [output])
+        nodes = [*self.nodes, node]
+        if element.under_grad and element.arriving is None:
+            nodes = grad_mode.wrapped(nodes)
+        return Program(Graph({}, nodes), self.arguments, [output])
 
 
 def _again(node: Node, inputs: list[Var]) -> Node:

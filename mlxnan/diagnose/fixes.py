@@ -38,9 +38,9 @@ def candidates(analysis: Analysis, finding: Finding) -> Iterator[Change]:
     if signal.visit is not None and any(
         seen.values[i].dtype in NARROW for i in _behind(analysis, origin)
     ):
-        yield precision.all_in(seen.graph, NARROW, mx.float32)
+        yield precision.all_in(NARROW, mx.float32)
         if mx.float16 in dtypes:
-            yield precision.all_in(seen.graph, [mx.float16], mx.bfloat16)
+            yield precision.all_in([mx.float16], mx.bfloat16)
 
 
 def _behind(analysis: Analysis, culprit: Culprit) -> set[int]:

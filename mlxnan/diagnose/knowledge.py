@@ -58,6 +58,9 @@ LOGARITHMS = _names("""
     log log2 log10 log1p logcumsumexp logsumexp linalg.slogdet random.gumbel random.laplace
 """)
 
+# They may compute in their operands' dtype, though they return float32.
+WIDEN_THEIR_RESULT = _names("fast.cross_entropy")
+
 # Their Inf is the value that an empty maximum or minimum starts from.
 RUNNING_BESTS = _names("cummax cummin")
 

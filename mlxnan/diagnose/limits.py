@@ -1,12 +1,10 @@
 """How large a graph a diagnosis takes on. Past that it says so, and the program goes on."""
 
 import itertools
-import re
-from pathlib import Path
 
 import mlx.core as mx
 
-from mlxnan import compat
+from mlxnan import memory
 from mlxnan.diagnose import knowledge
 from mlxnan.diagnose.taps import Signal
 from mlxnan.graph.nodes import Graph, walk
@@ -27,7 +25,7 @@ def check_length(graph: Graph) -> None:
     ops = sum(1 for _ in itertools.islice(walk(graph.nodes), MOST_OPS + 1))
     most = MOST_OPS
     if ops * _BYTES_AN_OP > _ALWAYS_THERE:
-        most = min(most, int(max(_free_memory(), _ALWAYS_THERE) / _BYTES_AN_OP))
+        most = min(most, int(max(memory.free(), _ALWAYS_THERE) / _BYTES_AN_OP))
     if ops > most:
         raise TooLarge(
             f"This evaluation has more than {most:,} ops, which is the most that mlxnan searches"
@@ -35,18 +33,38 @@ def check_length(graph: Graph) -> None:
         )
 
 
-class Room:
-    """The memory that one observation may take, counted from now."""
+def check_count(arrays: int) -> None:
+    """Raise `TooLarge` if the device cannot keep so many arrays, and those of a replay too."""
+    if arrays > _SHARE * memory.most_buffers():
+        raise TooLarge(
+            f"This evaluation has {arrays:,} arrays, and the GPU can hold only "
+            f"{memory.most_buffers():,.0f} at once. Evaluate more often to get the origin."
+        )
 
-    def __init__(self) -> None:
-        self._before = mx.get_active_memory()
+
+class Room:
+    """A share of the free memory, for what is allocated from now on."""
+
+    def __init__(self, share: float = _SHARE) -> None:
+        self._share, self._before = share, mx.get_active_memory()
         self._bytes: float | None = None
 
-    def is_used_up(self) -> bool:
+    def has_space(self, size: int = 0) -> bool:
+        """Return whether `size` more bytes fit beside what has been taken."""
         taken = mx.get_active_memory() - self._before
-        if self._bytes is None and taken > _ALWAYS_THERE:
-            self._bytes = _SHARE * (_free_memory() + taken)
-        return self._bytes is not None and taken > self._bytes
+        if self._bytes is None and taken + size > _ALWAYS_THERE:
+            self._bytes = max(self._share * (memory.free() + taken), _ALWAYS_THERE)
+        return self._bytes is None or taken + size <= self._bytes
+
+    def require(self, size: int) -> None:
+        """Raise `TooLarge` unless `size` more bytes fit."""
+        if not self.has_space(size):
+            raise TooLarge("An experiment would not fit in the free memory.")
+
+
+def room_for_an_experiment() -> Room:
+    """Return the memory for one replay that keeps nothing. The rest is for steps inside ops."""
+    return Room(0.75)
 
 
 def shortage(first: Signal | None) -> TooLarge:
@@ -60,25 +78,3 @@ def shortage(first: Signal | None) -> TooLarge:
         f"{text} The first NaN on the way to the result is in {op}{module}, at "
         f"{location(frame)}. No replay has shown that it is the cause."
     )
-
-
-def _free_memory() -> float:
-    """Under MLX's limit, and where the system tells, under what it has left."""
-    under_the_limit = compat.memory_limit() - mx.get_active_memory()
-    return max(0, min(under_the_limit, _left_on_linux() + mx.get_cache_memory()))
-
-
-def _left_on_linux() -> float:
-    available = _number("/proc/meminfo", r"MemAvailable: +(\d+) kB") * 1024
-    allowed = _number("/sys/fs/cgroup/memory.max", r"(\d+)")  # of a container
-    if allowed < float("inf"):
-        allowed -= _number("/sys/fs/cgroup/memory.stat", r"\banon (\d+)", 0)
-    return min(available, allowed)
-
-
-def _number(file: str, pattern: str, otherwise: float = float("inf")) -> float:
-    try:
-        found = re.search(pattern, Path(file).read_text())
-    except OSError:
-        return otherwise
-    return int(found[1]) if found else otherwise

@@ -1,10 +1,13 @@
 """Which elements of an array are not finite."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 import mlx.core as mx
 import numpy as np
+
+from mlxnan.graph.devices import stream_for
 
 Mask: TypeAlias = mx.array
 Masks = dict[int, Mask]  # by signal
@@ -19,13 +22,14 @@ def _either_part(test: Callable[[mx.array], Mask], array: mx.array) -> Mask:
 
 
 def nan(array: mx.array) -> Mask:
-    return _either_part(mx.isnan, array)
+    return _either_part(partial(mx.isnan, stream=stream_for(array)), array)
 
 
 def bad(array: mx.array) -> Mask:
     if not is_float(array):
         return nan(array)
-    return nan(array - array)  # half the primitives of a comparison with Inf
+    # Half the primitives of a comparison with Inf.
+    return nan(mx.subtract(array, array, stream=stream_for(array)))
 
 
 def inf(array: mx.array) -> Mask:

@@ -35,6 +35,7 @@ class Observation:
         order = sorted(self.parents)
         pending = {i: tapped.arrays[i] for i in order if i not in self.repeats}
         tapped.close()
+        limits.check_count(len(pending))
         self.bad: set[int] = set()
         self.with_nan: set[int] = set()
         self.all_nan: set[int] = set()
@@ -60,7 +61,7 @@ class Observation:
                 piece[i] = self._note_bad(i, piece[i])
             if kept is not None:
                 kept.update(piece)
-                kept = None if room.is_used_up() else kept
+                kept = kept if room.has_space() else None
         return kept
 
     def _note_bad(self, i: int, array: mx.array) -> mx.array:

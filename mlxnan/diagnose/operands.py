@@ -1,7 +1,6 @@
 """What an op was given when it made one bad element."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +8,12 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan import checks
-from mlxnan.checks.formats import dtype_name
+from mlxnan.checks.formats import dtype_name, to_numpy
+from mlxnan.containment import suppressed
 from mlxnan.diagnose import knowledge, masks
 from mlxnan.diagnose.observation import Observation
-from mlxnan.graph import ops, trees
+from mlxnan.graph import grad_mode, ops, trees
+from mlxnan.graph.devices import SMALLEST_NORMAL, flushes
 from mlxnan.graph.nodes import Call, Node
 from mlxnan.report.words import number
 
@@ -21,10 +22,11 @@ Index = tuple[int, ...]
 
 def widener(narrow: list[mx.Dtype], wide: mx.Dtype) -> Callable[[Any], Any]:
     """Changes a leaf of a call: an array of a narrow dtype, or that dtype as an argument."""
+    stream = mx.cpu if wide == mx.float64 else None
 
     def widen(leaf: Any) -> Any:
         if isinstance(leaf, mx.array):
-            return leaf.astype(wide) if leaf.dtype in narrow else leaf
+            return leaf.astype(wide, stream=stream) if leaf.dtype in narrow else leaf
         return wide if isinstance(leaf, mx.Dtype) and leaf in narrow else leaf
 
     return widen
@@ -42,6 +44,7 @@ class Element:
     arriving: mx.array | None  # the gradient of that output, in the backward pass
     position: int  # of the output, or in the backward pass of the operand
     derivative: tuple[str, ...]
+    under_grad: bool = False  # it ran inside a gradient transform, and that chose its kernel
 
     @property
     def name(self) -> str:
@@ -61,6 +64,25 @@ class Element:
         given = args, {name: value for name, value in kwargs.items() if name != "key"}
         found = [leaf for leaf in trees.leaves(given) if isinstance(leaf, kinds)]
         return found[::-1] if knowledge.is_reflected(self.node) else found
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        """The dtype that the op computes in: its operands', if it widens only its result."""
+        given = [x.dtype for x in trees.arrays(self.call) if masks.is_float(x)]
+        widest = max(given, key=lambda dtype: dtype.size, default=self.array.dtype)
+        widens_last = self.name in knowledge.WIDEN_THEIR_RESULT and not self.derivative
+        return widest if widens_last else self.array.dtype
+
+    def as_the_device_reads(self, operand: Any) -> Any:
+        """Return the operand, or a copy with 0 for each subnormal that its device flushes."""
+        dtype = operand.dtype if isinstance(operand, mx.array) else self.array.dtype
+        if not isinstance(operand, (mx.array, float)) or not flushes(self.node.device, dtype):
+            return operand
+        if isinstance(operand, float):
+            return 0.0 if 0 < abs(operand) < SMALLEST_NORMAL else operand
+        values = to_numpy(operand)
+        tiny = (values != 0) & (np.abs(values) < SMALLEST_NORMAL)
+        return mx.where(mx.array(tiny), 0, operand, stream=mx.cpu) if tiny.any() else operand
 
     def at(self, operand: Any) -> Any:
         """The operand's value at this element, or None if no single one belongs to it."""
@@ -134,7 +156,7 @@ def element(seen: Observation, i: int, index: Index) -> Element | None:
     if (
         output is None and knowledge.name(node) in knowledge.ELEMENTWISE
     ):  # only its gradient was used
-        with suppress(TypeError, ValueError):
+        with suppressed(TypeError, ValueError):
             output = trees.arrays(ops.function_of(node)(*call[0], **call[1]))[0]
     return Element(
         node,
@@ -145,4 +167,5 @@ def element(seen: Observation, i: int, index: Index) -> Element | None:
         arriving,
         signal.position,
         signal.derivative,
+        grad_mode.matters(signal.visit),
     )

@@ -1,43 +1,60 @@
 """Second opinions on one bad element: is it the op's own fault, or is the exact answer bad too?"""
 
 import math
+import operator
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from mlxnan import compat
 from mlxnan.checks.formats import dtype_name, to_numpy
+from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.diagnose import knowledge, masks
 from mlxnan.diagnose.operands import Element, widener
-from mlxnan.graph import ops, trees
-from mlxnan.graph.nodes import Call
+from mlxnan.graph import devices, grad_mode, ops, safety, trees
+from mlxnan.graph.nodes import Call, Node
 from mlxnan.report.data import Opinion
 from mlxnan.report.words import number
 
 _FLOATS = [mx.float16, mx.bfloat16, mx.float32]
-# What MLX raises for an op that lacks a dtype or a device, and numpy for other arguments.
-_REFUSALS = (TypeError, ValueError, RuntimeError, IndexError, AttributeError, np.linalg.LinAlgError)
+# With what numpy raises for other arguments than its own, and for an op that it lacks.
+_REFUSALS = (*REFUSALS, IndexError, AttributeError, np.linalg.LinAlgError)
 
 
-def run(element: Element, call: Call, device: Any = None) -> mx.array:
+def run(element: Element, call: Call, on_the_cpu: bool = False) -> mx.array:
     """The array that holds the element, from these arguments."""
-    template, operands = trees.split(call)
-    function = ops.function_of(element.node)
+    node, (template, operands) = element.node, trees.split(call)
+    function = _cpu_function(node) if on_the_cpu else ops.function_of(node)
 
     def forward(*arrays: mx.array) -> list[mx.array]:
-        args, kwargs = trees.fill(template, arrays)
-        return trees.arrays(function(*args, **kwargs))
+        return safety.run(node.op, function, trees.fill(template, arrays))
 
-    with mx.stream(device or element.node.device):
+    with nullcontext() if on_the_cpu else devices.made_default(node.device):
         if element.arriving is None:
-            return forward(*operands)[element.position]
+            compute = partial(forward, *operands)
+            return (grad_mode.call(compute) if element.under_grad else compute())[element.position]
         before, (own, *after) = operands[: element.position], operands[element.position :]
-        arriving = element.arriving.astype(forward(*operands)[0].dtype)
+        output = forward(*operands)[0]
+        arriving = element.arriving.astype(output.dtype, stream=mx.cpu)
+        own = mx.stop_gradient(own, stream=mx.cpu)  # `vjp` copies it on its own stream
         return mx.vjp(lambda x: forward(*before, x, *after)[0], [own], [arriving])[1][0]
+
+
+def _cpu_function(node: Node) -> ops.Function:
+    """Return the op with `stream=mx.cpu`, since `mx.stream` would move other threads' ops too."""
+    is_operator = node.op.startswith("array.__")
+    function = getattr(mx, knowledge.name(node)) if is_operator else ops.function_of(node)
+
+    def on_the_cpu(*args: Any, **kwargs: Any) -> Any:
+        in_order = args[::-1] if knowledge.is_reflected(node) else args
+        return function(*in_order, **kwargs | {"stream": mx.cpu})
+
+    return on_the_cpu
 
 
 def can_run(element: Element) -> bool:
@@ -49,30 +66,27 @@ def can_run(element: Element) -> bool:
 
 
 def _attempt(element: Element, compute: Callable[[], Any]) -> Any:
-    try:
+    with suppressed(*_REFUSALS):
         array = compute()
+        if isinstance(array, mx.array):
+            mx.eval(array)  # so that MLX refuses here if it does, and not inside numpy
+            array = np.asarray(array) if array.dtype == mx.float64 else array
         return array[element.index].item() if array.shape == element.array.shape else None
-    except _REFUSALS:
-        compat.finish_failed_evaluation()
-        return None
+    return None
 
 
 def _in(element: Element, dtype: mx.Dtype, call: Call) -> Any:
     # Older versions of MLX abort, rather than raise, on some ops that lack float64.
     if dtype == mx.float64 and element.name not in knowledge.ELEMENTWISE | knowledge.HAVE_FLOAT64:
         return None
-    device = mx.cpu if dtype == mx.float64 else element.node.device
-
-    def compute() -> mx.array:
-        with mx.stream(device):
-            return run(element, trees.map_leaves(widener(_FLOATS, dtype), call), device)
-
-    return _attempt(element, compute)
+    wide = trees.map_leaves(widener(_FLOATS, dtype), call)
+    return _attempt(element, lambda: run(element, wide, on_the_cpu=dtype == mx.float64))
 
 
 def _wider_dtypes(element: Element) -> list[mx.Dtype]:
-    dtype = element.array.dtype
-    return [] if dtype not in _FLOATS else [mx.float32] * (dtype != mx.float32) + [mx.float64]
+    if element.dtype not in _FLOATS:
+        return []
+    return [mx.float64] if element.dtype == mx.float32 else [mx.float32, mx.float64]
 
 
 def wider(element: Element) -> tuple[str, Any] | None:
@@ -125,11 +139,9 @@ def _by_differences(element: Element, call: Call) -> Any:
     template, operands = trees.split(call)
 
     def at(step: float) -> Any:
-        with mx.stream(mx.cpu):
-            moved = [
-                x.astype(mx.float64) + step if i == element.position else x
-                for i, x in enumerate(operands)
-            ]
+        moved = list(operands)
+        wide = moved[element.position].astype(mx.float64, stream=mx.cpu)
+        moved[element.position] = mx.add(wide, step, stream=mx.cpu)
         return _in(forward, mx.float64, trees.fill(template, moved))
 
     scale = max(abs(element.at(operands[element.position])), 1)
@@ -160,9 +172,7 @@ def _repeated(element: Element) -> Iterator[tuple[str, Any]]:
         _attempt(element, lambda: run(element, trees.map_arrays(mx.contiguous, call))),
     )
     if element.node.device != mx.Device(mx.cpu):
-        args, kwargs = call
-        on_cpu = args, {name: value for name, value in kwargs.items() if name != "stream"}
-        yield "on the CPU", _attempt(element, lambda: run(element, on_cpu, mx.cpu))
+        yield "on the CPU", _attempt(element, lambda: run(element, call, on_the_cpu=True))
 
 
 def _has_finite_operands(element: Element) -> bool:
@@ -175,15 +185,31 @@ def _has_finite_operands(element: Element) -> bool:
 
 
 def _fits(element: Element, value: Any) -> bool:
-    dtype = mx.float32 if element.array.dtype == mx.complex64 else element.array.dtype
+    dtype = mx.float32 if element.dtype == mx.complex64 else element.dtype
     return bool(abs(value) <= mx.finfo(dtype).max)
+
+
+def fails_for_a_subnormal(element: Element) -> bool:
+    """Return whether the element is bad because the GPU reads an operand's subnormals as 0."""
+    if element.node.device == mx.Device(mx.cpu) or not can_run(element):
+        return False
+    flushed = trees.map_leaves(element.as_the_device_reads, element.call)
+    if all(map(operator.is_, trees.leaves(flushed), trees.leaves(element.call))):
+        return False
+    as_given, as_read = (
+        _attempt(element, partial(run, element, call, on_the_cpu=True))
+        for call in (element.call, flushed)
+    )
+    if as_given is None or as_read is None:
+        return False
+    return math.isfinite(abs(as_given)) and not math.isfinite(abs(as_read))
 
 
 def is_inside(element: Element) -> bool | None:
     """Are the operands finite, and does the exact result fit the dtype? None if nothing tells."""
     if not can_run(element):
         return None
-    if not _has_finite_operands(element):
+    if not _has_finite_operands(element) or fails_for_a_subnormal(element):
         return False
     values = [value for _, value in _exact(element) if value is not None]
     if element.derivative:  # MLX's rule fails alike in every dtype, so only a finite value tells

@@ -129,13 +129,13 @@ def _widened(title: str, scope: Scope, casts_back: Scope) -> Change:
     return Change(title, hook, casts_back=is_local, fallback=not is_local)
 
 
-def all_in(graph: Graph, old: list[mx.Dtype], new: mx.Dtype) -> Change:
+def all_in(old: list[mx.Dtype], new: mx.Dtype) -> Change:
+    """Each op casts its own operands, so that no second copy of the model is ever held."""
     convert = widener(old, new)
-    inputs = {var: convert(held.array) for var, held in graph.inputs.items()}
 
     def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
         return run(
             call if knowledge.name(visit.node) == "view" else trees.map_leaves(convert, call)
         )
 
-    return Change(f"everything in {dtype_name(new)}", hook, inputs)
+    return Change(f"everything in {dtype_name(new)}", hook)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from mlxnan import budget
 from mlxnan.report.terminal import stderr_console
 from mlxnan.report.words import counted
 
@@ -36,7 +37,8 @@ def stage(doing: str) -> None:
 
 
 def replaying() -> None:
-    """Call before each replay."""
+    """Call before each replay. Raises `OutOfTime` if a budget is being enforced and is spent."""
+    budget.check()
     if progress := getattr(_now, "progress", None):
         progress.replays += 1
         waiting()

@@ -1,37 +1,40 @@
 """Replays that run free from some changed signals, within a limit."""
 
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import mlx.core as mx
 
 from mlxnan import compat
+from mlxnan.containment import Containment, suppressed
+from mlxnan.diagnose import knowledge, limits
 from mlxnan.diagnose.observation import Observation
-from mlxnan.graph.nodes import Graph, walk
+from mlxnan.graph.nodes import Graph, Node, walk
 
 _MOST_REPLAYS = 48
 _ALWAYS = 4  # replays, however long they take
 _MOST_SECONDS = 20.0
+_HIDE_MLX_OPS = ("import_function", "transform", "custom_function")
 
 
 class _TooCostly(Exception):
     """A question has used up its replays."""
 
 
-@contextmanager
-def while_answered() -> Iterator[None]:
+def while_answered() -> Containment:
     """Leave the block when the replays run out, or MLX refuses one, as for a singular matrix."""
-    try:
-        yield
-    except (_TooCostly, RuntimeError):
-        compat.finish_failed_evaluation()
+    return suppressed(_TooCostly, RuntimeError)
 
 
 def crashing_op(graph: Graph) -> str | None:
-    """The first op with which this MLX could abort the process, if it ran on other values."""
-    ops = (node.op for node in walk(graph.nodes))
-    return next(filter(compat.may_crash_on_other_values, ops), None)
+    """The first op that could end the process if it ran on other values, whatever we do."""
+    return next((knowledge.name(node) for node in walk(graph.nodes) if _may_crash(node)), None)
+
+
+def _may_crash(node: Node) -> bool:
+    """An imported function or an unknown transform may hold a gather or a call of LAPACK."""
+    is_hidden = node.op == "opaque" and node.options["name"] in _HIDE_MLX_OPS
+    return is_hidden or compat.may_crash_on_other_values(node.op)
 
 
 class Replays:
@@ -47,6 +50,8 @@ class Replays:
             raise _TooCostly
         self._count += 1
         found = dict.fromkeys(wanted)
+        size = sum(self._seen.values[i].nbytes for i in (*found, *changed))
+        limits.room_for_an_experiment().require(size)
 
         def edit(i: int, array: mx.array) -> mx.array:
             array = changed.get(i, array)

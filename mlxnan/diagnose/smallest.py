@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlxnan import compat
+from mlxnan.containment import suppressed
 from mlxnan.diagnose import masks, opinions, progress
 from mlxnan.diagnose.operands import Element
 from mlxnan.diagnose.search import shortest_prefix
@@ -60,13 +60,9 @@ def _shortest(element: Element, axes: Axes, from_start: bool) -> Element:
 def _still_failing(element: Element, arrays: list[mx.array]) -> Element | None:
     call = trees.fill(element.node.template, arrays)
     smaller = replace(element, call=call, arriving=None if element.arriving is None else arrays[-1])
-    try:
+    with suppressed(ValueError, RuntimeError):  # the shapes no longer go together
         array = opinions.run(smaller, call)
-        bad = masks.bad(array)
-        if not bad.any():
-            return None
-    except (ValueError, RuntimeError):  # the shapes no longer go together
-        compat.finish_failed_evaluation()
-        return None
-    smaller = replace(smaller, array=array, index=masks.first(bad, 1)[1], output=None)
-    return smaller if opinions.is_inside(smaller) else None
+        if (bad := masks.bad(array)).any():
+            smaller = replace(smaller, array=array, index=masks.first(bad, 1)[1], output=None)
+            return smaller if opinions.is_inside(smaller) else None
+    return None

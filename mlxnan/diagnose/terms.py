@@ -37,8 +37,10 @@ def add_index_terms(graph: Graph, visit: Visit, report: Report) -> Report:
     assert place is not None
     module = visit.site.module
     is_id = module is not None and module.class_name.endswith("Embedding")
-    is_label = place.op == "take_along_axis" and module is None and place.shape[-1:] == (1,)
-    if len(place.shape) == 2 + is_label and (is_id or is_label):
+    # `cross_entropy` is one op on a GPU. Elsewhere it gathers, with one more axis on the labels.
+    is_gathered = place.op == "take_along_axis" and module is None and place.shape[-1:] == (1,)
+    is_label = is_gathered or place.op == "fast.cross_entropy"
+    if len(place.shape) == 2 + is_gathered and (is_id or is_label):
         row, position = (place.index[axis] if place.shape[axis] > 1 else None for axis in (0, 1))
         terms = replace(terms, row=row, position=position, token=int(place.value))
     return _with_path(report, terms)

@@ -2,54 +2,73 @@
 
 import mlx.core as mx
 
-from mlxnan import compat
-from mlxnan.diagnose import fixes, knowledge, masks, progress
+from mlxnan.containment import REFUSALS, suppressed
+from mlxnan.diagnose import fixes, knowledge, limits, masks, progress
 from mlxnan.diagnose.births import Analysis
 from mlxnan.diagnose.changes import Change
 from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.origin import Finding
+from mlxnan.diagnose.piecemeal import in_pieces
 from mlxnan.diagnose.precision import ALL_FLOAT32, NARROW
 from mlxnan.diagnose.taps import Signal
+from mlxnan.graph import trees
 from mlxnan.graph.nodes import Call, Var
 from mlxnan.graph.replay import Run, Visit, replay
 from mlxnan.report.data import Fix
 
 Arrays = dict[Var, mx.array]
 _CLOSE = 0.01  # a cure that moves the results further leaves room for a better one
+_BYTES_TO_COMPARE = 20  # for each element, in the temporaries of `distance`
 
 
-def try_fixes(
-    analysis: Analysis, finding: Finding, results: Arrays, alarming: dict[Var, Mask]
-) -> tuple[Fix, ...]:
-    """A change that MLX refuses, such as a dtype that an op lacks, is not listed."""
-    results = {var: array for var, array in results.items() if masks.is_float(array) and array.size}
-    changes = {change.title: change for change in fixes.candidates(analysis, finding)}
-    references = {"old results": results}
-    outcomes: dict[str, Fix] = {}
-    witness = _witness(analysis, finding)
-    if witness is not None and witness.visit is not None:
-        old = analysis.seen.values[analysis.seen.signals.index(witness)]
-        references[f"old {knowledge.name(witness.visit.node)}"] = {_WITNESS: old}
-    # float32 goes first: if it cures the fault, it is the best thing to compare the others with.
-    for title in sorted(changes, key=lambda title: title != ALL_FLOAT32):
-        cures = [fix for fix in outcomes.values() if fix.finite and fix.change != ALL_FLOAT32]
-        if changes[title].fallback and any(
-            fix.moved is None or fix.moved < _CLOSE for fix in cures
-        ):
-            continue
-        progress.replaying()
-        if (changed := _run(analysis, changes[title], list(results), witness)) is None:
-            continue
-        if not _cured(changed, results, alarming):
-            outcomes[title] = Fix(title, False)
-            continue
-        distances = ((distance(changed, old), name) for name, old in references.items())
+class Trials:
+    """The fixes for one finding. A change that MLX refuses, as for a dtype, is not listed."""
+
+    def __init__(
+        self, analysis: Analysis, finding: Finding, results: Arrays, alarming: dict[Var, Mask]
+    ) -> None:
+        self._analysis, self._alarming = analysis, alarming
+        self._results = {var: x for var, x in results.items() if masks.is_float(x) and x.size}
+        self._changes = {change.title: change for change in fixes.candidates(analysis, finding)}
+        self._references = {"old results": self._results}
+        self._outcomes: dict[str, Fix] = {}
+        self.too_large: list[str] = []  # the changes that did not fit in memory
+        self._witness = witness = _witness(analysis, finding)
+        if witness is not None and witness.visit is not None:
+            old = analysis.seen.values[analysis.seen.signals.index(witness)]
+            self._references[f"old {knowledge.name(witness.visit.node)}"] = {_WITNESS: old}
+
+    @property
+    def fixes(self) -> tuple[Fix, ...]:
+        """Those tried so far, from the smallest edit to the largest."""
+        return tuple(self._outcomes[title] for title in self._changes if title in self._outcomes)
+
+    def run(self) -> None:
+        """Try each change, until the budget ends."""
+        # float32 goes first: if it cures the fault, it is the best thing to compare others with.
+        for title in sorted(self._changes, key=lambda title: title != ALL_FLOAT32):
+            cures = [fix for fix in self.fixes if fix.finite and fix.change != ALL_FLOAT32]
+            is_cured = any(fix.moved is None or fix.moved < _CLOSE for fix in cures)
+            if self._changes[title].fallback and is_cured:
+                continue
+            progress.replaying()
+            with suppressed(limits.TooLarge, *REFUSALS) as trial:
+                self._outcomes[title] = self._try(self._changes[title])
+            if isinstance(trial.error, limits.TooLarge):
+                self.too_large.append(title)
+
+    def _try(self, change: Change) -> Fix:
+        room = limits.room_for_an_experiment()
+        changed = _run(self._analysis, change, list(self._results), self._witness, room)
+        room.require(_BYTES_TO_COMPARE * max((x.size for x in changed.values()), default=0))
+        if not _cured(changed, self._results, self._alarming):
+            return Fix(change.title, False)
+        distances = ((distance(changed, old), name) for name, old in self._references.items())
         moved, reference = next((d for d in distances if d[0] is not None), (None, None))
-        value = scalar({var: changed[var] for var in alarming})
-        outcomes[title] = Fix(title, True, moved, reference, value)
-        if title == ALL_FLOAT32:
-            references = {"float32": {var: changed[var] for var in alarming}}
-    return tuple(outcomes[title] for title in changes if title in outcomes)
+        alarming = {var: changed[var] for var in self._alarming}
+        if change.title == ALL_FLOAT32:
+            self._references = {"float32": alarming}
+        return Fix(change.title, True, moved, reference, scalar(alarming))
 
 
 _WITNESS = Var(mx.float32)
@@ -62,34 +81,46 @@ def _witness(analysis: Analysis, finding: Finding) -> Signal | None:
     for i in reversed(origin + finding.path):
         signal = seen.signals[i]
         if signal.is_computed and not signal.derivative and signal.visit is not None:
-            in_vmap = any(visit.node.op == "vmap" for visit in signal.visit.ancestry())
             if knowledge.name(signal.visit.node) in knowledge.MOVES and i not in origin:
                 continue
-            if not in_vmap and i in seen.values and not masks.bad(seen.values[i]).all():
+            is_readable = i in seen.values and not _is_mapped(signal.visit)
+            if is_readable and not masks.bad(seen.values[i]).all():
                 return signal
     return None
 
 
 def _run(
-    analysis: Analysis, change: Change, wanted: list[Var], witness: Signal | None
-) -> Arrays | None:
+    analysis: Analysis, change: Change, wanted: list[Var], witness: Signal | None, room: limits.Room
+) -> Arrays:
+    """Evaluate the changed graph op by op, since a wider dtype may not fit in memory."""
     changed = {}
+    steps: list[mx.array] = []
 
     def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
-        outputs = change.hook(visit, call, run)
+        def noted(call: Call) -> list[mx.array]:
+            outputs = run(call)
+            if visit in analysis.seen.at_visit and not _is_mapped(visit):
+                steps.extend(trees.arrays(call) + outputs)
+            return outputs
+
+        outputs = change.hook(visit, call, run if visit.node.bodies else noted)
         if witness is not None and visit == witness.visit:
             changed[_WITNESS] = outputs[witness.position]
         return outputs
 
-    try:
-        arrays = replay(analysis.seen.graph, wanted, hook, change.inputs)
-        for var, array in zip(wanted, arrays, strict=True):
-            changed[var] = array.astype(var.dtype) if change.casts_back else array
-        mx.eval(list(changed.values()))
-    except (TypeError, ValueError, RuntimeError):
-        compat.finish_failed_evaluation()
-        return None
+    arrays = replay(analysis.seen.graph, wanted, hook, change.inputs)
+    for var, array in zip(wanted, arrays, strict=True):
+        changed[var] = array.astype(var.dtype) if change.casts_back else array
+    pending = dict(enumerate([*steps, *changed.values()]))
+    steps.clear()
+    for piece in in_pieces(pending, room):
+        piece.clear()
     return changed
+
+
+def _is_mapped(visit: Visit) -> bool:
+    """Inside `vmap` an op's arrays only stand in for the real ones, and cannot be evaluated."""
+    return any(outer.node.op == "vmap" for outer in visit.ancestry())
 
 
 def _cured(changed: Arrays, results: Arrays, alarming: dict[Var, Mask]) -> bool:

@@ -8,7 +8,7 @@ import math
 import mlx.core as mx
 import numpy as np
 
-from mlxnan.diagnose import masks
+from mlxnan.diagnose import limits, masks
 from mlxnan.diagnose.lineage import op_name, operands
 from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.operands import element
@@ -30,6 +30,8 @@ def guilty_weights(seen: Observation, weights: dict[int, str], origin: Culprit) 
     zero = [i for i in _more_than_added(seen, weights, upstream) if i in zero]
     direct = seen.ancestors([signal], {i for i in upstream if not _is_correction(seen, i)})
     zero = [i for i in zero if i in direct]
+    # `_other_values` makes each of them in float32, twice over.
+    limits.room_for_an_experiment().require(sum(8 * seen.values[i].size for i in zero))
     replays = Replays(seen)
 
     def cures(some: list[int]) -> bool:

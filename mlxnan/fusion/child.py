@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
+from mlxnan.budget import OutOfTime
 from mlxnan.diagnose import progress
 from mlxnan.fusion import shipping
 
@@ -26,10 +27,6 @@ _thread.start_new_thread(lambda: (os.read(0, 1), os.killpg(0, signal.SIGKILL)), 
 """
 _SERVE = "from mlxnan.fusion.child import serve; serve()"
 _RUN = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
-
-
-class OutOfTime(Exception):
-    """The budget for compiled replays is spent."""
 
 
 class ChildFailed(Exception):

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
+from mlxnan.budget import OutOfTime
 from mlxnan.diagnose import progress
 from mlxnan.fusion import kernel_map, priming, shrink, workarounds
 from mlxnan.fusion.agreement import same
 from mlxnan.fusion.cache import PrivateCache, is_source_of
 from mlxnan.fusion.case import Case
-from mlxnan.fusion.child import ChildFailed, OutOfTime
+from mlxnan.fusion.child import ChildFailed
 from mlxnan.fusion.kernel_map import FusedKernel
 from mlxnan.fusion.lab import Lab
 from mlxnan.fusion.regions import Region
@@ -81,7 +82,7 @@ class Isolator:
         return found
 
     def _note(self, error: Exception) -> None:
-        ended = f"The budget of {self.lab.budget:g} s ended before all experiments had run."
+        ended = f"The budget of {self.lab.budget.seconds:g} s ended before all experiments had run."
         note = ended if isinstance(error, OutOfTime) else f"An experiment failed: {error}".strip()
         self.notes += [note] * (note not in self.notes)
 

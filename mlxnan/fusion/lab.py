@@ -1,11 +1,11 @@
 """Child processes with private kernel caches, under one time budget."""
 
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from mlxnan.budget import Budget
 from mlxnan.fusion import child
 from mlxnan.fusion.cache import PrivateCache
 
@@ -13,8 +13,8 @@ T = TypeVar("T")
 
 
 class Lab:
-    def __init__(self, budget: float) -> None:
-        self.budget, self._started = budget, time.monotonic()
+    def __init__(self, budget: Budget) -> None:
+        self.budget, self._seconds = budget, budget.left
         self._folder = tempfile.TemporaryDirectory(prefix="mlxnan-", ignore_cleanup_errors=True)
 
     def __enter__(self) -> "Lab":
@@ -33,5 +33,6 @@ class Lab:
         *arguments: Any,
         share: float = 1,
     ) -> Iterator[T]:
-        """Raises `OutOfTime` once that share of the budget is spent."""
-        return child.run(job, arguments, cache.environment(), self._started + self.budget * share)
+        """Raises `OutOfTime` once that share of the time that the lab started with is spent."""
+        deadline = self.budget.deadline - self._seconds * (1 - share)
+        return child.run(job, arguments, cache.environment(), deadline)

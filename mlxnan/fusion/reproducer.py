@@ -8,6 +8,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from mlxnan.budget import OutOfTime
 from mlxnan.diagnose import progress
 from mlxnan.fusion import agreement, child
 from mlxnan.fusion.cache import PrivateCache
@@ -69,6 +70,6 @@ def _status(path: Path, env: dict[str, str]) -> int | None:
     progress.waiting()
     try:
         status, errors = child.run_script(path, env, _TIMEOUT_SECONDS)
-    except child.OutOfTime:
+    except OutOfTime:
         return None
     return None if b"Traceback" in errors else status

@@ -4,6 +4,7 @@ import gc
 import sys
 import weakref
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 _ROOTS: dict[int, "_Root"] = {}
@@ -19,7 +20,7 @@ class _Root:
 
     def __init__(self, module: Any) -> None:
         key = id(module)
-        self.module = weakref.ref(module, lambda _: _ROOTS.pop(key, None))
+        self.module = weakref.ref(module, partial(_ROOTS.pop, key))
         self.paths: dict[int, tuple[weakref.ref[Any], ModulePath]] = {}
         self._prefix: str | None = None
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlxnan.graph import indexing, ops, trees
+from mlxnan.graph import ops, safety, trees
 from mlxnan.graph.nodes import Body, Call, Graph, Node, Site, Var, walk
 from mlxnan.graph.stack import on_a_deep_stack
 
@@ -67,7 +67,7 @@ def unchanged(visit: Visit, call: Call, run: Run) -> list[mx.array]:
 def exactly() -> Iterator[None]:
     """For replays in a trace of `mx.compile`, which must give the kernels of the real program.
 
-    Any other replay clamps indices, since an edit can put one out of range and MLX would crash.
+    Any other replay goes through `safety`, since an edit can give an op values that crash MLX.
     """
     token = _is_exact.set(True)
     try:
@@ -88,8 +88,9 @@ def replay(
     streams = [mx.default_stream(mx.cpu), mx.default_stream(mx.default_device())]
 
     def on_our_streams() -> list[mx.array]:
-        with mx.stream(streams[0]), mx.stream(streams[1]):
-            return _replay(graph, wanted, hook, inputs)
+        for stream in streams:  # not `mx.stream`, which sets the device of every thread
+            mx.set_default_stream(stream)
+        return _replay(graph, wanted, hook, inputs)
 
     return on_a_deep_stack(on_our_streams)
 
@@ -150,13 +151,19 @@ class Interpreter:
         return trees.fill(body.template, self.read(body.outputs))
 
     def _execute(self, visit: Visit, call: Call) -> list[mx.array]:
-        if not _is_exact.get():
-            call = indexing.clamped(visit.node.op, call)
-        function, (args, kwargs) = self._function(visit), call
-        if visit.node.device == mx.default_device():
-            return trees.arrays(function(*args, **kwargs))
-        with mx.stream(visit.node.device):
-            return trees.arrays(function(*args, **kwargs))
+        node = visit.node
+        # The ops in a body have their own devices, and a hook's ops on float64 need the CPU.
+        stays = node.bodies and not _is_exact.get() and mx.default_device() == mx.Device(mx.cpu)
+        if stays or node.device == mx.default_device():
+            return self._call(visit, call)
+        with mx.stream(node.device):
+            return self._call(visit, call)
+
+    def _call(self, visit: Visit, call: Call) -> list[mx.array]:
+        function = self._function(visit)
+        if _is_exact.get():
+            return trees.arrays(function(*call[0], **call[1]))
+        return safety.run(visit.node.op, function, call)
 
     def _function(self, visit: Visit) -> ops.Function:
         node = visit.node

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import mlx.core as mx
 
 from mlxnan import checks
-from mlxnan.failures import warn_once
+from mlxnan.containment import contained
 from mlxnan.report.history import Growth, History, Point, Series
 from mlxnan.report.whole import Report
 
@@ -62,14 +62,12 @@ class Chronicle:
 
     def add_to(self, report: Report, at: int, before: Callable[[], Named]) -> Report:
         """The report of call `at` with its history. `before` gives what the call started from."""
-        try:
+        with contained("the history"):
             points = self._points(at, before)
             if len(points) < 2:
                 return report
             return replace(report, history=self._history(at, points))
-        except Exception as error:
-            warn_once("the history", error)
-            return report
+        return report
 
     def _points(self, failed_at: int, before: Callable[[], Named]) -> list[Point]:
         recent = [Point(at, _finite(zip(n, x, strict=True)), {}) for at, n, x in self._recent]

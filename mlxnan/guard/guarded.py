@@ -9,7 +9,8 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import mlx.core as mx
 
-from mlxnan import compat, ranks
+from mlxnan import memory, ranks
+from mlxnan.budget import Budget
 from mlxnan.failures import tell
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Input
@@ -29,9 +30,6 @@ from mlxnan.record.recorder import Recorder
 from mlxnan.record.snapshot import Snapshot
 from mlxnan.record.state import active, paused, thread
 from mlxnan.record.traces import Compilation, Traced, Tracers
-
-# Of MLX's memory limit: what is in use, and one more copy of what the call may overwrite.
-_MOST_MEMORY = 0.9
 
 # As with `mx.compile`, all live guards of one function share its traces.
 _tracers: Tracers = weakref.WeakValueDictionary()
@@ -115,13 +113,10 @@ class Guarded:
         self._compilation, self._judge = compilation, Judge(compilation, policy)
         # Among several ranks the first call is checked, as it may turn out to hold a collective.
         self._every, self._unchecked = every, every - 1 if ranks.own() and keep_inputs else 0
-        self._read_state(keep_inputs)
         self._stretch: Stretch | None = None
         self._unheld = None if keep_inputs else unheld.Checker(compilation)
-
-    def _read_state(self, keep_inputs: bool) -> None:
-        """`Cells` hold on to the tuples of the state, and so to the arrays in them."""
-        inputs, outputs = self._compilation.inputs, self._compilation.outputs
+        # `Cells` hold on to the tuples of the state, and so to the arrays in them.
+        inputs, outputs = compilation.inputs, compilation.outputs
         self._inputs = Cells(inputs if keep_inputs else None)
         self._outputs = Cells(outputs) if keep_inputs and outputs is not inputs else self._inputs
 
@@ -163,7 +158,7 @@ class Guarded:
             return self._judge.unrecorded(result, before)
         carry_marks(call)
         result = self._judge.held(call, result, before, stretch)
-        if self._judge.skipping is None:  # a skip cannot do without the inputs
+        if call.made_trace:
             self._mind_the_memory(call)
         return result
 
@@ -189,13 +184,13 @@ class Guarded:
         return traced.exchanges.take_inputs()
 
     def _mind_the_memory(self, call: HeldCall) -> None:
-        needed = mx.get_active_memory() + call.traced.changed_bytes
-        if needed > _MOST_MEMORY * compat.memory_limit():
-            self._unheld = unheld.Checker(self._compilation)
-            self._read_state(keep_inputs=False)
+        """Warn if the inputs, which are still held, are what takes a call past the limit."""
+        used, held = mx.get_active_memory(), call.traced.changed_bytes
+        if used - held <= memory.limit() < used:
             tell(
-                f"memory is near MLX's limit, so {self._compilation.name}() now runs as with "
-                "keep_inputs=False: an alarm will have no origin and no rollback."
+                f"keeping the inputs of {self._compilation.name}() takes {held / 1e6:,.0f} MB, "
+                "which passes the memory limit. keep_inputs=False would free that, but then an "
+                "alarm has no origin and no rollback."
             )
 
     def _without_inputs(self, checker: unheld.Checker, args: Args, kwargs: Kwargs) -> Any:
@@ -213,7 +208,7 @@ class Guarded:
             report = checker.report(traced, outputs)
             if report is not None and policy.is_new(report):
                 report = history.add_to(report, compilation.calls, traced.trace, [])
-                policy.act(keeping.keep(report, None, policy.capture))
+                policy.act(keeping.keep(report, None, policy.capture, Budget()))
             history.note(compilation.calls, traced.trace, outputs)
         return result
 

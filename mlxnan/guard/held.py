@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -17,6 +18,7 @@ from mlxnan.graph.program import new_node
 from mlxnan.guard.histories import CallHistory
 from mlxnan.guard.policy import Policy
 from mlxnan.inquiry import bare, examining, keeping
+from mlxnan.inquiry.effort import Effort
 from mlxnan.record import sites
 from mlxnan.record.compiled import attach
 from mlxnan.record.recorder import failsafe
@@ -48,13 +50,14 @@ class HeldCall(NamedTuple):
 
     def examine(self, policy: Policy, history: CallHistory) -> Report | None:
         window = self.window()
-        report = examining.examine(window, self.when, policy.is_new)
+        effort = Effort(on_origin=policy.announce)
+        report = examining.examine(window, self.when, policy.is_new, effort)
         for value in window.values:
             _keep_marks(value.held.array, value.held.marks)
         if report is None:
             return None
         report = history.add_to(report, self.number, self.traced.trace, self.operands)
-        return keeping.keep(report, window, policy.capture)
+        return keeping.keep(report, window, policy.capture, effort.budget)
 
     def window(self) -> Window:
         here, trace = failsafe(sites.here)(), self.traced.trace
@@ -122,7 +125,7 @@ def give_marks(array: mx.array, twin: mx.array) -> None:
 def _keep_marks(array: mx.array, marks: tuple[Any, ...]) -> None:
     if marks:
         key = id(array)
-        _marks[key] = weakref.ref(array, lambda _: _marks.pop(key, None)), array.__copy__(), marks
+        _marks[key] = weakref.ref(array, partial(_marks.pop, key)), array.__copy__(), marks
 
 
 def _marks_of(array: mx.array) -> tuple[Any, ...]:

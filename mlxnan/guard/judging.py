@@ -18,10 +18,12 @@ from mlxnan.guard.skipping import Skipping, excuse, voided
 from mlxnan.guard.stretch import Stretch
 from mlxnan.guard.watcher import Watcher
 from mlxnan.inquiry import headlines, keeping, silent
+from mlxnan.inquiry.effort import Effort
 from mlxnan.record import windows
 from mlxnan.record.calls import start_record
 from mlxnan.record.snapshot import Snapshot
 from mlxnan.record.traces import Compilation
+from mlxnan.report.whole import noted
 
 
 class _MustNotRun(Exception):
@@ -66,10 +68,11 @@ class Judge:
             with self._or_else(stretch.undo):
                 for report in stretch.alarms(call, self.policy, self.history):
                     self.policy.act(report)
-        with self._or_else(before.restore):
+        # The state from before this call may be what the lost calls have spoiled.
+        lost = stretch if stretch is not None and stretch.is_lost else None
+        with self._or_else(before.restore if lost is None else lost.undo):
             if (found := call.examine(self.policy, self.history)) is not None:
-                lost = (headlines.STRETCH_LOST,) * bool(stretch and stretch.is_lost)
-                self.policy.act(replace(found, notes=found.notes + lost))
+                self.policy.act(found if lost is None else noted(found, headlines.STRETCH_LOST))
         return found is not None
 
     def _strictly(self, call: HeldCall, result: Any, before: Snapshot) -> Any:
@@ -95,10 +98,11 @@ class Judge:
             self._report_silent(call, window, silent.inspect(window.graph, window.wanted))
 
     def _report_silent(self, call: HeldCall, window: Window, found: Inspection | None) -> None:
-        if (report := silent.report(found, call.when, self.policy.is_new)) is not None:
+        effort = Effort(on_origin=self.policy.announce)
+        if (report := silent.report(found, call.when, self.policy.is_new, effort)) is not None:
             report = self.history.add_to(report, call.number, call.traced.trace, call.operands)
             window = replace(window, values=[]) if found and found.stray else window
-            self.policy.act(keeping.keep(report, window, self.policy.capture))
+            self.policy.act(keeping.keep(report, window, self.policy.capture, effort.budget))
 
     def watched(self, watcher: Watcher, result: Any, before: Snapshot) -> Any:
         """Inside `watch` or `bisect`, whose recording reaches back before the call."""

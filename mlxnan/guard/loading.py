@@ -13,9 +13,10 @@ from mlxnan.captures import changing, files, looking
 from mlxnan.captures.looking import Where
 from mlxnan.checks.formats import dtype_name
 from mlxnan.graph import spelling
+from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Graph, Var, Window
-from mlxnan.inquiry import readying, replaying
-from mlxnan.inquiry.effort import USUAL_EFFORT
+from mlxnan.inquiry import replaying
+from mlxnan.inquiry.effort import Effort
 from mlxnan.inquiry.replaying import Changes, Fresh
 from mlxnan.record.state import paused
 from mlxnan.report.whole import Report
@@ -30,7 +31,7 @@ class Inside:
         self._window, self._variables = window, variables
 
     def _evaluated(self, compute: Callable[[Graph], Any]) -> Any:
-        with paused(), readying.device_for(self._window.graph):
+        with paused(), device_for(self._window.graph):
             found = compute(looking.own_step(self._window))
             mx.eval(found)
         return found
@@ -87,7 +88,7 @@ class Capture(Inside):
         """The diagnosis with something changed. `found` says whether there is still a fault."""
         with paused():
             changes = changes_from(dtype, device, compile, seed)
-            return replaying.diagnose(self._fresh, changes, USUAL_EFFORT)[0]
+            return replaying.diagnose(self._fresh, changes, Effort())[0]
 
 
 Capture.__module__ = "mlxnan"

@@ -17,6 +17,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan import ranks
+from mlxnan.containment import suppressed
 from mlxnan.guard.rendering import say
 from mlxnan.report.ranks import Ranks
 from mlxnan.report.whole import Report
@@ -55,7 +56,7 @@ def leave() -> None:
 
 def _post(rank: ranks.Rank, report: Report | None) -> None:
     """Tell the others that this rank has nothing more to write."""
-    with suppress(OSError):
+    with suppressed(OSError):
         draft = _folder(rank) / f"{rank.number}.draft"
         draft.write_text(_birthplace(report), encoding="utf-8", errors="backslashreplace")
         draft.replace(draft.with_suffix(""))
@@ -78,7 +79,7 @@ def wait(report: Report | None, took: float, all_go_on: bool = False) -> None:
         return
     _post(rank, report)
     deadline, is_named = time.monotonic() + LONG_WAIT + 4 * took, bool(_birthplace(report))
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt):  # the program is ending already
         while len(notes := _notes(rank)) < rank.size and time.monotonic() < deadline:
             if not all_go_on and (is_named or any(notes.values())):
                 deadline = min(deadline, time.monotonic() + SHORT_WAIT + took)
@@ -113,7 +114,7 @@ def _folder(rank: ranks.Rank) -> Path:
 def _notes(rank: ranks.Rank) -> dict[int, str]:
     notes = {}
     for number in range(rank.size):
-        with suppress(OSError):
+        with suppressed(OSError):
             if (path := _folder(rank) / str(number)).stat().st_mtime >= _STARTED:
                 notes[number] = path.read_text(encoding="utf-8")
     return notes

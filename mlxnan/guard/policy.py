@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn
 
 from mlxnan.failures import level_of_the_program
 from mlxnan.guard import peers
-from mlxnan.guard.rendering import text_of
+from mlxnan.guard.rendering import first_news, say, text_of
 from mlxnan.report.whole import Report
 
 OnNan = Literal["raise", "warn"] | Callable[[Report], object]
@@ -71,6 +71,11 @@ class Policy:
         if new and self._since is None:
             self._since = time.monotonic()
         return new
+
+    def announce(self, report: Report) -> None:
+        """Write the finding to stderr, in case the process does not outlive the experiments."""
+        if not callable(self.on_nan):
+            say(first_news(report))
 
     def act(self, report: Report) -> None:
         if self.on_nan == "raise":

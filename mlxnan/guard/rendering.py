@@ -1,13 +1,13 @@
 """A view of a report that fails must not cost the finding."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from mlxnan.failures import warn_once
+from mlxnan.containment import contained, suppressed
 from mlxnan.report import terminal
 from mlxnan.report.whole import Report
+from mlxnan.report.words import at
 
 T = TypeVar("T")
 
@@ -16,10 +16,8 @@ def rendered(view: Callable[[Report], T], report: Report) -> T | None:
     """The view of the report, or else of the report without its further sections."""
     bare: dict[str, Any] = dict.fromkeys(report.sections)
     for candidate in (report, replace(report, **bare)):
-        try:
+        with contained("rendering the report"):
             return view(candidate)
-        except Exception as error:
-            warn_once("rendering the report", error)
     return None
 
 
@@ -33,8 +31,15 @@ def in_one_line(report: Report) -> str:
     return line if line.isprintable() else ascii(line)
 
 
+def first_news(report: Report) -> str:
+    """Return the line that names the origin while the diagnosis goes on."""
+    if (origin := report.origin) is None:
+        return "a result is not finite. Looking further."
+    return f"the origin is {origin.input or origin.op}{at(origin.frame)}. Looking further."
+
+
 def say(line: str) -> None:
-    with suppress(OSError, ValueError):  # the program may have closed stderr
+    with suppressed(OSError, ValueError):  # the program may have closed stderr
         terminal.stderr_console().print(terminal.literal(f"mlxnan: {line}"), soft_wrap=True)
 
 
@@ -48,6 +53,6 @@ def show(report: Report, lead: str = "") -> None:
         return captured.get()
 
     text = rendered(styled, report) or in_one_line(report) + "\n"
-    with suppress(AttributeError, OSError, ValueError):
+    with suppressed(AttributeError, OSError, ValueError):
         console.file.write(lead + text)
         console.file.flush()

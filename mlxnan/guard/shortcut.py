@@ -9,14 +9,15 @@ from collections.abc import Mapping
 
 import mlx.core as mx
 
-from mlxnan import checks, compat
+from mlxnan import checks
+from mlxnan.containment import contained
 from mlxnan.diagnose import masks
 from mlxnan.diagnose.births import Kind
-from mlxnan.failures import warn_once
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.nodes import Graph, Input, Value, Var, Window
 from mlxnan.graph.program import reads, writes
 from mlxnan.inquiry import examining
+from mlxnan.inquiry.effort import Effort
 
 _SHORTEST, _LONGEST = 16, 256  # nodes
 _PATIENCE = 64  # windows without an Inf, after which nothing is kept
@@ -48,7 +49,7 @@ class Shortcut:
         if ending is None:
             return False
         self._windows_left -= 1
-        try:
+        with contained("replaying the end of an evaluation"):
             bad = examining.bad_values(window)
             if not bad:
                 return True
@@ -57,12 +58,9 @@ class Shortcut:
             if not _holds_the_start(ending, window.graph, bad):
                 self._length *= 2
                 return False
-            examining.examine(Window(ending, bad), "", lambda report: False)
+            examining.examine(Window(ending, bad), "", lambda report: False, Effort())
             return all(map(_is_written, bad))
-        except Exception as error:
-            compat.finish_failed_evaluation()
-            warn_once("replaying the end of an evaluation", error)
-            return False
+        return False
 
     def note(self, window: Window) -> None:
         """After the window has been examined."""

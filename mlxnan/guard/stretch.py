@@ -7,21 +7,32 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxnan.failures import warn_once
+from mlxnan.containment import contained
+from mlxnan.diagnose import masks
 from mlxnan.graph import trees
 from mlxnan.graph.program import Program
-from mlxnan.guard.held import HeldCall, any_nonfinite, carry_marks, copies_with_marks, give_marks
+from mlxnan.guard.held import (
+    HeldCall,
+    any_nonfinite,
+    carry_marks,
+    copies_with_marks,
+    give_marks,
+    nan_report,
+)
 from mlxnan.guard.histories import CallHistory
 from mlxnan.guard.policy import Policy
+from mlxnan.inquiry import headlines
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.cells import Cells
 from mlxnan.record.snapshot import Snapshot
 from mlxnan.record.traces import Compilation, Recording, Traced
-from mlxnan.report.whole import Report
+from mlxnan.report.whole import Report, noted
 
 # A returned array up to this size, such as a loss, is kept for the next check. Its NaN may never
 # reach the state.
 _MOST_BYTES_KEPT = 4096
+# How far two runs on a GPU may part, as a share of an array's largest magnitude.
+_GPU_DRIFT = 0.1
 _ARRAYS_ONLY = frozenset({mx.array})
 
 
@@ -82,52 +93,58 @@ class Stretch:
         """A report for each bad call, in order. Meanwhile `undo` goes back to before that call."""
         if not any_nonfinite(checked.operands + self.results):
             return  # nothing bad came before the checked call
-        note = f"The check of {checked.when} noticed it, and a replay found this call."
-        try:
-            if not self._replays_exactly():
-                self.is_lost, self._reached = True, None
-                return
-            for call in self._replay():
-                if any_nonfinite(call.changed()) and (report := call.examine(policy, history)):
-                    yield replace(report, notes=(*report.notes, note))
-                history.note(call.number, call.traced.trace, call.outputs)
-        except Exception as error:
-            warn_once("replaying the calls between two checks", error)
+        reports, has_reported = self._reports(checked, policy, history), False
+        while True:  # the caller acts on each report outside the containment
+            report = None
+            with contained("replaying the calls between two checks") as replaying:
+                report = next(reports, None)
+            self.is_lost |= replaying.error is not None
+            if report is None:
+                break
+            has_reported = True
+            yield report
+        if self.is_lost and not has_reported and not any_nonfinite(checked.changed()):
+            when = f"the calls before {checked.when}"
+            report = nan_report(["output"] * len(self.results), self.results, when)
+            if report is not None and policy.is_new(report):
+                yield replace(report, why=headlines.STRETCH_LOST)
 
-    def _replays_exactly(self) -> bool:
-        """It does not if the program updated an array in place, which leaves no sign."""
+    def _reports(self, checked: HeldCall, policy: Policy, history: CallHistory) -> Iterator[Report]:
         if any(traced.exchanges.listed for _, traced, _, _ in self._log):
-            return False
-        kept = iter(self.results)
-        outputs: list[mx.array] = []
+            self.is_lost = True
+            return
+        for _ in self._replay():  # to know beforehand whether the replay can be trusted
+            pass
+        note = f"The check of {checked.when} noticed it, and a replay found this call."
         for call in self._replay():
-            outputs = call.outputs
-            mx.eval(outputs)
-            returned = zip(outputs, call.traced.trace.output_names, strict=True)
-            small = [
-                x
-                for x, name in returned
-                if name.startswith("output") and x.nbytes <= _MOST_BYTES_KEPT
-            ]
-            if not all(map(_equal, small, kept)):
-                return False
-        return all(map(_equal, outputs, self._last_outputs()))
+            if any_nonfinite(call.changed()) and (report := call.examine(policy, history)):
+                yield noted(report, headlines.STRETCH_LOST if self.is_lost else note)
+            history.note(call.number, call.traced.trace, call.outputs)
 
     def undo(self) -> bool:
-        """As `Snapshot.restore`, to before the call that is being replayed."""
-        return self._put_back(*self._reached) if self._reached else self._start.restore()
+        """As `Snapshot.restore`, to before the call that is being replayed, or to the start."""
+        if self._reached is None or self.is_lost:
+            return self._start.restore()
+        return self._put_back(*self._reached)
 
     def _replay(self) -> Iterator[HeldCall]:
+        """Run the calls again, and set `is_lost` if they go another way.
+
+        They do if the program updated an array in place, which leaves no sign.
+        """
         outputs: list[mx.array] = []
+        kept = iter(self.results)
         for number, traced, made_trace, sources in self._log:
             operands = [outputs[x] if isinstance(x, int) else x for x in sources]
             operands += outputs[len(outputs) - (len(traced.trace.kinds) - len(operands)) :]
             self._reached = (outputs, operands) if outputs else None
-            # These are the kernels that the real calls ran, so the bits are the same.
             outputs = Program.of(traced.trace, operands).compiled()
+            mx.eval(outputs)
+            self.is_lost |= not all(list(map(_agree, _small_results(traced, outputs), kept)))
             call = HeldCall(self._compilation, number, traced, operands, outputs, made_trace)
             carry_marks(call)
             yield call
+        self.is_lost |= not all(map(_agree, outputs, self._last_outputs()))
         for twin, real in zip(outputs, self._last_outputs(), strict=False):
             give_marks(real, twin)  # the checked call took the real ones
 
@@ -149,5 +166,22 @@ def _locate(operands: Sequence[mx.array], outputs: list[mx.array]) -> Sources:
     return [position[id(x)] if id(x) in position else copies_with_marks([x])[0] for x in operands]
 
 
-def _equal(a: mx.array, b: mx.array) -> bool:
-    return bool(mx.array_equal(a, b, equal_nan=True))
+def _small_results(traced: Traced, outputs: list[mx.array]) -> list[mx.array]:
+    """Return the outputs of a call that `Stretch.results` has too."""
+    named = zip(outputs, traced.trace.output_names, strict=True)
+    return [x for x, name in named if name.startswith("output") and x.nbytes <= _MOST_BYTES_KEPT]
+
+
+def _agree(replayed: mx.array, real: mx.array) -> bool:
+    """Return whether two runs of the same kernels on the same inputs could give these arrays.
+
+    The CPU gives the same bits. A GPU adds up a scatter in any order, and training amplifies that.
+    """
+    if mx.default_device() == mx.Device(mx.cpu) or real.dtype == mx.float64:
+        return bool(mx.array_equal(replayed, real, equal_nan=True, stream=mx.cpu))
+    if not masks.is_float(real):
+        return True  # a count of right answers may differ, and the floats tell enough
+    if not mx.array_equal(bad := masks.bad(real), masks.bad(replayed)):
+        return False
+    old, new = (mx.where(bad, 0, mx.real(x)).astype(mx.float32) for x in (real, replayed))
+    return not real.size or bool(mx.abs(new - old).max() <= _GPU_DRIFT * mx.abs(old).max())

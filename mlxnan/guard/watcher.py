@@ -7,13 +7,15 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from mlxnan import interrupts
+from mlxnan.containment import contained
 from mlxnan.failures import tell, warn_once
 from mlxnan.graph.nodes import Graph, Var, Window, walk
 from mlxnan.guard.histories import WindowHistory
 from mlxnan.guard.policy import Folder, OnNan, Policy
 from mlxnan.guard.shortcut import Shortcut
 from mlxnan.inquiry import examining, keeping, readying, silent
-from mlxnan.inquiry.effort import USUAL_EFFORT, Effort
+from mlxnan.inquiry.effort import Effort
 from mlxnan.record import windows
 from mlxnan.record.lazy import Slot
 from mlxnan.record.patch import recording
@@ -43,9 +45,9 @@ class Watcher:
         policy: Policy,
         from_start: bool = False,
         sees_all: bool = False,
-        effort: Effort = USUAL_EFFORT,
+        effort: Effort | None = None,
     ) -> None:
-        self.effort = effort
+        self._effort = replace(effort or Effort(), on_origin=self.announce)
         self.recorder = Recorder(self, from_start)
         self.policy, self._sees_all = policy, sees_all
         self.evaluations = self.arrays = 0
@@ -59,16 +61,17 @@ class Watcher:
         """A window without values has not run, and has an index out of range."""
         number = self.evaluations + 1
         when, report = f"evaluation {number:,}", None
+        effort = self._inner.effort = self._effort.restarted()
         if window.values:
             self.evaluations, self.arrays = number, self.arrays + len(window.values)
             _remember_draws(window)
             if not self._shortcut.excuse(window):
-                report = examining.examine(window, when, self.is_new, self.effort)
+                report = examining.examine(window, when, self.is_new, effort)
             self._shortcut.note(window)
         if window.inspection is not None and window.inspection.stray and window.values:
             report = None  # it has had its alarm, and the program chose to go on
         elif report is None:
-            report = silent.report(window.inspection, when, self.is_new, self.effort)
+            report = silent.report(window.inspection, when, self.is_new, effort)
         window.inspection = None
         if report is not None:
             self.alarm(self._history.add_to(report, window, number), window)
@@ -100,10 +103,8 @@ class Watcher:
             self._unchecked.add(name)
             tell(_UNCHECKED.format(name))
         part = Graph({}, allowed)
-        try:
+        with contained("tracing again"):
             readying.complete(part)
-        except Exception as error:
-            warn_once("tracing again", error)
         graph.inputs.update(part.inputs)
         return {var: held.array for var, held in part.inputs.items()}
 
@@ -114,10 +115,14 @@ class Watcher:
     def is_new(self, report: Report) -> bool:
         return any(policy.is_new(report) for policy in self.policies())
 
+    def announce(self, report: Report) -> None:
+        """Write the finding out, before the optional experiments start."""
+        max(self.policies(), key=lambda policy: not callable(policy.on_nan)).announce(report)
+
     def alarm(self, report: Report, window: Window) -> None:
         policies = [policy for policy in self.policies() if policy.is_new(report)]
         for folder in dict.fromkeys(policy.capture for policy in policies):
-            report = keeping.keep(report, window, folder)
+            report = keeping.keep(report, window, folder, self._inner.effort.budget)
         for policy in policies:
             policy.act(report)
 
@@ -143,7 +148,7 @@ class Watcher:
 
     def catch_up(self) -> None:
         """Check what `async_eval` has started."""
-        windows.raise_undelivered()
+        interrupts.raise_undelivered()
         with paused():
             windows.flush(self.recorder)
 
@@ -168,7 +173,7 @@ def running(watcher: Watcher) -> Iterator[None]:
         try:
             yield
         except Exception:
-            windows.raise_undelivered()  # the better account of a failed `memoryview`
+            interrupts.raise_undelivered()  # the better account of a failed `memoryview`
             raise
         watcher.catch_up()
 

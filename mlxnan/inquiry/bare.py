@@ -7,9 +7,9 @@ from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import limits, masks
 from mlxnan.diagnose.masks import Mask
 from mlxnan.failures import first_line, tell, warn_once
+from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Graph, Value, Var, Window, walk
 from mlxnan.inquiry import headlines
-from mlxnan.inquiry.readying import device_for
 from mlxnan.report.data import BadResult, Frame
 from mlxnan.report.whole import Report
 

@@ -3,11 +3,9 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from mlxnan import compat
 from mlxnan.diagnose.births import Kind, Mark
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.origin import Finding
-from mlxnan.failures import warn_once
 from mlxnan.fusion.case import Case
 from mlxnan.graph.nodes import with_earlier
 from mlxnan.inquiry import headlines, verdict
@@ -26,12 +24,14 @@ class Blame:
     def add_to(self, report: Report, replayed: bool) -> Report:
         """`replayed` says whether the eager replay fails too."""
         graph, alarming = self.evidence.window.graph, self.evidence.alarming
+        budget = self.effort.budget
         if report.compile_only:
-            return self._on_a_kernel(report, Case(graph, alarming))
+            blame = partial(self._on_a_kernel, Case(graph, alarming))
+            return attempt("isolating the kernel", report, blame, budget)
         if not replayed:
             return report
         case = Case(with_earlier(graph), alarming)
-        report = attempt("replaying earlier calls", report, partial(self._look_back, case))
+        report = attempt("replaying earlier calls", report, partial(self._look_back, case), budget)
         finding = self.evidence.finding
         return self._follow_up(report, finding) if finding and report.kernel is None else report
 
@@ -40,18 +40,13 @@ class Blame:
         if len(case.graph.nodes) == len(self.evidence.window.graph.nodes) or case.fails(case.graph):
             return verdict.with_hazards(report, case, self.effort)
         blamed = replace(report, compile_only=True, verdict=headlines.KERNEL)
-        blamed = self._on_a_kernel(blamed, case)
+        blamed = self._on_a_kernel(case, blamed)
         return blamed if blamed.kernel else replace(report, compile_only=None, notes=blamed.notes)
 
-    def _on_a_kernel(self, report: Report, case: Case) -> Report:
-        try:
-            report, story = verdict.with_kernel(report, case, self.effort)
-            if self.traced_late and report.kernel is None:  # the real trace may be another
-                report = replace(report, compile_only=None, verdict=None)
-        except Exception as error:
-            compat.finish_failed_evaluation()
-            warn_once("isolating the kernel", error)
-            return report
+    def _on_a_kernel(self, case: Case, report: Report) -> Report:
+        report, story = verdict.with_kernel(report, case, self.effort)
+        if self.traced_late and report.kernel is None:  # the real trace may be another
+            report = replace(report, compile_only=None, verdict=None)
         for value in self.evidence.window.values:
             if story is not None and value.var in case.alarming:
                 value.held.marks += (Mark(Kind.FAULT, case.alarming[value.var], story),)
@@ -60,9 +55,11 @@ class Blame:
     def _follow_up(self, report: Report, finding: Finding) -> Report:
         evidence, folder = self.evidence, self.effort.repro
         results = {v.var: v.held.array for v in evidence.window.values if v.is_result}
-        follow_up = FollowUp(evidence.analysis, finding, results, evidence.alarming)
+        follow_up = FollowUp(
+            evidence.analysis, finding, results, evidence.alarming, evidence.budget
+        )
         report = follow_up.add_to(report)
         if folder is None:
             return report
-        plans = follow_up.plans()
-        return attempt("the reproducer", report, lambda r: with_reproducer(r, folder, plans))
+        write = partial(with_reproducer, folder=folder, plans=follow_up.plans())
+        return attempt("the reproducer", report, write, evidence.budget)

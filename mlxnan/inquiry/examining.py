@@ -5,18 +5,19 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlxnan import checks, compat
+from mlxnan import checks
+from mlxnan.containment import contained, suppressed
 from mlxnan.diagnose import arrival, masks, origin, progress, rules, telling
 from mlxnan.diagnose.births import Analysis
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.marks import Marker
 from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.origin import Finding
-from mlxnan.failures import warn_once
+from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Value, Var, Window, calls_compiled, walk
 from mlxnan.inquiry import bare, headlines, questions, readying, strays
 from mlxnan.inquiry.blame import Blame
-from mlxnan.inquiry.effort import USUAL_EFFORT, Effort
+from mlxnan.inquiry.effort import Effort
 from mlxnan.record import collectives
 from mlxnan.report.whole import Report
 
@@ -27,22 +28,21 @@ def bad_values(window: Window) -> list[Value]:
 
 
 def examine(
-    window: Window, when: str, is_new: Callable[[Report], bool], effort: Effort = USUAL_EFFORT
+    window: Window, when: str, is_new: Callable[[Report], bool], effort: Effort
 ) -> Report | None:
     """The report if the window raises an alarm. The thread must be paused.
 
     A report that is not `is_new` is neither followed up nor returned.
     """
     bad: list[Value] = []
-    try:
+    with suppressed(Exception) as diagnosis:
         if not (bad := bad_values(window)) or _too_soon_to_trace(window, bad):
             return None
-        with progress.tracking(), readying.device_for(window.graph):
+        with progress.tracking(), device_for(window.graph):
             return _Inquiry(window, bad, when).run(is_new, effort)
-    except Exception as error:
-        compat.finish_failed_evaluation()
-        report = bare.undiagnosed(window, bad, when, error)
-        return report if report is not None and is_new(report) else None
+    assert diagnosis.error is not None
+    report = bare.undiagnosed(window, bad, when, diagnosis.error)
+    return report if report is not None and is_new(report) else None
 
 
 def _too_soon_to_trace(window: Window, bad: list[Value]) -> bool:
@@ -85,6 +85,7 @@ class _Inquiry:
             return None
         if arrival.has_arrived(report):
             return arrival.retold(report)
+        effort.on_origin(report)
         evidence = Evidence(self.window, self.analysis, finding, alarming, effort.budget)
         report = Blame(evidence, effort, self.traced_late).add_to(report, bool(replayed))
         return questions.ask_all(evidence, report)
@@ -93,12 +94,9 @@ class _Inquiry:
         """A replay cannot give what stray memory held. Strict mode has looked already."""
         if self.window.inspection is not None:
             return None
-        try:
+        with contained("checking indices"):
             return strays.find(self.window.graph, list(alarming), self.when)
-        except Exception as error:
-            compat.finish_failed_evaluation()
-            warn_once("checking indices", error)
-            return None
+        return None
 
     def _for_results(self, elements: Callable[[Value], Mask]) -> dict[Var, Mask]:
         found = {value.var: elements(value) & masks.bad(value.held.array) for value in self.results}

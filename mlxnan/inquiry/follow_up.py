@@ -6,6 +6,9 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from mlxnan import interrupts
+from mlxnan.budget import Budget, OutOfTime
+from mlxnan.containment import suppressed
 from mlxnan.diagnose import excerpt, opinions, origin, progress, smallest, telling, trials
 from mlxnan.diagnose.births import Analysis
 from mlxnan.diagnose.masks import Mask
@@ -18,7 +21,7 @@ from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph, Var
 from mlxnan.graph.program import Program
 from mlxnan.inquiry import headlines
-from mlxnan.inquiry.questions import attempt
+from mlxnan.inquiry.questions import attempt, out_of_time
 from mlxnan.report.whole import Report, noted
 
 
@@ -29,16 +32,21 @@ class FollowUp:
         finding: Finding,
         results: dict[Var, mx.array],
         alarming: dict[Var, Mask],
+        budget: Budget,
     ) -> None:
         self.analysis, self.finding = analysis, finding
-        self.results, self.alarming = results, alarming
+        self.results, self.alarming, self.budget = results, alarming, budget
         self.shrunk: Element | None = None
 
     def add_to(self, report: Report) -> Report:
         if report.origin is None:
             return report
-        report = attempt("the second opinion", report, self._second_opinion)
-        return attempt("trying fixes", report, self._fixes)
+        report = attempt("the second opinion", report, self._second_opinion, self.budget)
+        tried = attempt("trying fixes", report, self._fixes, self.budget)
+        fixes = tried.fixes[len(report.fixes) :]
+        if not fixes or any(fix.finite for fix in fixes):
+            return tried
+        return attempt("looking for another fault", tried, self._another_fault, self.budget)
 
     def _second_opinion(self, report: Report) -> Report:
         culprit = self.finding.origin
@@ -54,12 +62,18 @@ class FollowUp:
         progress.stage("trying fixes")
         analysis, finding = self.analysis, self.finding
         if risky := crashing_op(analysis.seen.graph):
-            note = f"No fix was tried: on this MLX version, {risky} could crash the process."
+            note = f"No fix was tried: on other values, {risky} could crash the process."
             return noted(report, note)
-        fixes = trials.try_fixes(analysis, finding, self.results, self.alarming)
-        report = replace(report, fixes=report.fixes + fixes)
-        if not fixes or any(fix.finite for fix in fixes):
-            return report
+        tried = trials.Trials(analysis, finding, self.results, self.alarming)
+        with suppressed(OutOfTime) as trying:
+            tried.run()
+        report = replace(report, fixes=report.fixes + tried.fixes)
+        if tried.too_large:
+            report = noted(report, f"Too large for the free memory: {'; '.join(tried.too_large)}.")
+        return report if trying.error is None else out_of_time(report, self.budget)
+
+    def _another_fault(self, report: Report) -> Report:
+        analysis, finding = self.analysis, self.finding
         target = {analysis.seen.results[var]: mask for var, mask in self.alarming.items()}
         if (other := origin.another(analysis, target, finding)) is None:
             return report
@@ -88,6 +102,7 @@ def with_reproducer(report: Report, folder: Path, plans: Iterator[Plan]) -> Repo
     try:
         path = reproducer.write(folder, plans, report.headline)
     except OSError as error:
+        interrupts.pass_on(error)
         return noted(report, f"The reproducer could not be written: {error}")
     if path is None:
         return noted(report, headlines.NO_REPRODUCER)

@@ -1,17 +1,19 @@
 """Measures healthy evaluations, each by one replay: what `explain` and `--headroom` share."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mlxnan import compat
+from mlxnan.budget import Budget, OutOfTime
 from mlxnan.checks.formats import dtype_name
+from mlxnan.containment import contained, suppressed
 from mlxnan.diagnose import knowledge, limits, masks, telling
 from mlxnan.diagnose.births import Analysis, Kind, may_write_inf
 from mlxnan.diagnose.magnitudes import Ledger, Survey
 from mlxnan.diagnose.observation import links
 from mlxnan.diagnose.origin import Culprit
 from mlxnan.diagnose.taps import Tapped
-from mlxnan.failures import warn_once
+from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Graph, Var, Window
 from mlxnan.inquiry import bare, readying
 from mlxnan.record import collectives
@@ -22,6 +24,7 @@ from mlxnan.report.words import location, spelled
 
 # To tell which elements were born where, all arrays must be held at once.
 _MOST_BYTES_HELD = 64 << 20
+_STAGE = "measuring headroom"
 
 
 def computes(window: Window) -> bool:
@@ -43,9 +46,12 @@ class Gauge:
         """The thread must be paused."""
         self._evaluations += 1
         wanted = list(dict.fromkeys(value.var for value in window.values))
-        try:
+        expected = limits.TooLarge, OutOfTime
+        # A call that could not be seen into often cannot be replayed either.
+        guard = suppressed(Exception) if bare.unseen(window.graph) else contained(_STAGE)
+        with guard, suppressed(*expected) as measuring, Budget(math.inf).enforced():
             limits.check_length(window.graph)
-            with readying.device_for(window.graph):
+            with device_for(window.graph):
                 readying.complete(window.graph)
                 collectives.fill_in(window.graph)
                 survey = self._survey(window.graph, wanted)
@@ -53,12 +59,10 @@ class Gauge:
                 survey.read_inputs()
                 self._measured += 1
                 self._notes |= dict.fromkeys(self._harmless_births(survey, wanted))
-        except limits.TooLarge:
-            self._notes[f"An evaluation of over {limits.MOST_OPS:,} ops was not measured."] = None
-        except Exception as error:
-            compat.finish_failed_evaluation()
-            if not bare.unseen(window.graph):  # which often cannot be replayed
-                warn_once("measuring headroom", error)
+        if isinstance(measuring.error, OutOfTime):
+            self._notes["An evaluation was not measured, for other ranks could not wait."] = None
+        elif measuring.error is not None:
+            self._notes[f"An evaluation was not measured. {measuring.error}"] = None
 
     def headroom(self) -> Headroom:
         ledger = self._ledger

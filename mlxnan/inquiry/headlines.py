@@ -21,8 +21,9 @@ THIS_CALL_BOTH_WAYS = (
 )
 NESTED = "A compiled call inside another transform is not isolated. Try it outside the transform."
 STRETCH_LOST = (
-    "The calls since the last check do not replay exactly, as after an in-place update between "
-    "them, so one of them may be the first bad call. Use every=1 to tell."
+    "The calls since the last check do not replay as they ran, as after an in-place update between "
+    "them, so another may be the first bad call. A rollback goes to the last check. Use every=1 "
+    "to tell."
 )
 KERNEL = "Only when compiled: the same ops on the same inputs are finite one by one."
 NOT_IN_CHILD = "It did not reproduce compiled in a new process, so no kernel can be named."

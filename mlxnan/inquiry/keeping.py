@@ -11,20 +11,22 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxnan import compat, ranks
+from mlxnan.budget import Budget, OutOfTime
 from mlxnan.captures import comparing, files, running
 from mlxnan.captures.contents import Contents, Retraces
+from mlxnan.containment import suppressed
 from mlxnan.diagnose import progress
-from mlxnan.diagnose.limits import TooLarge
+from mlxnan.diagnose.limits import TooLarge, room_for_an_experiment
 from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.silent.inspection import first_fault
 from mlxnan.failures import first_line
 from mlxnan.fusion import hazards
 from mlxnan.fusion.lab import Lab
 from mlxnan.graph import spelling
+from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Graph, Input, Trace, Value, Window, with_earlier
 from mlxnan.graph.program import Shape, blank
 from mlxnan.inquiry import readying
-from mlxnan.inquiry.effort import USUAL_EFFORT
 from mlxnan.record import collectives, past, variables
 from mlxnan.report.whole import Report, noted
 
@@ -35,24 +37,23 @@ _FIRST = "The capture is of the first time that this origin failed."
 _saved: set[Path] = set()  # by this process
 
 
-def keep(report: Report, window: Window | None, folder: Path | None) -> Report:
+def keep(report: Report, window: Window | None, folder: Path | None, budget: Budget) -> Report:
     """The report, with the capture's path or the reason why there is none. It never raises."""
     if folder is None:
         return report
     if window is None:
         return noted(report, _NO_INPUTS)
-    try:
+    with suppressed(Exception) as saving:
         path = ranks.own_path(folder / _name(report))
         if path in _saved and path.exists():
             return noted(replace(report, capture=str(path)), _FIRST)
-        with progress.tracking(), readying.device_for(window.graph):
+        with progress.tracking(), device_for(window.graph):
             progress.stage("saving the capture")
-            files.write(_contents(report, window), path)
-    except Exception as error:
-        compat.finish_failed_evaluation()
-        return noted(report, f"The capture could not be saved: {first_line(error)}")
+            files.write(_contents(report, window, budget), path)
+    if saving.error is not None:
+        return noted(report, f"The capture could not be saved: {first_line(saving.error)}")
     _saved.add(path)
-    return _checked(replace(report, capture=str(path)), window, path)
+    return _checked(replace(report, capture=str(path)), window, path, budget)
 
 
 def _name(report: Report) -> str:
@@ -75,7 +76,7 @@ def _name(report: Report) -> str:
     return f"{readable}-{hashlib.sha256(ascii(key).encode()).hexdigest()[:8]}"
 
 
-def _contents(report: Report, window: Window) -> Contents:
+def _contents(report: Report, window: Window, budget: Budget) -> Contents:
     # A wrong kernel or a frozen trace may have done its harm in an earlier evaluation.
     of_compile = bool(report.compile_only or report.hazards)
     graph = with_earlier(window.graph) if of_compile else window.graph
@@ -91,12 +92,11 @@ def _contents(report: Report, window: Window) -> Contents:
     )
     if report.origin is None or report.origin.kind == "input" or report.kernel or report.silent:
         return contents
-    try:
+    with suppressed(TooLarge, OutOfTime), budget.enforced():
         seen = Observation(graph, [value.var for value in contents.window.values])
-    except TooLarge:
-        return contents
-    witness, fingerprints = comparing.evidence(seen, report.origin)
-    return replace(contents, witness=witness, fingerprints=fingerprints)
+        witness, fingerprints = comparing.evidence(seen, report.origin)
+        return replace(contents, witness=witness, fingerprints=fingerprints)
+    return contents
 
 
 def _results(window: Window, is_silent: bool = False) -> list[Value]:
@@ -135,18 +135,20 @@ def _retraces(graph: Graph) -> Retraces:
     return made
 
 
-def _checked(report: Report, window: Window, path: Path) -> Report:
-    try:
-        with progress.tracking(), readying.device_for(window.graph):
-            progress.stage("checking the capture")
-            fails = _fails_again(files.read(path)(), window)
-    except Exception as error:
-        compat.finish_failed_evaluation()
-        return noted(report, f"The capture could not be run again: {first_line(error)}")
-    return report if fails else noted(report, _HEALTHY)
+def _checked(report: Report, window: Window, path: Path, budget: Budget) -> Report:
+    with suppressed(Exception) as check, progress.tracking(), budget.enforced():
+        progress.stage("checking the capture")
+        progress.replaying()
+        # Loading it makes a second copy of every input.
+        room_for_an_experiment().require((path / files.TENSORS).stat().st_size)
+        with device_for(window.graph):
+            fails = _fails_again(files.read(path)(), window, budget)
+        return report if fails else noted(report, _HEALTHY)
+    assert check.error is not None
+    return noted(report, f"The capture was saved, but not run again: {first_line(check.error)}")
 
 
-def _fails_again(contents: Contents, real: Window) -> bool:
+def _fails_again(contents: Contents, real: Window, budget: Budget) -> bool:
     """As on another machine, which has none of this one's kernels."""
     window = contents.window
     if contents.report["silent"] is not None:
@@ -162,5 +164,5 @@ def _fails_again(contents: Contents, real: Window) -> bool:
         return True
     if not running.has_traces(contents.window.graph):
         return False
-    with Lab(USUAL_EFFORT.budget) as lab:
+    with Lab(budget) as lab:
         return is_as_bad(running.compiled(contents, lab, with_users_cache=False))

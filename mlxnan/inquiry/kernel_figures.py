@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from mlxnan import budget
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.fusion import kernel_map, telling
 from mlxnan.fusion.priming import without_data
@@ -27,6 +28,7 @@ def add_kernels(evidence: Evidence, report: Report) -> Report:
     on_path: list[Kernel] = []
     others: list[Kernel] = []
     for trace in mapped:
+        budget.check()
         for fused in kernel_map.kernels(without_data(trace)):
             kernel = telling.kernel(fused, trace, traces[trace].site)
             holds = any(p.visit and (p.visit.node, p.backward) in passed for p in fused.parts)

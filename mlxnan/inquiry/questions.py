@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-from mlxnan import compat
+from mlxnan.budget import Budget, OutOfTime
+from mlxnan.containment import contained, suppressed
 from mlxnan.diagnose import batch, figures, progress, terms
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.limits import TooLarge
-from mlxnan.failures import warn_once
 from mlxnan.inquiry import kernel_figures
-from mlxnan.report.whole import Report
+from mlxnan.report.whole import Report, noted
 from mlxnan.sampling import questions as sampling
 
 _QUESTIONS: dict[str, Callable[[Evidence, Report], Report]] = {
@@ -24,16 +24,18 @@ _QUESTIONS: dict[str, Callable[[Evidence, Report], Report]] = {
 def ask_all(evidence: Evidence, report: Report) -> Report:
     for stage, question in _QUESTIONS.items():
         progress.stage(stage)
-        report = attempt(stage, report, partial(question, evidence))
+        report = attempt(stage, report, partial(question, evidence), evidence.budget)
     return report
 
 
-def attempt(stage: str, report: Report, add: Callable[[Report], Report]) -> Report:
-    try:
+def attempt(stage: str, report: Report, add: Callable[[Report], Report], budget: Budget) -> Report:
+    """Return `add(report)`, or the report as it is if that fails or runs out of time or memory."""
+    with contained(stage), suppressed(TooLarge, OutOfTime) as experiment, budget.enforced():
         return add(report)
-    except TooLarge:
-        return report
-    except Exception as error:
-        compat.finish_failed_evaluation()
-        warn_once(stage, error)
-        return report
+    return out_of_time(report, budget) if isinstance(experiment.error, OutOfTime) else report
+
+
+def out_of_time(report: Report, budget: Budget) -> Report:
+    """Return the report with one note that the budget has ended."""
+    note = f"The budget of {budget.seconds:g} s ended before all experiments had run."
+    return report if note in report.notes else noted(report, note)

@@ -1,21 +1,11 @@
 """What a recorded graph needs before it is replayed: its traces, and a device."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
-
-import mlx.core as mx
-
+from mlxnan import interrupts
 from mlxnan.graph.nodes import Graph, Trace, walk
 from mlxnan.graph.program import Shape
 from mlxnan.record.compiled import attach
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
-
-
-def device_for(graph: Graph) -> AbstractContextManager[Any]:
-    """Only the CPU has float64, and our own masks must run where the arrays can."""
-    variables = [*graph.inputs, *(var for node in walk(graph.nodes) for var in node.outputs)]
-    return mx.stream(mx.cpu) if any(v.dtype == mx.float64 for v in variables) else nullcontext()
 
 
 def complete(graph: Graph) -> bool:
@@ -40,4 +30,5 @@ def retrace(trace: Trace, shapes: list[Shape]) -> Trace:
         with recording(Recorder()):
             return trace.again(shapes)
     except Exception as error:
+        interrupts.pass_on(error)
         raise ProgramRaised(f"{type(error).__name__}: {error}") from error

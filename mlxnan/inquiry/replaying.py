@@ -10,10 +10,12 @@ from mlxnan import compat
 from mlxnan.captures import changing, comparing, running
 from mlxnan.captures.contents import Contents, Unusable
 from mlxnan.checks.formats import dtype_name
+from mlxnan.containment import suppressed
 from mlxnan.diagnose import progress
-from mlxnan.fusion.child import OutOfTime
+from mlxnan.failures import first_line
 from mlxnan.fusion.lab import Lab
 from mlxnan.graph import spelling
+from mlxnan.graph.devices import made_default
 from mlxnan.graph.nodes import Window
 from mlxnan.inquiry import examining, silent, strays
 from mlxnan.inquiry.effort import Effort
@@ -58,13 +60,14 @@ def has_gpu() -> bool:
 def stage(fresh: Fresh, changes: Changes) -> Staged:
     contents, made, notes = fresh(), [], []
     was = "gpu" if "gpu" in changing.devices(contents) else "cpu"
-    device = changes.device or (was if was == "cpu" or has_gpu() else "cpu")
+    stays = was == "gpu" and has_gpu() and changes.dtype != "float64"  # which only the CPU has
+    device = changes.device or ("gpu" if stays else "cpu")
     if device == "gpu" and not has_gpu():
         raise Unusable("MLX has no GPU on this machine")
     if device != was:
         changing.to_device(contents, spelling.device_named(device))
     made += [f"on the {device.upper()}"] * bool(changes.device or device != was)
-    with mx.stream(spelling.device_named(device)):
+    with made_default(spelling.device_named(device)):
         if not changes.compile:
             notes += ["Nothing in the capture was compiled."] * (
                 not running.has_traces(contents.window.graph)
@@ -89,18 +92,16 @@ def stage(fresh: Fresh, changes: Changes) -> Staged:
 
 def diagnose(fresh: Fresh, changes: Changes, effort: Effort) -> tuple[Report, Staged]:
     """Raises `Unusable` if MLX refuses to run it."""
-    try:
+    with suppressed(Exception) as attempt:  # MLX has no one class for what it refuses
         staged = stage(fresh, changes)
-        with mx.stream(spelling.device_named(staged.device)), progress.tracking():
-            report = _examine(staged, replace(effort, earlier=staged.contents.earlier))
+        with made_default(spelling.device_named(staged.device)), progress.tracking():
+            report = _examine(staged, replace(effort.restarted(), earlier=staged.contents.earlier))
             return _with_what_if(report, fresh, staged, changes), staged
-    except Unusable:
-        raise
-    except Exception as error:  # MLX has no one class for what it refuses
-        compat.finish_failed_evaluation()
-        reason = "the budget ended" if isinstance(error, OutOfTime) else str(error) or repr(error)
-        how = "" if changes == Changes() else " with these changes"
-        raise Unusable(f"the capture does not run{how}: {reason.partition(chr(10))[0]}") from error
+    assert attempt.error is not None
+    if isinstance(attempt.error, Unusable):
+        raise attempt.error
+    how = "" if changes == Changes() else " with these changes"
+    raise Unusable(f"the capture does not run{how}: {first_line(attempt.error)}")
 
 
 def _examine(staged: Staged, effort: Effort) -> Report:

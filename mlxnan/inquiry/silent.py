@@ -9,20 +9,22 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlxnan import compat
 from mlxnan.checks.formats import dtype_name
+from mlxnan.containment import contained, suppressed
 from mlxnan.diagnose import masks, origin, progress, telling
 from mlxnan.diagnose.births import Analysis, Kind
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.origin import Finding
+from mlxnan.diagnose.silent import swallowers
 from mlxnan.diagnose.silent.inspection import Inspection, Stray, Swallow
 from mlxnan.diagnose.silent.probes import Probe
 from mlxnan.failures import first_line, warn_once
 from mlxnan.graph import trees
+from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Graph, Input, Value, Var, Window
 from mlxnan.graph.replay import Visit
 from mlxnan.inquiry import bare, examining, headlines, questions, readying, strays
-from mlxnan.inquiry.effort import USUAL_EFFORT, Effort
+from mlxnan.inquiry.effort import Effort
 from mlxnan.inquiry.follow_up import FollowUp
 from mlxnan.report.data import PathStep, Place
 from mlxnan.report.whole import Report, noted
@@ -32,46 +34,37 @@ IsNew = Callable[[Report], bool]
 _STAGE = "the check for silent faults"
 _NO_REPRODUCER = "A silent fault gets no reproducer. Save it with --capture."
 _NO_LOGIT = "A draw needs one finite logit. With none it gives a fixed token, usually 0."
+_NO_KEY = "The mask leaves a query no key to attend to. The GPU gives 0 for it, and the CPU NaN."
 
 
 def inspect(
     graph: Graph, wanted: list[Var], known: Mapping[Var, mx.array] | None = None
 ) -> Inspection | None:
     """Call it before the graph is evaluated. If it has a `stray`, evaluating may crash."""
-    try:
+    with contained(_STAGE):
         return Inspection(graph, wanted, known)
-    except Exception as error:
-        compat.finish_failed_evaluation()
-        warn_once(_STAGE, error)
-        return None
+    return None
 
 
 def report(
-    inspection: Inspection | None, when: str, is_new: IsNew, effort: Effort = USUAL_EFFORT
+    inspection: Inspection | None, when: str, is_new: IsNew, effort: Effort
 ) -> Report | None:
     """That of its stray index, at any time. Or, once the graph has run, that of a swallower."""
     if inspection is None or (inspection.stray is None and inspection.is_over):
         return None
     graph = inspection.graph
-    found: Report | None
-    try:
-        with progress.tracking():
-            if stray := inspection.stray or inspection.late_stray():
-                found = _of_stray(graph, stray, when, is_new, effort)
-            else:
-                found = _of_swallows(inspection, when, is_new, effort)
-    except Exception as error:
-        compat.finish_failed_evaluation()
-        warn_once(_STAGE, error)
-        return None
+    found: Report | None = None
+    with contained(_STAGE), progress.tracking():
+        if stray := inspection.stray or inspection.late_stray():
+            found = _of_stray(graph, stray, when, is_new, effort)
+        else:
+            found = _of_swallows(inspection, when, is_new, effort)
     if found is None or not is_new(found):
         return None
     return noted(found, _NO_REPRODUCER) if effort.repro and not found.repro else found
 
 
-def find(
-    graph: Graph, wanted: list[Var], when: str, effort: Effort = USUAL_EFFORT
-) -> Report | None:
+def find(graph: Graph, wanted: list[Var], when: str, effort: Effort) -> Report | None:
     """The first silent fault behind the wanted values, by replay alone."""
     return report(inspect(graph, wanted), when, lambda _: True, effort)
 
@@ -81,13 +74,10 @@ def _of_stray(graph: Graph, stray: Stray, when: str, is_new: IsNew, effort: Effo
     found = replace(strays.report(graph, stray, when), unseen=bare.unseen(graph))
     if (indices := stray.variables.get(stray.limit.path)) is None:
         return found
-    try:
+    cause = None
+    with contained(_STAGE):
         earlier, var = _up_to(graph, stray.visit, indices)
         cause = _of_swallows(Inspection(earlier, [var]), when, is_new, effort)
-    except Exception as error:
-        compat.finish_failed_evaluation()
-        warn_once(_STAGE, error)
-        return found
     if cause is None:
         return found
     where = at(found.origin.frame if found.origin else None)
@@ -96,7 +86,7 @@ def _of_stray(graph: Graph, stray: Stray, when: str, is_new: IsNew, effort: Effo
 
 def _of_swallows(inspection: Inspection, when: str, is_new: IsNew, effort: Effort) -> Report | None:
     for swallow in inspection.swallows():
-        with readying.device_for(inspection.graph):
+        with device_for(inspection.graph):
             swallow = inspection.narrowed(swallow)
             if found := _Inquest(inspection.graph, swallow, when, effort).run(is_new):
                 return found
@@ -134,10 +124,9 @@ class _Inquest:
     def run(self, is_new: IsNew) -> Report | None:
         """None if the program meant it."""
         progress.stage(f"searching for the origin of what {self.place.op} got")
-        try:
+        with suppressed(Exception) as diagnosis:
             report = self._diagnosed(is_new)
-        except Exception as error:
-            compat.finish_failed_evaluation()
+        if (error := diagnosis.error) is not None:
             if not bare.unseen(self.graph):
                 warn_once("diagnosis", error)
             report = self._bare(f"The diagnosis failed: {first_line(error)}")
@@ -192,9 +181,11 @@ class _Inquest:
         )
         if not is_new(report):
             return report
+        self.effort.on_origin(report)
+        budget = self.effort.budget
         array, alarming = self.swallow.operand.array, {self.var: mask}
         if report.origin is not None:
-            report = FollowUp(analysis, finding, {self.var: array}, alarming).add_to(report)
+            report = FollowUp(analysis, finding, {self.var: array}, alarming, budget).add_to(report)
             compared = f"the old input of {self.place.op}"  # which stood in for the results
             fixes = [
                 replace(fix, reference=compared) if fix.reference == "old results" else fix
@@ -202,7 +193,7 @@ class _Inquest:
             ]
             report = replace(report, fixes=tuple(fixes))
         window = Window(self.graph, [Value(self.var, Input(array, "earlier"), True)])
-        evidence = Evidence(window, analysis, finding, alarming, self.effort.budget)
+        evidence = Evidence(window, analysis, finding, alarming, budget)
         return questions.ask_all(evidence, report)
 
     def _masked_row(self, analysis: Analysis) -> Report:
@@ -211,7 +202,8 @@ class _Inquest:
         upstream = seen.ancestors([seen.results[self.var]], seen.bad)
         births = [b for b in analysis.of_kind(Kind.WRITTEN, Kind.MEANT) if b.signal in upstream]
         written = telling.written_place(analysis, births[-1]) if births else None
-        report = replace(self._bare(_NO_LOGIT), compile_only=strays.compile_only(self.whole))
+        why = _NO_LOGIT if self.place.op == swallowers.SAMPLER else _NO_KEY
+        report = replace(self._bare(why), compile_only=strays.compile_only(self.whole))
         return replace(report, origin=self.place, written=written)
 
     def _only_in_the_real_run(self, is_new: IsNew) -> Report | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mlxnan.budget import Budget
 from mlxnan.checks.formats import dtype_name
 from mlxnan.diagnose import knowledge, terms
 from mlxnan.diagnose.names import Names
@@ -50,7 +51,7 @@ def report(graph: Graph, stray: Stray, when: str) -> Report:
         silent=section("index", origin, low=limit.low, bound=limit.bound),
     )
     in_terms = partial(terms.add_index_terms, graph, visit)
-    return questions.attempt("placing the origin in the model", found, in_terms)
+    return questions.attempt("placing the origin in the model", found, in_terms, Budget())
 
 
 def compile_only(graph: Graph) -> bool | None:

@@ -6,7 +6,7 @@ Like MLX's own lazy graph it points only backwards, so what the program drops is
 import itertools
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from functools import partial
 
 import mlx.core as mx
 
@@ -52,7 +52,7 @@ class Slot:
         self.time = next(_clock)
         # A snapshot, from when another step first reads it. A lazy array costs no memory.
         self.array: mx.array | None = held.array if held else None
-        self.owners = 0  # Python objects that have this value now
+        self.owners: list[int] = []  # the ids of Python objects that have had this value
         self.uses = 0  # steps that read it
 
     def settle(self, held: Input) -> None:
@@ -61,8 +61,7 @@ class Slot:
 
 
 class _Owner(weakref.ref):  # type: ignore[type-arg]
-    __slots__ = ("key", "slot")
-    key: int
+    __slots__ = ("slot",)
     slot: Slot
 
 
@@ -70,32 +69,31 @@ class Registry:
     """The slot of each Python array. Arrays take weak references but no attributes."""
 
     def __init__(self) -> None:
-        owners: dict[int, _Owner] = {}
-
-        def forget(owner: Any) -> None:
-            if owners.pop(owner.key, None) is not None:
-                owner.slot.owners -= 1
-
-        self._owners, self._forget = owners, forget
+        self._owners: dict[int, _Owner] = {}
 
     def get(self, array: mx.array) -> Slot | None:
         owner = self._owners.get(id(array))
         return None if owner is None else owner.slot
 
     def bind(self, array: mx.array, slot: Slot) -> Slot:
-        owner = self._owners.get(id(array))
-        if owner is None:
-            owner = self._owners[id(array)] = _Owner(array, self._forget)
-            owner.key = id(array)
-        else:
-            owner.slot.owners -= 1
+        key = id(array)
+        # The callback runs no Python, in which an exception from a signal handler would be lost.
+        owner = _Owner(array, partial(self._owners.pop, key))
         owner.slot = slot
-        slot.owners += 1
+        slot.owners = [*self._holders(slot), key] if slot.owners else [key]
+        self._owners[key] = owner
         return slot
 
     def unbind(self, array: mx.array) -> None:
-        if (owner := self._owners.get(id(array))) is not None:
-            self._forget(owner)
+        self._owners.pop(id(array), None)
+
+    def is_held(self, slot: Slot) -> bool:
+        """Return whether a Python object of the program's has this value now."""
+        return bool(self._holders(slot))
+
+    def _holders(self, slot: Slot) -> list[int]:
+        find = self._owners.get
+        return [key for key in slot.owners if (owner := find(key)) and owner.slot is slot]
 
     def live(self) -> list[tuple[mx.array, Slot]]:
         pairs = [(owner(), owner.slot) for owner in list(self._owners.values())]

@@ -1,12 +1,12 @@
 """What each thread is doing, as far as recording goes."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from mlxnan.graph import stack
+from mlxnan.interrupts import entered_without_signals
 
 if TYPE_CHECKING:
     from mlxnan.graph.nodes import Node
@@ -23,7 +23,6 @@ class ThreadState(threading.local):
     step: "Step | None" = None  # the outermost open transform, or the innermost compile trace
     nodes: "list[Node] | None" = None  # of the innermost open body
     boundary: FrameType | None = None  # recorded stacks end here
-    undelivered: BaseException | None = None  # raised where C could not pass it on
 
 
 thread = ThreadState()
@@ -37,18 +36,26 @@ def active() -> "Recorder | None":
     return None if thread.paused else thread.recorder
 
 
-@contextmanager
-def setting(**values: Any) -> Iterator[None]:
-    """Change this thread's state for a block."""
-    own = vars(thread)
-    earlier = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del own[name]
-        own.update(earlier)
+class setting:
+    """Changes this thread's state for a block.
+
+    A signal handler may raise after any call. So the change is the last thing done on the way in,
+    and its undoing the first on the way out, and neither makes a call.
+    """
+
+    def __init__(self, **values: Any) -> None:
+        self._values, self._own = values, vars(thread)
+        self._earlier = {name: getattr(thread, name) for name in values}
+        self._inherited = values.keys() - self._own.keys()
+
+    def __enter__(self) -> None:
+        self._own |= self._values
+
+    @entered_without_signals
+    def __exit__(self, *error: object) -> None:
+        self._own |= self._earlier
+        for name in self._inherited:
+            del self._own[name]
 
 
 def paused() -> AbstractContextManager[None]:

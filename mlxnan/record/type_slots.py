@@ -13,9 +13,9 @@ from contextlib import contextmanager
 
 import mlx.core as mx
 
-from mlxnan import compat
+from mlxnan import compat, interrupts
 from mlxnan.record import windows
-from mlxnan.record.state import active, paused, thread
+from mlxnan.record.state import active, paused
 
 _GetBuffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -55,19 +55,19 @@ _real_get_buffer: Callable[[mx.array, int, int], int]
 
 
 @_GetBuffer  # type: ignore[untyped-decorator]
+@interrupts.entered_without_signals
 def _get_buffer(array: mx.array, view: int, flags: int) -> int:
-    recorder = None
     try:
-        recorder = active()
-        if recorder is not None:
+        if (recorder := active()) is not None:
             with paused():
                 windows.evaluate(recorder, [array], lambda: mx.eval(array))
         return _real_get_buffer(array, view, flags)
     except BaseException as error:
-        # ctypes cannot pass it on. numpy tries `__array__` next, which raises it. Outside the
-        # recording that call fails by itself, and a kept error would reach the program later.
-        if recorder is not None or not isinstance(error, Exception):
-            thread.undelivered = error
+        # ctypes cannot pass it on. numpy tries `__array__` next, which raises it.
+        interrupts.undelivered.error = error
+        # Outside a recording `__array__` fails by itself, and a kept error would come too late.
+        if active() is None and not interrupts.is_interrupt(error):
+            interrupts.undelivered.error = None
         return -1
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
+from mlxnan import interrupts
 from mlxnan.graph import trees
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.nodes import Input, Value, Window
@@ -30,15 +31,8 @@ def read(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwar
 
 def read_as_numpy(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     """`__array__`, which numpy calls after it has swallowed an error from the buffer protocol."""
-    raise_undelivered()
+    interrupts.raise_undelivered()
     return read(recorder, name, real, args, kwargs)
-
-
-def raise_undelivered() -> None:
-    """Raise what went wrong while C code was reading an array, if anything did."""
-    error, thread.undelivered = thread.undelivered, None
-    if error is not None:
-        raise error
 
 
 def read_later(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -92,6 +86,7 @@ def flush(recorder: Recorder, leave: int = 0) -> None:
         except IndexError:  # another thread took it
             return
         recorder.listener(window)
+        interrupts.raise_undelivered()
 
 
 @failsafe
@@ -131,8 +126,9 @@ def _let_go(recorder: Recorder, roots: list[Slot], slots: list[Slot], steps: lis
     wanted, kept = set(roots), {}
     for slot in slots:
         if slot.step is not None and slot.array is not None:
-            if slot in wanted or slot.owners or slot.uses > spent[slot]:
-                kept[slot] = bool(slot.owners) or slot.uses > spent[slot] + idle[slot]
+            is_held = recorder.registry.is_held(slot)
+            if slot in wanted or is_held or slot.uses > spent[slot]:
+                kept[slot] = is_held or slot.uses > spent[slot] + idle[slot]
             else:
                 slot.array = None
     if partly := [s for s in steps if s.node and s.node.bodies and not _ends_here(s, reached)]:

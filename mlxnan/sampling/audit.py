@@ -1,6 +1,5 @@
 """The audit of a healthy run: which evaluations to look into, and what came of it."""
 
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,10 +8,11 @@ from dataclasses import replace
 
 import mlx.core as mx
 
+from mlxnan.budget import Budget, OutOfTime
+from mlxnan.containment import suppressed
 from mlxnan.diagnose import progress
 from mlxnan.failures import first_line
 from mlxnan.fusion.case import Case
-from mlxnan.fusion.child import OutOfTime
 from mlxnan.fusion.lab import Lab
 from mlxnan.graph.nodes import Body, Graph, Node, Window, walk
 from mlxnan.report.data import Fix, Hazard
@@ -21,7 +21,7 @@ from mlxnan.report.words import at
 from mlxnan.sampling import earlier, keys, stops
 from mlxnan.sampling.keys import Source
 from mlxnan.sampling.lines import Line
-from mlxnan.sampling.oracle import Clock, Oracle
+from mlxnan.sampling.oracle import Oracle
 from mlxnan.sampling.rewriting import visits
 
 # Of the evaluations that a line draws in. The last one is audited too, when the program ends.
@@ -109,23 +109,24 @@ class Audit:
         return tuple(dict.fromkeys(filter(None, hazards))), tuple(fixes), noise
 
     @contextmanager
-    def _spending(self, graph: Graph, doing: str) -> Iterator[Clock]:
-        clock = Clock(time.monotonic() + self._left)
+    def _spending(self, graph: Graph, doing: str) -> Iterator[Budget]:
+        budget = Budget(self._left)
         try:
-            clock.check()
-            with progress.tracking(), self._ready(graph):
+            if not budget.left:
+                raise OutOfTime
+            with progress.tracking(), budget.enforced(), self._ready(graph):
                 progress.stage(doing)
-                yield clock
+                yield budget
         finally:
-            self._left = max(clock.deadline - time.monotonic(), 0)
+            self._left -= budget.seconds - budget.left
 
     def _audit(self, window: Window, line: Line, begun: set[Node], sweeps: bool) -> None:
         op, frame = line.source
-        try:
-            with self._spending(window.graph, f"auditing {op}{at(frame)}") as clock:
-                oracle = Oracle(window, earlier.with_draws(window.graph), {}, clock)
-                line.audit(oracle, begun, sweeps)
-        except Exception as error:  # a program may hold anything, and the audit never ends a run
+        doing = f"auditing {op}{at(frame)}"
+        # A program may hold anything, and the audit never ends a run.
+        with suppressed(Exception) as auditing, self._spending(window.graph, doing):
+            line.audit(Oracle(window, earlier.with_draws(window.graph), {}), begun, sweeps)
+        if (error := auditing.error) is not None:
             line.problem = _reason(error)
             if isinstance(error, OutOfTime) and line.is_suspect and line.hazard is None:
                 line.problem = f"it failed when forced, but {line.problem}"
@@ -137,11 +138,14 @@ class Audit:
             return
         healthy = {v.var: mx.zeros(v.held.array.shape, mx.bool_) for v in window.values}
         path = stops.Path(Case(graph, healthy), found)
-        try:
-            doing = f"checking stop_gradient{at(source[1])}"
-            with self._spending(graph, doing), Lab(self._left / 2) as lab:
-                stop = path.check(lab, not stops.is_mlxs_own(found[0]))
-        except Exception as error:
+        doing = f"checking stop_gradient{at(source[1])}"
+        with (
+            suppressed(Exception) as checking,
+            self._spending(graph, doing) as budget,
+            Lab(Budget(budget.left / 2)) as lab,
+        ):
+            stop = path.check(lab, not stops.is_mlxs_own(found[0]))
+        if (error := checking.error) is not None:
             stop = Stop(
                 source[1], path.is_compiled, None, problem=f"Not checked: {_reason(error)}."
             )

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from mlxnan.containment import suppressed
 from mlxnan.graph.nodes import Graph, Node
 from mlxnan.graph.replay import Visit, replay
 from mlxnan.sampling import keys
@@ -43,9 +44,9 @@ class Bench:
         known: dict[object, int] = {}
         for dial in dials:
             assert dial.key is not None
-            try:
+            with suppressed(ValueError, RuntimeError):
                 self.keys[dial] = np.array(dial.key.tolist(), np.uint32)
-            except (ValueError, RuntimeError):  # inside `vmap`, and no result depends on it
+            if dial not in self.keys:  # it is inside `vmap`, and no result depends on it
                 continue
             noise = dial.op, dial.shape, self.keys[dial].tobytes()
             if noise not in known:

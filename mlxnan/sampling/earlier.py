@@ -5,7 +5,10 @@ An array that a few ops made from a draw stays linked to those ops for as long a
 
 import weakref
 from dataclasses import replace
+from functools import partial
 from itertools import islice
+
+import mlx.core as mx
 
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph, Input, Node, Var, Window, walk
@@ -16,7 +19,8 @@ from mlxnan.sampling.rewriting import visits
 MOST_OPS = 32
 MOST_BYTES = 1 << 20  # that a link keeps alive
 
-_links: dict[int, Graph] = {}  # by the id of the array, because arrays cannot be compared
+# By the id of the array, because arrays cannot be compared.
+_links: dict[int, tuple[weakref.ref[mx.array], Graph]] = {}
 
 
 def remember(window: Window) -> None:
@@ -49,14 +53,14 @@ def link(held: Input, nodes: list[Node], graph: Graph) -> None:
         # New objects have no links of their own, so a random walk holds no chain of its steps.
         for var, given in inputs.items():
             inputs[var] = replace(given, array=trees.snapshot(given.array), made_by=None)
-        _links[id(held.array)] = Graph(inputs, nodes)
-        weakref.finalize(held.array, _links.pop, id(held.array), None).atexit = False
+        key = id(held.array)
+        _links[key] = weakref.ref(held.array, partial(_links.pop, key)), Graph(inputs, nodes)
 
 
 def links(graph: Graph) -> dict[Var, Graph]:
     """How inputs were drawn. A line that also draws in this graph is counted there only."""
     found = {
-        var: past for var, held in graph.inputs.items() if (past := _links.get(id(held.array)))
+        var: link[1] for var, held in graph.inputs.items() if (link := _links.get(id(held.array)))
     }
     here = _sources(graph) if found else set()
     return {var: past for var, past in found.items() if not _sources(past) <= here}

@@ -1,39 +1,22 @@
 """Would a changed copy of a window raise an alarm? Most replays are settled without a diagnosis."""
 
-import time
-from dataclasses import dataclass
-
 import mlx.core as mx
 
-from mlxnan import checks, compat
-from mlxnan.diagnose import masks, origin, progress, rules
+from mlxnan import checks
+from mlxnan.diagnose import limits, masks, origin, progress, rules
 from mlxnan.diagnose.births import Analysis, may_write_inf
 from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.origin import Finding
 from mlxnan.diagnose.silent.inspection import Stray, Swallow, first_fault
-from mlxnan.fusion.child import OutOfTime
 from mlxnan.graph.nodes import Graph, Var, Window, walk
 from mlxnan.graph.replay import replay
-
-
-@dataclass
-class Clock:
-    """Ends a search between two replays."""
-
-    deadline: float = float("inf")
-
-    def check(self) -> None:
-        if time.monotonic() >= self.deadline:
-            raise OutOfTime
 
 
 class Oracle:
     """`graph` is the window's own, or one that starts earlier."""
 
-    def __init__(
-        self, window: Window, graph: Graph, alarming: dict[Var, Mask], clock: Clock
-    ) -> None:
-        self.graph, self.clock, self._alarming = graph, clock, alarming
+    def __init__(self, window: Window, graph: Graph, alarming: dict[Var, Mask]) -> None:
+        self.graph, self._alarming = graph, alarming
         self.results = {value.var: value.held.array for value in window.values if value.is_result}
         self.has_failed = False
         nodes = list(walk(graph.nodes))
@@ -54,14 +37,10 @@ class Oracle:
         return None if self._has_allow and isinstance(fault, Swallow) else fault
 
     def run(self, graph: Graph) -> dict[Var, mx.array]:
-        self.clock.check()
         progress.replaying()
+        limits.room_for_an_experiment().require(sum(x.nbytes for x in self.results.values()))
         arrays = replay(graph, self.results)
-        try:
-            mx.eval(arrays)
-        except (ValueError, RuntimeError):
-            compat.finish_failed_evaluation()
-            raise
+        mx.eval(arrays)
         return dict(zip(self.results, arrays, strict=True))
 
     def fails(self, graph: Graph) -> bool:

@@ -7,13 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from mlxnan.budget import OutOfTime
 from mlxnan.diagnose import progress
 from mlxnan.diagnose.evidence import Evidence
 from mlxnan.diagnose.observation import Observation
 from mlxnan.diagnose.reruns import crashing_op
 from mlxnan.diagnose.search import shortest_prefix
 from mlxnan.fusion.case import Case
-from mlxnan.fusion.child import ChildFailed, OutOfTime
+from mlxnan.fusion.child import ChildFailed
 from mlxnan.fusion.lab import Lab
 from mlxnan.graph.nodes import with_earlier
 from mlxnan.graph.replay import Visit
@@ -23,7 +24,7 @@ from mlxnan.report.words import number, spelled
 from mlxnan.sampling import compiled, earlier, keys, repeats, schedules, stops
 from mlxnan.sampling.bench import Bench
 from mlxnan.sampling.forcing import DRAWN, ORIGINAL, Dial
-from mlxnan.sampling.oracle import Clock, Oracle
+from mlxnan.sampling.oracle import Oracle
 from mlxnan.sampling.rewriting import visits
 
 _FEWEST_RERUNS, _MOST_RERUNS = 4, 100
@@ -81,7 +82,7 @@ def _about_draws(
     evidence: Evidence, report: Report, draws: list[Visit], repeated: Container[Visit]
 ) -> Noise:
     graph = earlier.with_draws(evidence.window.graph)
-    oracle = Oracle(evidence.window, graph, evidence.alarming, Clock())
+    oracle = Oracle(evidence.window, graph, evidence.alarming)
     bench = Bench(oracle, set(draws).__contains__)
     listed = {dial: _describe(bench, dial, dial.visit in repeated) for dial in bench.starts}
     noise, guilty = Noise(), _born_in_a_draw(bench, evidence, report)

@@ -8,6 +8,7 @@ from itertools import islice
 import mlx.core as mx
 import numpy as np
 
+from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.diagnose import fixes, knowledge, masks, trials
 from mlxnan.diagnose.births import Analysis
 from mlxnan.diagnose.changes import Change
@@ -34,15 +35,14 @@ def first_cure(
     failed = None
     for change in islice(_candidates(bench, found, diagnosis), _MOST_TRIED):
         fixed = bench.on(_with(bench.graph, change))
-        try:
+        with suppressed(*REFUSALS) as trial:
             still = any(fixed.fails_with(tail.pole, tail.elements, 0) for tail in found)
             if not still and is_safe(fixed):
                 fixed.set()
                 moved = trials.distance(*(_floats(fixed, g) for g in (fixed.graph, bench.graph)))
                 return Fix(change.title, True, moved, None if moved is None else "old results")
-        except (TypeError, ValueError, RuntimeError):  # MLX refuses the change
-            continue
-        failed = failed or Fix(change.title, False)
+        if trial.error is None:
+            failed = failed or Fix(change.title, False)
     return failed
 
 

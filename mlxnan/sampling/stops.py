@@ -11,11 +11,12 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxnan.budget import OutOfTime
 from mlxnan.diagnose import knowledge, masks
 from mlxnan.diagnose.taps import Signal, Tapped
 from mlxnan.fusion import kernel_map
 from mlxnan.fusion.case import Case
-from mlxnan.fusion.child import ChildFailed, OutOfTime
+from mlxnan.fusion.child import ChildFailed
 from mlxnan.fusion.lab import Lab
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Call, Graph, Node, Var, walk

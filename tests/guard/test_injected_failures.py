@@ -19,7 +19,7 @@ STAGES = {
     "scan": ("mlxnan.checks.nonfinite", "nothing"),
     "replay": ("mlxnan.graph.replay.Interpreter.run", "alarm"),
     "search": ("mlxnan.diagnose.origin.find", "alarm"),
-    "fixes": ("mlxnan.diagnose.trials.try_fixes", "origin"),
+    "fixes": ("mlxnan.diagnose.trials.Trials.run", "origin"),
     "fusion": ("mlxnan.fusion.hazards.thaw", "origin"),
     "strict": ("mlxnan.inquiry.silent.Inspection", "origin"),
     "history": ("mlxnan.guard.chronicle._magnitudes", "origin"),

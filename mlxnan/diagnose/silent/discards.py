@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.diagnose import knowledge
 from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.silent import swallowers
 from mlxnan.graph import indexing, ops, trees
+from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Call, Graph, Node, Var
 from mlxnan.graph.program import reads
 from mlxnan.graph.replay import CannotReplay, Run, Visit, replay
@@ -34,12 +36,11 @@ def reach(graph: Graph, wanted: list[Var], starts: Mapping[Visit, Swallowed]) ->
     if not all(map(_can_follow, starts)):
         return True
     trail = _Trail(starts)
-    try:
+    with suppressed(CannotReplay, *REFUSALS), device_for(graph):  # an op may take no masks
         replay(graph, [], trail.hook)
         masks = [trail.by_var[var] for var in wanted if var in trail.by_var]
         return trail.is_lost or any(mask.any() for mask in masks)
-    except (CannotReplay, TypeError, ValueError, RuntimeError):  # as from an op that takes no masks
-        return True
+    return True
 
 
 def _can_follow(visit: Visit) -> bool:
@@ -155,6 +156,8 @@ class _Trail:
 def _made_of(node: Node, start: Swallowed, output: mx.array) -> Mask:
     """The elements of an output that depend on the swallowed ones."""
     mask = start.mask
+    if swallowers.is_only_on_a_gpu(node):  # its output has other axes than this operand
+        return mask.any()
     if swallowers.works_along_an_axis(node):
         mask = mask.any(axis=start.axis, keepdims=True)
     if mask.size == output.size:

@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan import checks
+from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.diagnose.search import shortest_prefix
 from mlxnan.diagnose.silent import discards, liveness, swallowers
 from mlxnan.diagnose.silent.liveness import Live
@@ -15,9 +16,9 @@ from mlxnan.diagnose.silent.screening import Screen
 from mlxnan.graph import indexing, trees
 from mlxnan.graph.collectives import is_collective
 from mlxnan.graph.indexing import Limit
-from mlxnan.graph.nodes import Graph, Node, Var, walk
+from mlxnan.graph.nodes import Call, Graph, Node, Var, walk
 from mlxnan.graph.program import reads, writes
-from mlxnan.graph.replay import Visit, replay
+from mlxnan.graph.replay import CannotReplay, Run, Visit, replay
 
 
 class Stray(NamedTuple):
@@ -103,9 +104,27 @@ class Inspection:
             for operand, flag in zip(self.operands, flags, strict=True)
             if flag
             and (bad := swallowers.bad_elements(operand.visit.node, operand.array, operand.axis))
+            and not self._passes_it_on(operand.visit)
         ]
         if found and self._reach(found):
             yield from (one for one in found if len(found) == 1 or self._reach([one]))
+
+    def _passes_it_on(self, visit: Visit) -> bool:
+        """Ask an op that swallows only in some kernels whether it has given a NaN this time."""
+        if not swallowers.is_only_on_a_gpu(visit.node):
+            return False
+        outputs: list[mx.array] = []
+
+        def hook(other: Visit, call: Call, run: Run) -> list[mx.array]:
+            given = run(call)
+            if other == visit:
+                outputs.extend(given)
+            return given
+
+        with suppressed(CannotReplay, *REFUSALS):  # as inside `vmap`
+            replay(self.graph, [], hook)
+            return any(checks.statistics(output).nan for output in outputs)
+        return True
 
     def narrowed(self, swallow: Swallow) -> Swallow:
         """Without its bad elements at either end that reach no result, as in a padded row."""

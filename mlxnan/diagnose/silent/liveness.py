@@ -9,12 +9,12 @@ import mlx.core as mx
 from mlxnan.diagnose.silent import swallowers
 from mlxnan.graph import indexing
 from mlxnan.graph.collectives import is_collective
+from mlxnan.graph.grad_mode import DIFFERENTIATE
 from mlxnan.graph.nodes import Body, Node, Var
 
 INTEGERS = frozenset(
     (mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64)
 )
-DIFFERENTIATE = ("grad", "value_and_grad", "vjp", "jvp")
 # These take only a shape and a dtype from their first operand.
 _LIKE = frozenset({"zeros_like", "ones_like", "empty_like", "full_like"})
 
@@ -56,6 +56,7 @@ def _matters(node: Node) -> bool:
         node.outputs[0].dtype in INTEGERS
         or indexing.takes_indices(node.op)
         or node.op in swallowers.OF_FLOATS
+        or node.op == swallowers.ATTENTION
         or is_collective(node)
     )
 

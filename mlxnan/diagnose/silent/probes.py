@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxnan.diagnose.silent.liveness import DIFFERENTIATE
-from mlxnan.graph import trees
+from mlxnan.graph import grad_mode, trees
+from mlxnan.graph.grad_mode import DIFFERENTIATE
 from mlxnan.graph.nodes import Call, Graph, Node, Var
 from mlxnan.graph.program import copy_node, reads
 from mlxnan.graph.replay import Run, Visit, replay
@@ -91,6 +91,8 @@ def _add_outputs(node: Node, inside: list[Var], outside: list[Var], only: bool) 
         axes = 0 if only else (node.options.get("out_axes", 0), 0)
         node.options = node.options | {"out_axes": axes}
     elif node.op != "compile":
+        if node.op in DIFFERENTIATE:
+            body.nodes = grad_mode.wrapped(body.nodes)
         node.op, node.options = "call", {}
     body.template = holes if only else (body.template, holes)
     body.outputs = inside if only else body.outputs + inside

@@ -8,10 +8,12 @@ import mlx.core as mx
 from mlxnan import checks
 from mlxnan.diagnose import knowledge, masks
 from mlxnan.diagnose.masks import Mask
-from mlxnan.graph import indexing
+from mlxnan.graph import indexing, trees
 from mlxnan.graph.nodes import Call, Node, Var
 
 SAMPLER = "random.categorical"
+ATTENTION = "fast.scaled_dot_product_attention"
+_MOST_QUERIES = 8  # for which Metal runs the attention kernel that skips masked keys
 # Those that work along an axis: their leading parameters, and the axis if none is given.
 _ALONG: dict[str, tuple[str, int | None]] = {
     **dict.fromkeys(("argmax", "argmin"), ("a axis", None)),
@@ -38,12 +40,33 @@ def operands(node: Node) -> list[Var]:
     floats = [var for var in node.inputs if mx.issubdtype(var.dtype, mx.inexact)]
     if not floats:
         return []
+    if is_only_on_a_gpu(node):
+        return _swallowed_on_a_gpu(node) if node.device != mx.Device(mx.cpu) else []
     name = knowledge.name(node)
     if name in _ALONG or name in _OTHERS:
         return floats[:1]
     scatters = name in ("setitem", "put_along_axis") or name.startswith("at.")
     casts = (name in _CASTS or scatters) and mx.issubdtype(node.outputs[0].dtype, mx.integer)
     return floats if casts else []
+
+
+def is_only_on_a_gpu(node: Node) -> bool:
+    """Return whether it is an op that passes NaN on, except in some of Metal's kernels."""
+    is_scatter = node.op in ("array.at.maximum", "array.at.minimum")
+    return node.op == ATTENTION or (is_scatter and node.outputs[0].dtype == mx.float32)
+
+
+def _swallowed_on_a_gpu(node: Node) -> list[Var]:
+    """Return the updates of a scatter, or the additive mask of an attention that decodes."""
+    args, kwargs = trees.fill(node.template, node.inputs)
+    if node.op != ATTENTION:
+        operand = args[-1]
+    elif (shape := node.inputs[0].shape) is None or shape[-2] <= _MOST_QUERIES:
+        operand = kwargs.get("mask")
+    else:
+        return []
+    is_float = isinstance(operand, Var) and mx.issubdtype(operand.dtype, mx.floating)
+    return [operand] if is_float else []
 
 
 def axis_of(node: Node, call: Call) -> int | None:
@@ -80,7 +103,8 @@ def bad_elements(node: Node, operand: mx.array, axis: int | None) -> Bad | None:
         return Bad("swallowed", masks.nan(operand))
     if infinite and name in _QUANTIZERS:
         return Bad("swallowed", masks.bad(operand))
-    if name == SAMPLER and axis is not None and infinite >= operand.shape[axis]:
+    axis = -1 if name == ATTENTION and operand.ndim else axis
+    if name in (SAMPLER, ATTENTION) and axis is not None and infinite >= operand.shape[axis]:
         rows = masks.bad(operand).all(axis=axis, keepdims=True)
         if rows.any():
             return Bad("no-finite-logit", mx.broadcast_to(rows, operand.shape))

@@ -1,0 +1,40 @@
+"""How devices differ: only the CPU has float64, and a GPU may take subnormal numbers for 0.
+
+`mx.stream` changes the default device of every thread, so an op is given `stream=` where it can be.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import mlx.core as mx
+
+from mlxnan.graph.nodes import Graph, walk
+
+SMALLEST_NORMAL = 2.0**-126  # of float32 and bfloat16
+
+
+def stream_for(array: mx.array) -> Any:
+    """Return the `stream=` argument for an op on `array`."""
+    return mx.cpu if array.dtype == mx.float64 else None
+
+
+def flushes(device: mx.Device, dtype: mx.Dtype) -> bool:
+    """Return whether arithmetic on `device` takes values under `SMALLEST_NORMAL` for 0."""
+    if device == mx.Device(mx.cpu) or dtype not in (mx.float32, mx.bfloat16):
+        return False
+    return not mx.multiply(mx.array(SMALLEST_NORMAL / 4, dtype), 8, stream=device).item()
+
+
+def made_default(device: mx.Device) -> AbstractContextManager[Any]:
+    """Make `device` the default for a block, and touch nothing if it is that already."""
+    return nullcontext() if device == mx.default_device() else mx.stream(device)
+
+
+def device_for(graph: Graph) -> AbstractContextManager[Any]:
+    """Make the CPU the default device for a block, if `graph` holds float64.
+
+    A custom function takes no stream, so there is no other way to tap such a graph.
+    """
+    variables = [*graph.inputs, *(var for node in walk(graph.nodes) for var in node.outputs)]
+    has_float64 = any(var.dtype == mx.float64 for var in variables)
+    return made_default(mx.Device(mx.cpu)) if has_float64 else nullcontext()
