@@ -4,6 +4,7 @@ Python runs a handler between any two instructions of the main thread, so Ctrl-C
 can be raised in the middle of our code. It belongs to the program, whatever its class.
 """
 
+import _signal  # type: ignore[import-not-found]  # `signal.getsignal` swallows a ValueError
 import dis
 import inspect
 import itertools
@@ -46,7 +47,9 @@ def is_interrupt(error: BaseException) -> bool:
     if not isinstance(error, Exception):
         return True
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    if len(frames) < 2:
+        return False
+    handlers = map(_signal.getsignal, range(1, signal.NSIG))
     installed = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
     return any(
         frame.f_code in installed or _is_handler_call(frame, caller)

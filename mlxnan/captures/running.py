@@ -10,13 +10,14 @@ from mlxnan.captures.contents import Contents
 from mlxnan.fusion import hazards, priming
 from mlxnan.fusion.case import Case
 from mlxnan.fusion.lab import Lab
+from mlxnan.graph import devices
 from mlxnan.graph.nodes import Graph, Input, Var, Window, walk
 from mlxnan.graph.program import Program
 from mlxnan.graph.replay import replay
 
 
 def _with_results(window: Window, arrays: list[mx.array]) -> Window:
-    mx.eval(arrays)
+    devices.evaluate(arrays)
     pairs = zip(window.values, arrays, strict=True)
     return Window(window.graph, [replace(v, held=Input(x, "earlier")) for v, x in pairs])
 

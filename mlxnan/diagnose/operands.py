@@ -92,10 +92,9 @@ class Element:
             return operand
         if self.name == "array" and operand.shape != self.array.shape:
             return None
-        try:
+        with suppressed(ValueError):  # the gradient of a broadcast operand sums over many
             return mx.broadcast_to(mx.array(operand), self.array.shape)[self.index].item()
-        except ValueError:  # the gradient of a broadcast operand sums over many
-            return None
+        return None
 
     def numbers(self) -> list[Any] | None:
         """The value of every operand at this element, if each has one."""

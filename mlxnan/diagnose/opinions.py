@@ -35,12 +35,12 @@ def run(element: Element, call: Call, on_the_cpu: bool = False) -> mx.array:
         return safety.run(node.op, function, trees.fill(template, arrays))
 
     with nullcontext() if on_the_cpu else devices.made_default(node.device):
+        compute = partial(forward, *operands)
+        outputs = grad_mode.call(compute) if element.under_grad else compute()
         if element.arriving is None:
-            compute = partial(forward, *operands)
-            return (grad_mode.call(compute) if element.under_grad else compute())[element.position]
+            return outputs[element.position]
         before, (own, *after) = operands[: element.position], operands[element.position :]
-        output = forward(*operands)[0]
-        arriving = element.arriving.astype(output.dtype, stream=mx.cpu)
+        arriving = element.arriving.astype(outputs[0].dtype, stream=mx.cpu)
         own = mx.stop_gradient(own, stream=mx.cpu)  # `vjp` copies it on its own stream
         return mx.vjp(lambda x: forward(*before, x, *after)[0], [own], [arriving])[1][0]
 

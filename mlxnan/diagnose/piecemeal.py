@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from mlxnan import budget
 from mlxnan.diagnose.limits import Room
+from mlxnan.graph import devices
 
 _MOST_BYTES = 4 << 20
 _MOST_ARRAYS = 2000
@@ -27,6 +28,6 @@ def in_pieces(
             budget.check()
             if room is not None:
                 room.require(size)
-            mx.eval(list(piece.values()))
+            devices.evaluate(list(piece.values()))
             yield piece
             piece, size = {}, 0

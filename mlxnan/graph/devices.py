@@ -3,6 +3,7 @@
 `mx.stream` changes the default device of every thread, so an op is given `stream=` where it can be.
 """
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,6 +17,12 @@ SMALLEST_NORMAL = 2.0**-126  # of float32 and bfloat16
 def stream_for(array: mx.array) -> Any:
     """Return the `stream=` argument for an op on `array`."""
     return mx.cpu if array.dtype == mx.float64 else None
+
+
+def evaluate(arrays: Sequence[mx.array]) -> None:
+    """Evaluate arrays of any dtypes. One `mx.eval` joins them on one stream, maybe the GPU's."""
+    mx.eval([array for array in arrays if array.dtype != mx.float64])
+    mx.eval([array for array in arrays if array.dtype == mx.float64])
 
 
 def flushes(device: mx.Device, dtype: mx.Dtype) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from mlxnan import interrupts
 from mlxnan.checks.formats import dtype_name
 from mlxnan.graph.nodes import Call, Var
 from mlxnan.graph.trees import Path
@@ -57,8 +58,9 @@ def clamped(op: str, call: Call) -> Call:
         return call
     try:
         found = limits(op, call)
-    except (IndexError, ValueError):  # an edit has changed a shape, and MLX will refuse the call
-        return call
+    except (IndexError, ValueError) as error:
+        interrupts.pass_on(error)
+        return call  # an edit has changed a shape, and MLX will refuse the call
     for limit in found:
         if limit.low < limit.bound:
             call = _changed(call, limit.path, limit)

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxnan.graph import trees
+from mlxnan.graph import devices, trees
 from mlxnan.graph.nodes import Site, Window
 from mlxnan.guard.policy import NonFiniteError, Policy
 from mlxnan.guard.watcher import Watcher, running
@@ -62,7 +62,7 @@ def _evaluate(recorder: Recorder, fun: Any, result: Any, given: Any) -> None:
     with paused():
         arrays = trees.arrays(result) + _left_behind(recorder, fun, (result, *given))
         names = trees.names(result, "output")
-        windows.evaluate(recorder, arrays, lambda: mx.eval(arrays), names=names)
+        windows.evaluate(recorder, arrays, lambda: devices.evaluate(arrays), names=names)
 
 
 def _left_behind(recorder: Recorder, fun: Any, data: Any) -> list[mx.array]:

@@ -11,7 +11,7 @@ import mlx.core as mx
 from mlxnan import checks
 from mlxnan.diagnose import masks
 from mlxnan.failures import warn_once
-from mlxnan.graph import trees
+from mlxnan.graph import devices, trees
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.nodes import Graph, Input, Site, Value, Var, Window
 from mlxnan.graph.program import new_node
@@ -41,7 +41,7 @@ class HeldCall(NamedTuple):
     def changed(self) -> list[mx.array]:
         """Evaluates the call. Only what it computed can have become bad."""
         outputs = self.outputs
-        mx.eval(outputs)
+        (devices.evaluate if self.traced.has_float64 else mx.eval)(outputs)
         return [outputs[i] for i in self.traced.changed]
 
     @property

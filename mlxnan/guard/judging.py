@@ -5,11 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import mlx.core as mx
-
 from mlxnan.diagnose import masks
 from mlxnan.diagnose.silent.inspection import Inspection
-from mlxnan.graph import trees
+from mlxnan.graph import devices, trees
 from mlxnan.graph.nodes import Window
 from mlxnan.guard.held import HeldCall, any_nonfinite, nan_report, when_of
 from mlxnan.guard.histories import CallHistory
@@ -52,7 +50,7 @@ class Judge:
         """With no trace, only a NaN is sure to be a fault, and only if the state had none."""
         compilation = self._compilation
         outputs = trees.arrays((result, compilation.outputs))
-        mx.eval(outputs)
+        devices.evaluate(outputs)
         with self._or_else(before.restore):
             if any_nonfinite(outputs) and not any(masks.nan(x).any() for x in before.arrays):
                 names = trees.names(result, "output") + trees.names(compilation.outputs, "state")
@@ -114,7 +112,7 @@ class Judge:
             is_strict = self.policy.strict or watcher.policy.strict
             if is_strict and self._skips(before, has_run=False):
                 raise _MustNotRun
-            mx.eval(outputs)
+            devices.evaluate(outputs)
 
         try:
             with self._or_else(before.restore), watcher.under(self.policy):

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlxnan.containment import contained
 from mlxnan.diagnose import masks
-from mlxnan.graph import trees
+from mlxnan.graph import devices, trees
 from mlxnan.graph.program import Program
 from mlxnan.guard.held import (
     HeldCall,
@@ -139,7 +139,7 @@ class Stretch:
             operands += outputs[len(outputs) - (len(traced.trace.kinds) - len(operands)) :]
             self._reached = (outputs, operands) if outputs else None
             outputs = Program.of(traced.trace, operands).compiled()
-            mx.eval(outputs)
+            devices.evaluate(outputs)
             self.is_lost |= not all(list(map(_agree, _small_results(traced, outputs), kept)))
             call = HeldCall(self._compilation, number, traced, operands, outputs, made_trace)
             carry_marks(call)

@@ -10,6 +10,7 @@ from mlxnan.containment import contained, suppressed
 from mlxnan.diagnose import arrival, masks, origin, progress, rules, telling
 from mlxnan.diagnose.births import Analysis
 from mlxnan.diagnose.evidence import Evidence
+from mlxnan.diagnose.limits import TooLarge
 from mlxnan.diagnose.marks import Marker
 from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.origin import Finding
@@ -19,7 +20,7 @@ from mlxnan.inquiry import bare, headlines, questions, readying, strays
 from mlxnan.inquiry.blame import Blame
 from mlxnan.inquiry.effort import Effort
 from mlxnan.record import collectives
-from mlxnan.report.whole import Report
+from mlxnan.report.whole import Report, noted
 
 
 def bad_values(window: Window) -> list[Value]:
@@ -39,10 +40,27 @@ def examine(
         if not (bad := bad_values(window)) or _too_soon_to_trace(window, bad):
             return None
         with progress.tracking(), device_for(window.graph):
-            return _Inquiry(window, bad, when).run(is_new, effort)
+            return _inquire(window, bad, when).run(is_new, effort)
     assert diagnosis.error is not None
     report = bare.undiagnosed(window, bad, when, diagnosis.error)
     return report if report is not None and is_new(report) else None
+
+
+def _inquire(window: Window, bad: list[Value], when: str) -> "_Inquiry":
+    """Replay for all bad values, or for want of memory only for the smallest result with a NaN.
+
+    That is usually the loss, which needs neither the gradients nor the optimizer's update.
+    """
+    with suppressed(TooLarge) as whole:
+        return _Inquiry(window, bad, when)
+    assert whole.error is not None
+    with_nan = [v for v in bad if v.is_result and checks.statistics(v.held.array).nan]
+    if with_nan and len(bad) > 1:
+        narrowed = _Inquiry(window, [min(with_nan, key=lambda v: v.held.array.size)], when)
+        if narrowed.loud:
+            narrowed.notes = (headlines.ONE_RESULT,)
+            return narrowed
+    raise whole.error
 
 
 def _too_soon_to_trace(window: Window, bad: list[Value]) -> bool:
@@ -61,6 +79,7 @@ class _Inquiry:
     def __init__(self, window: Window, bad: list[Value], when: str) -> None:
         self.window, self.bad, self.when = window, bad, when
         self.results = [value for value in bad if value.is_result]
+        self.notes: tuple[str, ...] = ()
         if any(masks.nan(value.held.array).any() for value in self.results):
             progress.stage("replaying the step that gave NaN")
         self.traced_late = readying.complete(window.graph)
@@ -120,9 +139,9 @@ class _Inquiry:
     ) -> Report:
         graph = self.window.graph
         compiled = calls_compiled(graph)
-        report = bare.report(self.window, alarming, self.when)
+        report = noted(bare.report(self.window, alarming, self.when), *self.notes)
         if any(node.late_trace and not node.options["is_pure"] for node in walk(graph.nodes)):
-            report = replace(report, notes=(headlines.TRACED_LATE,))
+            report = noted(report, headlines.TRACED_LATE)
         if not reproduced:
             report = replace(report, why=headlines.not_reproduced(compiled, bool(report.unseen)))
             if compiled and not any(held.source == "unseen" for held in graph.inputs.values()):

@@ -14,6 +14,7 @@ TRACED_LATE = (
     "Use mlxnan.compile to record its real trace."
 )
 NO_SINGLE_ORIGIN = "The replay gives the same bad values, but no birth in it accounts for them."
+ONE_RESULT = "Other results are bad too. For want of memory, only this one was followed back."
 BOTH_WAYS = "The same with and without mx.compile."
 FROZEN = "Only when compiled: traced again, with the variables as they are now, it is finite."
 THIS_CALL_BOTH_WAYS = (

@@ -50,11 +50,9 @@ class Staged:
 
 
 def has_gpu() -> bool:
-    try:
+    with suppressed(ValueError, RuntimeError) as refusal:
         mx.eval(mx.add(0, 0, stream=mx.gpu))
-    except (ValueError, RuntimeError):
-        return False
-    return True
+    return refusal.error is None
 
 
 def stage(fresh: Fresh, changes: Changes) -> Staged:

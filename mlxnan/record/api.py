@@ -93,8 +93,7 @@ _REAL_AT = vars(mx.array)["at"]
 _HANDLERS: dict[Handler, str] = {
     windows.read: """eval synchronize array.item array.tolist array.__bool__ array.__int__
         array.__float__ array.__complex__ array.__index__ array.__repr__ array.__format__
-        array.__bytes__ array.__dlpack__ array.__getstate__""",
-    windows.read_as_numpy: "array.__array__",
+        array.__bytes__ array.__dlpack__ array.__getstate__ array.__array__""",
     windows.read_later: "async_eval",
     windows.save: "save save_gguf save_safetensors savez savez_compressed",
     calls.constructor: "array.__init__",
@@ -163,7 +162,7 @@ def replacements() -> Iterator[tuple[Any, str, Any]]:
         else:
             yield owner, attribute, method(name, real, handler)
     if "__array__" not in vars(mx.array):
-        yield mx.array, "__array__", method("array.__array__", _to_numpy, windows.read_as_numpy)
+        yield mx.array, "__array__", method("array.__array__", _to_numpy, windows.read)
     kind = compat.transformed_type()
     call: Callable[..., Any] = vars(kind)["__call__"]
     yield kind, "__call__", method("transformed", call, transforms.transformed_call)

@@ -12,7 +12,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from mlxnan import compat
+from mlxnan import compat, interrupts
 from mlxnan.graph.ops import Function
 
 _ROLES = ("vjp", "jvp", "vmap")
@@ -64,7 +64,8 @@ def recipe(transformed: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R
             transformed(mlxnan_tripwire=object())
         except TypeError:
             return Recipe("vmap", function, {"in_axes": first, "out_axes": second})
-        except ValueError:
+        except ValueError as error:
+            interrupts.pass_on(error)
             return Recipe("compile", function, {"inputs": first, "outputs": second})
         return None
     answer = _refusal(transformed, [], {})
@@ -78,7 +79,10 @@ def recipe(transformed: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R
 def _refusal(transformed: Any, args: list[Any], kwargs: dict[str, Any]) -> str:
     try:
         transformed(*args, **kwargs, mlxnan_tripwire=_Tripwire())
-    except (_Stopped, ValueError, TypeError) as error:
+    except _Stopped as error:
+        return str(error)
+    except (ValueError, TypeError) as error:
+        interrupts.pass_on(error)
         return str(error)
     return ""
 

@@ -54,6 +54,11 @@ class Traced:
         return [i for i in floats if i not in self.passed_through]
 
     @functools.cached_property
+    def has_float64(self) -> bool:
+        """Whether any output is float64."""
+        return any(var.dtype == mx.float64 for var in self.trace.body.outputs)
+
+    @functools.cached_property
     def changed_bytes(self) -> int:
         """The size of the inputs that the call does not give back, and so may overwrite."""
         kept = set(self.passed_through.values())

@@ -58,16 +58,20 @@ _real_get_buffer: Callable[[mx.array, int, int], int]
 @interrupts.entered_without_signals
 def _get_buffer(array: mx.array, view: int, flags: int) -> int:
     try:
-        if (recorder := active()) is not None:
-            with paused():
-                windows.evaluate(recorder, [array], lambda: mx.eval(array))
-        return _real_get_buffer(array, view, flags)
+        try:
+            interrupts.raise_undelivered()  # numpy asks twice
+            if (recorder := active()) is not None:
+                with paused():
+                    windows.evaluate(recorder, [array], lambda: mx.eval(array))
+            return _real_get_buffer(array, view, flags)
+        except Exception as error:
+            # Outside a recording `__array__` fails by itself, and a kept error would come too late.
+            if active() is None and not interrupts.is_interrupt(error):
+                return -1
+            raise
     except BaseException as error:
         # ctypes cannot pass it on. numpy tries `__array__` next, which raises it.
         interrupts.undelivered.error = error
-        # Outside a recording `__array__` fails by itself, and a kept error would come too late.
-        if active() is None and not interrupts.is_interrupt(error):
-            interrupts.undelivered.error = None
         return -1
 
 

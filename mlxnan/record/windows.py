@@ -29,12 +29,6 @@ def read(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwar
     return evaluate(recorder, trees.arrays((args, kwargs)), lambda: real(*args, **kwargs))
 
 
-def read_as_numpy(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
-    """`__array__`, which numpy calls after it has swallowed an error from the buffer protocol."""
-    interrupts.raise_undelivered()
-    return read(recorder, name, real, args, kwargs)
-
-
 def read_later(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     """`async_eval`, whose results are looked at when the program next waits."""
     arrays = trees.arrays((args, kwargs))
@@ -55,6 +49,7 @@ def evaluate(
     names: list[str] | None = None,
 ) -> T:
     """Run an action that evaluates `arrays`, and tell the listener what it computed."""
+    interrupts.raise_undelivered()
     if recorder.listener is None:
         return action()
     roots = _roots(recorder, arrays) or []
@@ -67,6 +62,7 @@ def evaluate(
     result = action()
     _close(recorder, opened, dict.fromkeys(roots) | dict(zip(roots, names or (), strict=False)))
     flush(recorder, leave=0 if blocking else _MOST_WAITING)
+    interrupts.raise_undelivered()
     return result
 
 
@@ -86,7 +82,6 @@ def flush(recorder: Recorder, leave: int = 0) -> None:
         except IndexError:  # another thread took it
             return
         recorder.listener(window)
-        interrupts.raise_undelivered()
 
 
 @failsafe

@@ -8,6 +8,7 @@ from mlxnan.diagnose.births import Analysis, may_write_inf
 from mlxnan.diagnose.masks import Mask
 from mlxnan.diagnose.origin import Finding
 from mlxnan.diagnose.silent.inspection import Stray, Swallow, first_fault
+from mlxnan.graph import devices
 from mlxnan.graph.nodes import Graph, Var, Window, walk
 from mlxnan.graph.replay import replay
 
@@ -40,7 +41,7 @@ class Oracle:
         progress.replaying()
         limits.room_for_an_experiment().require(sum(x.nbytes for x in self.results.values()))
         arrays = replay(graph, self.results)
-        mx.eval(arrays)
+        devices.evaluate(arrays)
         return dict(zip(self.results, arrays, strict=True))
 
     def fails(self, graph: Graph) -> bool:

@@ -122,6 +122,13 @@ void shuffle_updates(std::vector<array>& inputs) {
   }
 }
 
+// Metal's atomic maximum and minimum of float32 compare first, and so never store a NaN.
+void drop_nan_updates(array& updates, float neutral) {
+  updates = copy_of(updates);
+  float* values = updates.data<float>();
+  std::replace_if(values, values + updates.size(), [](float x) { return std::isnan(x); }, neutral);
+}
+
 // Computes a primitive that has no CPU kernel from the ordinary ops that MLX keeps in it.
 void run_fallback(array& result) {
   struct Exposed : fast::Custom {
@@ -206,6 +213,10 @@ void evaluate(array& result) {
   if (name == "Scatter Sum" && inputs.size() > 2 && inputs[1].size() > 1) {
     wait_for(stream);
     shuffle_updates(inputs);
+  }
+  if ((name == "Scatter Max" || name == "Scatter Min") && result.dtype() == float32) {
+    wait_for(stream);
+    drop_nan_updates(inputs.back(), name == "Scatter Max" ? -INFINITY : INFINITY);
   }
   call_mlx<array&>(CPU_EVAL, result);
 }

@@ -12,6 +12,7 @@ import pytest
 from support import bits
 
 import mlxnan
+from mlxnan import compat
 from mlxnan.graph import trees
 from mlxnan.graph.dag import Dag
 from mlxnan.record.cells import Cells
@@ -194,15 +195,16 @@ def test_only_kept_inputs_are_alive_while_the_call_is_evaluated(keep_inputs, mon
     assert alive[-1] is keep_inputs
 
 
-def test_near_the_memory_limit_it_gives_up_the_inputs_with_one_warning():
-    step = mlxnan.compile(lambda x: mx.sqrt(x))
-    limit = mx.set_memory_limit(1)
-    try:
-        with pytest.warns(RuntimeWarning, match="near MLX's limit") as caught:
-            step(GOOD), step(GOOD)
-    finally:
-        mx.set_memory_limit(limit)
-    assert len(caught) == 1 and alarm(step, BAD).origin is None
+def test_past_the_memory_limit_it_warns_once_and_still_keeps_the_inputs(monkeypatch):
+    state = [mx.ones(1 << 20)]
+    mx.eval(state)
+    limit = mx.get_active_memory() + state[0].nbytes // 2
+    monkeypatch.setattr(compat, "memory_limit", lambda: limit)
+    step = mlxnan.compile(lambda x: state.__setitem__(0, mx.sqrt(x)[0] * state[0]), state, state)
+    with pytest.warns(RuntimeWarning, match="takes 4 MB, which passes the memory limit") as caught:
+        step(GOOD), step(GOOD)
+    assert len(caught) == 1 and alarm(step, -GOOD).origin.op == "sqrt"
+    assert not mlxnan.scan(state).found
 
 
 def test_the_quick_reading_of_state_follows_every_change_of_its_form():
@@ -246,3 +248,28 @@ def test_without_inputs_a_mask_that_is_put_into_the_state_is_no_fault():
     step()
     state[0] = mx.array([0, -mx.inf])
     assert step().tolist() == step().tolist() == [0, mx.inf]
+
+
+def test_every_rolls_back_to_the_last_check_when_its_replay_goes_another_way():
+    state = [mx.ones(2)]
+    step = mlxnan.compile(lambda: state.__setitem__(0, mx.sqrt(state[0])), state, state, every=4)
+    for _ in range(6):
+        step()
+    state[0] -= 5  # in place, so no replay makes the NaN of the next call
+    step()
+    assert "in-place" in alarm(step).notes[-1] and state[0].tolist() == [1, 1]
+
+
+def test_every_does_not_miss_a_nan_result_that_its_replay_lacks():
+    state = [mx.ones(2)]
+
+    def update():
+        state[0] = mx.negative(state[0])
+        return mx.log(state[0].min() + 2)
+
+    step = mlxnan.compile(update, state, state, every=3)
+    step()
+    state[0] *= -5
+    step()
+    state[0] = mx.ones(2)
+    assert alarm(step).when == "the calls before call 3 of update()"

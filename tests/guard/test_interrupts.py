@@ -1,0 +1,90 @@
+"""An exception from the program's signal handler reaches the program, wherever mlxnan is."""
+
+import functools
+import signal
+import sys
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from support import explain
+
+import mlxnan
+
+
+def raising(kind):
+    def handler(number, frame):
+        raise kind
+
+    return handler
+
+
+def once(number, frame):
+    signal.signal(number, signal.SIG_IGN)
+    raise TimeoutError
+
+
+def forgetful(message, number, frame):
+    del number, frame
+    raise RuntimeError(message)
+
+
+HANDLERS = {
+    TimeoutError: once,
+    RuntimeError: functools.partial(forgetful, "late"),
+    ValueError: raising(ValueError),
+    KeyboardInterrupt: raising(KeyboardInterrupt),
+}
+
+
+@pytest.fixture(autouse=True)
+def own_timer():
+    earlier = signal.getsignal(signal.SIGALRM)
+    yield
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, earlier)
+
+
+def interrupted(kind, seconds, work):
+    """Does the exception arrive, rather than the timer run out unnoticed?"""
+    signal.signal(signal.SIGALRM, HANDLERS[kind])
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
+            work()
+        mx.eval(mx.ones(1))  # for a handler that is due
+    except kind:
+        return True
+    return False
+
+
+def reads():
+    x = (mx.ones(3) + 1) * 2
+    return x.sum().item(), np.array(x + 1), mx.grad(lambda x: x.sum())(x).tolist()
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="3.10 runs handlers at any instruction")
+@pytest.mark.parametrize("kind", HANDLERS)
+def test_no_interrupt_of_a_watched_loop_is_lost_and_the_watch_goes_on(kind):
+    delays = np.random.default_rng(0).uniform(0.0005, 0.002, 150)
+    with mlxnan.watch(strict=True):
+        assert all(interrupted(kind, delay, reads) for delay in delays)
+        with pytest.raises(mlxnan.NonFiniteError, match="NaN in log"):
+            mx.log(mx.array(-1.0)).item()
+
+
+@pytest.mark.parametrize("kind", HANDLERS)
+def test_an_interrupt_of_a_diagnosis_is_not_taken_for_a_failure_of_ours(kind):
+    x = mx.full((4, 2), 300, mx.float16)
+    diagnose = functools.partial(explain, lambda x: (x * x * 0).sum(), x)
+    diagnose()
+    with mlxnan.watch(on_nan=lambda report: None):
+        for delay in np.linspace(0.001, 0.03, 15):
+            assert interrupted(kind, delay, lambda: (x * x * 0).sum().item())
+
+
+def test_numpy_may_raise_on_nan_and_keeps_doing_so():
+    with np.errstate(all="raise"):
+        report = explain(lambda x: mx.log(x).sum(), mx.array([2.0, -1.0]))
+        assert report.why.startswith("log(-1) is NaN") and report.fixes
+        assert set(np.geterr().values()) == {"raise"}
