@@ -74,13 +74,27 @@ def test_no_interrupt_of_a_watched_loop_is_lost_and_the_watch_goes_on(kind):
 
 
 @pytest.mark.parametrize("kind", HANDLERS)
-def test_an_interrupt_of_a_diagnosis_is_not_taken_for_a_failure_of_ours(kind):
-    x = mx.full((4, 2), 300, mx.float16)
-    diagnose = functools.partial(explain, lambda x: (x * x * 0).sum(), x)
-    diagnose()
-    with mlxnan.watch(on_nan=lambda report: None):
-        for delay in np.linspace(0.001, 0.03, 15):
-            assert interrupted(kind, delay, lambda: (x * x * 0).sum().item())
+def test_an_interrupt_of_a_diagnosis_is_not_taken_for_a_failure_of_ours(kind, monkeypatch):
+    calls, real = [], mx.eval
+
+    def diagnose(interrupt_at):
+        def evaluate(*args):
+            calls.append(None)
+            if len(calls) == interrupt_at:
+                signal.raise_signal(signal.SIGALRM)
+            real(*args)
+
+        calls.clear()
+        signal.signal(signal.SIGALRM, HANDLERS[kind])
+        with mlxnan.watch(on_nan=lambda report: None), monkeypatch.context() as patch:
+            patch.setattr(mx, "eval", evaluate)
+            x = mx.full((4, 2), 300, mx.float16)
+            (x * x * 0).sum().item()
+
+    diagnose(None)
+    for nth in range(1, len(calls), len(calls) // 20):
+        with pytest.raises(kind):
+            diagnose(nth)
 
 
 def test_numpy_may_raise_on_nan_and_keeps_doing_so():
