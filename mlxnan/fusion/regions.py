@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from mlxnan.diagnose import knowledge
 from mlxnan.fusion.units import Gradient, Unit, Units
+from mlxnan.graph import grad_mode
 from mlxnan.graph.nodes import Graph, Input, Node, Var
 from mlxnan.graph.program import Program, copy_node, new_node, vjp_node, with_body
 
@@ -99,7 +100,7 @@ class Region:
         arriving = {var: self._cotangent(gradient, var) for var in written if senders}
         cotangents = {var: cotangent for var, cotangent in arriving.items() if cotangent}
         if not cotangents:
-            self._add(units, [unit.node for unit in units])
+            self._add(units, grad_mode.wrapped([unit.node for unit in units]))
             return
         vjp = vjp_node([unit.node for unit in units], list(senders), cotangents)
         self._add(units, [vjp])
