@@ -5,13 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-import mlx.core as mx
-
 from mlxnan import ranks
 
 DEFAULT_SECONDS = 90.0
-# In seconds. Metal ends a process whose GPU has waited about 5 s for a collective.
-_LONGEST_PAUSE_OF_A_RANK = 3.0
 
 
 class OutOfTime(Exception):
@@ -25,8 +21,7 @@ class Budget:
     """Seconds, counted from when it is made. On Metal it ends before other ranks time out."""
 
     def __init__(self, seconds: float = DEFAULT_SECONDS) -> None:
-        if ranks.own() and mx.metal.is_available() and mx.default_device() == mx.Device(mx.gpu):
-            seconds = min(seconds, _LONGEST_PAUSE_OF_A_RANK)
+        seconds = min(seconds, ranks.longest_pause())
         self.seconds, self.deadline = seconds, time.monotonic() + seconds
 
     @property

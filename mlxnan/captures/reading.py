@@ -5,11 +5,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxnan.captures import arrays, constants, opaque, soundness, stories
+from mlxnan.captures import arrays, constants, soundness, stories
 from mlxnan.captures.checking import Table, count, counts, one_of, optional, several, typed
 from mlxnan.captures.contents import Contents, Fingerprint, Port, Retraces, Unusable, Witness
 from mlxnan.captures.vocabulary import OPTIONS, plain_ops
 from mlxnan.diagnose.births import Kind, Mark
+from mlxnan.fusion import opaque
 from mlxnan.graph import modules, spelling
 from mlxnan.graph.nodes import Body, Graph, Input, Node, Site, Trace, Value, Var, Window
 from mlxnan.graph.program import Shape, blank

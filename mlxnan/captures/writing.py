@@ -6,10 +6,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxnan.captures import arrays, constants, opaque, stories
+from mlxnan.captures import arrays, constants, stories
 from mlxnan.captures.contents import Contents, Port, Witness
 from mlxnan.captures.vocabulary import OPTIONS
 from mlxnan.checks.formats import dtype_name
+from mlxnan.fusion import opaque
 from mlxnan.graph import spelling, trees
 from mlxnan.graph.nodes import Body, Graph, Input, Node, Site, Trace, Var
 from mlxnan.report.data import Frame

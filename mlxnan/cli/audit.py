@@ -21,7 +21,7 @@ class Auditor(Supervisor):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._audit = Audit(settings.effort.budget.seconds, ready)
+        self._audit = Audit(settings.budget, ready)
 
     def __call__(self, window: Window) -> None:
         with self._one_at_a_time:

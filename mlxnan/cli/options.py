@@ -7,11 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from mlxnan import ranks
-from mlxnan.budget import DEFAULT_SECONDS, Budget
+from mlxnan.budget import DEFAULT_SECONDS
 from mlxnan.cli.report_file import ReportFile
 from mlxnan.cli.settings import Settings
 from mlxnan.cli.usage import UsageError
-from mlxnan.inquiry.effort import Effort
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +37,7 @@ def settings(options: argparse.Namespace, target: str) -> Settings:
     repro = None if options.repro is None else ranks.own_path(writable_folder(options.repro))
     if repro and (repro / "repro.py").resolve() == Path(target).resolve():
         raise UsageError(f"the reproducer would overwrite the script {target}")
-    return Settings(json, html, Effort(Budget(options.budget), repro), pdb=options.pdb)
+    return Settings(json, html, options.budget, repro, pdb=options.pdb)
 
 
 def _seconds(text: str) -> float:

@@ -67,7 +67,7 @@ def _replay_capture(path: Path, options: argparse.Namespace) -> int:
         raise UsageError(str(error)) from error
     settings = shared.settings(options, str(path))
     target.spare_capture(path, options.json, options.html)
-    report, staged = replaying.diagnose(files.read(path), changes, settings.effort)
+    report, staged = replaying.diagnose(files.read(path), changes, settings.effort())
     terminal.show(report, terminal.stdout_console())
     try:
         if settings.json is not None:

@@ -1,19 +1,29 @@
 """What the options of a command ask of a supervised run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+from mlxnan.budget import DEFAULT_SECONDS, Budget
 from mlxnan.cli.report_file import ReportFile
-from mlxnan.inquiry.effort import Effort
+
+if TYPE_CHECKING:
+    from mlxnan.inquiry.effort import Effort
 
 
 @dataclass(frozen=True)
 class Settings:
     json: ReportFile | None = None
     html: ReportFile | None = None
-    effort: Effort = field(default_factory=Effort)
+    budget: float = DEFAULT_SECONDS
+    repro: Path | None = None
     capture: Path | None = None
     on_nan: Literal["raise", "warn"] = "raise"
     strict: bool = True
     pdb: bool = False
+
+    def effort(self) -> "Effort":
+        """Return the options of a diagnosis. This imports MLX."""
+        from mlxnan.inquiry.effort import Effort
+
+        return Effort(Budget(self.budget), self.repro)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from types import FrameType
 
+from mlxnan import interrupts
 from mlxnan.cli import debugger, ending, streams
 from mlxnan.cli.report_file import ReportFile, json_text
 from mlxnan.cli.settings import Settings
@@ -15,10 +16,10 @@ from mlxnan.graph import threads
 from mlxnan.graph.nodes import Window
 from mlxnan.guard import peers
 from mlxnan.guard.policy import Origins, Policy
-from mlxnan.guard.rendering import rendered, say, show
+from mlxnan.guard.rendering import first_news, rendered, say, show
 from mlxnan.guard.watcher import Watcher
 from mlxnan.record.patch import recording_everywhere
-from mlxnan.record.state import ThreadState, setting, thread
+from mlxnan.record.state import ThreadState, setting
 from mlxnan.report import page
 from mlxnan.report.whole import Report
 from mlxnan.report.words import counted
@@ -39,7 +40,7 @@ class Supervisor(Watcher):
         policy = Policy(self._found, settings.capture, settings.strict)
         if settings.on_nan == "warn":
             policy.origins = Origins()
-        super().__init__(policy, from_start=True, sees_all=True, effort=settings.effort)
+        super().__init__(policy, from_start=True, sees_all=True, effort=settings.effort())
         self.settings = settings
         self._found_status, self._clean_status = found_status, clean_status
         self._status: int | None = None  # once set, it overrides the program's
@@ -78,6 +79,11 @@ class Supervisor(Watcher):
         finally:
             self._window = None
 
+    def announce(self, report: Report) -> None:
+        say(first_news(report))
+        if self._first is None:
+            self.write(report)
+
     def _found(self, report: Report) -> None:
         ending.flush()
         show(report, lead="\n")
@@ -104,7 +110,7 @@ class Supervisor(Watcher):
         """Make the last checks, and return the status if that is ours to set."""
         self._ended_well = ended_well
         with suppress(Stopped):
-            thread.undelivered = None
+            interrupts.undelivered.error = None
             self.catch_up()
         self._stopper.end()
         try:

@@ -95,6 +95,22 @@ def _domain(element: Element) -> Cause | None:
     return Cause("log of zero" if at_zero else number(element.value), why)
 
 
+def _masked_label(element: Element) -> Cause | None:
+    """The one op of a GPU, or the subtraction that the CPU has in its place."""
+    inner = element.node.site.stack[-1] if element.node.site.stack else None
+    in_the_loss = inner is not None and inner.in_mlx and inner.function == "cross_entropy"
+    if element.name == "fast.cross_entropy" and len(element.operands) == 2:
+        logits, labels = element.operands
+        logit = logits[element.index][labels[element.index]].item()
+    elif in_the_loss and element.name == "subtract" and (numbers := element.numbers()):
+        logit = numbers[1]
+    else:
+        return None
+    if (logit, element.value) != (-math.inf, math.inf):
+        return None
+    return Cause("+inf", "The logit of the label is -inf, so its probability is 0.")
+
+
 def _from_inf(element: Element) -> Cause | None:
     numbers, value = element.numbers(), number(element.value)
     if numbers is not None:
@@ -142,6 +158,7 @@ _CAUSES: tuple[Callable[[Element], Cause | None], ...] = (
     _constant_overflows,
     _nan_constant,
     _domain,
+    _masked_label,
     _from_inf,
     _random_tail,
     _overflow,

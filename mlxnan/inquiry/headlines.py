@@ -101,4 +101,4 @@ def _short(place: Place) -> str:
         return place.input or (
             f"the data at {location(place.frame)}" if place.frame else "an input"
         )
-    return f"{place.module} ({place.op})" if place.module else place.op
+    return f"{place.module} ({place.name})" if place.module else place.name

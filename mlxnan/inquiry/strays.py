@@ -39,7 +39,7 @@ def report(graph: Graph, stray: Stray, when: str) -> Report:
         index=index,
         value=str(value),
     )
-    name = f"{origin.module} ({origin.op})" if origin.module else origin.op
+    name = f"{origin.module} ({origin.name})" if origin.module else origin.name
     found = Report(
         True,
         f"index {value:,} out of range in {name}",

@@ -18,7 +18,7 @@ import mlx.core as mx
 from mlxnan.record import calls
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.stand_ins import method
-from mlxnan.record.type_slots import _FLAGS, _HAVE_VECTORCALL, _field, _layout_is_known, mutable
+from mlxnan.record.type_slots import FLAGS, HAVE_VECTORCALL, field, layout_is_known, mutable
 
 _FUNCTION: Any = type(mx.eval)
 _VECTORCALL_OFFSET = 4  # its position in a type, as `type_slots` counts them
@@ -40,9 +40,9 @@ def maker_of(function: Any) -> str | None:
 
 
 def _existing() -> list[Any]:
-    """Runs no Python on the way, so no other thread sees us hold a tuple that it is building."""
-    objects, same = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
-    is_function = map(operator.is_, map(type, same), itertools.repeat(_FUNCTION))
+    """Return all functions of MLX's type. It runs no Python on the way, and leaves no cycle."""
+    objects = gc.get_objects()
+    is_function = map(operator.is_, map(type, objects), itertools.repeat(_FUNCTION))
     return list(itertools.compress(objects, is_function))
 
 
@@ -84,7 +84,7 @@ def recorded() -> Iterator[None]:
 
 
 def _pointer_in(function: Any) -> ctypes.c_void_p:
-    offset = _field(_VECTORCALL_OFFSET, _FUNCTION).value if _layout_is_known() else None
+    offset = field(_VECTORCALL_OFFSET, _FUNCTION).value if layout_is_known() else None
     if not offset:
         raise RuntimeError("this Python lays out its functions in a way that mlxnan does not know")
     return ctypes.c_void_p.from_address(id(function) + offset)
@@ -92,7 +92,7 @@ def _pointer_in(function: Any) -> ctypes.c_void_p:
 
 def _set_call(call: Any) -> None:
     """Python 3.12 and later end a type's fast calls when its `__call__` is set. We keep them."""
-    shortcut = _FUNCTION.__flags__ & _HAVE_VECTORCALL
+    shortcut = _FUNCTION.__flags__ & HAVE_VECTORCALL
     with mutable([_FUNCTION]):
         _FUNCTION.__call__ = call
-    _field(_FLAGS, _FUNCTION).value = _FUNCTION.__flags__ | shortcut
+    field(FLAGS, _FUNCTION).value = _FUNCTION.__flags__ | shortcut

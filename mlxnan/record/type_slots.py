@@ -20,16 +20,16 @@ from mlxnan.record.state import active, paused
 _GetBuffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 # Positions in CPython's PyTypeObject, in words after tp_name. They are the same from 3.8 on.
-_BASICSIZE, _AS_BUFFER, _FLAGS, _BASE, _VECTORCALL = 1, 17, 18, 29, 47
-_IMMUTABLE, _HAVE_VECTORCALL = 1 << 8, 1 << 11
+_BASICSIZE, _AS_BUFFER, FLAGS, _BASE, _VECTORCALL = 1, 17, 18, 29, 47
+_IMMUTABLE, HAVE_VECTORCALL = 1 << 8, 1 << 11
 
 
-def _field(position: int, kind: type = mx.array) -> ctypes.c_void_p:
+def field(position: int, kind: type = mx.array) -> ctypes.c_void_p:
     return ctypes.c_void_p.from_address(id(kind) + object.__basicsize__ + _WORD * (1 + position))
 
 
-def _layout_is_known() -> bool:
-    found = [_field(position).value for position in (_BASICSIZE, _FLAGS, _BASE)]
+def layout_is_known() -> bool:
+    found = [field(position).value for position in (_BASICSIZE, FLAGS, _BASE)]
     return found == [mx.array.__basicsize__, mx.array.__flags__, id(mx.array.__base__)]
 
 
@@ -41,14 +41,14 @@ def is_immutable(owner: object) -> bool:
 def mutable(owners: Iterable[object]) -> Iterator[None]:
     """Let the types among `owners` take attributes for a block, if their layout is known."""
     types = {owner for owner in owners if isinstance(owner, type)}
-    kinds = list(filter(is_immutable, types)) if _layout_is_known() else []
+    kinds = list(filter(is_immutable, types)) if layout_is_known() else []
     try:
         for kind in kinds:
-            _field(_FLAGS, kind).value = kind.__flags__ & ~_IMMUTABLE
+            field(FLAGS, kind).value = kind.__flags__ & ~_IMMUTABLE
         yield
     finally:
         for kind in kinds:
-            _field(_FLAGS, kind).value = kind.__flags__ | _IMMUTABLE
+            field(FLAGS, kind).value = kind.__flags__ | _IMMUTABLE
 
 
 _real_get_buffer: Callable[[mx.array, int, int], int]
@@ -78,15 +78,15 @@ def _get_buffer(array: mx.array, view: int, flags: int) -> int:
 def install() -> Callable[[], None]:
     """Close these ways, and return what opens them again."""
     global _real_get_buffer
-    if not _layout_is_known():
+    if not layout_is_known():
         raise RuntimeError("this Python lays out its types in a way that mlxnan does not know")
-    call = _field(_VECTORCALL)
-    get_buffer = ctypes.c_void_p.from_address(_field(_AS_BUFFER).value or 0)
+    call = field(_VECTORCALL)
+    get_buffer = ctypes.c_void_p.from_address(field(_AS_BUFFER).value or 0)
     earlier = call.value, get_buffer.value
     _real_get_buffer = _GetBuffer(get_buffer.value or 0)
     call.value, get_buffer.value = None, ctypes.cast(_get_buffer, ctypes.c_void_p).value
     transformed = compat.transformed_type()
-    flags, shortcut = _field(_FLAGS, transformed), transformed.__flags__ & _HAVE_VECTORCALL
+    flags, shortcut = field(FLAGS, transformed), transformed.__flags__ & HAVE_VECTORCALL
     flags.value = transformed.__flags__ & ~shortcut
 
     def undo() -> None:

@@ -62,6 +62,13 @@ class Place:
         """The line to show."""
         return headline_frame(self.stack) if self.stack else None
 
+    @property
+    def name(self) -> str:
+        """What a headline calls it. MLX's cross entropy is one op on a GPU, but many on a CPU."""
+        inner = self.stack[-1] if self.stack else None
+        is_inside = inner is not None and inner.in_mlx and inner.function == "cross_entropy"
+        return "cross_entropy" if is_inside or self.op == "fast.cross_entropy" else self.op
+
 
 @dataclass(frozen=True)
 class PathStep:

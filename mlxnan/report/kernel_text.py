@@ -25,7 +25,7 @@ def fault_rows(fault: KernelFault) -> Iterator[tuple[str, list[str]]]:
         after = source_lines(fault.after.lines)[:_LINES_SHOWN]
         yield "After", [first + (":" if after else "."), *after]
     elif fault.cause == "history":
-        yield "After", ["It is right with an empty kernel cache. No call seen here spoils it."]
+        yield "After", ["It is right with an empty kernel cache. No one call seen here spoils it."]
     if fault.source:
         yield "Source", _statements(fault)
 

@@ -172,3 +172,10 @@ def test_a_daemon_thread_may_still_compute_and_import_at_exit(tmp_path):
 def test_doctor_gives_the_memory_of_either_kind_of_gpu():
     for key in ("memory_size", "total_memory"):
         assert doctor.describe_device({key: 80 << 30}).endswith(", 80 GiB")
+
+
+@pytest.mark.parametrize("command", ["bisect", "replay", "kernels"])
+def test_the_program_sets_its_variables_before_numpy_and_mlx_are_loaded(tmp_path, command):
+    source = "import sys\nprint({'numpy', 'mlx'} & set(sys.modules))"
+    done = python(tmp_path, "-m", "mlxnan", command, "--json", "r.json", write(tmp_path, source))
+    assert (done.returncode, done.stdout) == (0, "set()\n")

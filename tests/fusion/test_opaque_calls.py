@@ -7,6 +7,7 @@ import pytest
 from support import needs_metal
 
 import mlxnan
+from mlxnan.budget import Budget
 from mlxnan.fusion import kernel_map, priming, shipping
 from mlxnan.fusion.case import Case
 from mlxnan.fusion.lab import Lab
@@ -63,7 +64,7 @@ def test_a_shipped_call_leaves_the_kernels_around_it_as_they_were(hidden):
 @pytest.mark.parametrize("hidden", ["imported"], indirect=True)
 def test_the_compiled_questions_of_sampling_run_with_it(hidden):
     case, _ = case_of(lambda: mx.compile(hidden)(mx.random.uniform(shape=(2,))))
-    with Lab(60) as lab:
+    with Lab(Budget(60)) as lab:
         outcomes = list(lab.run(lab.cache(like_users=False), compiled.outcomes, [case]))
     assert outcomes == [(True, True)]
 

@@ -24,7 +24,7 @@ IDENTITIES = f"[{{name: id(value) for name, value in vars(o).items()}} for o in 
 
 
 def identities():
-    return eval(IDENTITIES, {"mx": mx}), type_slots._field(type_slots._VECTORCALL).value
+    return eval(IDENTITIES, {"mx": mx}), type_slots.field(type_slots._VECTORCALL).value
 
 
 def test_import_patches_nothing():
