@@ -27,13 +27,13 @@ def build_no_kernels() -> None:
     """Each takes a second, and a diagnosis would build some in a child process."""
     from record.comparing import stop_fusing
 
-    from mlxnan.fusion import child
+    from mlxnan.replay import sandbox
 
     def out_of_time(*arguments: object) -> None:
-        raise child.OutOfTime
+        raise sandbox.OutOfTime
 
     stop_fusing()
-    child.run = out_of_time
+    sandbox._run_job = out_of_time
 
 
 def work(first: int) -> None:

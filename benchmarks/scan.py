@@ -11,7 +11,7 @@ import numpy as np
 from timing import interleave, ratio
 
 from mlxnan.checks import nonfinite, scan_path
-from mlxnan.checks.formats import FORMATS, dtype_name
+from mlxnan.checks.dtypes import FORMATS, dtype_name
 
 VALUES = 8_000_000
 MLP = [(64, 32), (64,), (1, 64), (1,)]

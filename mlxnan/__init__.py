@@ -27,12 +27,12 @@ def _is_our_command() -> bool:
 # The command leaves MLX and numpy for the program to import, after it has set their variables.
 if TYPE_CHECKING or "mlxnan.backend" in _sys.modules or not _is_our_command():
     from mlxnan import backend as _backend  # noqa: F401  # first, for its error when MLX has none
-    from mlxnan.guard.explaining import explain
-    from mlxnan.guard.guarded import compile
-    from mlxnan.guard.loading import Capture, load
-    from mlxnan.guard.policy import NonFiniteError
-    from mlxnan.guard.watcher import allow, watch
-    from mlxnan.report.whole import Report
+    from mlxnan.monitor.capture import Capture, load
+    from mlxnan.monitor.compile import compile
+    from mlxnan.monitor.explain import explain
+    from mlxnan.monitor.policy import NonFiniteError
+    from mlxnan.monitor.watch import allow, watch
+    from mlxnan.report.report import Report
     from mlxnan.scanning.in_memory import scan
 else:
 

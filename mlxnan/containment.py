@@ -4,7 +4,8 @@ from types import TracebackType
 
 import numpy as np
 
-from mlxnan import compat, interrupts
+from mlxnan import compat
+from mlxnan.core import interrupts
 from mlxnan.failures import warn_once
 
 # MLX has no class of its own for an op that lacks a dtype, a shape or a device.
@@ -14,7 +15,7 @@ REFUSALS = (TypeError, ValueError, RuntimeError)
 class Containment:
     """Ends its block on an exception of the given classes, and keeps that as `error`.
 
-    An exception from one of the program's signal handlers always passes. Inside the block numpy
+    An exception from one of the program's tap handlers always passes. Inside the block numpy
     computes with NaN and Inf in silence, whatever the program has asked of it.
     """
 

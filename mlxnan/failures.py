@@ -3,7 +3,7 @@
 import sys
 import warnings
 
-from mlxnan import interrupts
+from mlxnan.core import interrupts
 
 _warned: set[str] = set()
 
@@ -13,10 +13,10 @@ def warn_once(stage: str, error: Exception) -> None:
     interrupts.pass_on(error)
     if stage not in _warned:
         _warned.add(stage)
-        tell(f"{stage} failed ({type(error).__name__}: {error}). Please report this.")
+        warn(f"{stage} failed ({type(error).__name__}: {error}). Please report this.")
 
 
-def tell(message: str) -> None:
+def warn(message: str) -> None:
     """A warning that does not stop even a program that makes errors of warnings."""
     try:
         warnings.warn(f"mlxnan: {message}", RuntimeWarning, stacklevel=level_of_the_program())

@@ -7,8 +7,8 @@ from html.parser import HTMLParser
 import mlx.core as mx
 from support import explain, write
 
-from mlxnan.report.data import Fix, Hazard
-from mlxnan.report.history import Growth, History, Point
+from mlxnan.report.model import Fix, Hazard
+from mlxnan.report.sections.history import Growth, History, Point
 
 MODEL = """
 import mlx.core as mx

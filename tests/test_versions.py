@@ -13,8 +13,8 @@ from support import bits, python, source_of, write
 
 import mlxnan
 from mlxnan import backend
-from mlxnan.fusion import shipping
-from mlxnan.record import tracing
+from mlxnan.record import transform_probe
+from mlxnan.replay import pickling
 
 ROOT = Path(__file__).parents[1]
 
@@ -175,14 +175,14 @@ def test_every_float_reaches_a_child_process_as_it_is(dtype):
     with mx.stream(mx.cpu):
         arrays = [mx.array(1, dtype) / 3, (mx.arange(6).astype(dtype) / 7).reshape(2, 3).T]
         mx.eval(arrays)
-        shipped = pickle.loads(shipping.dumps(arrays))
+        shipped = pickle.loads(pickling.dumps(arrays))
         assert ([x.dtype for x in shipped], bits(shipped)) == ([dtype] * 2, bits(arrays))
 
 
 def test_the_probe_of_a_thread_ends_with_it():
     """MLX can abort at exit if a compiled function outlives the thread that traced it."""
     probes = []
-    worker = threading.Thread(target=lambda: probes.append(weakref.ref(tracing._ready())))
+    worker = threading.Thread(target=lambda: probes.append(weakref.ref(transform_probe._ready())))
     gc.disable()
     try:
         worker.start()

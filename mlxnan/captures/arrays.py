@@ -6,9 +6,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxnan.captures.checking import count, counts, several, typed
-from mlxnan.checks.formats import dtype_name
-from mlxnan.graph import spelling, strides
+from mlxnan.captures.validate import count, counts, several, typed
+from mlxnan.checks import dtypes
+from mlxnan.checks.dtypes import dtype_name
+from mlxnan.graph import strides
 
 # Stored as pairs of uint32.
 _WIDE = {mx.float64: np.float64, mx.complex64: np.complex64}
@@ -30,7 +31,7 @@ def encode(array: mx.array) -> tuple[dict[str, Any], mx.array | None]:
 
 def decode(entry: Any, tensor: mx.array | None) -> mx.array:
     """The reverse of `encode`. It runs on the CPU, which alone has float64."""
-    dtype, shape = spelling.dtype_named(entry["dtype"]), counts(entry["shape"])
+    dtype, shape = dtypes.dtype_named(entry["dtype"]), counts(entry["shape"])
     size = count(math.prod(shape), _MOST_ELEMENTS)
     if not size:
         return mx.array(np.empty(shape, np.uint8)).astype(dtype, stream=mx.cpu)

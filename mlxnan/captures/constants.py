@@ -7,9 +7,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxnan.captures.checking import counts, one_of, typed
-from mlxnan.checks.formats import dtype_name
-from mlxnan.graph import spelling
+from mlxnan.captures.validate import counts, one_of, typed
+from mlxnan.checks import dtypes
+from mlxnan.checks.dtypes import dtype_name
+from mlxnan.graph import devices
 from mlxnan.graph.trees import Hole
 
 _NUMPY_DTYPES = (
@@ -37,8 +38,8 @@ def encode(value: Any, store: Callable[[mx.array], int]) -> Any:
         return {type(value).__name__: each((value.start, value.stop, value.step))}
     if isinstance(value, mx.Dtype):
         return {"dtype": dtype_name(value)}
-    if spelling.is_device(value):
-        return {"device": spelling.device_name(value)}
+    if devices.is_device(value):
+        return {"device": devices.device_name(value)}
     if value is None or (
         isinstance(value, (int, float, complex, str)) and not isinstance(value, np.generic)
     ):
@@ -83,8 +84,8 @@ def decode(value: Any, stored: Callable[[Any], mx.array]) -> Any:
 
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "float": float,
-    "dtype": spelling.dtype_named,
-    "device": spelling.device_named,
+    "dtype": dtypes.dtype_named,
+    "device": devices.device_named,
 }
 _FROM_ITEMS: dict[str, Callable[[list[Any]], Any]] = {
     "tuple": tuple,

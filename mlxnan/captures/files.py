@@ -12,9 +12,10 @@ from typing import IO, Any
 
 import mlx.core as mx
 
-from mlxnan import interrupts
-from mlxnan.captures import reading, writing
-from mlxnan.captures.contents import Contents, Unusable
+from mlxnan.captures.read import decode
+from mlxnan.captures.schema import Contents, Unusable
+from mlxnan.captures.write import encode
+from mlxnan.core import interrupts
 from mlxnan.scanning import safetensors_file
 from mlxnan.scanning.tensors import Unreadable
 
@@ -29,7 +30,7 @@ _MALFORMED = (
 
 def write(contents: Contents, path: Path) -> None:
     """Replaces an older capture at `path` only once the new one is whole."""
-    document, tensors = writing.encode(contents)
+    document, tensors = encode(contents)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = _hidden_beside(path)
     partial.mkdir()
@@ -116,8 +117,8 @@ def _read(folder: Path) -> Callable[[], Contents]:
     safetensors_file.contents(folder / TENSORS)  # MLX would trust its header
     tensors = mx.load(str(folder / TENSORS), stream=mx.cpu)
     mx.eval(tensors)
-    reading.decode(document, tensors)  # for its errors
-    return lambda: reading.decode(document, tensors)
+    decode(document, tensors)  # for its errors
+    return lambda: decode(document, tensors)
 
 
 def _existing(path: Path) -> Path:

@@ -13,9 +13,9 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from .blocks import find
-from .formats import FLOAT32, FORMATS, Format
-from .summary import Statistics, Tally, summarize
+from mlxnan.checks.blocks import find
+from mlxnan.checks.dtypes import FLOAT32, FORMATS, Format
+from mlxnan.checks.summary import Statistics, Tally, summarize
 
 # Up to this size, copying an array next to others costs less than calling numpy on it.
 GATHER_BYTES = 1 << 15

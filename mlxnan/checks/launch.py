@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .formats import FORMATS, dtype_name
+from mlxnan.checks.dtypes import FORMATS, dtype_name
 
 # Metal has 31 buffer slots, and MLX does not check that a custom kernel fits them.
 FLAG_SLOTS = 24

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from . import cpu
-from .blocks import blocks, find
-from .formats import FORMATS, Format, dtype_name
-from .launch import FLAG_SLOTS, launch
-from .summary import Statistics, Tally, summarize
+from mlxnan.checks import cpu
+from mlxnan.checks.blocks import blocks, find
+from mlxnan.checks.dtypes import FORMATS, Format, dtype_name
+from mlxnan.checks.launch import FLAG_SLOTS, launch
+from mlxnan.checks.summary import Statistics, Tally, summarize
 
 FLOAT_DTYPES = (mx.float32, mx.float16, mx.bfloat16, mx.complex64)
 INDEX_DTYPES = (mx.int32, mx.uint32, mx.int64, mx.uint64)

@@ -7,12 +7,11 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxnan.failures import tell
-
-from . import cpu, metal, plain
-from .formats import dtype_name
-from .selfcheck import KERNELS, Kernel, SelfCheck, compare, path_name
-from .summary import Statistics
+from mlxnan.checks import cpu, metal, plain
+from mlxnan.checks.dtypes import dtype_name
+from mlxnan.checks.selfcheck import KERNELS, Kernel, SelfCheck, compare, path_name
+from mlxnan.checks.summary import Statistics
+from mlxnan.failures import warn
 
 # The CPU reads up to this many values in about the time that a GPU takes to launch a kernel and
 # answer. A run from a file is no longer than this.
@@ -117,4 +116,4 @@ def _give_up_kernels(reason: str) -> None:
     global _metal_path
     # A Mac's CPU reads GPU arrays in place, and does not depend on whatever just went wrong.
     _metal_path = cpu
-    tell(f"the Metal kernels {reason}. Arrays are checked on the CPU instead.")
+    warn(f"the Metal kernels {reason}. Arrays are checked on the CPU instead.")

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from . import cpu
-from .blocks import blocks, find
-from .formats import FORMATS, dtype_name
-from .summary import Statistics, Tally, summarize
+from mlxnan.checks import cpu
+from mlxnan.checks.blocks import blocks, find
+from mlxnan.checks.dtypes import FORMATS, dtype_name
+from mlxnan.checks.summary import Statistics, Tally, summarize
 
 BLOCK = 1 << 24
 

@@ -9,9 +9,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from .formats import dtype_name
-from .launch import FLAG_SLOTS
-from .metal import FLOAT_DTYPES, INDEX_DTYPES
+from mlxnan.checks.dtypes import dtype_name
+from mlxnan.checks.launch import FLAG_SLOTS
+from mlxnan.checks.metal import FLOAT_DTYPES, INDEX_DTYPES
 
 # Enough for three threadgroups, and a multiple of nothing that the kernels step by.
 _SIZE = 9001

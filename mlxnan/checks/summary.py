@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .blocks import blocks, unravel
+from mlxnan.checks.blocks import blocks, unravel
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ from dataclasses import replace
 from mlxnan.cli.settings import Settings
 from mlxnan.cli.supervisor import Supervisor
 from mlxnan.containment import contained
+from mlxnan.diagnose import preparation
 from mlxnan.graph.devices import device_for
-from mlxnan.graph.nodes import Graph, Window, walk
-from mlxnan.inquiry import readying
+from mlxnan.graph.nodes import Evaluation, Graph
+from mlxnan.graph.walk import walk
 from mlxnan.record import collectives
-from mlxnan.report.noise import Noise, once_in
-from mlxnan.report.whole import Report
+from mlxnan.report.report import Report
+from mlxnan.report.sections.noise import Noise, once_in
 from mlxnan.report.words import counted, location
 from mlxnan.sampling.audit import Audit
 
@@ -23,12 +24,12 @@ class Auditor(Supervisor):
         super().__init__(settings)
         self._audit = Audit(settings.budget, ready)
 
-    def __call__(self, window: Window) -> None:
+    def __call__(self, evaluation: Evaluation) -> None:
         with self._one_at_a_time:
-            super().__call__(window)
+            super().__call__(evaluation)
             with contained("the audit"):
                 if self._status is None:
-                    self._audit.see(window)
+                    self._audit.see(evaluation)
 
     def last_report(self) -> Report:
         report = super().last_report()
@@ -53,7 +54,7 @@ def ready(graph: Graph) -> Iterator[None]:
     """A healthy program's Python must not run once more than it would."""
     if any(node.late_trace and not node.options["is_pure"] for node in walk(graph.nodes)):
         raise ValueError("the step calls a function that was compiled before recording began")
-    readying.complete(graph)
+    preparation.add_missing_traces(graph)
     collectives.fill_in(graph)
     with device_for(graph):
         yield

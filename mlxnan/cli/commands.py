@@ -17,7 +17,7 @@ def run(words: list[str]) -> int:
     except (UsageError, ValueError) as error:
         if not _is_for_one_line(error):
             raise
-        from mlxnan.report.terminal import literal
+        from mlxnan.core.console import literal
 
         print(f"mlxnan: {literal(str(error))}", file=sys.stderr)
         return 2
@@ -38,7 +38,7 @@ def _parser(named: str) -> Parser:
 
 def _is_for_one_line(error: Exception) -> bool:
     """A program's own errors pass through here too, and must not make us import MLX."""
-    captures = sys.modules.get("mlxnan.captures.contents")
+    captures = sys.modules.get("mlxnan.captures.schema")
     is_unusable = captures is not None and isinstance(error, captures.Unusable)
     return is_unusable or isinstance(error, UsageError)
 

@@ -8,10 +8,10 @@ from typing import Any
 import mlx.core as mx
 
 import mlxnan
-from mlxnan.graph.nodes import Var, Window
-from mlxnan.guard.loading import Inside
+from mlxnan.graph.nodes import Evaluation, Var
+from mlxnan.monitor.capture import ValueLookup
 from mlxnan.record import variables
-from mlxnan.report.whole import Report
+from mlxnan.report.report import Report
 
 _HELP = (
     "mlxnan: at hand are report, inputs, value('file.py:41'), value('layers.0'), values(...), "
@@ -19,9 +19,9 @@ _HELP = (
 )
 
 
-def open_on(report: Report, window: Window, named: dict[Var, str] | None = None) -> None:
+def open_on(report: Report, evaluation: Evaluation, named: dict[Var, str] | None = None) -> None:
     """Returns when the user leaves the debugger."""
-    inside = Inside(window, variables.names() if named is None else named)
+    inside = ValueLookup(evaluation, variables.names() if named is None else named)
     names = {name: getattr(inside, name) for name in ("value", "values", "gradient", "gradients")}
     names |= {"report": report, "inputs": inside.inputs, "capture": inside}
     print(_HELP, file=sys.stderr)

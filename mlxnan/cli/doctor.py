@@ -14,8 +14,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan import checks, compat
-from mlxnan.graph import spelling
-from mlxnan.guard import guarded
+from mlxnan.graph import devices
+from mlxnan.monitor import compile
 
 _ROUNDS, _STEPS = 15, 20
 _WIDTH, _BATCH = 128, 64
@@ -70,7 +70,7 @@ def _system() -> str:
 
 
 def describe_device(info: dict[str, Any]) -> str:
-    parts = [spelling.device_name(mx.default_device())]
+    parts = [devices.device_name(mx.default_device())]
     parts += [str(info[key]) for key in ("device_name", "architecture") if key in info]
     if size := info.get("memory_size") or info.get("total_memory"):  # on Metal, and on CUDA
         parts.append(f"{size / 2**30:.0f} GiB")
@@ -99,7 +99,7 @@ def _overhead() -> str:
     """The two take turns, so that a busy machine slows both."""
     layers = [mx.random.normal((_WIDTH, _WIDTH)) / _WIDTH for _ in range(2)]
     x = mx.random.normal((_BATCH, _WIDTH))
-    steps = mx.compile(_step), guarded.compile(_step)
+    steps = mx.compile(_step), compile.compile(_step)
     rounds = [[_seconds_per_step(step, layers, x) for step in steps] for _ in range(1 + _ROUNDS)]
     del rounds[0]  # it traced, and built the kernels
     ratio = statistics.median(checked / plain for plain, checked in rounds)

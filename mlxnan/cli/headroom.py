@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from mlxnan.cli.settings import Settings
 from mlxnan.cli.supervisor import Supervisor
-from mlxnan.graph.nodes import Window
-from mlxnan.inquiry.gauge import Gauge, computes
-from mlxnan.report.whole import Report
+from mlxnan.diagnose.headroom_meter import HeadroomMeter, computes
+from mlxnan.graph.nodes import Evaluation
+from mlxnan.report.report import Report
 
 FREE_SECONDS = 10.0  # so a short program is measured whole
 SHARE = 0.2  # of the program's own time, after that
 _MOST_KINDS = 32
 
 
-class Allowance:
+class MeasuringSchedule:
     """Spreads measurements over a run, so that they take a fixed share of its time."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
@@ -42,26 +42,28 @@ class HeadroomSupervisor(Supervisor):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._gauge, self._allowance = Gauge(), Allowance()
+        self._meter, self._allowance = HeadroomMeter(), MeasuringSchedule()
 
-    def __call__(self, window: Window) -> None:
+    def __call__(self, evaluation: Evaluation) -> None:
         with self._one_at_a_time:
-            super().__call__(window)
-            if self._findings or not computes(window):
+            super().__call__(evaluation)
+            if self._findings or not computes(evaluation):
                 return
-            if not self._allowance.offer(_kind(window), lambda: self._gauge.measure(window)):
-                self._gauge.skip()
+            if not self._allowance.offer(
+                _kind(evaluation), lambda: self._meter.measure(evaluation)
+            ):
+                self._meter.skip()
 
-    def alarm(self, report: Report, window: Window) -> None:
-        if not self._findings and (headroom := self._gauge.headroom()).measured:
+    def alarm(self, report: Report, evaluation: Evaluation) -> None:
+        if not self._findings and (headroom := self._meter.headroom()).measured:
             report = replace(report, headroom=replace(headroom, before_fault=True))
-        super().alarm(report, window)
+        super().alarm(report, evaluation)
 
     def last_report(self) -> Report:
-        return self._gauge.added_to(super().last_report())
+        return self._meter.added_to(super().last_report())
 
 
-def _kind(window: Window) -> object:
+def _kind(evaluation: Evaluation) -> object:
     """The same for each step of a loop."""
-    nodes = window.graph.nodes
+    nodes = evaluation.graph.nodes
     return len(nodes).bit_length(), nodes[-1].site.stack

@@ -14,7 +14,7 @@ from mlxnan.cli.settings import Settings
 from mlxnan.cli.target import Target
 from mlxnan.cli.usage import UsageError, require_mlx
 from mlxnan.failures import first_line
-from mlxnan.report.whole import Report
+from mlxnan.report.report import Report
 
 
 class Supervision(Protocol):

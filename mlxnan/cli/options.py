@@ -6,11 +6,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from mlxnan import ranks
-from mlxnan.budget import DEFAULT_SECONDS
 from mlxnan.cli.report_file import ReportFile
 from mlxnan.cli.settings import Settings
 from mlxnan.cli.usage import UsageError
+from mlxnan.core import ranks
+from mlxnan.core.budget import DEFAULT_SECONDS
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:

@@ -55,20 +55,21 @@ def _auditor(settings: Settings) -> launch.Supervision:
 def _replay_capture(path: Path, options: argparse.Namespace) -> int:
     from mlxnan.captures import files
     from mlxnan.cli import debugger
-    from mlxnan.guard import loading
-    from mlxnan.inquiry import replaying
-    from mlxnan.report import page, terminal
+    from mlxnan.core import console
+    from mlxnan.diagnose import what_if
+    from mlxnan.monitor import capture
+    from mlxnan.report import page, text
 
     try:
-        changes = loading.changes_from(
+        changes = capture.changes_from(
             options.dtype, options.device, not options.no_compile, options.seed
         )
     except ValueError as error:
         raise UsageError(str(error)) from error
     settings = shared.settings(options, str(path))
     target.spare_capture(path, options.json, options.html)
-    report, staged = replaying.diagnose(files.read(path), changes, settings.effort())
-    terminal.show(report, terminal.stdout_console())
+    report, staged = what_if.diagnose_capture(files.read(path), changes, settings.effort())
+    text.print_report(report, console.stdout_console())
     try:
         if settings.json is not None:
             settings.json.write_json(report.to_dict())
@@ -77,5 +78,5 @@ def _replay_capture(path: Path, options: argparse.Namespace) -> int:
     except OSError as error:
         raise UsageError(f"cannot write the report: {error}") from error
     if settings.pdb:
-        debugger.open_on(report, staged.contents.window, staged.contents.variables)
+        debugger.open_on(report, staged.contents.evaluation, staged.contents.variables)
     return int(report.found)

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from mlxnan import ranks
 from mlxnan.cli.usage import UsageError
+from mlxnan.core import ranks
 
 
 class ReportFile:

@@ -10,8 +10,8 @@ from typing import Any, TextIO
 
 from mlxnan.cli.report_file import ReportFile
 from mlxnan.cli.usage import UsageError
+from mlxnan.core.console import literal
 from mlxnan.report import json_view
-from mlxnan.report.terminal import literal
 from mlxnan.report.words import counted
 from mlxnan.scanning import results
 from mlxnan.scanning.listing import Listing, list_files

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from mlxnan.budget import DEFAULT_SECONDS, Budget
 from mlxnan.cli.report_file import ReportFile
+from mlxnan.core.budget import DEFAULT_SECONDS, Budget
 
 if TYPE_CHECKING:
-    from mlxnan.inquiry.effort import Effort
+    from mlxnan.diagnose.options import DiagnosisOptions
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Settings:
     strict: bool = True
     pdb: bool = False
 
-    def effort(self) -> "Effort":
+    def effort(self) -> "DiagnosisOptions":
         """Return the options of a diagnosis. This imports MLX."""
-        from mlxnan.inquiry.effort import Effort
+        from mlxnan.diagnose.options import DiagnosisOptions
 
-        return Effort(Budget(self.budget), self.repro)
+        return DiagnosisOptions(Budget(self.budget), self.repro)

@@ -16,9 +16,10 @@ from typing import Any, NoReturn
 from mlxnan import checks
 from mlxnan.cli import activity, ending
 from mlxnan.cli.watchdog import Watchdog
-from mlxnan.graph import threads
-from mlxnan.graph.nodes import Node, Window, walk
-from mlxnan.inquiry import examining
+from mlxnan.diagnose import detect
+from mlxnan.graph.nodes import Evaluation, Node
+from mlxnan.graph.walk import walk
+from mlxnan.record import threads
 
 _MOST_TRAINING_STEPS = 2  # a save may have to evaluate those that were still lazy
 _SPARE_ROUNDS = 20
@@ -54,18 +55,18 @@ class Stopper:
         self._watchdog.start()
         self._raise()
 
-    def see(self, window: Window) -> None:
+    def see(self, evaluation: Evaluation) -> None:
         """Let an evaluation pass if it may be part of a save."""
         self._watchdog.evaluations += 1
-        if self._goes_on(window):
+        if self._goes_on(evaluation):
             self._leave_loops(sys._getframe())
             self._raise()
-        if _is_harmful(window):
+        if _is_harmful(evaluation):
             self._raise()
 
-    def _goes_on(self, window: Window) -> bool:
+    def _goes_on(self, evaluation: Evaluation) -> bool:
         """Is it training, back at the fault, or computing more often than it has arrays to save?"""
-        place, nodes = _place(), window.graph.nodes
+        place, nodes = _place(), evaluation.graph.nodes
         steps = {id(n): n for n in nodes if id(n) not in self._differentiated and _has_gradient(n)}
         if steps:
             self._differentiated |= steps
@@ -161,11 +162,13 @@ def _has_gradient(node: Node) -> bool:
     return any(part.op in ("grad", "value_and_grad", "vjp") for part in walk([node]))
 
 
-def _is_harmful(window: Window) -> bool:
+def _is_harmful(evaluation: Evaluation) -> bool:
     """One without values has an index out of range."""
-    if not window.values or (window.inspection and next(window.inspection.swallows(), None)):
+    if not evaluation.values or (
+        evaluation.inspection and next(evaluation.inspection.swallows(), None)
+    ):
         return True
-    bad = examining.bad_values(window)
+    bad = detect.bad_values(evaluation)
     return any(v.is_result and checks.statistics(v.held.array).nan for v in bad)
 
 

@@ -7,28 +7,28 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from types import FrameType
 
-from mlxnan import interrupts
 from mlxnan.cli import debugger, ending, streams
 from mlxnan.cli.report_file import ReportFile, json_text
 from mlxnan.cli.settings import Settings
 from mlxnan.cli.stopping import Stopped, Stopper
-from mlxnan.graph import threads
-from mlxnan.graph.nodes import Window
-from mlxnan.guard import peers
-from mlxnan.guard.policy import Origins, Policy
-from mlxnan.guard.rendering import first_news, rendered, say, show
-from mlxnan.guard.watcher import Watcher
+from mlxnan.core import interrupts
+from mlxnan.graph.nodes import Evaluation
+from mlxnan.monitor import peers
+from mlxnan.monitor.monitor import Monitor
+from mlxnan.monitor.output import first_news, rendered, say, show
+from mlxnan.monitor.policy import Origins, Policy
+from mlxnan.record import threads
 from mlxnan.record.patch import recording_everywhere
 from mlxnan.record.state import ThreadState, setting
 from mlxnan.report import page
-from mlxnan.report.whole import Report
+from mlxnan.report.report import Report
 from mlxnan.report.words import counted
 
 # Seconds. No daemon thread gets a turn to enter MLX between our last step and Python's shutdown.
 _UNTIL_THE_END = 0.25
 
 
-class Supervisor(Watcher):
+class Supervisor(Monitor):
     """`launch.py` makes one when the program imports MLX, and finishes it at exit."""
 
     def __init__(
@@ -61,23 +61,23 @@ class Supervisor(Watcher):
         os.register_at_fork(after_in_child=_stop_recording)
         self._patches.enter_context(recording_everywhere(self.recorder))
 
-    def __call__(self, window: Window) -> None:
+    def __call__(self, evaluation: Evaluation) -> None:
         threads.note_use()
         with self._one_at_a_time:
             if self._is_finished:  # only a daemon thread comes so late
                 return
             if self._status is not None:
-                self._stopper.see(window)
+                self._stopper.see(evaluation)
                 return
             with streams.original_stderr():
-                super().__call__(window)
+                super().__call__(evaluation)
 
-    def alarm(self, report: Report, window: Window) -> None:
-        self._window: Window | None = window
+    def alarm(self, report: Report, evaluation: Evaluation) -> None:
+        self._evaluation: Evaluation | None = evaluation
         try:
-            super().alarm(report, window)
+            super().alarm(report, evaluation)
         finally:
-            self._window = None
+            self._evaluation = None
 
     def announce(self, report: Report) -> None:
         say(first_news(report))
@@ -92,8 +92,8 @@ class Supervisor(Watcher):
             self._first, self._is_written = report, self.write(report)
         if self.settings.on_nan != "warn":
             self._status = self.status_of_findings()
-        if self.settings.pdb and self._window is not None:
-            debugger.open_on(report, self._window)
+        if self.settings.pdb and self._evaluation is not None:
+            debugger.open_on(report, self._evaluation)
         if self._status is not None:
             peers.wait(report, self.policy.took)
             self._stopper.stop(self._status, len(self.recorder.registry.live()))

@@ -7,54 +7,64 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
-from mlxnan.checks.formats import dtype_name
-from mlxnan.diagnose import knowledge, masks
-from mlxnan.diagnose.evidence import Evidence
-from mlxnan.diagnose.magnitudes import Ledger, Survey, layer_name
-from mlxnan.diagnose.operands import Index
-from mlxnan.report.figures import CELL_KINDS, FINITE, ElementMap, Figures, axis_across
-from mlxnan.report.headroom import Part
-from mlxnan.report.whole import Report
+from mlxnan.checks import masks
+from mlxnan.checks.dtypes import dtype_name
+from mlxnan.core import budget
+from mlxnan.fusion import description, kernel_map
+from mlxnan.fusion.prebuild import without_data
+from mlxnan.graph import ops
+from mlxnan.graph.nodes import Node, Trace
+from mlxnan.graph.walk import walk
+from mlxnan.headroom.peaks import PeakReader, Peaks, layer_name
+from mlxnan.origin.fault import Fault
+from mlxnan.replay.one_op import Index
+from mlxnan.report.model import Kernel
+from mlxnan.report.report import Report
+from mlxnan.report.sections.figures import CELL_KINDS, FINITE, ElementMap, Figures, axis_across
+from mlxnan.report.sections.headroom import Part
 
-_MOST_SIGNALS = 100_000
+_MOST_TAPS = 100_000
 _MOST_LAYERS = 2000
 _MOST_CELLS = 32, 64
 
 
-def add_figures(evidence: Evidence, report: Report) -> Report:
-    figures = Figures(maps=tuple(_maps(evidence, report)))
-    if len(evidence.analysis.seen.values) > _MOST_SIGNALS:
-        reason = f"Magnitudes were not measured: the step has over {_MOST_SIGNALS:,} arrays."
+def add_figures(fault: Fault, report: Report) -> Report:
+    figures = Figures(maps=tuple(_maps(fault, report)))
+    if len(fault.analysis.tapped.values) > _MOST_TAPS:
+        reason = f"Magnitudes were not measured: the step has over {_MOST_TAPS:,} arrays."
         return replace(report, figures=replace(figures, left_out=(reason,)))
-    return replace(report, figures=_with_layers(figures, evidence))
+    return replace(report, figures=_with_layers(figures, fault))
 
 
-def _with_layers(figures: Figures, evidence: Evidence) -> Figures:
-    seen, ledger = evidence.analysis.seen, Ledger()
-    Survey(ledger, seen.graph, seen.signals, seen.parents, seen.values).run()
-    path = evidence.finding.path if evidence.finding else []
-    reached = seen.descendants(seen.bad.intersection(path), seen.bad)
+def _with_layers(figures: Figures, fault: Fault) -> Figures:
+    tapped, peaks = fault.analysis.tapped, Peaks()
+    PeakReader(peaks, tapped.graph, tapped.taps, tapped.parents, tapped.values).run()
+    path = fault.causal_path.path if fault.causal_path else []
+    reached = tapped.descendants(tapped.bad.intersection(path), tapped.bad)
     spoiled: dict[tuple[str, Part], None] = {
-        (layer_name(signal.visit.site), "gradient" if signal.backward else "activation"): None
-        for signal in (seen.signals[i] for i in sorted(reached))
-        if signal.is_computed and signal.visit is not None
+        (layer_name(tap.visit.site), "gradient" if tap.backward else "activation"): None
+        for tap in (tapped.taps[i] for i in sorted(reached))
+        if tap.is_computed and tap.visit is not None
     }
     names = {name for name, _ in spoiled}
-    layers = [layer for layer in ledger.layers.values() if layer.peaks or layer.name in names]
+    layers = [layer for layer in peaks.layers.values() if layer.peaks or layer.name in names]
     if len(layers) > _MOST_LAYERS:
         reason = f"Magnitudes are not shown: the step has over {_MOST_LAYERS:,} layers."
         return replace(figures, left_out=(reason,))
     return replace(figures, layers=tuple(layers), spoiled=tuple(spoiled))
 
 
-def _maps(evidence: Evidence, report: Report) -> Iterator[ElementMap]:
+def _maps(fault: Fault, report: Report) -> Iterator[ElementMap]:
     """Of the origin, of the place where it became NaN, and of the first bad result."""
-    seen, finding = evidence.analysis.seen, evidence.finding
-    culprits = {c.birth.signal: c for c in (finding.origin, finding.nan) if c} if finding else {}
+    tapped, causal_path = fault.analysis.tapped, fault.causal_path
+    bad_elements = (
+        {c.birth.tap: c for c in (causal_path.origin, causal_path.nan) if c} if causal_path else {}
+    )
     arrays: list[tuple[str, mx.array, Index | None]] = [
-        (_name(evidence, i), seen.values[i], culprit.index) for i, culprit in culprits.items()
+        (_name(fault, i), tapped.values[i], bad_element.index)
+        for i, bad_element in bad_elements.items()
     ]
-    results = [v.held.array for v in evidence.window.values if v.var in evidence.alarming]
+    results = [v.held.array for v in fault.evaluation.values if v.var in fault.alarming]
     arrays += [
         (f"result: {result.name}", array, None)
         for result, array in zip(report.results, results, strict=False)
@@ -63,12 +73,12 @@ def _maps(evidence: Evidence, report: Report) -> Iterator[ElementMap]:
     return (element_map(name, array, index) for name, array, index in arrays if array.size > 1)
 
 
-def _name(evidence: Evidence, i: int) -> str:
-    signal = evidence.analysis.seen.signals[i]
-    if signal.visit is None:
-        return evidence.analysis.names.of([signal.var])[0] or "an input"
-    op = "gradient of " * signal.backward + knowledge.name(signal.visit.node)
-    return f"{op} in {layer_name(signal.visit.site)}"
+def _name(fault: Fault, i: int) -> str:
+    tap = fault.analysis.tapped.taps[i]
+    if tap.visit is None:
+        return fault.analysis.names.of([tap.var])[0] or "an input"
+    op = "gradient of " * tap.backward + ops.display_name(tap.visit.node)
+    return f"{op} in {layer_name(tap.visit.site)}"
 
 
 def element_map(name: str, array: mx.array, index: Index | None = None) -> ElementMap:
@@ -97,3 +107,50 @@ def element_map(name: str, array: mx.array, index: Index | None = None) -> Eleme
         marked = row // step[0], column // step[1]
     rows, dtype = tuple(map("".join, cells)), dtype_name(array.dtype)
     return ElementMap(name, dtype, tuple(array.shape), rows, step, tuple(counts), marked)
+
+
+_MOST_TRACES = 4
+_MOST_OPS = 10_000  # in one function
+_MOST_KERNELS = 500
+
+
+def add_kernels(fault: Fault, report: Report) -> Report:
+    """This traces the recorded ops, and builds no kernel."""
+    figures = report.figures or Figures()
+    taps = fault.analysis.tapped.taps
+    path = [taps[i] for i in fault.causal_path.path] if fault.causal_path else []
+    passed = {(s.visit.node, s.backward) for s in path if s.visit and s.is_computed}
+    calls = [outer.node for s in path if s.visit for outer in s.visit.ancestry()]
+    traces = _first_calls(calls if path else _blamed_calls(fault, report))
+    mapped = [t for t in traces if sum(1 for _ in walk(t.body.nodes)) <= _MOST_OPS][:_MOST_TRACES]
+    on_path: list[Kernel] = []
+    others: list[Kernel] = []
+    for trace in mapped:
+        budget.check()
+        for fused in kernel_map.kernels(without_data(trace)):
+            kernel = description.describe_kernel(fused, trace, traces[trace].site)
+            holds = any(p.visit and (p.visit.node, p.backward) in passed for p in fused.parts)
+            is_guilty = report.kernel is not None and kernel == report.kernel.real
+            (on_path if holds or is_guilty else others).append(kernel)
+    left_out = figures.left_out
+    if len(mapped) < len(traces) or max(len(on_path), len(others)) > _MOST_KERNELS:
+        left_out += ("Not all kernels are listed. `mlxnan kernels` lists them all.",)
+    kernels = tuple(on_path[:_MOST_KERNELS]), tuple(others[:_MOST_KERNELS])
+    figures = replace(figures, kernels_on_path=kernels[0], other_kernels=kernels[1])
+    return replace(report, figures=replace(figures, left_out=left_out))
+
+
+def _blamed_calls(fault: Fault, report: Report) -> list[Node]:
+    """There is no path where the uncompiled ops are healthy."""
+    calls = [node for node in fault.evaluation.graph.nodes if node.trace]
+    name = report.kernel.region.function if report.kernel else None
+    return [call for call in calls if call.trace and call.trace.name == name] or calls
+
+
+def _first_calls(nodes: list[Node]) -> dict[Trace, Node]:
+    """Each with its first call."""
+    found: dict[Trace, Node] = {}
+    for node in nodes:
+        if node.trace is not None:
+            found.setdefault(node.trace, node)
+    return found

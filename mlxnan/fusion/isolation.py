@@ -5,21 +5,20 @@ from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
-from mlxnan.budget import OutOfTime
-from mlxnan.diagnose import progress
-from mlxnan.fusion import kernel_map, priming, shrink, workarounds
-from mlxnan.fusion.agreement import same
-from mlxnan.fusion.cache import PrivateCache, is_source_of
-from mlxnan.fusion.case import Case
-from mlxnan.fusion.child import ChildFailed
+from mlxnan.checks.compare import same
+from mlxnan.core import progress
+from mlxnan.core.budget import OutOfTime
+from mlxnan.fusion import kernel_map, prebuild, shrink, workarounds
 from mlxnan.fusion.kernel_map import FusedKernel
-from mlxnan.fusion.lab import Lab
 from mlxnan.fusion.regions import Region
 from mlxnan.fusion.shrink import Verified
 from mlxnan.fusion.units import Unit, Units
 from mlxnan.fusion.workarounds import Workaround
 from mlxnan.graph.nodes import Node, Trace
-from mlxnan.graph.program import Program
+from mlxnan.replay.kernel_cache import PrivateCache, is_source_of
+from mlxnan.replay.program import Program
+from mlxnan.replay.sandbox import ChildFailed, Sandbox
+from mlxnan.replay.symptom import Symptom
 
 # The rest of the budget is for the cause and the workaround.
 _SHARE_FOR_SHRINKING = 0.8
@@ -55,10 +54,12 @@ class Isolation:
 
 
 class Isolator:
-    def __init__(self, case: Case, traces: list[Trace], lab: Lab, ran_here: bool = True) -> None:
-        self.case, self.traces, self.lab, self.ran_here = case, traces, lab, ran_here
+    def __init__(
+        self, symptom: Symptom, traces: list[Trace], sandbox: Sandbox, ran_here: bool = True
+    ) -> None:
+        self.symptom, self.traces, self.sandbox, self.ran_here = symptom, traces, sandbox, ran_here
         # With the user's kernels at hand, only new ones take time to build.
-        self.cache = lab.cache(like_users=True)
+        self.cache = sandbox.cache(like_users=True)
         self.primers: list[Program] = []
         self.notes: list[str] = []
 
@@ -68,8 +69,8 @@ class Isolator:
         verified = self._search()
         if verified is None and not self.notes and self.traces:
             # The first cache now has the right kernel, and so may that of another machine.
-            self.cache = self.lab.cache(like_users=self.ran_here)
-            self.primers = [priming.without_data(trace) for trace in self.traces]
+            self.cache = self.sandbox.cache(like_users=self.ran_here)
+            self.primers = [prebuild.without_data(trace) for trace in self.traces]
             verified = self._search()
         if verified is None:
             return None
@@ -82,14 +83,16 @@ class Isolator:
         return found
 
     def _note(self, error: Exception) -> None:
-        ended = f"The budget of {self.lab.budget.seconds:g} s ended before all experiments had run."
+        ended = (
+            f"The budget of {self.sandbox.budget.seconds:g} s ended before all experiments had run."
+        )
         note = ended if isinstance(error, OutOfTime) else f"An experiment failed: {error}".strip()
         self.notes += [note] * (note not in self.notes)
 
     def _search(self) -> Verified | None:
-        best, arguments = None, (self.case, self.primers)
+        best, arguments = None, (self.symptom, self.primers)
         try:
-            for best in self.lab.run(
+            for best in self.sandbox.run(
                 self.cache, shrink.search, *arguments, share=_SHARE_FOR_SHRINKING
             ):
                 progress.stage(f"shrinking the compiled region, now {len(best.units):,} ops")
@@ -98,8 +101,8 @@ class Isolator:
         return best
 
     def _isolation(self, verified: Verified) -> Isolation:
-        call = self.case.calls[verified.call]
-        whole = Units(self.case.program(call))
+        call = self.symptom.calls[verified.call]
+        whole = Units(self.symptom.program(call))
         units = [whole.units[i] for i in verified.units]
         region = Region(whole, units)
         if verified.arguments is not None:
@@ -117,17 +120,17 @@ class Isolator:
     ) -> bool:
         """Does the region do the same harm in a new process? A GPU need not repeat its bits."""
         program, wrong = program or found.region.program, found.verified.wrong
-        (outputs,) = self.lab.run(cache, priming.outputs_after, earlier, program)
+        (outputs,) = self.sandbox.run(cache, prebuild.outputs_after, earlier, program)
         again = {port: outputs[port] for port in wrong}
         if any(again[port].shape != wrong[port].shape for port in wrong):
             return False
         if all(same(again[port], wrong[port]) for port in wrong):
             return True
-        return shrink.harms(self.case, found.call, found.region, again)
+        return shrink.harms(self.symptom, found.call, found.region, again)
 
     def _find_cause(self, found: Isolation) -> None:
         progress.stage("running the region with an empty kernel cache")
-        empty = self.lab.cache(like_users=False)
+        empty = self.sandbox.cache(like_users=False)
         found.needs_history = not self._is_wrong_after(found, [], empty)
         self._find_source(found, empty)
         program = found.region.program
@@ -151,27 +154,27 @@ class Isolator:
                     found.source = ran
 
     def _find_earlier(self, found: Isolation) -> Earlier | None:
-        programs = [priming.without_data(trace) for trace in self.traces]
+        programs = [prebuild.without_data(trace) for trace in self.traces]
         tried = set()
         for guilty in reversed(found.kernels):
-            for position, kernel in priming.namesakes(programs, guilty.name):
+            for position, kernel in prebuild.same_name_kernels(programs, guilty.name):
                 source = position, tuple(p.visit.site.stack for p in kernel.parts if p.visit)
                 if source not in tried:  # as the same line is in every layer
                     tried.add(source)
-                    first = priming.only(programs[position], kernel)
-                    if self._is_wrong_after(found, [first], self.lab.cache(like_users=False)):
+                    first = prebuild.only(programs[position], kernel)
+                    if self._is_wrong_after(found, [first], self.sandbox.cache(like_users=False)):
                         found.kernels = [guilty]
                         return Earlier(self.traces[position], kernel, first)
         for trace, program in zip(self.traces, programs, strict=True):
             with suppress(ChildFailed):
-                first = priming.with_layout(program)
-                if self._is_wrong_after(found, [first], self.lab.cache(like_users=False)):
+                first = prebuild.with_layout(program)
+                if self._is_wrong_after(found, [first], self.sandbox.cache(like_users=False)):
                     return Earlier(trace, None, first)
         return None
 
     def _find_workaround(self, found: Isolation) -> None:
         progress.stage("trying workarounds")
         tries = workarounds.candidates(found.region.whole, found.units)
-        arguments = self.case, found.verified.call, tries, self.primers
-        cures = list(self.lab.run(self.cache, workarounds.first_cure, *arguments))
+        arguments = self.symptom, found.verified.call, tries, self.primers
+        cures = list(self.sandbox.run(self.cache, workarounds.first_cure, *arguments))
         found.cure = cures[0] if cures else None

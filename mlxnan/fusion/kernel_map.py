@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxnan.diagnose import knowledge
-from mlxnan.diagnose.taps import Signal, Tapped
 from mlxnan.fusion.matching import FUSED, Matcher
-from mlxnan.graph import trees
+from mlxnan.graph import ops, trees
 from mlxnan.graph.dag import Dag, Primitive
 from mlxnan.graph.nodes import Call, Graph, Input
-from mlxnan.graph.program import Program
-from mlxnan.graph.replay import Run, Visit
+from mlxnan.graph.walk import Visit
+from mlxnan.replay.interpreter import Run
+from mlxnan.replay.program import Program
+from mlxnan.replay.taps import LazyTaps, Tap
 
 
-class Part(NamedTuple):
+class KernelPart(NamedTuple):
     """One primitive of a kernel, and the op that it belongs to."""
 
     primitive: str
@@ -26,21 +26,21 @@ class Part(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class FusedKernel:
     name: str
-    parts: tuple[Part, ...]  # empty if it could not be matched
+    parts: tuple[KernelPart, ...]  # empty if it could not be matched
     feeds: frozenset[int]  # the outputs of the program that depend on it
 
 
 def kernels(program: Program) -> list[FusedKernel]:
     """In an order in which they can run."""
     after = Dag(program.compiled())
-    before, tapped = _unfused(program)
-    taps = dict(zip(before.names, tapped.signals, strict=True))
-    ends = zip((before.names[i] for i in tapped.results), after.names, strict=True)
-    matched, owners = Matcher(before, after, taps).kernels(list(ends)), _owners(before, taps)
+    before, lazy = _unfused(program)
+    tap_at = dict(zip(before.names, lazy.taps, strict=True))
+    ends = zip((before.names[i] for i in lazy.results), after.names, strict=True)
+    matched, owners = Matcher(before, after, tap_at).kernels(list(ends)), _owners(before, tap_at)
 
-    def part(name: str) -> Part:
+    def part(name: str) -> KernelPart:
         owner = owners.get(name)
-        return Part(
+        return KernelPart(
             before.makers[name].label, *((owner.visit, owner.backward) if owner else (None, False))
         )
 
@@ -60,7 +60,7 @@ def _outputs_fed(dag: Dag) -> dict[Primitive, frozenset[int]]:
     return feeds
 
 
-class _OutputTaps(Tapped):
+class _OutputTaps(LazyTaps):
     """Taps on operands would regroup the sums of gradients, and so would one on an op that
     returns its operand. Without those, the graph is the real one but for the taps."""
 
@@ -70,47 +70,47 @@ class _OutputTaps(Tapped):
             return super().hook(visit, call, run)
         outputs, operands = run(call), trees.arrays(call)
         kinds = [[(x.shape, x.dtype) for x in side] for side in (outputs, operands)]
-        if knowledge.name(node) in knowledge.MOVES and kinds[0] == kinds[1]:
+        if ops.display_name(node) in ops.MOVES and kinds[0] == kinds[1]:
             return outputs
         return self.tap_outputs(visit, outputs)
 
 
-def _unfused(program: Program) -> tuple[Dag, Tapped]:
+def _unfused(program: Program) -> tuple[Dag, LazyTaps]:
     """Built inside a trace, because a shapeless one has other primitives than eager code."""
     found = []
 
     def trace(arguments: list[mx.array]) -> list[mx.array]:
         given = zip(program.arguments, arguments, strict=True)
         inputs = program.graph.inputs | {var: Input(array, "given") for var, array in given}
-        tapped = _OutputTaps(Graph(inputs, program.graph.nodes), program.outputs)
-        found.append((Dag(tapped.arrays), tapped))
-        tapped.close()
+        lazy = _OutputTaps(Graph(inputs, program.graph.nodes), program.outputs)
+        found.append((Dag(lazy.arrays), lazy))
+        lazy.close()
         return []
 
     program.compiled(trace)
     return found[0]
 
 
-def _owners(dag: Dag, taps: dict[str, Signal]) -> dict[str, Signal]:
+def _owners(dag: Dag, tap_at: dict[str, Tap]) -> dict[str, Tap]:
     """The op behind each primitive. Forward ones end at its tap, backward ones start there."""
-    owners: dict[str, Signal] = {}
-    for name, signal in taps.items():
+    owners: dict[str, Tap] = {}
+    for name, tap in tap_at.items():
         # An array that the trace evaluated, as for a shape, has no maker left.
-        stack = dag.makers[name].inputs[:1] if signal.is_computed and name in dag.makers else []
+        stack = dag.makers[name].inputs[:1] if tap.is_computed and name in dag.makers else []
         while stack:
             source = stack.pop()
-            if source in dag.makers and source not in taps and source not in owners:
-                owners[source] = signal
+            if source in dag.makers and source not in tap_at and source not in owners:
+                owners[source] = tap
                 stack += dag.makers[source].inputs
-    order = {signal: i for i, signal in enumerate(taps.values())}
-    gradients = {name: s for name, s in taps.items() if s.derivative.count("vjp") % 2}
+    order = {tap: i for i, tap in enumerate(tap_at.values())}
+    gradients = {name: s for name, s in tap_at.items() if s.derivative.count("vjp") % 2}
     for name, maker in dag.makers.items():
         arriving = [gradients[source] for source in maker.inputs if source in gradients]
-        if arriving and name not in taps and name not in owners:
+        if arriving and name not in tap_at and name not in owners:
             # Where gradients are summed, the later one is being added.
             owners[name] = gradients[name] = max(arriving, key=order.__getitem__)
     for name, maker in reversed(dag.makers.items()):  # such as the cosine in a sine's gradient
         for source in maker.inputs if name in owners else ():
-            if source not in taps:
+            if source not in tap_at:
                 owners.setdefault(source, owners[name])
     return owners

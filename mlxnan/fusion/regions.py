@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxnan.diagnose import knowledge
 from mlxnan.fusion.units import Gradient, Unit, Units
-from mlxnan.graph import grad_mode
+from mlxnan.graph import ops
+from mlxnan.graph.construct import copy_node, new_node, vjp_node, with_body
 from mlxnan.graph.nodes import Graph, Input, Node, Var
-from mlxnan.graph.program import Program, copy_node, new_node, vjp_node, with_body
+from mlxnan.replay import grad_mode
+from mlxnan.replay.program import Program
 
 
 class Port(NamedTuple):
@@ -166,7 +167,7 @@ Edit = Callable[[mx.array], mx.array]
 def _edit(unit: Unit, var: Var, function: Edit) -> Node:
     """It passes for the unit's own op, so that a NaN which it brings in is born at that line."""
     node = new_node("edit", [var], [var], unit.node)
-    node.options = {"function": function, "name": knowledge.name(unit.node)}
+    node.options = {"function": function, "name": ops.display_name(unit.node)}
     return node
 
 

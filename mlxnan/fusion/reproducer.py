@@ -8,13 +8,15 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlxnan.budget import OutOfTime
-from mlxnan.diagnose import progress
-from mlxnan.fusion import agreement, child
-from mlxnan.fusion.cache import PrivateCache
+from mlxnan.checks import compare
+from mlxnan.core import progress
+from mlxnan.core.budget import OutOfTime
 from mlxnan.fusion.isolation import Isolation
 from mlxnan.fusion.script import DATA_FILE, Plan, Script
 from mlxnan.graph.printing import Unprintable
+from mlxnan.replay import sandbox
+from mlxnan.replay.kernel_cache import PrivateCache
+from mlxnan.replay.program import is_unordered
 
 _TIMEOUT_SECONDS = 120
 
@@ -25,8 +27,8 @@ def plans_for(found: Isolation, rounding: bool) -> Iterator[Plan]:
     on_disk_only = found.needs_history is not False and first is None
     program = found.region.program
     plan = Plan(program, found.port, "close", first, empty_cache=not on_disk_only)
-    if agreement.is_unordered(program):  # a check for equal bits would fail by chance
-        yield replace(plan, atol=max(plan.atol, agreement.noise(program.eager()[found.port])))
+    if is_unordered(program):  # a check for equal bits would fail by chance
+        yield replace(plan, atol=max(plan.atol, compare.noise(program.eager()[found.port])))
         return
     if not rounding:
         yield plan
@@ -69,7 +71,7 @@ def _status(path: Path, env: dict[str, str]) -> int | None:
     """None if it raised, which also gives status 1."""
     progress.waiting()
     try:
-        status, errors = child.run_script(path, env, _TIMEOUT_SECONDS)
+        status, errors = sandbox.run_script(path, env, _TIMEOUT_SECONDS)
     except OutOfTime:
         return None
     return None if b"Traceback" in errors else status

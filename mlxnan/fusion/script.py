@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlxnan.graph import printing, spelling, strides
-from mlxnan.graph.nodes import Var, walk
+from mlxnan.graph import devices, printing, strides
+from mlxnan.graph.nodes import Var
 from mlxnan.graph.printing import Printer, literal
-from mlxnan.graph.program import Program
+from mlxnan.graph.walk import walk
+from mlxnan.replay.program import Program
 
 DATA_FILE = "repro.npz"
 _MOST_INLINE = 8
@@ -128,7 +129,7 @@ def _default_device(programs: list[Program]) -> str:
     nodes = [n for p in programs for n in walk(p.graph.nodes) if n.op != "array.__copy__"]
     if any(var.dtype == mx.float64 for node in nodes for var in node.inputs + node.outputs):
         return "cpu"
-    return "gpu" if any(spelling.device_name(node.device) == "gpu" for node in nodes) else "cpu"
+    return "gpu" if any(devices.device_name(node.device) == "gpu" for node in nodes) else "cpu"
 
 
 def _zeros(shape: tuple[int, ...], dtype: mx.Dtype) -> str:

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlxnan.diagnose.search import earliest_enough, shortest_prefix
-from mlxnan.fusion import priming
-from mlxnan.fusion.agreement import close, same
-from mlxnan.fusion.case import Case
+from mlxnan.checks.compare import close, same
+from mlxnan.core.search import earliest_enough, shortest_prefix
+from mlxnan.fusion import prebuild
 from mlxnan.fusion.regions import Region
 from mlxnan.fusion.units import Unit, Units
 from mlxnan.graph.nodes import Node
-from mlxnan.graph.program import Program
+from mlxnan.replay.program import Program
+from mlxnan.replay.symptom import Symptom
 
 Wrong = dict[int, mx.array]  # compiled outputs that differ from the eager ones, by position
 
@@ -38,13 +38,13 @@ class Verified:
         return self.arguments is not None
 
 
-def search(case: Case, earlier: list[Program]) -> Iterator[Verified]:
+def search(symptom: Symptom, earlier: list[Program]) -> Iterator[Verified]:
     """Ever smaller regions, after the `earlier` programs have run. Nothing if it does not fail."""
-    priming.prime(earlier)
-    if not case.fails_compiling(case.calls):
+    prebuild.prebuild_kernels(earlier)
+    if not symptom.fails_compiling(symptom.calls):
         return
-    call = earliest_enough(case.calls, case.fails_compiling)[-1]
-    shrinker = _Shrinker(case, call)
+    call = earliest_enough(symptom.calls, symptom.fails_compiling)[-1]
+    shrinker = _Shrinker(symptom, call)
     for _ in shrinker.passes():
         yield shrinker.verified()
     if shrinker.wrong:
@@ -56,15 +56,15 @@ def differences(program: Program) -> Wrong:
     return {i: compiled for i, (compiled, eager) in pairs if not same(compiled, eager)}
 
 
-def harms(case: Case, call: Node, region: Region, wrong: Wrong) -> bool:
+def harms(symptom: Symptom, call: Node, region: Region, wrong: Wrong) -> bool:
     """Do these outputs of a region, put into the eager replay, bring about the failure?"""
-    return case.fails(case.with_nodes(call, region.spliced(wrong)))
+    return symptom.fails(symptom.with_nodes(call, region.spliced(wrong)))
 
 
 class _Shrinker:
-    def __init__(self, case: Case, call: Node) -> None:
-        self.case, self.call = case, call
-        self.whole = Units(case.program(call))
+    def __init__(self, symptom: Symptom, call: Node) -> None:
+        self.symptom, self.call = symptom, call
+        self.whole = Units(symptom.program(call))
         self.best: list[Unit] = self.whole.live
         self.wrong: Wrong = {}
         self._tried: dict[frozenset[Unit], bool] = {}
@@ -91,7 +91,7 @@ class _Shrinker:
         positions = {unit: i for i, unit in enumerate(self.whole.units)}
         units = [positions[unit] for unit in self.best]
         arguments = list(region.program.arguments.values()) if smallest else None
-        return Verified(self.case.calls.index(self.call), units, wrong, port, arguments)
+        return Verified(self.symptom.calls.index(self.call), units, wrong, port, arguments)
 
     def _keep_if_it_fails(self, units: list[Unit]) -> bool:
         key = frozenset(units)
@@ -107,7 +107,7 @@ class _Shrinker:
         return self._tried[key]
 
     def _harms(self, region: Region, wrong: Wrong) -> bool:
-        return harms(self.case, self.call, region, wrong)
+        return harms(self.symptom, self.call, region, wrong)
 
     def _drop_the_end(self) -> Iterator[None]:
         """Stop at the first place by which the harm is done. Only the cut makes new kernels."""

@@ -12,8 +12,9 @@ import mlx.core as mx
 
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Node, Var
-from mlxnan.graph.program import Program, reads, writes
-from mlxnan.graph.replay import Interpreter, Visit, unchanged
+from mlxnan.graph.walk import Visit, reads, writes
+from mlxnan.replay.interpreter import Interpreter, unchanged
+from mlxnan.replay.program import Program
 
 
 @dataclass(eq=False)

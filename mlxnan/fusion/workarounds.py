@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlxnan.diagnose import knowledge, masks
-from mlxnan.fusion import priming
-from mlxnan.fusion.case import Case
+from mlxnan.checks import masks
+from mlxnan.fusion import prebuild
 from mlxnan.fusion.units import Unit, Units
-from mlxnan.graph import trees
+from mlxnan.graph import ops, trees
 from mlxnan.graph.nodes import Call, Node
-from mlxnan.graph.program import Program
-from mlxnan.graph.replay import Hook, Run, Visit, replay
+from mlxnan.graph.walk import Visit
+from mlxnan.replay.interpreter import Hook, Run, replay
+from mlxnan.replay.program import Program
+from mlxnan.replay.symptom import Symptom
 
 _MOST_UNITS = 6
 
@@ -69,23 +70,23 @@ def _suits(kind: str, unit: Unit) -> bool:
     if kind == "constants":
         has_number = any(type(leaf) in (int, float) for leaf in trees.leaves(unit.node.template))
         has_float = any(mx.issubdtype(var.dtype, mx.inexact) for var in unit.node.inputs)
-        return has_number and has_float and knowledge.name(unit.node) in knowledge.ELEMENTWISE
+        return has_number and has_float and ops.display_name(unit.node) in ops.ELEMENTWISE
     return kind != "gradient" or unit.gradient is not None
 
 
 def first_cure(
-    case: Case, call: int, tries: list[Workaround], earlier: list[Program]
+    symptom: Symptom, call: int, tries: list[Workaround], earlier: list[Program]
 ) -> Iterator[tuple[Workaround, list[mx.array]]]:
-    """The first edit with which the whole compiled window is healthy, and its results. A job."""
-    priming.prime(earlier)
-    case.fails_compiling(case.calls)  # the kernels that the real run built are still there
-    edited, units = case.calls[call], Units(case.program(case.calls[call])).units
+    """The first edit with which the whole compiled evaluation is healthy, and its results. A job."""
+    prebuild.prebuild_kernels(earlier)
+    symptom.fails_compiling(symptom.calls)  # the kernels that the real run built are still there
+    edited, units = symptom.calls[call], Units(symptom.program(symptom.calls[call])).units
     for workaround in tries:
         hook = _at({units[i].node for i in workaround.nodes}, workaround.kind)
         results = replay(
-            case.graph, case.alarming, case.compiling(case.calls, {edited.trace: hook})
+            symptom.graph, symptom.alarming, symptom.compiling(symptom.calls, {edited.trace: hook})
         )
-        if not case.is_failure(results):
+        if not symptom.is_failure(results):
             yield workaround, results
             return
 

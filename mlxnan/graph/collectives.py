@@ -12,7 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxnan.checks.formats import dtype_name
+from mlxnan.checks.dtypes import dtype_name
 from mlxnan.graph.nodes import Node
 
 PREFIX = "collective."

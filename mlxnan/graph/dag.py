@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from mlxnan.graph.stack import on_a_deep_stack
+from mlxnan.graph.deep_stack import on_a_deep_stack
 
 _LINE = re.compile(r'^(?:\{ (\d+) \[label ="(.*)", shape|"(\w+)" -> \d|\d+ -> "(\w+)")', re.M)
 # Each gives its last input as it is. A custom function takes its result after its arguments.

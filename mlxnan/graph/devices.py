@@ -9,14 +9,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxnan.graph.nodes import Graph, walk
+from mlxnan.graph.nodes import Graph
+from mlxnan.graph.walk import walk
 
 SMALLEST_NORMAL = 2.0**-126  # of float32 and bfloat16
-
-
-def stream_for(array: mx.array) -> Any:
-    """Return the `stream=` argument for an op on `array`."""
-    return mx.cpu if array.dtype == mx.float64 else None
 
 
 def evaluate(arrays: Sequence[mx.array]) -> None:
@@ -45,3 +41,23 @@ def device_for(graph: Graph) -> AbstractContextManager[Any]:
     variables = [*graph.inputs, *(var for node in walk(graph.nodes) for var in node.outputs)]
     has_float64 = any(var.dtype == mx.float64 for var in variables)
     return made_default(mx.Device(mx.cpu)) if has_float64 else nullcontext()
+
+
+DEVICES: dict[str, mx.Device] = {"cpu": mx.Device(mx.cpu), "gpu": mx.Device(mx.gpu)}
+
+
+def is_device(value: Any) -> bool:
+    """Is it something that a `stream=` argument takes?"""
+    is_stream = type(value).__module__ == mx.__name__ and hasattr(value, "device")
+    return isinstance(value, (mx.Device, mx.DeviceType)) or (
+        is_stream and not isinstance(value, mx.array)
+    )
+
+
+def device_name(value: Any) -> str:
+    device = getattr(value, "device", value)
+    return "gpu" if getattr(device, "type", device) == mx.gpu else "cpu"
+
+
+def device_named(name: str) -> mx.Device:
+    return DEVICES[name]

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlxnan import interrupts
-from mlxnan.checks.formats import dtype_name
+from mlxnan.checks.dtypes import dtype_name
+from mlxnan.core import interrupts
 from mlxnan.graph.nodes import Call, Var
 from mlxnan.graph.trees import Path
 

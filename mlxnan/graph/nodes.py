@@ -1,13 +1,13 @@
 """What a recording is made of."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import mlx.core as mx
 
+from mlxnan.core.source import Frame, headline_frame
 from mlxnan.graph.modules import ModulePath
-from mlxnan.report.data import Frame, headline_frame
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # the args and kwargs of an op
 
@@ -97,7 +97,7 @@ class Input:
     source: Literal["data", "file", "given", "earlier", "unseen", "dropped"]
     site: Site = Site()
     name: str | None = None
-    marks: tuple[Any, ...] = ()  # where its non-finite elements came from, if that is known
+    provenance: tuple[Any, ...] = ()  # where its non-finite elements came from, if that is known
     made_by: "Graph | None" = None  # kept for a while, if a compiled call went into it
 
 
@@ -140,7 +140,7 @@ class Value:
 
 
 @dataclass(eq=False, slots=True)
-class Window:
+class Evaluation:
     """One evaluation: what it computed, and the graph that computes it.
 
     It has no `values` while it is yet to run, as when an index in it is out of range.
@@ -151,33 +151,3 @@ class Window:
     wanted: list[Var] = field(default_factory=list)  # what the program asked for
     inspection: Any = None  # the check for silent faults, from before the evaluation to after it
     ending: Graph | None = None  # its last nodes, from the real arrays that went into them
-
-
-def walk(nodes: list[Node]) -> Iterator[Node]:
-    """Every node, those in bodies included, each after the node that holds it."""
-    for node in nodes:
-        yield node
-        for body in node.bodies:
-            yield from walk(body.nodes)
-
-
-def calls_compiled(graph: Graph) -> bool:
-    """Does it call a compiled function, whether or not its trace is at hand?"""
-    return any(node.op == "compile" for node in walk(graph.nodes))
-
-
-def with_earlier(graph: Graph) -> Graph:
-    """The graph, starting as far back as its inputs are still linked."""
-    inputs, nodes, seen = {}, dict[Node, None](), {graph}
-
-    def add(part: Graph) -> None:
-        for var, held in part.inputs.items():
-            if held.made_by is None:
-                inputs[var] = held
-            elif held.made_by not in seen:
-                seen.add(held.made_by)
-                add(held.made_by)
-        nodes.update(dict.fromkeys(part.nodes))
-
-    add(graph)
-    return Graph(inputs, list(nodes))

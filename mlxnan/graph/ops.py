@@ -1,16 +1,117 @@
-"""From a node's name to the MLX call that it stands for."""
+"""All that mlxnan knows about particular ops.
 
-from collections.abc import Callable
-from functools import partial, reduce
-from typing import Any
+The search for the origin uses none of it. It serves the wording, the choice of fixes to try, and
+the two alarm rules that name ops: moved data, and the logarithm of zero.
+"""
 
-import mlx.core as mx
+import math
+from dataclasses import dataclass
 
-from mlxnan.graph import collectives
 from mlxnan.graph.nodes import Node
-from mlxnan.graph.trees import snapshot
 
-Function = Callable[..., Any]
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Python's name for an operator: MLX's name for the op, and its symbol.
+_OPERATORS = {
+    "add": ("add", "+"),
+    "sub": ("subtract", "-"),
+    "mul": ("multiply", "*"),
+    "truediv": ("divide", "/"),
+    "floordiv": ("floor_divide", "//"),
+    "mod": ("remainder", "%"),
+    "pow": ("power", "**"),
+    "matmul": ("matmul", "@"),
+}
+SYMBOLS = dict(_OPERATORS.values())
+_ALIASES = {
+    **{"neg": "negative", "pos": "positive", "T": "transpose", "mT": "transpose"},
+    **{"pow": "power", "acos": "arccos", "asin": "arcsin", "acosh": "arccosh", "atanh": "arctanh"},
+}
+
+ELEMENTWISE = _names("""
+    abs add arccos arccosh arcsin arcsinh arctan arctan2 arctanh asinh astype atan atan2 ceil clip
+    cos cosh degrees divide divmod erf erfinv exp expm1 floor floor_divide log log10 log1p log2
+    logaddexp maximum minimum multiply negative power radians reciprocal remainder round rsqrt
+    sigmoid sign sin sinh sqrt square subtract tan tanh where array asarray
+""")
+
+# These only place, reshape or cast values.
+MOVES = _names("""
+    array asarray as_strided astype atleast_1d atleast_2d atleast_3d broadcast_arrays broadcast_to
+    concat concatenate contiguous copy depends diag diagonal expand_dims flatten flip from_dlpack
+    full full_like getitem iter matrix_transpose meshgrid moveaxis pad permute_dims positive
+    put_along_axis repeat reshape roll setitem slice slice_update split squeeze stack stop_gradient
+    swapaxes take take_along_axis tile transpose tril triu unflatten unstack view
+""")
+
+# Beside the element-wise ones, these are safe to run in float64 on every version's CPU.
+HAVE_FLOAT64 = _names("""
+    addmm cumprod cumsum inner linalg.norm logsumexp matmul max mean min outer prod softmax std
+    sum var
+""")
+
+# Their -inf is the logarithm of zero.
+LOGARITHMS = _names("""
+    log log2 log10 log1p logcumsumexp logsumexp linalg.slogdet random.gumbel random.laplace
+""")
+
+# They may compute in their operands' dtype, though they return float32.
+WIDEN_THEIR_RESULT = _names("fast.cross_entropy")
+
+# Their Inf is the value that an empty maximum or minimum starts from.
+RUNNING_BESTS = _names("cummax cummin")
+
+
+@dataclass(frozen=True)
+class Domain:
+    """Where an op and its slope are finite: strictly between the bounds, or anywhere but at 0."""
+
+    needs: str
+    low: float = -math.inf
+    high: float = math.inf
+    operand: int = 0
+    only_not_zero: bool = False
+
+    def holds(self, value: float) -> bool:
+        return value != 0 if self.only_not_zero else self.low < value < self.high
+
+
+_POSITIVE = Domain("a positive number", low=0)
+_UNIT = Domain("a number between -1 and 1", low=-1, high=1)
+_DIVISOR = Domain("a divisor other than 0", operand=1, only_not_zero=True)
+DOMAINS = {
+    **dict.fromkeys(("log", "log2", "log10", "rsqrt"), _POSITIVE),
+    "sqrt": Domain("a number that is not negative", low=0),
+    **dict.fromkeys(("arccos", "arcsin", "arctanh", "erfinv"), _UNIT),
+    **dict.fromkeys(("divide", "floor_divide", "remainder"), _DIVISOR),
+    "power": Domain("a positive base", low=0),
+    "log1p": Domain("a number above -1", low=-1),
+    "arccosh": Domain("a number above 1", low=1),
+    "reciprocal": Domain("a number other than 0", only_not_zero=True),
+}
+
+
+def display_name(node: Node) -> str:
+    """The op as users know it: `a / b`, `a /= b` and `mx.divide` are all "divide"."""
+    if "function" in node.options:
+        return str(node.options["name"])
+    short = node.op.removeprefix("array.").removeprefix("collective.").strip("_")
+    operator = short[1:] if _is_variant(node, "ri") else short
+    return _OPERATORS[operator][0] if operator in _OPERATORS else _ALIASES.get(short, short)
+
+
+def is_reflected(node: Node) -> bool:
+    """Are its two operands in the opposite order, as in `1 / x`?"""
+    return _is_variant(node, "r")
+
+
+def _is_variant(node: Node, prefixes: str) -> bool:
+    short = node.op.removeprefix("array.__").removesuffix("__")
+    return short[0] in prefixes and short[1:] in _OPERATORS
+
 
 IN_PLACE = frozenset(
     f"array.__{name}__"
@@ -24,44 +125,10 @@ IN_PLACE = frozenset(
 INLINE = frozenset({"compile", "call"})
 
 
-def function_of(node: Node) -> Function:
-    """What runs a node that has no body. An opaque call, or an edit of ours, brings its own."""
-    return node.options.get("function") or resolve(node.op)
+DIFFERENTIATE = ("grad", "value_and_grad", "vjp", "jvp")
 
 
-def resolve(op: str) -> Function:
-    """The function that runs an op and returns all of its outputs."""
-    if op in _SPECIAL:
-        return _SPECIAL[op]
-    if op.removeprefix(collectives.PREFIX) in collectives.NAMES:
-        return partial(collectives.replayed, op.removeprefix(collectives.PREFIX))
-    if op.startswith("array.at."):
-        return lambda array, index, value: getattr(array.at[index], op.split(".")[-1])(value)
-    target: Any = reduce(getattr, op.split("."), mx)
-    if op in IN_PLACE:
-        return partial(_on_a_copy, target)
-    return target.__get__ if isinstance(target, property) else target
-
-
-def transform(op: str, functions: dict[str, Function], options: dict[str, Any]) -> Function:
-    """MLX's own transform of `functions`, which are given by role. Record and replay share it."""
-    if op == "custom_function":
-        custom = mx.custom_function(functions["call"])
-        for role in options["rules"]:
-            getattr(custom, role)(functions[role])
-        return custom  # type: ignore[no-any-return]
-    if op in ("vjp", "jvp"):
-        return partial(getattr(mx, op), functions["call"])
-    return getattr(mx, op)(functions["call"], **options)  # type: ignore[no-any-return]
-
-
-def _on_a_copy(update: Function, array: mx.array, *rest: Any) -> mx.array:
-    array = snapshot(array)
-    update(array, *rest)
-    return array
-
-
-_SPECIAL: dict[str, Function] = {
-    "array.__iter__": list,
-    "random.next_key": lambda state: list(mx.random.split(state)),
-}
+# Their second operand is a matrix, or a stack of them, that every row of the first goes through.
+PRODUCTS = frozenset({"matmul", "addmm", "quantized_matmul", "gather_mm", "gather_qmm"})
+ROUTED = frozenset({"gather_mm", "gather_qmm"})
+LOOKUPS = frozenset({"getitem", "take"})

@@ -8,10 +8,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxnan.checks.formats import dtype_name
-from mlxnan.graph import ops, spelling, trees
+from mlxnan.checks.dtypes import dtype_name
+from mlxnan.graph import devices, ops, trees
 from mlxnan.graph.nodes import Body, Node, Var
-from mlxnan.graph.program import reads, writes
+from mlxnan.graph.walk import reads, writes
 
 _SYMBOLS = {
     **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"},
@@ -45,7 +45,7 @@ def literal(value: Any) -> str:
     if isinstance(value, mx.Dtype):
         return f"mx.{dtype_name(value).replace('bool', 'bool_')}"
     if isinstance(value, (mx.Stream, mx.Device, mx.DeviceType)):
-        return f"mx.{spelling.device_name(value)}"
+        return f"mx.{devices.device_name(value)}"
     return _scalar(value.item() if isinstance(value, np.generic) else value)
 
 
@@ -105,7 +105,7 @@ class Printer:
             elif node.bodies:
                 later = {*wanted, *(var for other in nodes[position + 1 :] for var in reads(other))}
                 lines += self._transform(node, later)
-            elif spelling.device_name(node.device) == self._device:
+            elif devices.device_name(node.device) == self._device:
                 lines += self._op(node)
             else:
                 lines += [f"with mx.stream({literal(node.device)}):", *indented(self._op(node))]

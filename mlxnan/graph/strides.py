@@ -5,7 +5,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlxnan.checks.formats import to_numpy
+from mlxnan.checks.dtypes import to_numpy
 
 
 class Strided(NamedTuple):

@@ -11,10 +11,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan import compat
-from mlxnan.graph.ops import Function
-from mlxnan.record import calls, collectives, transforms, windows
+from mlxnan.graph.functions import Function
+from mlxnan.record import calls, collectives, evaluations, transforms
 from mlxnan.record.calls import Args, Kwargs
-from mlxnan.record.compiled import Compiled
+from mlxnan.record.compiled import CompiledStandIn
 from mlxnan.record.recorder import Recorder
 from mlxnan.record.stand_ins import STAND_INS, Handler, StandIn, method
 from mlxnan.record.state import thread
@@ -43,7 +43,7 @@ _NOT_OPS = ("config", "cuda", "metal")
 
 
 def _compile(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
-    return Compiled(*args, **kwargs)
+    return CompiledStandIn(*args, **kwargs)
 
 
 def _makes_opaque(recorder: Any, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -91,11 +91,11 @@ class _At:
 _REAL_AT = vars(mx.array)["at"]
 
 _HANDLERS: dict[Handler, str] = {
-    windows.read: """eval synchronize array.item array.tolist array.__bool__ array.__int__
+    evaluations.read: """eval synchronize array.item array.tolist array.__bool__ array.__int__
         array.__float__ array.__complex__ array.__index__ array.__repr__ array.__format__
         array.__bytes__ array.__dlpack__ array.__getstate__ array.__array__""",
-    windows.read_later: "async_eval",
-    windows.save: "save save_gguf save_safetensors savez savez_compressed",
+    evaluations.read_later: "async_eval",
+    evaluations.save: "save save_gguf save_safetensors savez savez_compressed",
     calls.constructor: "array.__init__",
     calls.conversion: "asarray from_dlpack",
     calls.unpickling: "array.__setstate__",
@@ -162,7 +162,7 @@ def replacements() -> Iterator[tuple[Any, str, Any]]:
         else:
             yield owner, attribute, method(name, real, handler)
     if "__array__" not in vars(mx.array):
-        yield mx.array, "__array__", method("array.__array__", _to_numpy, windows.read)
+        yield mx.array, "__array__", method("array.__array__", _to_numpy, evaluations.read)
     kind = compat.transformed_type()
     call: Callable[..., Any] = vars(kind)["__call__"]
     yield kind, "__call__", method("transformed", call, transforms.transformed_call)

@@ -18,7 +18,7 @@ _OUR_OWN = "mlxnan"
 
 
 @dataclass(slots=True)
-class _Change:
+class _Rebinding:
     get: Callable[[], Any]
     put: Setter
     old: Any
@@ -40,7 +40,7 @@ def rebind(stand_ins: list[StandIn]) -> Callable[[], None]:
     return undo
 
 
-def _changes(stand_ins: list[StandIn]) -> list[_Change]:
+def _changes(stand_ins: list[StandIn]) -> list[_Rebinding]:
     new_for: dict[int, Any] = {id(stand_in.real): stand_in for stand_in in stand_ins}
     ours = {id(part) for stand_in in stand_ins for part in (stand_in, vars(stand_in))}
     holders = _holders(_widely_held(stand_ins), ours)
@@ -51,7 +51,7 @@ def _changes(stand_ins: list[StandIn]) -> list[_Change]:
     holders += _holders(tuples, ours | {id(holders)})
     classes = _classes_by_dict(holders)
     return [
-        _Change(get, put, get(), new_for[id(get())])
+        _Rebinding(get, put, get(), new_for[id(get())])
         for holder in {id(holder): holder for holder in holders}.values()
         for get, put in _places(classes.get(id(holder), holder))
         if id(get()) in new_for
@@ -69,7 +69,7 @@ def _holders(items: list[Any], ignored: set[int]) -> list[Any]:
     sought = tuple(items)  # which the call passes on as it is
     ignored = ignored | {id(items), id(sought)}
     found = gc.get_referrers(*sought) if sought else []
-    return [h for h in found if id(h) not in ignored and type(h) is not _Change]
+    return [h for h in found if id(h) not in ignored and type(h) is not _Rebinding]
 
 
 def _classes_by_dict(holders: list[Any]) -> dict[int, type]:

@@ -9,7 +9,8 @@ import mlx.core as mx
 
 from mlxnan import compat
 from mlxnan.graph import trees
-from mlxnan.graph.ops import IN_PLACE, Function
+from mlxnan.graph.functions import Function
+from mlxnan.graph.ops import IN_PLACE
 from mlxnan.record import sites
 from mlxnan.record.recorder import Recorder, failsafe
 from mlxnan.record.state import active, paused

@@ -11,18 +11,19 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan import checks, compat
-from mlxnan.checks.formats import dtype_name
+from mlxnan.checks.dtypes import dtype_name
 from mlxnan.graph import collectives, trees
+from mlxnan.graph.construct import blank
 from mlxnan.graph.dag import Dag
-from mlxnan.graph.nodes import Call, Graph, Input, Node, Site, Trace, Var, walk, with_earlier
-from mlxnan.graph.ops import Function
-from mlxnan.graph.program import blank
-from mlxnan.graph.replay import Run, Visit, replay
+from mlxnan.graph.functions import Function
+from mlxnan.graph.nodes import Call, Graph, Input, Node, Site, Trace, Var
+from mlxnan.graph.walk import Visit, walk, with_earlier
 from mlxnan.record import sites
 from mlxnan.record.calls import Args, Kwargs, finish, start_record
-from mlxnan.record.lazy import Slot, Step
+from mlxnan.record.lazy import LiveValue, PendingNode
 from mlxnan.record.recorder import Recorder, failsafe
 from mlxnan.record.state import thread
+from mlxnan.replay.interpreter import Run, replay
 
 Kind = tuple[tuple[int, ...], mx.Dtype]
 
@@ -70,7 +71,7 @@ class Exchanges:
         return [_awaited(exchange, result) for exchange, result in self.take()]
 
 
-_of_traces: weakref.WeakKeyDictionary[Step, Exchanges] = weakref.WeakKeyDictionary()
+_of_traces: weakref.WeakKeyDictionary[PendingNode, Exchanges] = weakref.WeakKeyDictionary()
 
 
 def collective(recorder: Recorder, op: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -99,17 +100,17 @@ def _record(recorder: Recorder, name: str, args: Args, kwargs: Kwargs, result: m
     finish(recorder, recorder.begin(collectives.PREFIX + name, ((given, *shares), options)), result)
 
 
-def _receive(exchange: _Exchange, result: mx.array | None) -> Slot:
+def _receive(exchange: _Exchange, result: mx.array | None) -> LiveValue:
     var, step = Var(exchange.kind[1]), thread.step
     if step is None or step.node is not None:
-        return Slot(var, held=_awaited(exchange, result))
+        return LiveValue(var, held=_awaited(exchange, result))
     exchanges = _of_traces.setdefault(step, Exchanges())
     if result is not None:
         exchanges.returned.append(len(exchanges.listed))
         exchanges.results.append(trees.snapshot(result))
     exchanges.listed.append(exchange)
     exchanges.params.append(var)
-    return Slot(var, step)
+    return LiveValue(var, step)
 
 
 def _awaited(exchange: _Exchange, result: mx.array | None) -> Input:
@@ -119,7 +120,7 @@ def _awaited(exchange: _Exchange, result: mx.array | None) -> Input:
     return held
 
 
-def close_trace(step: Step, trace: Trace, outputs: list[mx.array]) -> Exchanges:
+def close_trace(step: PendingNode, trace: Trace, outputs: list[mx.array]) -> Exchanges:
     """Give a trace its further params. `results` are then what it must return as well."""
     if (exchanges := _of_traces.pop(step, None)) is None:
         return Exchanges()
@@ -153,7 +154,7 @@ class Returner:
         return results[: self._first] + [mx.array([]) for _ in range(self._first - len(results))]
 
 
-def join(call: Node, exchanges: Exchanges) -> list[Slot]:
+def join(call: Node, exchanges: Exchanges) -> list[LiveValue]:
     """Give a recorded compiled call its further operands."""
     if not exchanges.listed:
         return []

@@ -9,29 +9,29 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan.graph import trees
+from mlxnan.graph.functions import Function
 from mlxnan.graph.nodes import Node, Trace
-from mlxnan.graph.ops import Function
-from mlxnan.record import collectives, tracing
+from mlxnan.record import collectives, transform_probe
 from mlxnan.record.calls import Args, Kwargs
-from mlxnan.record.lazy import Slot
+from mlxnan.record.lazy import LiveValue
 from mlxnan.record.recorder import Recorder, failsafe
 from mlxnan.record.retrace import Retracer
 from mlxnan.record.stand_ins import recorded
 from mlxnan.record.state import active, paused
-from mlxnan.record.traces import Compilation, Traced, Tracers, name_of, resumed, trace_once
+from mlxnan.record.traces import CompiledFunction, LiveTrace, Tracers, name_of, resumed, trace_once
 
 # MLX shares traces between all live `mx.compile(f)` of one `f`, so we share its stand-in.
 _tracers: Tracers = weakref.WeakValueDictionary()
 
 
-class Compiled:
+class CompiledStandIn:
     """`mx.compile(fun, ...)` as it is while MLX is patched."""
 
     def __init__(
         self, fun: Function, inputs: Any = None, outputs: Any = None, shapeless: bool = False
     ) -> None:
         functools.update_wrapper(self, fun, updated=())
-        self._mlxnan = Compilation(fun, inputs, outputs, shapeless, _tracers)
+        self._mlxnan = CompiledFunction(fun, inputs, outputs, shapeless, _tracers)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         recorder = active()
@@ -46,7 +46,9 @@ class Compiled:
         return getattr(self._mlxnan.function, name)
 
 
-def record_call(compilation: Compilation, recorder: Recorder, args: Args, kwargs: Kwargs) -> Any:
+def record_call(
+    compilation: CompiledFunction, recorder: Recorder, args: Args, kwargs: Kwargs
+) -> Any:
     """Call a compiled function as part of a recording. The thread must be paused."""
     state = compilation.inputs, compilation.outputs
     call = CompiledCall(compilation.function, *state, args, kwargs, compilation.calls + 1)
@@ -72,7 +74,7 @@ class CompiledCall:
     def record(
         self,
         recorder: Recorder,
-        run: Callable[[], tuple[Any, Traced | None]],
+        run: Callable[[], tuple[Any, LiveTrace | None]],
         is_foreign: bool = False,
     ) -> Any:
         """Record the call that `run` makes. The thread must be paused.
@@ -80,7 +82,7 @@ class CompiledCall:
         A foreign function was compiled before the patch, so none of its traces is recorded.
         """
         operands = trees.arrays((self.args, self.kwargs, self.inputs))
-        if tracing.runs_inline(operands):
+        if transform_probe.runs_inline(operands):
             return self._run_inline(recorder)
         begun = recorder.begin("compile", (tuple(operands), {}), **self.options)
         state = recorder.slots_by_path(self.inputs)
@@ -107,8 +109,8 @@ class CompiledCall:
         self,
         recorder: Recorder,
         node: Node,
-        slots: list[Slot],
-        traced: Traced | None,
+        slots: list[LiveValue],
+        traced: LiveTrace | None,
         outputs: list[mx.array],
     ) -> None:
         if traced is None:

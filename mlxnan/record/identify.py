@@ -12,8 +12,9 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from mlxnan import compat, interrupts
-from mlxnan.graph.ops import Function
+from mlxnan import compat
+from mlxnan.core import interrupts
+from mlxnan.graph.functions import Function
 
 _ROLES = ("vjp", "jvp", "vmap")
 _noted_roles: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()

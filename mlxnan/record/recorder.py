@@ -11,14 +11,21 @@ from typing import Any, ParamSpec, TypeVar
 import mlx.core as mx
 
 from mlxnan import compat
+from mlxnan.core.source import Frame
 from mlxnan.failures import warn_once
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Body, Input, Node, Site, Trace, Var, Window
-from mlxnan.record import sites, tracing
-from mlxnan.record.lazy import COUNTING, Registry, Slot, Step, Unfinished, cut_a_long_count
-from mlxnan.record.recent import Recent
+from mlxnan.graph.nodes import Body, Evaluation, Input, Node, Site, Trace, Var
+from mlxnan.record import sites, transform_probe
+from mlxnan.record.lazy import (
+    COUNTING,
+    EarlierGraphs,
+    LiveValue,
+    PendingNode,
+    Registry,
+    Unfinished,
+    cut_a_long_count,
+)
 from mlxnan.record.state import setting, thread, unrecorded
-from mlxnan.report.data import Frame
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,21 +57,23 @@ class Recorder:
     """
 
     def __init__(
-        self, listener: Callable[[Window], None] | None = None, from_start: bool = False
+        self, listener: Callable[[Evaluation], None] | None = None, from_start: bool = False
     ) -> None:
         self.listener = listener
-        # Gets each window before it runs, with the program's lazy arrays in it. It may raise.
-        self.preview: Callable[[Window, list[Slot]], None] | None = None
+        # Gets each evaluation before it runs, with the program's lazy arrays in it. It may raise.
+        self.preview: Callable[[Evaluation, list[LiveValue]], None] | None = None
         self.from_start = from_start
         self.registry = Registry()
-        self.waiting: list[Window] = []  # from `async_eval`, until the next blocking read
-        self.strangers: list[Slot] = []  # taken as given, until the next evaluation looks closer
+        self.waiting: list[Evaluation] = []  # from `async_eval`, until the next blocking read
+        self.strangers: list[
+            LiveValue
+        ] = []  # taken as given, until the next evaluation looks closer
         self._older: dict[int, weakref.ref[mx.array]] | None = None  # than the recording
         self._unrecorded_calls = unrecorded.calls
         self.unseen: dict[Frame, None] = {}
         self.late_traces: dict[Any, Callable[[], Trace]] = {}
         self.unfinished = Unfinished()
-        self.recent = Recent()
+        self.recent = EarlierGraphs()
         self.ops = 0
         self.failed = False
 
@@ -82,7 +91,7 @@ class Recorder:
             self.registry.unbind(array)
             (self._older or {}).pop(id(array), None)
 
-    def slot(self, array: mx.array) -> Slot:
+    def slot(self, array: mx.array) -> LiveValue:
         """The slot of an array that is about to be read."""
         slot = self.registry.get(array) or self._stranger(array)
         if slot.array is None and slot.step is not thread.step:
@@ -99,25 +108,29 @@ class Recorder:
     def _link(self, copy: mx.array, array: mx.array) -> None:
         self.registry.bind(copy, self.slot(array))
 
-    def add_input(self, array: mx.array, source: Any, site: Site, name: str | None = None) -> Slot:
+    def add_input(
+        self, array: mx.array, source: Any, site: Site, name: str | None = None
+    ) -> LiveValue:
         """Start the record of an array here."""
         if source == "unseen":
             self.note_unseen(site)
         held = Input(trees.snapshot(array), source, site, name)
-        return self.registry.bind(array, Slot(Var(array.dtype, array.shape), held=held))
+        return self.registry.bind(array, LiveValue(Var(array.dtype, array.shape), held=held))
 
     def note_unseen(self, site: Site) -> None:
         if frame := site.frame:
             self.unseen[frame] = None
 
-    def _stranger(self, array: mx.array) -> Slot:
+    def _stranger(self, array: mx.array) -> LiveValue:
         # Asking for the key gives this thread a random state, and a thread that still holds one
         # when Python exits can abort the process. So we ask only about what may be a key.
         if (array.shape, array.dtype) == ((2,), mx.uint32) and array is compat.random_key():
             return self.add_input(array, "data", Site(), "mx.random.state")
         site = sites.here()[0]
         if self._older is None:
-            unseen = self.from_start or (thread.step is not None and tracing.is_tracer(array))
+            unseen = self.from_start or (
+                thread.step is not None and transform_probe.is_tracer(array)
+            )
             return self.add_input(array, "unseen" if unseen else "given", site)
         older = self._older.get(id(array))
         if older is not None and older() is array:
@@ -132,7 +145,7 @@ class Recorder:
         return unrecorded.calls != self._unrecorded_calls or gc.get_freeze_count() > _FEW
 
     @failsafe
-    def begin(self, op: str, call: Any, /, **options: Any) -> tuple[Node, list[Slot]]:
+    def begin(self, op: str, call: Any, /, **options: Any) -> tuple[Node, list[LiveValue]]:
         """Describe a call before it runs, because it may change its operands."""
         template, operands = trees.split(call)
         slots = [self.slot(array) for array in operands]
@@ -146,15 +159,15 @@ class Recorder:
                     node.weights[var] = attributes[id(array)]
         return node, slots
 
-    def step_for(self, node: Node, slots: list[Slot]) -> Step:
+    def step_for(self, node: Node, slots: list[LiveValue]) -> PendingNode:
         """The open step, or a new one for a top-level node, now reading `slots`."""
-        step = thread.step or Step(node)
+        step = thread.step or PendingNode(node)
         for slot in slots:
             step.use(slot)
         return step
 
     @failsafe
-    def finish(self, node: Node, step: Step, outputs: list[mx.array]) -> None:
+    def finish(self, node: Node, step: PendingNode, outputs: list[mx.array]) -> None:
         """Add a node that has run."""
         self.ops += 1
         node.outputs = self._bind(outputs, step)
@@ -163,9 +176,9 @@ class Recorder:
         elif node.op in COUNTING and (slot := self.registry.get(outputs[0])):
             cut_a_long_count(step, slot, outputs[0])
 
-    def _bind(self, arrays: list[mx.array], step: Step) -> list[Var]:
+    def _bind(self, arrays: list[mx.array], step: PendingNode) -> list[Var]:
         bind = self.registry.bind
-        return [bind(array, Slot(Var(array.dtype, array.shape), step)).var for array in arrays]
+        return [bind(array, LiveValue(Var(array.dtype, array.shape), step)).var for array in arrays]
 
     @contextmanager
     def body(self, role: str, params: list[mx.array]) -> Iterator[Body]:
@@ -184,12 +197,12 @@ class Recorder:
             thread.step.use(slot)
             body.outputs.append(slot.var)
 
-    def slots_by_path(self, tree: Any) -> dict[trees.Path, Slot]:
+    def slots_by_path(self, tree: Any) -> dict[trees.Path, LiveValue]:
         found = {path: self.registry.get(array) for path, array in trees.with_paths(tree)}
         return {path: slot for path, slot in found.items() if slot is not None}
 
     @failsafe
-    def recognise(self, tree: Any, slots: dict[trees.Path, Slot]) -> None:
+    def recognise(self, tree: Any, slots: dict[trees.Path, LiveValue]) -> None:
         """Transforms put new Python objects for the same arrays into the trees they are given."""
         for path, array in trees.with_paths(tree):
             if path in slots and self.registry.get(array) is None:

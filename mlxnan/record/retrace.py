@@ -8,13 +8,13 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan.graph import trees
+from mlxnan.graph.construct import Shape, blank
+from mlxnan.graph.functions import Function
 from mlxnan.graph.nodes import Trace
-from mlxnan.graph.ops import Function
-from mlxnan.graph.program import Shape, blank
 from mlxnan.record.calls import Args, Kwargs
-from mlxnan.record.reach import Reach
-from mlxnan.record.snapshot import Snapshot
+from mlxnan.record.reachable_state import ReachableState
 from mlxnan.record.state import paused, thread
+from mlxnan.record.state_snapshot import Snapshot
 
 TraceOnce = Callable[[Function, Any, Any, Args, Kwargs], Trace]
 
@@ -37,7 +37,7 @@ class Retracer:
             args, kwargs = trees.fill(self._template, map(blank, shapes, self._dtypes))
             now, reach = (
                 Snapshot(self._inputs, self._outputs, mx.random.state),
-                Reach(self._function),
+                ReachableState(self._function),
             )
             values = [trees.snapshot(array) for _, array in reach.arrays]
             try:
@@ -56,7 +56,7 @@ class Retracer:
         return trace
 
 
-def _sources(reach: Reach) -> dict[Any, str]:
+def _sources(reach: ReachableState) -> dict[Any, str]:
     assert thread.recorder is not None
     sources: dict[Any, str] = {value: name for name, value in reversed(reach.numbers)}
     for name, array in reach.arrays:
@@ -65,7 +65,7 @@ def _sources(reach: Reach) -> dict[Any, str]:
     return sources
 
 
-def _undo_updates_in_place(reach: Reach, values: list[mx.array]) -> None:
+def _undo_updates_in_place(reach: ReachableState, values: list[mx.array]) -> None:
     assert thread.recorder is not None
     for (_, array), value in zip(reach.arrays, values, strict=True):
         slot = thread.recorder.registry.get(array)

@@ -5,11 +5,11 @@ import sys
 from types import CodeType, FrameType
 from typing import Any
 
-from mlxnan.graph import threads
+from mlxnan.core.source import Frame
 from mlxnan.graph.modules import module_type, path_of
 from mlxnan.graph.nodes import Site
+from mlxnan.record import threads
 from mlxnan.record.state import thread
-from mlxnan.report.data import Frame
 
 # By code and instruction: the frame to show (None for our own), whether it may be a module's
 # method, and the code itself, so that its id is not used again.

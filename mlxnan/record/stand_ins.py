@@ -4,15 +4,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from mlxnan.graph import ops
+from mlxnan.graph import functions
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.recorder import Recorder
 from mlxnan.record.state import thread, unrecorded
 
-Handler = Callable[[Recorder, str, ops.Function, Args, Kwargs], Any]
+Handler = Callable[[Recorder, str, functions.Function, Args, Kwargs], Any]
 
 
-def _dispatch(handler: Handler, op: str, real: ops.Function, args: Args, kwargs: Kwargs) -> Any:
+def _dispatch(
+    handler: Handler, op: str, real: functions.Function, args: Args, kwargs: Kwargs
+) -> Any:
     recorder = thread.recorder
     if recorder is None or thread.paused:
         unrecorded.calls += not thread.paused
@@ -27,7 +29,7 @@ def _dispatch(handler: Handler, op: str, real: ops.Function, args: Args, kwargs:
 class StandIn:
     """For a free function. Like MLX's own, it does not bind `self` when a class holds it."""
 
-    def __init__(self, op: str, real: ops.Function, handler: Handler) -> None:
+    def __init__(self, op: str, real: functions.Function, handler: Handler) -> None:
         functools.update_wrapper(self, real, updated=())
         self.op, self.real, self.handler = op, real, handler
 
@@ -48,19 +50,19 @@ class StandIn:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ops.resolve, (self.op,)
+        return functions.resolve, (self.op,)
 
 
 # One for each of MLX's functions, by its id, so that `mx.pow is mx.power` stays true.
 STAND_INS: dict[int, StandIn] = {}
 
 
-def recorded(function: ops.Function) -> ops.Function:
+def recorded(function: functions.Function) -> functions.Function:
     """`mx.grad(mx.sin)` holds the real `sin` where no patch can reach it."""
     return STAND_INS.get(id(function), function)
 
 
-def method(op: str, real: ops.Function, handler: Handler) -> ops.Function:
+def method(op: str, real: functions.Function, handler: Handler) -> functions.Function:
     """For a method or an operator."""
 
     @functools.wraps(real, updated=())

@@ -5,12 +5,12 @@ from contextlib import AbstractContextManager
 from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from mlxnan.graph import stack
-from mlxnan.interrupts import entered_without_signals
+from mlxnan.core.interrupts import entered_without_signals
+from mlxnan.graph import deep_stack
 
 if TYPE_CHECKING:
     from mlxnan.graph.nodes import Node
-    from mlxnan.record.lazy import Step
+    from mlxnan.record.lazy import PendingNode
     from mlxnan.record.recorder import Recorder
 
 
@@ -20,13 +20,15 @@ class ThreadState(threading.local):
     recorder: "Recorder | None" = None
     paused = False  # MLX or mlxnan is running, not the program
     allowed = False  # inside `mlxnan.allow()`
-    step: "Step | None" = None  # the outermost open transform, or the innermost compile trace
+    step: "PendingNode | None" = (
+        None  # the outermost open transform, or the innermost compile trace
+    )
     nodes: "list[Node] | None" = None  # of the innermost open body
     boundary: FrameType | None = None  # recorded stacks end here
 
 
 thread = ThreadState()
-stack.CARRIED.append(thread)
+deep_stack.CARRIED.append(thread)
 # Counts MLX calls from threads that do not record, such as one that loads batches.
 unrecorded = SimpleNamespace(calls=0)
 

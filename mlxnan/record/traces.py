@@ -15,11 +15,11 @@ import mlx.core as mx
 
 from mlxnan import compat
 from mlxnan.graph import trees
+from mlxnan.graph.functions import Function
 from mlxnan.graph.nodes import Body, Graph, Trace
-from mlxnan.graph.ops import Function
-from mlxnan.record import collectives, past, sites, tracing
+from mlxnan.record import collectives, sites, trace_log, transform_probe
 from mlxnan.record.calls import Args, Kwargs
-from mlxnan.record.lazy import Slot, Step, graph_of, upstream
+from mlxnan.record.lazy import LiveValue, PendingNode, graph_of, upstream
 from mlxnan.record.recorder import failsafe, stacks_end_at_caller
 from mlxnan.record.retrace import Retracer
 from mlxnan.record.stand_ins import recorded
@@ -31,11 +31,11 @@ _UNRECORDED, _UNCOMPILED, _FIRST_TICKET = range(3)
 
 
 @dataclass(eq=False)
-class Traced:
+class LiveTrace:
     """A trace, and the slots of its frozen arrays, which every recorded call reads."""
 
     trace: Trace
-    frozen: list[Slot]
+    frozen: list[LiveValue]
     output_bytes: int
     exchanges: collectives.Exchanges
 
@@ -67,7 +67,7 @@ class Traced:
         return min(given_up, self.output_bytes)
 
 
-class _Tracer:
+class _TracedFunction:
     """What MLX compiles in place of the program's function.
 
     It returns a ticket beside the function's outputs. MLX keeps it with each cached trace, so
@@ -78,8 +78,8 @@ class _Tracer:
 
     def __init__(self, function: Function) -> None:
         self.function = function
-        self.traces: dict[int, Traced] = {}
-        self.users: weakref.WeakSet[Compilation] = weakref.WeakSet()
+        self.traces: dict[int, LiveTrace] = {}
+        self.users: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
         self._tickets = itertools.count(_FIRST_TICKET)
         self._returner = collectives.Returner()
 
@@ -93,21 +93,21 @@ class _Tracer:
             number = _UNRECORDED if traced is None else self._keep(traced, owner.is_the_programs)
             return compat.to_ticket(number), result, self._returner(traced and traced.exchanges)
 
-    def _keep(self, traced: Traced, is_the_programs: bool) -> int:
+    def _keep(self, traced: LiveTrace, is_the_programs: bool) -> int:
         # With compile disabled every call is a trace, and only the last is needed.
-        number = _UNCOMPILED if tracing.compile_is_disabled() else next(self._tickets)
+        number = _UNCOMPILED if transform_probe.compile_is_disabled() else next(self._tickets)
         if number == _UNCOMPILED:
             traced.trace.again = None
         elif is_the_programs:
-            failsafe(past.remember)(traced.trace)
+            failsafe(trace_log.remember)(traced.trace)
         self.traces[number] = traced
         return number
 
 
-Tracers = MutableMapping[int, _Tracer]
+Tracers = MutableMapping[int, _TracedFunction]
 
 
-class Compilation:
+class CompiledFunction:
     """One compiled function with its captured state."""
 
     def __init__(
@@ -118,25 +118,25 @@ class Compilation:
         self.function, self.inputs, self.outputs = function, inputs, outputs
         self.name, self.shapeless = name_of(function), shapeless
         self.calls = 0
-        self.last: Traced | None = None  # the trace of the last call
+        self.last: LiveTrace | None = None  # the trace of the last call
         self.is_the_programs = True  # not one that we make to trace again
         if not compat.can_share_traces(outputs):
             shared = {}
-        self._use(shared.setdefault(id(function), _Tracer(function)))
+        self._use(shared.setdefault(id(function), _TracedFunction(function)))
 
-    def _use(self, tracer: _Tracer) -> None:
+    def _use(self, tracer: _TracedFunction) -> None:
         self._tracer = tracer
         tracer.users.add(self)
         self._compiled = _compile(tracer, self.inputs, self.outputs, self.shapeless)
 
     def forget_traces(self) -> None:
-        self._use(_Tracer(self.function))
+        self._use(_TracedFunction(self.function))
 
-    def run(self, args: Args, kwargs: Kwargs, recording: Recording) -> tuple[Any, Traced | None]:
+    def run(self, args: Args, kwargs: Kwargs, recording: Recording) -> tuple[Any, LiveTrace | None]:
         """Call the function. Should MLX trace it, that happens inside `recording()`."""
         self.calls += 1
-        calling = _Tracer._calling
-        spared: list[Compilation] = []  # a local too, because a nested call replaces `now`
+        calling = _TracedFunction._calling
+        spared: list[CompiledFunction] = []  # a local too, because a nested call replaces `now`
         calling.now = self, recording, spared
         try:
             ticket, result, received = self._compiled(*args, **kwargs)
@@ -149,12 +149,12 @@ class Compilation:
             traced.exchanges.results = received
         return result, traced
 
-    def trace(self, args: Args, kwargs: Kwargs) -> tuple[Any, Traced | None]:
+    def trace(self, args: Args, kwargs: Kwargs) -> tuple[Any, LiveTrace | None]:
         """Run the function for MLX's trace, and record it if this thread is recording."""
         recorder = active()
         if recorder is None:
             return self.function(*args, **kwargs), None
-        step = Step()
+        step = PendingNode()
         with paused():
             if (started := self._start_trace(args, kwargs)) is None:
                 return self.function(*args, **kwargs), None
@@ -178,19 +178,19 @@ class Compilation:
         return params, names, trace
 
     @failsafe
-    def _end_trace(self, trace: Trace, step: Step, result: Any) -> Traced:
+    def _end_trace(self, trace: Trace, step: PendingNode, result: Any) -> LiveTrace:
         trace.output_names = trees.names(result, "output") + trees.names(self.outputs, "state")
         trace.frozen = graph_of(*upstream(step.inputs))
         trace.frozen_arrays = {s.var: s.array for s in step.inputs if s.array is not None}
         outputs = trees.arrays((result, self.outputs))
         size = sum(array.nbytes for array in outputs)
         exchanges = collectives.close_trace(step, trace, outputs)
-        return Traced(trace, list(step.inputs), size, exchanges)
+        return LiveTrace(trace, list(step.inputs), size, exchanges)
 
 
 def trace_once(function: Function, inputs: Any, outputs: Any, args: Args, kwargs: Kwargs) -> Trace:
     """A new trace, apart from those that the program uses."""
-    fresh = Compilation(function, inputs, outputs, False, {})
+    fresh = CompiledFunction(function, inputs, outputs, False, {})
     fresh.is_the_programs = False
     traced = fresh.run(args, kwargs, resumed)[1]
     assert traced is not None

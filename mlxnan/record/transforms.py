@@ -3,12 +3,13 @@
 from functools import partial
 from typing import Any
 
-from mlxnan.graph import ops, trees
+from mlxnan.graph import trees
+from mlxnan.graph.functions import Function, transform
 from mlxnan.graph.nodes import Node
-from mlxnan.record import calls, identify, windows
+from mlxnan.record import calls, evaluations, identify
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.compiled import CompiledCall
-from mlxnan.record.lazy import Slot
+from mlxnan.record.lazy import LiveValue
 from mlxnan.record.recorder import Recorder, failsafe
 from mlxnan.record.stand_ins import recorded
 from mlxnan.record.state import paused, setting, thread
@@ -17,7 +18,7 @@ from mlxnan.record.state import paused, setting, thread
 def apply(
     recorder: Recorder,
     op: str,
-    functions: dict[str, ops.Function],
+    functions: dict[str, Function],
     options: dict[str, Any],
     args: Args,
     kwargs: Kwargs,
@@ -25,18 +26,18 @@ def apply(
     """Run MLX's transform over stand-ins for `functions` that record what they do."""
     begun = recorder.begin(op, (args, kwargs), **options)
     if begun is None:
-        return ops.transform(op, functions, options)(*args, **kwargs)
+        return transform(op, functions, options)(*args, **kwargs)
     node, step = begun[0], recorder.step_for(*begun)
     node.template = trees.plain(node.template)
-    written: dict[trees.Path, Slot] = {}
-    stand_ins: dict[str, ops.Function] = {
+    written: dict[trees.Path, LiveValue] = {}
+    stand_ins: dict[str, Function] = {
         role: partial(_run_body, recorder, node, role, function, written)
         for role, function in functions.items()
     }
     result = None
     try:
         with setting(step=step):
-            result = ops.transform(op, stand_ins, options)(*args, **kwargs)
+            result = transform(op, stand_ins, options)(*args, **kwargs)
     except BaseException:
         node.op = "call"  # what the body did before it raised can still be replayed
         del node.bodies[1:]
@@ -47,7 +48,7 @@ def apply(
         if node.bodies:
             recorder.finish(node, step, trees.arrays(result))
         if thread.step is None:
-            windows.check_reads(recorder, step)
+            evaluations.check_reads(recorder, step)
     return result
 
 
@@ -55,8 +56,8 @@ def _run_body(
     recorder: Recorder,
     node: Node,
     role: str,
-    function: ops.Function,
-    written: dict[trees.Path, Slot],
+    function: Function,
+    written: dict[trees.Path, LiveValue],
     /,
     *args: Any,
     **kwargs: Any,
@@ -75,7 +76,7 @@ def _run_body(
     return result
 
 
-def immediate(recorder: Recorder, name: str, real: ops.Function, args: Args, kwargs: Kwargs) -> Any:
+def immediate(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     """`mx.vjp` and `mx.jvp`, which take the function and its arguments at once."""
     kwargs = dict(kwargs)
     function = args[0] if args else kwargs.pop("fun", None)
@@ -86,7 +87,7 @@ def immediate(recorder: Recorder, name: str, real: ops.Function, args: Args, kwa
 
 
 def transformed_call(
-    recorder: Recorder, name: str, real: ops.Function, args: Args, kwargs: Kwargs
+    recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs
 ) -> Any:
     """A call of what `grad`, `vmap` or `checkpoint` returned, or `compile` before the patch."""
     transformed, args = args[0], args[1:]
@@ -101,9 +102,7 @@ def transformed_call(
     return call.record(recorder, lambda: (transformed(*args, **kwargs), None), True)
 
 
-def custom_call(
-    recorder: Recorder, name: str, real: ops.Function, args: Args, kwargs: Kwargs
-) -> Any:
+def custom_call(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     """A call of an `mx.custom_function`."""
     functions = failsafe(identify.custom_rules)(args[0])
     if functions is None:
@@ -112,9 +111,7 @@ def custom_call(
     return apply(recorder, "custom_function", functions, {"rules": rules}, args[1:], kwargs)
 
 
-def custom_rule(
-    recorder: Recorder, name: str, real: ops.Function, args: Args, kwargs: Kwargs
-) -> Any:
+def custom_rule(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     """`custom_function.vjp` and its two siblings."""
     for rule in (*args[1:], *kwargs.values()):
         identify.note_rule(rule, name.rpartition(".")[2])

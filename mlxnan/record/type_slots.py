@@ -13,8 +13,9 @@ from contextlib import contextmanager
 
 import mlx.core as mx
 
-from mlxnan import compat, interrupts
-from mlxnan.record import windows
+from mlxnan import compat
+from mlxnan.core import interrupts
+from mlxnan.record import evaluations
 from mlxnan.record.state import active, paused
 
 _GetBuffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
@@ -62,7 +63,7 @@ def _get_buffer(array: mx.array, view: int, flags: int) -> int:
             interrupts.raise_undelivered()  # numpy asks twice
             if (recorder := active()) is not None:
                 with paused():
-                    windows.evaluate(recorder, [array], lambda: mx.eval(array))
+                    evaluations.evaluate(recorder, [array], lambda: mx.eval(array))
             return _real_get_buffer(array, view, flags)
         except Exception as error:
             # Outside a recording `__array__` fails by itself, and a kept error would come too late.

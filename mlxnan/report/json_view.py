@@ -3,11 +3,12 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from mlxnan.report.data import Frame, Hazard, Kernel, KernelFault, KernelOp, Place
+from mlxnan.core.source import Frame, Place
+from mlxnan.report.model import Hazard, Kernel, KernelFault, KernelOp
 from mlxnan.report.words import line_fields
 
 if TYPE_CHECKING:  # a section imports this file, and the report its sections
-    from mlxnan.report.whole import Report
+    from mlxnan.report.report import Report
 
 FORMAT = 1
 

@@ -4,7 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from mlxnan.report.data import Frame, Kernel, KernelFault, KernelOp
+from mlxnan.core.source import Frame
+from mlxnan.report.model import Kernel, KernelFault, KernelOp
 from mlxnan.report.words import counted, location, op_in
 
 _LINES_SHOWN = 6

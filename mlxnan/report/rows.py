@@ -5,9 +5,10 @@ import math
 import shlex
 from collections.abc import Iterator
 
+from mlxnan.core.source import PathStep, Place
 from mlxnan.report import kernel_text
-from mlxnan.report.data import BadResult, Fix, PathStep, Place, Row
-from mlxnan.report.whole import Report
+from mlxnan.report.model import BadResult, Fix, Row
+from mlxnan.report.report import Report
 from mlxnan.report.words import counted, location, op_in, spelled
 
 _PATH_STEPS_SHOWN = 4

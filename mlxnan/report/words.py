@@ -4,7 +4,7 @@ import math
 import os
 from typing import Any
 
-from mlxnan.report.data import Frame
+from mlxnan.core.source import Frame
 
 
 def number(value: complex) -> str:

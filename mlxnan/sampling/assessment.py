@@ -5,17 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlxnan.checks.formats import dtype_name
-from mlxnan.diagnose import knowledge, telling
-from mlxnan.diagnose.silent.inspection import Stray, Swallow
-from mlxnan.diagnose.story import Story
-from mlxnan.report.data import Fix, Frame, Hazard, Place
-from mlxnan.report.noise import Reruns, once_in
+from mlxnan.checks.dtypes import dtype_name
+from mlxnan.core.source import Frame, Place
+from mlxnan.graph import ops
+from mlxnan.graph.provenance import Origin
+from mlxnan.origin import description
+from mlxnan.report.model import Fix, Hazard
+from mlxnan.report.sections.noise import Reruns, once_in
 from mlxnan.report.words import at, number, spelled
-from mlxnan.sampling import bulk, chance, remedies, tails
-from mlxnan.sampling.bench import Bench
-from mlxnan.sampling.ladder import FIRST, LAST, Pole
+from mlxnan.sampling import bulk, tail_fixes, tails
+from mlxnan.sampling.forced_draws import ForcedDraws
+from mlxnan.sampling.probability import per_call
+from mlxnan.sampling.quantiles import FIRST, LAST, Extreme
 from mlxnan.sampling.tails import NEGLIGIBLE, Tail
+from mlxnan.silent.inspection import BadIndex, Swallow
 
 # Plain reruns find what lies between the extremes. Integers and permutations have much there.
 _RERUNS_OF_FLOATS, _RERUNS_OF_OTHERS, _RERUNS_TO_COUNT = 4, 24, 200
@@ -32,10 +35,10 @@ class Risk:
     seed: int | None  # of a plain rerun that failed
 
 
-def assess(bench: Bench) -> Risk | None:
+def assess(bench: ForcedDraws) -> Risk | None:
     dial, inner = bench.first, bulk.inner_pole(bench)
     found = {pole: tails.find(bench, pole) for pole in [*dial.poles(), *filter(None, [inner])]}
-    chances = {tail: chance.per_call(bench, tail) for tail in filter(None, found.values())}
+    chances = {tail: per_call(bench, tail) for tail in filter(None, found.values())}
     chances = {tail: p for tail, p in chances.items() if p >= NEGLIGIBLE}
     probability = 1 - math.prod(1 - p for p in chances.values())
     if any(tail.pole.order for tail in chances):  # these are the same classes in other orders
@@ -55,7 +58,7 @@ def assess(bench: Bench) -> Risk | None:
     return Risk(checked, ranked if is_explained else [], seed) if checked else None
 
 
-def _takes_a_crowd(bench: Bench, pole: Pole, tail: Tail | None) -> bool:
+def _takes_a_crowd(bench: ForcedDraws, pole: Extreme, tail: Tail | None) -> bool:
     """Do many elements fail together where one does not? Moderate ones may then do so too."""
     if not bench.first.is_float or pole not in (FIRST, LAST):
         return False
@@ -64,7 +67,9 @@ def _takes_a_crowd(bench: Bench, pole: Pole, tail: Tail | None) -> bool:
     return bench.fails_with(pole, np.arange(bench.size), min(tail.depth * 8, 0.5) if tail else 0)
 
 
-def _checked_by_counting(bench: Bench, estimate: float, reruns: int) -> tuple[float, int | None]:
+def _checked_by_counting(
+    bench: ForcedDraws, estimate: float, reruns: int
+) -> tuple[float, int | None]:
     """The chance, and the seed of a plain rerun that failed."""
     failing = bench.failing_seeds(range(reruns))
     if not failing and estimate <= _COMMON:
@@ -80,32 +85,32 @@ def _checked_by_counting(bench: Bench, estimate: float, reruns: int) -> tuple[fl
     return estimate, next(iter(failing), None)
 
 
-def explain(bench: Bench, risk: Risk, frame: Frame) -> tuple[Hazard, Fix | None]:
+def explain(bench: ForcedDraws, risk: Risk, frame: Frame) -> tuple[Hazard, Fix | None]:
     """The hazard with what comes of the draw, and a change that was tried against it."""
     _provoke(bench, risk)
     diagnosis = bench.oracle.diagnose(bench.graph)
-    said = [_consequence(telling.tell(*diagnosis))] if diagnosis else []
+    said = [_consequence(description.describe_origin(*diagnosis))] if diagnosis else []
     if fault := bench.oracle.silent_fault(bench.graph):
         said.append(_silent(fault))
     outcome = " ".join(said) or _FAILS
     # The candidates read the diagnosis, which holds its values, so the dials may move.
-    fix = remedies.first_cure(bench, risk.tails, diagnosis, lambda fixed: assess(fixed) is None)
+    fix = tail_fixes.first_cure(bench, risk.tails, diagnosis, lambda fixed: assess(fixed) is None)
     return hazard(bench, risk, frame, outcome), fix
 
 
-def hazard(bench: Bench, risk: Risk, frame: Frame, outcome: str = _FAILS) -> Hazard:
+def hazard(bench: ForcedDraws, risk: Risk, frame: Frame, outcome: str = _FAILS) -> Hazard:
     advice = f"{once_in(risk.probability)}, {_event(bench, risk)}. {outcome}"
     return Hazard("sampling-tail", frame, advice, risk.probability)
 
 
-def _provoke(bench: Bench, risk: Risk) -> None:
+def _provoke(bench: ForcedDraws, risk: Risk) -> None:
     if risk.tails:
         bench.force(risk.tails[0].pole, risk.tails[0].elements, 0)
     else:
         bench.set(seed=risk.seed)
 
 
-def _event(bench: Bench, risk: Risk) -> str:
+def _event(bench: ForcedDraws, risk: Risk) -> str:
     dial = bench.first
     name = dial.op.removeprefix("random.")
     if dial.is_float:
@@ -130,17 +135,17 @@ def _event(bench: Bench, risk: Risk) -> str:
     return f"{name} gives {text}{where}"
 
 
-def _silent(fault: Stray | Swallow) -> str:
-    visit = fault.visit if isinstance(fault, Stray) else fault.operand.visit
-    op = f"{knowledge.name(visit.node)}{at(visit.site.frame)}"
-    if isinstance(fault, Stray):
+def _silent(fault: BadIndex | Swallow) -> str:
+    visit = fault.visit if isinstance(fault, BadIndex) else fault.operand.visit
+    op = f"{ops.display_name(visit.node)}{at(visit.site.frame)}"
+    if isinstance(fault, BadIndex):
         return f"Then {op} takes an index that is out of range."
     if fault.bad.kind == "swallowed":
         return f"No result shows it: {op} swallows it."
     return f"Then {op} gets a row with no finite value."
 
 
-def _consequence(story: Story) -> str:
+def _consequence(story: Origin) -> str:
     def told(place: Place) -> str:
         op = place.op if place.part == "value" else f"the {place.part} of {place.op}"
         return f"{op}{at(place.frame)}"

@@ -8,21 +8,21 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from mlxnan.budget import Budget, OutOfTime
 from mlxnan.containment import suppressed
-from mlxnan.diagnose import progress
+from mlxnan.core import progress
+from mlxnan.core.budget import Budget, OutOfTime
 from mlxnan.failures import first_line
-from mlxnan.fusion.case import Case
-from mlxnan.fusion.lab import Lab
-from mlxnan.graph.nodes import Body, Graph, Node, Window, walk
-from mlxnan.report.data import Fix, Hazard
-from mlxnan.report.noise import Audited, Noise, Stop
+from mlxnan.graph.nodes import Body, Evaluation, Graph, Node
+from mlxnan.graph.walk import visits, walk
+from mlxnan.replay.sandbox import Sandbox
+from mlxnan.replay.symptom import Symptom
+from mlxnan.report.model import Fix, Hazard
+from mlxnan.report.sections.noise import Audited, Noise, Stop
 from mlxnan.report.words import at
-from mlxnan.sampling import earlier, keys, stops
-from mlxnan.sampling.keys import Source
+from mlxnan.sampling import draws, earlier_draws, stop_gradient
+from mlxnan.sampling.draws import Source
 from mlxnan.sampling.lines import Line
 from mlxnan.sampling.oracle import Oracle
-from mlxnan.sampling.rewriting import visits
 
 # Of the evaluations that a line draws in. The last one is audited too, when the program ends.
 _DUE = frozenset({1, 2, 3, *(4**power for power in range(1, 16))})
@@ -40,26 +40,26 @@ class Audit:
         self._ready = contextmanager(ready)
         self._lines: dict[Source, Line] = {}
         self._uses: dict[Source, Counter[int]] = {}
-        self._last: dict[Window, dict[Use, set[Node]]] = {}
+        self._last: dict[Evaluation, dict[Use, set[Node]]] = {}
         self._known: weakref.WeakKeyDictionary[Body, dict[object, list[Source]]]
         self._known = weakref.WeakKeyDictionary()
         self._holders: dict[Source, set[Node]] = {}  # the top-level nodes of its last evaluation
         self._stops: dict[Source, Stop] = {}
 
-    def see(self, window: Window) -> None:
+    def see(self, evaluation: Evaluation) -> None:
         """Call with each healthy evaluation."""
-        if not any(value.is_result for value in window.values):
+        if not any(value.is_result for value in evaluation.values):
             return
-        graphs = [*earlier.links(window.graph).values(), window.graph]
+        graphs = [*earlier_draws.links(evaluation.graph).values(), evaluation.graph]
         holders: dict[Source, set[Node]] = {}
         for node in (node for graph in graphs for node in graph.nodes):
             for source in self._sources(node):
                 holders.setdefault(source, set()).add(node)
         for source, nodes in holders.items():
             if source[0] != "stop_gradient":
-                self._count(window, source, nodes)
+                self._count(evaluation, source, nodes)
             elif source not in self._stops:
-                self._check_stop(window, source)
+                self._check_stop(evaluation, source)
 
     def _sources(self, node: Node) -> list[Source]:
         """Its draws and stops. A long loop must not walk its compiled step every time."""
@@ -70,10 +70,10 @@ class Audit:
             by_call[node.site.stack] = _sources_in(node)
         return by_call[node.site.stack]
 
-    def _count(self, window: Window, source: Source, holders: set[Node]) -> None:
+    def _count(self, evaluation: Evaluation, source: Source, holders: set[Node]) -> None:
         line = self._lines.setdefault(source, Line(source))
         uses = self._uses.setdefault(source, Counter())
-        kind = len(window.graph.nodes)
+        kind = len(evaluation.graph.nodes)
         kind = kind if kind in uses or len(uses) < _MOST_USES else -1
         uses[kind] += 1
         begun, self._holders[source] = holders & self._holders.get(source, set()), holders
@@ -82,17 +82,17 @@ class Audit:
         # Half of the budget is kept for lines that are yet to come, and for the last evaluations.
         has_time = self._left > self._budget / 2 or not line.evaluations
         if uses[kind] in _DUE and has_time and line.hazard is None:
-            self._audit(window, line, begun, sweeps=uses[kind] == 1)
+            self._audit(evaluation, line, begun, sweeps=uses[kind] == 1)
         else:
-            self._last.setdefault(window, {})[source, kind] = begun
+            self._last.setdefault(evaluation, {})[source, kind] = begun
         self._last = dict([item for item in self._last.items() if item[1]][-_MOST_HELD:])
 
     def finish(self) -> tuple[tuple[Hazard, ...], tuple[Fix, ...], Noise]:
         """Audits the last evaluations. The likeliest hazard comes first."""
         while self._last:
-            window, uses = self._last.popitem()
+            evaluation, uses = self._last.popitem()
             for (source, _), begun in uses.items():
-                self._audit(window, self._lines[source], begun, sweeps=True)
+                self._audit(evaluation, self._lines[source], begun, sweeps=True)
         lines = list(self._lines.values())
         risky = sorted((line for line in lines if line.hazard), key=lambda line: -line.probability)
         hazards = [*(line.hazard for line in risky), *(line.repeats for line in lines)]
@@ -120,31 +120,35 @@ class Audit:
         finally:
             self._left -= budget.seconds - budget.left
 
-    def _audit(self, window: Window, line: Line, begun: set[Node], sweeps: bool) -> None:
+    def _audit(self, evaluation: Evaluation, line: Line, begun: set[Node], sweeps: bool) -> None:
         op, frame = line.source
         doing = f"auditing {op}{at(frame)}"
         # A program may hold anything, and the audit never ends a run.
-        with suppressed(Exception) as auditing, self._spending(window.graph, doing):
-            line.audit(Oracle(window, earlier.with_draws(window.graph), {}), begun, sweeps)
+        with suppressed(Exception) as auditing, self._spending(evaluation.graph, doing):
+            line.audit(
+                Oracle(evaluation, earlier_draws.with_draws(evaluation.graph), {}), begun, sweeps
+            )
         if (error := auditing.error) is not None:
             line.problem = _reason(error)
             if isinstance(error, OutOfTime) and line.is_suspect and line.hazard is None:
                 line.problem = f"it failed when forced, but {line.problem}"
 
-    def _check_stop(self, window: Window, source: Source) -> None:
-        graph = window.graph
-        found = [v for v in visits(graph.nodes) if _is_ours(v.node) and keys.source_of(v) == source]
+    def _check_stop(self, evaluation: Evaluation, source: Source) -> None:
+        graph = evaluation.graph
+        found = [
+            v for v in visits(graph.nodes) if _is_ours(v.node) and draws.source_of(v) == source
+        ]
         if not found:
             return
-        healthy = {v.var: mx.zeros(v.held.array.shape, mx.bool_) for v in window.values}
-        path = stops.Path(Case(graph, healthy), found)
+        healthy = {v.var: mx.zeros(v.held.array.shape, mx.bool_) for v in evaluation.values}
+        path = stop_gradient.StopSite(Symptom(graph, healthy), found)
         doing = f"checking stop_gradient{at(source[1])}"
         with (
             suppressed(Exception) as checking,
             self._spending(graph, doing) as budget,
-            Lab(Budget(budget.left / 2)) as lab,
+            Sandbox(Budget(budget.left / 2)) as sandbox,
         ):
-            stop = path.check(lab, not stops.is_mlxs_own(found[0]))
+            stop = path.check(sandbox, not stop_gradient.is_mlxs_own(found[0]))
         if (error := checking.error) is not None:
             stop = Stop(
                 source[1], path.is_compiled, None, problem=f"Not checked: {_reason(error)}."
@@ -153,13 +157,13 @@ class Audit:
 
 
 def _is_ours(node: Node) -> bool:
-    return keys.is_noise(node) or stops.is_stop(node)
+    return draws.is_noise(node) or stop_gradient.is_stop(node)
 
 
 def _sources_in(node: Node) -> list[Source]:
     if not any(map(_is_ours, walk([node]))):
         return []
-    return list(dict.fromkeys(keys.source_of(v) for v in visits([node]) if _is_ours(v.node)))
+    return list(dict.fromkeys(draws.source_of(v) for v in visits([node]) if _is_ours(v.node)))
 
 
 def _reason(error: Exception) -> str:

@@ -6,17 +6,17 @@ import math
 import mlx.core as mx
 import numpy as np
 
-from mlxnan.graph.nodes import walk
+from mlxnan.graph.walk import walk
 from mlxnan.sampling import tails
-from mlxnan.sampling.bench import Bench
-from mlxnan.sampling.forcing import DRAWN
-from mlxnan.sampling.ladder import Pole, ladder, nearest_rungs
+from mlxnan.sampling.forced_draws import ForcedDraws
+from mlxnan.sampling.overrides import DRAWN
+from mlxnan.sampling.quantiles import Extreme, ladder, nearest_rungs
 
 _DRIFT_TRIALS = 200
 _MOST_REPLAYS = 600
 
 
-def affordable_replays(bench: Bench) -> int:
+def affordable_replays(bench: ForcedDraws) -> int:
     """Under a second's worth, by the size of the step, so that every run gives the same answer."""
     graph = bench.oracle.graph
     elements = bench.size + sum(held.array.size for held in graph.inputs.values())
@@ -24,7 +24,7 @@ def affordable_replays(bench: Bench) -> int:
     return min(_MOST_REPLAYS, int(5000 / work))
 
 
-def drift(bench: Bench, pole: Pole) -> float:
+def drift(bench: ForcedDraws, pole: Extreme) -> float:
     """The chance that all elements together lean far enough towards an end.
 
     Each element's quantile is that of a normal number. Trials shift those numbers until half of
@@ -50,7 +50,7 @@ def drift(bench: Bench, pole: Pole) -> float:
     return min(total / _DRIFT_TRIALS, 1)
 
 
-def inner_pole(bench: Bench) -> Pole | None:
+def inner_pole(bench: ForcedDraws) -> Extreme | None:
     """An integer between the ends that fails. Each is tried once, as far as that is affordable."""
     values = bench.first.values
     if values is None or not mx.issubdtype(values.dtype, mx.integer):
@@ -71,5 +71,5 @@ def inner_pole(bench: Bench) -> Pole | None:
         if fails(rungs, every):
             needed = tails.needed_of(every, functools.partial(fails, rungs), 1)
             if needed is not None:
-                return Pole(float(words[rungs[needed[0]]]))
+                return Extreme(float(words[rungs[needed[0]]]))
     return None

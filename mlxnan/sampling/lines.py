@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from mlxnan.diagnose.reruns import crashing_op
+from mlxnan.core.source import Frame
 from mlxnan.graph.nodes import Node
-from mlxnan.graph.replay import Visit
-from mlxnan.report.data import Fix, Frame, Hazard
-from mlxnan.report.noise import Schedule
-from mlxnan.sampling import assessment, keys, repeats, schedules
-from mlxnan.sampling.bench import Bench
+from mlxnan.graph.walk import Visit
+from mlxnan.replay.reruns import crashing_op
+from mlxnan.report.model import Fix, Hazard
+from mlxnan.report.sections.noise import Schedule
+from mlxnan.sampling import assessment, draws, repeats, schedules
+from mlxnan.sampling.forced_draws import ForcedDraws
 from mlxnan.sampling.oracle import Oracle
 
 _MOST_ELEMENTS = 50_000_000  # a trial holds several numbers for each
@@ -16,7 +17,7 @@ _MOST_ELEMENTS = 50_000_000  # a trial holds several numbers for each
 
 @dataclass
 class Line:
-    source: keys.Source
+    source: draws.Source
     evaluations: int = 0
     problem: str | None = None
     is_suspect: bool = False  # some forced replay failed, however unlikely that may be
@@ -57,17 +58,17 @@ class Line:
         if sweeps:
             self.schedules += schedules.sweep(benches[0], is_failing=False)
 
-    def _bench(self, oracle: Oracle, begun: set[Node], is_old: bool) -> Bench:
+    def _bench(self, oracle: Oracle, begun: set[Node], is_old: bool) -> ForcedDraws:
         def is_chosen(visit: Visit) -> bool:
             top = visit.top
-            return keys.source_of(visit) == self.source and (top in begun) == is_old
+            return draws.source_of(visit) == self.source and (top in begun) == is_old
 
-        bench = Bench(oracle, is_chosen)
+        bench = ForcedDraws(oracle, is_chosen)
         if bench.size > _MOST_ELEMENTS:
             raise ValueError(f"it draws more than {_MOST_ELEMENTS:,} elements a step")
         return bench
 
-    def _assess(self, bench: Bench, frame: Frame) -> None:
+    def _assess(self, bench: ForcedDraws, frame: Frame) -> None:
         visit = bench.first.visit
         if any(v.node.trace and v.node.trace.body.calls > 1 for v in visit.ancestry()):
             self.repeats = self.repeats or repeats.among([visit]).get(visit)

@@ -1,24 +1,30 @@
-"""Would a changed copy of a window raise an alarm? Most replays are settled without a diagnosis."""
+"""Would a changed copy of an evaluation raise an alarm? Most replays are settled without a diagnosis."""
 
 import mlx.core as mx
 
 from mlxnan import checks
-from mlxnan.diagnose import limits, masks, origin, progress, rules
-from mlxnan.diagnose.births import Analysis, may_write_inf
-from mlxnan.diagnose.masks import Mask
-from mlxnan.diagnose.origin import Finding
-from mlxnan.diagnose.silent.inspection import Stray, Swallow, first_fault
+from mlxnan.checks import masks
+from mlxnan.checks.masks import Mask
+from mlxnan.core import progress
 from mlxnan.graph import devices
-from mlxnan.graph.nodes import Graph, Var, Window, walk
-from mlxnan.graph.replay import replay
+from mlxnan.graph.nodes import Evaluation, Graph, Var
+from mlxnan.graph.walk import walk
+from mlxnan.origin import rules, search
+from mlxnan.origin.births import BirthAnalysis, may_write_inf
+from mlxnan.origin.search import CausalPath
+from mlxnan.replay import limits
+from mlxnan.replay.interpreter import replay
+from mlxnan.silent.inspection import BadIndex, Swallow, first_fault
 
 
 class Oracle:
-    """`graph` is the window's own, or one that starts earlier."""
+    """`graph` is the evaluation's own, or one that starts earlier."""
 
-    def __init__(self, window: Window, graph: Graph, alarming: dict[Var, Mask]) -> None:
+    def __init__(self, evaluation: Evaluation, graph: Graph, alarming: dict[Var, Mask]) -> None:
         self.graph, self._alarming = graph, alarming
-        self.results = {value.var: value.held.array for value in window.values if value.is_result}
+        self.results = {
+            value.var: value.held.array for value in evaluation.values if value.is_result
+        }
         self.has_failed = False
         nodes = list(walk(graph.nodes))
         has_bad_inputs = any(checks.nonfinite([held.array for held in graph.inputs.values()]))
@@ -33,7 +39,7 @@ class Oracle:
         self._is_strict = True
         self._is_strict = self.silent_fault(self.graph) is None
 
-    def silent_fault(self, graph: Graph) -> Stray | Swallow | None:
+    def silent_fault(self, graph: Graph) -> BadIndex | Swallow | None:
         fault = first_fault(graph, list(self.results)) if self._is_strict else None
         return None if self._has_allow and isinstance(fault, Swallow) else fault
 
@@ -56,7 +62,7 @@ class Oracle:
         verdicts = [self._at_a_glance(var, array) for var, array in bad.items()]
         if True in verdicts or None not in verdicts:
             return True in verdicts
-        return bool(rules.alarming(Analysis(graph, list(bad))))
+        return bool(rules.alarming(BirthAnalysis(graph, list(bad))))
 
     def _at_a_glance(self, var: Var, array: mx.array) -> bool | None:
         """Does this result, which is not finite, alarm? None if only the rules can tell."""
@@ -68,7 +74,7 @@ class Oracle:
             return True
         return None if (bad & ~same).any() else False
 
-    def diagnose(self, graph: Graph) -> tuple[Analysis, Finding] | None:
+    def diagnose(self, graph: Graph) -> tuple[BirthAnalysis, CausalPath] | None:
         """The origin of a failure, if that is a value which is not finite."""
         fault = None if self._alarms(graph) else self.silent_fault(graph)
         wanted = list(self.results)
@@ -76,10 +82,10 @@ class Oracle:
             if any(visit.node.op == "vmap" for visit in fault.operand.visit.ancestry()):
                 return None  # what it maps over cannot be read out
             wanted = [fault.operand.var]
-        analysis = Analysis(graph, wanted)
+        analysis = BirthAnalysis(graph, wanted)
         target = rules.alarming(analysis)
-        finding = origin.find(analysis, target) if target else None
-        return (analysis, finding) if finding else None
+        causal_path = search.find(analysis, target) if target else None
+        return (analysis, causal_path) if causal_path else None
 
 
 def _has_nan(array: mx.array) -> bool:

@@ -3,15 +3,20 @@
 import functools
 from collections.abc import Iterable
 
-from mlxnan.fusion import hazards
-from mlxnan.graph.nodes import Trace, walk
-from mlxnan.graph.replay import Visit
-from mlxnan.report.data import Frame, Hazard
+from mlxnan.core.source import Frame
+from mlxnan.fusion import stale_trace
+from mlxnan.graph.nodes import Trace
+from mlxnan.graph.walk import Visit, walk
+from mlxnan.report.model import Hazard
 
 
 def among(draws: Iterable[Visit]) -> dict[Visit, Hazard]:
     """The draws that take their keys from `mx.random.state` where that is not captured."""
-    frozen_key, keyless, found = functools.cache(hazards.frozen_key), functools.cache(_keyless), {}
+    frozen_key, keyless, found = (
+        functools.cache(stale_trace.frozen_key),
+        functools.cache(_keyless),
+        {},
+    )
     for draw in draws:
         call = next((v for v in reversed(draw.ancestry()) if v.node.trace), None)
         if call is None or (trace := call.node.trace) is None:

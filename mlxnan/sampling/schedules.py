@@ -8,16 +8,14 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxnan.diagnose import knowledge
-from mlxnan.diagnose.names import Names
-from mlxnan.graph import trees
+from mlxnan.graph import ops, trees
+from mlxnan.graph.names import Names
 from mlxnan.graph.nodes import Graph, Node, Var
-from mlxnan.graph.replay import Visit
-from mlxnan.report.noise import Schedule
-from mlxnan.sampling import keys, tails
-from mlxnan.sampling.bench import Bench
-from mlxnan.sampling.flow import follow
-from mlxnan.sampling.rewriting import per_node
+from mlxnan.graph.walk import Visit, follow
+from mlxnan.replay.rewrite import per_node
+from mlxnan.report.sections.noise import Schedule
+from mlxnan.sampling import draws, tails
+from mlxnan.sampling.forced_draws import ForcedDraws
 
 MOST_SWEPT = 3
 # As shares of the present value. Zero comes last, because a program may guard against just that.
@@ -26,7 +24,7 @@ _NOISE = "noise"
 
 
 @dataclass(frozen=True, eq=False)
-class Knob:
+class NoiseScale:
     """An input of one element, or a number that is written in one op."""
 
     source: Var | Node
@@ -58,25 +56,25 @@ def _is_number(leaf: Any) -> bool:
     return isinstance(leaf, (int, float, np.floating)) and not isinstance(leaf, bool)
 
 
-def _written_in(node: Node) -> Knob | None:
+def _written_in(node: Node) -> NoiseScale | None:
     numbers = list(filter(_is_number, trees.leaves(node.template)))
     if len(numbers) != 1 or numbers[0] < 0:  # a sign is part of a formula, and no temperature
         return None
     if node.inputs:
-        return Knob(node, float(numbers[0]), None)
+        return NoiseScale(node, float(numbers[0]), None)
     dtype = node.outputs[0].dtype
-    return Knob(node, float(mx.array(numbers[0], dtype).item()), dtype)
+    return NoiseScale(node, float(mx.array(numbers[0], dtype).item()), dtype)
 
 
-def knobs(graph: Graph, is_chosen: Callable[[Visit], bool]) -> dict[Knob, Visit]:
+def knobs(graph: Graph, is_chosen: Callable[[Visit], bool]) -> dict[NoiseScale, Visit]:
     """Each with the op that applies it to the noise of the chosen draws."""
-    found: dict[object, tuple[Knob, Visit]] = {}
+    found: dict[object, tuple[NoiseScale, Visit]] = {}
 
     def step(visit: Visit, operands: list[Any]) -> Any:
-        node, name = visit.node, knowledge.name(visit.node)
-        if keys.is_draw(node):
+        node, name = visit.node, ops.display_name(visit.node)
+        if draws.is_draw(node):
             return _NOISE if _is_float(node.outputs[0]) and is_chosen(visit) else None
-        if name not in knowledge.ELEMENTWISE | knowledge.MOVES:
+        if name not in ops.ELEMENTWISE | ops.MOVES:
             return None
         if _NOISE not in operands:
             if not operands:  # `mx.array(0.5, mx.float16)` is an op
@@ -88,7 +86,7 @@ def knobs(graph: Graph, is_chosen: Callable[[Visit], bool]) -> dict[Knob, Visit]
         return _NOISE
 
     scalars = {
-        var: Knob(var, held.array.item(), var.dtype)
+        var: NoiseScale(var, held.array.item(), var.dtype)
         for var, held in graph.inputs.items()
         if _is_float(var) and held.array.size == 1
     }
@@ -100,17 +98,17 @@ def _is_float(var: Var) -> bool:
     return bool(mx.issubdtype(var.dtype, mx.floating))
 
 
-def _applied(node: Node, operands: list[Any]) -> Knob | None:
-    name = knowledge.name(node)
-    divides = name == "divide" and operands[0] == _NOISE and not knowledge.is_reflected(node)
+def _applied(node: Node, operands: list[Any]) -> NoiseScale | None:
+    name = ops.display_name(node)
+    divides = name == "divide" and operands[0] == _NOISE and not ops.is_reflected(node)
     if name != "multiply" and not divides:
         return None
     if len(operands) == 1:
         return _written_in(node)
-    return next((operand for operand in operands if isinstance(operand, Knob)), None)
+    return next((operand for operand in operands if isinstance(operand, NoiseScale)), None)
 
 
-def sweep(bench: Bench, is_failing: bool) -> Iterator[Schedule]:
+def sweep(bench: ForcedDraws, is_failing: bool) -> Iterator[Schedule]:
     """For each knob of the bench's draws that can make the step fail."""
     chosen = {dial.visit for dial in bench.starts}
     found = knobs(bench.oracle.graph, chosen.__contains__)
@@ -119,12 +117,12 @@ def sweep(bench: Bench, is_failing: bool) -> Iterator[Schedule]:
         limit = search.upwards() if is_failing else search.downwards()
         if limit is not None:
             name = knob.name(bench.oracle.graph)
-            op, frame = knowledge.name(visit.node), visit.site.frame
+            op, frame = ops.display_name(visit.node), visit.site.frame
             yield Schedule(frame, op, name, knob.value, limit, search.needs_extreme)
 
 
 class _Sweep:
-    def __init__(self, bench: Bench, knob: Knob) -> None:
+    def __init__(self, bench: ForcedDraws, knob: NoiseScale) -> None:
         self.bench, self.knob, self.needs_extreme = bench, knob, False
         bench.set()
 

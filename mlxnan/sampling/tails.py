@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlxnan.diagnose.search import shortest_prefix
-from mlxnan.sampling.bench import Bench
-from mlxnan.sampling.ladder import WORDS, Pole
+from mlxnan.core.search import shortest_prefix
+from mlxnan.sampling.forced_draws import ForcedDraws
+from mlxnan.sampling.quantiles import WORDS, Extreme
 
 # A run of a billion calls has less than one chance in a thousand of meeting anything rarer.
 NEGLIGIBLE = 1e-12
@@ -22,7 +22,7 @@ _LEAST_DEPTH, _MOST_DEPTH = 0.5 / WORDS, 0.999
 class Tail:
     """The step fails when all of `elements` are within `depth` of the pole."""
 
-    pole: Pole
+    pole: Extreme
     elements: np.ndarray
     depth: float
     is_even: bool = True  # no element was seen to fail further out than the first that was found
@@ -44,7 +44,7 @@ def _groups(size: int) -> np.ndarray:
     return np.random.default_rng(0).permutation(numbers)
 
 
-def find(bench: Bench, pole: Pole) -> Tail | None:
+def find(bench: ForcedDraws, pole: Extreme) -> Tail | None:
     """None if this pole is safe, or harms only when a negligible number of elements meet there."""
     if (group := _sparsest_failing(bench, pole, 0)) is None:
         return None
@@ -63,7 +63,7 @@ def most_needed(size: int, chance: float) -> int:
     return min(MOST_TOGETHER, int(math.log(NEGLIGIBLE / size**2) / math.log(chance)))
 
 
-def _wider(bench: Bench, tail: Tail, step: float) -> Tail | None:
+def _wider(bench: ForcedDraws, tail: Tail, step: float) -> Tail | None:
     """Other elements, no more in number, that fail further from the pole."""
     pole, depth = tail.pole, tail.depth * step
     if (group := _sparsest_failing(bench, pole, depth)) is None:
@@ -72,7 +72,7 @@ def _wider(bench: Bench, tail: Tail, step: float) -> Tail | None:
     return None if needed is None else Tail(pole, needed, _edge(bench, pole, needed, depth), False)
 
 
-def _sparsest_failing(bench: Bench, pole: Pole, depth: float) -> np.ndarray | None:
+def _sparsest_failing(bench: ForcedDraws, pole: Extreme, depth: float) -> np.ndarray | None:
     """Many forced elements may fail together, and so hide one that fails alone."""
 
     def first_failing(groups: Iterator[np.ndarray]) -> np.ndarray | None:
@@ -109,7 +109,7 @@ def _dropping(
     return lambda count: not fails(np.append(rest[:-count], needed))
 
 
-def _edge(bench: Bench, pole: Pole, elements: np.ndarray, failing: float) -> float:
+def _edge(bench: ForcedDraws, pole: Extreme, elements: np.ndarray, failing: float) -> float:
     """The greatest depth at which the elements fail, to a hundredth."""
     low, high = max(failing, _LEAST_DEPTH), _MOST_DEPTH
     while high > low * 1.01:

@@ -70,10 +70,10 @@ def _note_missing_shards(listing: Listing) -> None:
                 listing.errors.setdefault(path, f"missing, but {shards[0].string} calls for it")
 
 
-def _walk(folder: Path, listing: Listing, seen: set[Path]) -> Iterator[Path]:
-    if folder.resolve() in seen:  # links may form a loop
+def _walk(folder: Path, listing: Listing, tapped: set[Path]) -> Iterator[Path]:
+    if folder.resolve() in tapped:  # links may form a loop
         return
-    seen.add(folder.resolve())
+    tapped.add(folder.resolve())
     try:
         paths = sorted(folder.iterdir())
     except OSError as error:
@@ -84,7 +84,7 @@ def _walk(folder: Path, listing: Listing, seen: set[Path]) -> Iterator[Path]:
             if not path.name.startswith("._"):  # macOS keeps a file's attributes in these
                 yield path
         elif not path.name.startswith("."):
-            yield from _walk(path, listing, seen)
+            yield from _walk(path, listing, tapped)
 
 
 def _is_index(path: Path) -> bool:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from mlxnan.checks import Statistics, statistics
 from mlxnan.checks.blocks import unravel
-from mlxnan.checks.formats import dtype_name
-from mlxnan.report.headroom import FLOAT16_OVERFLOWS_AT
+from mlxnan.checks.dtypes import dtype_name
+from mlxnan.report.sections.headroom import FLOAT16_OVERFLOWS_AT
 from mlxnan.scanning.results import ArrayScan
 
 

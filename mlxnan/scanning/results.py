@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from mlxnan.report.terminal import literal
+from mlxnan.core.console import literal
 from mlxnan.report.words import counted, number
 
 

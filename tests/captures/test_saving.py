@@ -13,8 +13,9 @@ from support import bisect, bits, python, write
 
 import mlxnan
 from mlxnan.captures import arrays, constants
-from mlxnan.checks.formats import to_numpy
-from mlxnan.graph import spelling, trees
+from mlxnan.checks import dtypes
+from mlxnan.checks.dtypes import to_numpy
+from mlxnan.graph import trees
 
 X = mx.array([[1.0, 0.0, 2.0], [3.0, 4.0, 5.0]])
 
@@ -129,10 +130,10 @@ def test_a_training_step_with_its_state(tmp_path, uncompiled):
     assert bits([inputs["x"], inputs["layers.0.weight"]]) == bits([X, model.layers[0].weight])
 
 
-@pytest.mark.parametrize("name", spelling.DTYPES)
+@pytest.mark.parametrize("name", dtypes.DTYPES)
 def test_arrays_keep_their_bits_and_layout(name):
     with mx.stream(mx.cpu):
-        base = mx.arange(24).reshape(4, 6).astype(spelling.dtype_named(name))
+        base = mx.arange(24).reshape(4, 6).astype(dtypes.dtype_named(name))
         for array in (
             base,
             base.T,

@@ -9,10 +9,10 @@ import pytest
 from support import bisect, python, write
 
 import mlxnan
-from mlxnan.captures import comparing, files
+from mlxnan.captures import files
 from mlxnan.cli import main
-from mlxnan.graph.nodes import walk
-from mlxnan.inquiry import replaying
+from mlxnan.diagnose import first_disagreement, what_if
+from mlxnan.graph.walk import walk
 
 
 def replay(folder, *args, env=None):
@@ -121,40 +121,40 @@ def chain(x):
 
 def swap(contents, old, new):
     """What another device's faulty op would look like."""
-    next(node for node in walk(contents.window.graph.nodes) if node.op == old).op = new
+    next(node for node in walk(contents.evaluation.graph.nodes) if node.op == old).op = new
     return contents
 
 
 def test_the_first_op_that_disagrees_is_named(captured):
     fresh = files.read(Path(captured(chain, mx.array([0.1, 1.0])).capture))
-    assert comparing.between(fresh().window, fresh().window) is None
-    assert comparing.with_capture(fresh()) is None
-    exact = comparing.between(fresh().window, swap(fresh(), "cos", "sin").window)
+    assert first_disagreement.between(fresh().evaluation, fresh().evaluation) is None
+    assert first_disagreement.with_capture(fresh()) is None
+    exact = first_disagreement.between(fresh().evaluation, swap(fresh(), "cos", "sin").evaluation)
     assert (exact.op, exact.index, exact.there[:6], exact.here[:6]) == (
         "cos",
         (0,),
         "0.9800",
         "0.1986",
     )
-    by_range = comparing.with_capture(swap(fresh(), "cos", "sin"))
+    by_range = first_disagreement.with_capture(swap(fresh(), "cos", "sin"))
     assert (by_range.frame, by_range.index) == (exact.frame, None)
-    origin = comparing.with_capture(swap(fresh(), "log", "abs"))
+    origin = first_disagreement.with_capture(swap(fresh(), "log", "abs"))
     assert (origin.index, origin.there) == ((1,), "NaN")
 
 
 def test_a_gradient_that_disagrees_is_named(captured):
     report = captured(mx.grad(lambda x: mx.sqrt(x).sum()), mx.array([1.0, 0.0]))
     fresh = files.read(Path(report.capture))
-    assert comparing.with_capture(fresh()) is None
-    found = comparing.with_capture(swap(fresh(), "sqrt", "exp"))
+    assert first_disagreement.with_capture(fresh()) is None
+    found = first_disagreement.with_capture(swap(fresh(), "sqrt", "exp"))
     assert (found.phase, found.index, found.there, found.here) == ("backward", (1,), "+inf", "1")
 
 
-@pytest.mark.skipif(replaying.has_gpu(), reason="it is about machines without a GPU")
+@pytest.mark.skipif(what_if.has_gpu(), reason="it is about machines without a GPU")
 def test_a_capture_from_a_gpu_runs_on_the_cpu(captured, capsys):
     path = Path(captured(chain, mx.array([0.1, 1.0])).capture)
     contents = files.read(path)()
-    for node in contents.window.graph.nodes:
+    for node in contents.evaluation.graph.nodes:
         node.device = mx.Device(mx.gpu)
     files.write(replace(contents, versions=contents.versions | {"device": "gpu"}), path)
     assert "Replayed on the CPU, the fault stays" in str(mlxnan.load(path).report)

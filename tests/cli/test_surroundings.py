@@ -81,7 +81,8 @@ def test_an_import_has_no_frame_of_ours_and_mlxnan_can_be_one(tmp_path):
     write(tmp_path, "import warnings\nwarnings.warn('old', DeprecationWarning, 2)", "old.py")
     source = """
     import old
-    from mlxnan import compile, scan
+    from mlxnan import compile
+    from mlxnan import scan
     import mlx.core as mx
     print(compile(mx.abs)(mx.array(-2.0)).item())
     """

@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import write
 
-from mlxnan.fusion import child
+from mlxnan.replay import sandbox
 
 # The pipe is at its end once the child, and the process that the child started, are both gone.
 LINGER = """
@@ -22,8 +22,8 @@ if __name__ == "__main__":
     next(linger())
 """
 CALLS = {
-    "job": "list(child.run(linger.linger, (), env, time.monotonic() + 120))",
-    "script": "child.run_script(pathlib.Path(linger.__file__), env, 120)",
+    "job": "list(sandbox._run_job(linger.linger, (), env, time.monotonic() + 120))",
+    "script": "sandbox.run_script(pathlib.Path(linger.__file__), env, 120)",
 }
 
 
@@ -45,6 +45,6 @@ def test_a_child_and_what_it_started_end_when_the_parent_is_killed(tmp_path, cal
 
 def test_a_script_gives_its_status_and_errors_or_runs_out_of_time(tmp_path):
     script = write(tmp_path, "import sys\nif __name__ == '__main__':\n    sys.exit(__file__)")
-    assert child.run_script(script, dict(os.environ), 60) == (1, f"{script}\n".encode())
-    with pytest.raises(child.OutOfTime):
-        child.run_script(write(tmp_path, "while True: pass"), dict(os.environ), 0.1)
+    assert sandbox.run_script(script, dict(os.environ), 60) == (1, f"{script}\n".encode())
+    with pytest.raises(sandbox.OutOfTime):
+        sandbox.run_script(write(tmp_path, "while True: pass"), dict(os.environ), 0.1)

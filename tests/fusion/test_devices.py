@@ -8,21 +8,22 @@ import pytest
 from support import needs_gpu
 
 import mlxnan
-from mlxnan.fusion import agreement, shipping
+from mlxnan.checks import compare
 from mlxnan.fusion.script import Plan, Script
 from mlxnan.graph.nodes import Graph
-from mlxnan.graph.program import Program
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
+from mlxnan.replay import pickling
+from mlxnan.replay.program import Program, is_unordered
 
 
 def program_of(function):
-    windows = []
-    with recording(Recorder(windows.append)):
+    evaluations = []
+    with recording(Recorder(evaluations.append)):
         mx.eval(function())
-    graph = windows[0].graph
+    graph = evaluations[0].graph
     arguments = {var: held.array for var, held in graph.inputs.items()}
-    return Program(Graph({}, graph.nodes), arguments, windows[0].wanted)
+    return Program(Graph({}, graph.nodes), arguments, evaluations[0].wanted)
 
 
 def log_of_an_inverse(x):
@@ -61,7 +62,7 @@ def test_a_capture_that_moves_to_the_gpu_leaves_behind_what_cannot_run_there(tmp
 def test_a_strided_float64_array_arrives_whatever_the_default_device():
     with mx.stream(mx.cpu):
         array = mx.arange(6).astype(mx.float64).reshape(2, 3).T
-        sent = shipping.dumps(array)
+        sent = pickling.dumps(array)
     assert np.array_equal(pickle.loads(sent), array)
 
 
@@ -70,13 +71,13 @@ def test_only_a_scatter_add_on_the_gpu_is_unordered():
     def gradient():
         return mx.grad(lambda w: w[mx.array([0, 0, 1])].sum())(mx.ones(2))
 
-    assert agreement.is_unordered(program_of(gradient))
-    assert not agreement.is_unordered(program_of(lambda: mx.ones(2)[mx.array([0, 0, 1])]))
+    assert is_unordered(program_of(gradient))
+    assert not is_unordered(program_of(lambda: mx.ones(2)[mx.array([0, 0, 1])]))
     with mx.stream(mx.cpu):
-        assert not agreement.is_unordered(program_of(gradient))
+        assert not is_unordered(program_of(gradient))
 
 
 def test_runs_agree_as_far_as_two_eager_runs_do():
     eager, other = mx.array([1.0, 2.0]), mx.array([1.0, 2.02])
-    assert not agreement.close(other, eager, again=eager)
-    assert agreement.close(other, eager, again=mx.array([1.01, 2.0]))
+    assert not compare.close(other, eager, again=eager)
+    assert compare.close(other, eager, again=mx.array([1.01, 2.0]))

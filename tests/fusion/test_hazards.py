@@ -10,12 +10,12 @@ import pytest
 from support import source_of
 
 import mlxnan
-from mlxnan.record import past
+from mlxnan.record import trace_log
 
 
 @pytest.fixture(autouse=True)
 def no_earlier_traces():
-    past.traces.clear()
+    trace_log.traces.clear()
 
 
 def alarm(step, *args):

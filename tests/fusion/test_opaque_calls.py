@@ -7,15 +7,16 @@ import pytest
 from support import needs_metal
 
 import mlxnan
-from mlxnan.budget import Budget
-from mlxnan.fusion import kernel_map, priming, shipping
-from mlxnan.fusion.case import Case
-from mlxnan.fusion.lab import Lab
-from mlxnan.graph.replay import replay
-from mlxnan.record import past
+from mlxnan.core.budget import Budget
+from mlxnan.fusion import kernel_map, prebuild
+from mlxnan.record import trace_log
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
-from mlxnan.sampling import compiled
+from mlxnan.replay import pickling
+from mlxnan.replay.interpreter import replay
+from mlxnan.replay.sandbox import Sandbox
+from mlxnan.replay.symptom import Symptom
+from mlxnan.sampling import compiled_runs
 
 
 @pytest.fixture(params=["imported", "custom", pytest.param("metal", marks=needs_metal)])
@@ -36,16 +37,16 @@ def hidden(request, tmp_path):
 
 def case_of(function):
     """With the result, which is evaluated under MLX's real compile."""
-    windows = []
-    with recording(Recorder(windows.append)):
+    evaluations = []
+    with recording(Recorder(evaluations.append)):
         mx.eval(result := function())
-    (window,) = windows
-    return Case(window.graph, {window.wanted[0]: mx.ones(2, mx.bool_)}), result
+    (evaluation,) = evaluations
+    return Symptom(evaluation.graph, {evaluation.wanted[0]: mx.ones(2, mx.bool_)}), result
 
 
 def test_a_shipped_call_gives_the_same_values_and_passes_nan_on(hidden):
     case, result = case_of(lambda: hidden(mx.array([1.0, 2.0])))
-    shipped = pickle.loads(shipping.dumps(case))
+    shipped = pickle.loads(pickling.dumps(case))
     assert [node.op for node in shipped.graph.nodes if "function" in node.options] == ["opaque"]
     assert replay(shipped.graph, shipped.alarming)[0].tolist() == result.tolist()
     spoiled = {var: mx.array([mx.nan, 2.0]) for var in shipped.graph.inputs}
@@ -55,8 +56,8 @@ def test_a_shipped_call_gives_the_same_values_and_passes_nan_on(hidden):
 def test_a_shipped_call_leaves_the_kernels_around_it_as_they_were(hidden):
     with recording(Recorder()):
         mx.compile(lambda x: mx.exp(hidden(mx.abs(-x)) + 1))(mx.ones(2))
-    program = priming.without_data(past.traces[-1])
-    shipped = pickle.loads(shipping.dumps(program))
+    program = prebuild.without_data(trace_log.traces[-1])
+    shipped = pickle.loads(pickling.dumps(program))
     here, there = ({kernel.name for kernel in kernel_map.kernels(p)} for p in (program, shipped))
     assert len(here) == 2 and here <= there
 
@@ -64,8 +65,8 @@ def test_a_shipped_call_leaves_the_kernels_around_it_as_they_were(hidden):
 @pytest.mark.parametrize("hidden", ["imported"], indirect=True)
 def test_the_compiled_questions_of_sampling_run_with_it(hidden):
     case, _ = case_of(lambda: mx.compile(hidden)(mx.random.uniform(shape=(2,))))
-    with Lab(Budget(60)) as lab:
-        outcomes = list(lab.run(lab.cache(like_users=False), compiled.outcomes, [case]))
+    with Sandbox(Budget(60)) as lab:
+        outcomes = list(lab.run(lab.cache(like_users=False), compiled_runs.outcomes, [case]))
     assert outcomes == [(True, True)]
 
 

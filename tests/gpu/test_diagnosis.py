@@ -10,7 +10,8 @@ import pytest
 from support import explain, needs_gpu, needs_metal
 
 import mlxnan
-from mlxnan.graph import ops, replay
+from mlxnan.graph import functions
+from mlxnan.graph import functions as ops
 
 pytestmark = needs_gpu
 ATTENTION = "fast.scaled_dot_product_attention"
@@ -148,7 +149,9 @@ class TestAttention:
     def as_on_metal(self, monkeypatch):
         """The simulated GPU has no fused kernel, so replays get one that also gives no NaN."""
         real = mx.fast.scaled_dot_product_attention
-        monkeypatch.setitem(ops._SPECIAL, ATTENTION, lambda *a, **k: mx.nan_to_num(real(*a, **k)))
+        monkeypatch.setitem(
+            functions._SPECIAL, ATTENTION, lambda *a, **k: mx.nan_to_num(real(*a, **k))
+        )
 
     @needs_metal
     def test_a_nan_in_the_mask_that_the_kernel_skips(self, as_on_metal):
@@ -187,12 +190,12 @@ class TestAttention:
 
             return call
 
-        def transform(op, functions, options, real=ops.transform):
-            made = real(op, functions, options)
+        def transform(op, by_role, options, real=functions.transform):
+            made = real(op, by_role, options)
             return counted(made) if op in ("value_and_grad", "vjp") else made
 
-        monkeypatch.setitem(ops._SPECIAL, ATTENTION, attention)
-        monkeypatch.setattr(replay.ops, "transform", transform)
+        monkeypatch.setitem(functions._SPECIAL, ATTENTION, attention)
+        monkeypatch.setattr(ops, "transform", transform)
         monkeypatch.setattr(mx, "vjp", counted(mx.vjp))
 
         def loss(q):

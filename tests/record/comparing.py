@@ -6,10 +6,10 @@ from pathlib import Path
 import mlx.core as mx
 from support import bytes_of
 
+from mlxnan.diagnose.preparation import add_missing_traces
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import walk
-from mlxnan.graph.replay import replay
-from mlxnan.inquiry.readying import complete
+from mlxnan.graph.walk import walk
+from mlxnan.replay.interpreter import replay
 
 ROOT = Path(__file__).parents[2]  # where a new Python finds mlxnan, installed or not
 # The tests were written for this release. Older ones lack some ops and some kinds of index.
@@ -41,10 +41,10 @@ class Replayer:
         self.real, self.replayed, self.results, self.traced_late = [], [], [], []
         self.ops, self.sources = set(), set()
 
-    def __call__(self, window):
-        self.traced_late.append(complete(window.graph))
-        self.ops |= {node.op for node in walk(window.graph.nodes)}
-        self.sources |= {held.source for held in window.graph.inputs.values()}
-        self.results += bits([value.held.array for value in window.values if value.is_result])
-        self.real += bits([value.held.array for value in window.values])
-        self.replayed += bits(replay(window.graph, [value.var for value in window.values]))
+    def __call__(self, evaluation):
+        self.traced_late.append(add_missing_traces(evaluation.graph))
+        self.ops |= {node.op for node in walk(evaluation.graph.nodes)}
+        self.sources |= {held.source for held in evaluation.graph.inputs.values()}
+        self.results += bits([value.held.array for value in evaluation.values if value.is_result])
+        self.real += bits([value.held.array for value in evaluation.values])
+        self.replayed += bits(replay(evaluation.graph, [value.var for value in evaluation.values]))

@@ -9,7 +9,7 @@ from record import reads
 from record.api_examples import EXAMPLES, run
 from record.comparing import MLX_IS_OLDER, Replayer, bits
 
-from mlxnan.graph.ops import resolve
+from mlxnan.graph.functions import resolve
 from mlxnan.record import api
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder

@@ -5,7 +5,8 @@ import pytest
 from record.comparing import bits
 
 from mlxnan import failures
-from mlxnan.record import identify, lazy, sites, windows
+from mlxnan.record import evaluations as evaluations
+from mlxnan.record import identify, lazy, sites
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 
@@ -31,8 +32,8 @@ def broken(*args, **kwargs):
         (lazy.Registry, "bind"),
         (identify, "recipe"),
         (identify, "custom_rules"),
-        (windows, "upstream"),
-        (windows, "Window"),
+        (evaluations, "upstream"),
+        (evaluations, "Window"),
     ],
     ids=lambda part: getattr(part, "__name__", part),
 )
@@ -41,7 +42,7 @@ def test_program_goes_on_with_one_warning(owner, name, monkeypatch, tmp_path):
     plain = program(file)
     monkeypatch.setattr(failures, "_warned", set())
     monkeypatch.setattr(owner, name, broken)
-    recorder = Recorder(lambda window: None)
+    recorder = Recorder(lambda evaluation: None)
     with pytest.warns(RuntimeWarning, match="injected") as caught, recording(recorder):
         assert program(file) == plain
     assert len(caught) == 1

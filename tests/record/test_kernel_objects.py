@@ -9,7 +9,7 @@ import pytest
 from support import needs_metal, source_of
 
 import mlxnan
-from mlxnan.graph.nodes import walk
+from mlxnan.graph.walk import walk
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 
@@ -29,10 +29,10 @@ def file(tmp_path):
 
 
 def opaque_names(function):
-    windows = []
-    with recording(Recorder(windows.append)):
+    evaluations = []
+    with recording(Recorder(evaluations.append)):
         mx.eval(function())
-    return [n.options["name"] for w in windows for n in walk(w.graph.nodes) if n.op == "opaque"]
+    return [n.options["name"] for w in evaluations for n in walk(w.graph.nodes) if n.op == "opaque"]
 
 
 @pytest.mark.parametrize("holder", HOLDERS)

@@ -1,4 +1,4 @@
-"""The record holds one window at a time, and none of its intermediates."""
+"""The record holds one evaluation at a time, and none of its intermediates."""
 
 import gc
 
@@ -8,14 +8,14 @@ import mlx.optimizers as optim
 import pytest
 
 from mlxnan.graph.nodes import Node
-from mlxnan.record.lazy import Slot
+from mlxnan.record.lazy import LiveValue
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 
 
 def record_size():
     gc.collect()
-    return sum(type(item) in (Node, Slot) for item in gc.get_objects())
+    return sum(type(item) in (Node, LiveValue) for item in gc.get_objects())
 
 
 def training(compiled):
@@ -45,7 +45,7 @@ READS = {
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
 def test_record_does_not_grow(read, compiled, unfused):
     sizes = []
-    with recording(Recorder(lambda window: None)):
+    with recording(Recorder(lambda evaluation: None)):
         step, *state = training(compiled)
         for _ in range(2):
             for _ in range(25):
@@ -56,7 +56,7 @@ def test_record_does_not_grow(read, compiled, unfused):
 
 def test_record_does_not_grow_when_only_the_loss_is_read():
     sizes, weight = [], mx.ones(2)
-    with recording(Recorder(lambda window: None)):
+    with recording(Recorder(lambda evaluation: None)):
         for _ in range(2):
             for _ in range(25):
                 loss, grad = mx.value_and_grad(lambda w: w @ mx.random.normal((2,)))(weight)
@@ -68,7 +68,7 @@ def test_record_does_not_grow_when_only_the_loss_is_read():
 
 def test_record_does_not_grow_with_a_counter_that_is_never_read(unfused):
     sizes = []
-    with recording(Recorder(lambda window: None)):
+    with recording(Recorder(lambda evaluation: None)):
         step, state, optimizer_state = training(compiled=False)
         for _ in range(2):
             for _ in range(64):
@@ -89,6 +89,6 @@ def peak_of_a_chain(x):
 
 def test_intermediates_are_freed_during_an_evaluation():
     mx.eval(x := mx.zeros(1 << 20))
-    with recording(Recorder(lambda window: None)):
+    with recording(Recorder(lambda evaluation: None)):
         peak = peak_of_a_chain(x)
     assert x.nbytes <= peak < 2 * x.nbytes

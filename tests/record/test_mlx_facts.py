@@ -11,7 +11,7 @@ from record.comparing import ROOT
 from support import python
 
 from mlxnan import compat
-from mlxnan.record import identify, tracing, type_slots
+from mlxnan.record import identify, transform_probe, type_slots
 from mlxnan.record.state import paused
 
 
@@ -73,20 +73,23 @@ def test_tracers_and_transforms_can_be_detected(transform, disabled, request):
     constant, seen = mx.ones(2), []
 
     def look(x):
-        seen.extend([tracing.inside_transform(), *map(tracing.is_tracer, (x * 2, constant))])
+        seen.extend(
+            [transform_probe.inside_transform(), *map(transform_probe.is_tracer, (x * 2, constant))]
+        )
         return x.sum()
 
     with paused():
         getattr(mx, transform)(look)(mx.ones(2))
         assert seen == [True, True, False]
-        assert not tracing.inside_transform()
-        assert tracing.compile_is_disabled() == disabled
+        assert not transform_probe.inside_transform()
+        assert transform_probe.compile_is_disabled() == disabled
 
 
 def test_transforms_can_be_detected_without_a_compiler(tmp_path):
     source = """
 import mlx.core as mx
-from mlxnan.record.tracing import inside_transform, is_tracer
+from mlxnan.record.transform_probe import inside_transform
+from mlxnan.record.transform_probe import is_tracer
 data = mx.array(1.0)
 print(inside_transform(), is_tracer(data + 1))
 mx.grad(lambda x: print(inside_transform(), is_tracer(x + 1), is_tracer(data)) or x)(mx.array(2.0))

@@ -6,16 +6,16 @@ import sys
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlxnan.graph.nodes import walk
+from mlxnan.graph.walk import walk
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 
 
 def nodes_of(function):
-    windows = []
-    with recording(Recorder(windows.append)):
+    evaluations = []
+    with recording(Recorder(evaluations.append)):
         mx.eval(function())
-    return {node.op: node for node in walk(windows[-1].graph.nodes)}
+    return {node.op: node for node in walk(evaluations[-1].graph.nodes)}
 
 
 def inner(x):

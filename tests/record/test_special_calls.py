@@ -21,15 +21,15 @@ extension = staticmethod(mx.log)
 
 
 def window_of(function):
-    windows = []
-    with recording(recorder := Recorder(windows.append)):
+    evaluations = []
+    with recording(recorder := Recorder(evaluations.append)):
         mx.eval(function())
-    return windows[-1], recorder
+    return evaluations[-1], recorder
 
 
 def sources(function):
-    window, _ = window_of(function)
-    return [held.source for held in window.graph.inputs.values()]
+    evaluation, _ = window_of(function)
+    return [held.source for held in evaluation.graph.inputs.values()]
 
 
 @pytest.fixture
@@ -41,8 +41,8 @@ def exported(tmp_path):
 
 def test_loaded_array_keeps_its_name(tmp_path):
     mx.save_safetensors(file := str(tmp_path / "w.safetensors"), {"layer.w": mx.ones(2)})
-    window, _ = window_of(lambda: mx.load(file)["layer.w"] * 2)
-    (held,) = window.graph.inputs.values()
+    evaluation, _ = window_of(lambda: mx.load(file)["layer.w"] * 2)
+    (held,) = evaluation.graph.inputs.values()
     assert (held.source, held.name) == ("file", "layer.w")
 
 
@@ -59,8 +59,12 @@ def test_unpickled_array_is_data():
 
 
 def test_deep_copy_stays_linked_to_its_original():
-    window, _ = window_of(lambda: copy.deepcopy([mx.ones(2)])[0] * 2)
-    assert [node.op for node in window.graph.nodes] == ["ones", "array.__copy__", "array.__mul__"]
+    evaluation, _ = window_of(lambda: copy.deepcopy([mx.ones(2)])[0] * 2)
+    assert [node.op for node in evaluation.graph.nodes] == [
+        "ones",
+        "array.__copy__",
+        "array.__mul__",
+    ]
 
 
 @pytest.mark.parametrize("name", ["all_gather", "all_max", "all_min", "all_sum", "sum_scatter"])
@@ -140,8 +144,8 @@ HIDDEN = {
 
 @pytest.mark.parametrize("function", HIDDEN.values(), ids=HIDDEN)
 def test_result_of_a_hidden_op_is_unseen(function):
-    window, recorder = window_of(function)
-    assert [held.source for held in window.graph.inputs.values()] == ["unseen"]
+    evaluation, recorder = window_of(function)
+    assert [held.source for held in evaluation.graph.inputs.values()] == ["unseen"]
     assert {frame.file for frame in recorder.unseen} == {__file__}
 
 

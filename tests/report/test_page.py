@@ -12,11 +12,11 @@ import pytest
 from pages import Document, overflow
 from support import bisect, explain, write
 
+from mlxnan.core.source import PathStep
 from mlxnan.diagnose.figures import element_map
-from mlxnan.report.data import PathStep
-from mlxnan.report.history import History, Point
 from mlxnan.report.page import as_fragment, as_page, style
-from mlxnan.report.whole import Report
+from mlxnan.report.report import Report
+from mlxnan.report.sections.history import History, Point
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan.cli.audit import ready
-from mlxnan.guard.policy import Policy
-from mlxnan.guard.watcher import Watcher, running
-from mlxnan.report.noise import Noise
+from mlxnan.monitor.monitor import Monitor, running
+from mlxnan.monitor.policy import Policy
+from mlxnan.report.sections.noise import Noise
 from mlxnan.sampling.audit import Audit
 
 
@@ -19,14 +19,14 @@ class Audited(NamedTuple):
     noise: Noise
 
 
-class _Auditing(Watcher):
+class _Auditing(Monitor):
     def __init__(self, budget):
         super().__init__(Policy("raise", None, True))
         self.audit = Audit(budget, ready)
 
-    def __call__(self, window):
-        super().__call__(window)
-        self.audit.see(window)
+    def __call__(self, evaluation):
+        super().__call__(evaluation)
+        self.audit.see(evaluation)
 
 
 def audit(function, calls=1, budget=600, seed=0, complete=True):

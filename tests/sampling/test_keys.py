@@ -3,24 +3,24 @@
 import mlx.core as mx
 import pytest
 
-from mlxnan.graph.program import Program
-from mlxnan.graph.replay import replay
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
-from mlxnan.sampling.keys import draws, reseeded
+from mlxnan.replay.interpreter import replay
+from mlxnan.replay.program import Program
+from mlxnan.sampling.draws import draws, reseeded
 
 KEY = mx.random.key(3)
 
 
 def window_of(function):
-    windows = []
-    with recording(Recorder(windows.append)):
+    evaluations = []
+    with recording(Recorder(evaluations.append)):
         mx.eval(function())
-    return windows[-1]
+    return evaluations[-1]
 
 
-def results(window, graph):
-    return [x.tolist() for x in replay(graph, [v.var for v in window.values if v.is_result])]
+def results(evaluation, graph):
+    return [x.tolist() for x in replay(graph, [v.var for v in evaluation.values if v.is_result])]
 
 
 @pytest.mark.parametrize(
@@ -35,24 +35,24 @@ def results(window, graph):
     ],
 )
 def test_each_seed_gives_its_own_noise(function):
-    window = window_of(function)
-    assert len(draws(window.graph)) == 1
-    old = results(window, window.graph)
-    first, again, second = (results(window, reseeded(window.graph, s)) for s in (0, 0, 1))
+    evaluation = window_of(function)
+    assert len(draws(evaluation.graph)) == 1
+    old = results(evaluation, evaluation.graph)
+    first, again, second = (results(evaluation, reseeded(evaluation.graph, s)) for s in (0, 0, 1))
     assert first == again and old != first != second != old
-    assert results(window, window.graph) == old
+    assert results(evaluation, evaluation.graph) == old
 
 
 def test_draws_that_shared_a_key_still_do():
-    window = window_of(lambda: [mx.random.normal((9,), key=KEY) for _ in range(2)])
-    first, second = results(window, reseeded(window.graph, 5))
-    assert first == second != results(window, window.graph)[0]
+    evaluation = window_of(lambda: [mx.random.normal((9,), key=KEY) for _ in range(2)])
+    first, second = results(evaluation, reseeded(evaluation.graph, 5))
+    assert first == second != results(evaluation, evaluation.graph)[0]
 
 
 def test_a_key_frozen_in_a_trace_changes_in_the_trace_too():
-    window = window_of(lambda: mx.compile(lambda x: mx.random.permutation(x))(mx.arange(30)))
-    graph = reseeded(window.graph, 1)
+    evaluation = window_of(lambda: mx.compile(lambda x: mx.random.permutation(x))(mx.arange(30)))
+    graph = reseeded(evaluation.graph, 1)
     (call,) = (node for node in graph.nodes if node.trace)
     assert call.bodies == [call.trace.body]
     from_trace = Program.of(call.trace, [mx.arange(30)]).eager()[0].tolist()
-    assert [from_trace] == results(window, graph) != results(window, window.graph)
+    assert [from_trace] == results(evaluation, graph) != results(evaluation, evaluation.graph)

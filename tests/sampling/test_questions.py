@@ -10,10 +10,11 @@ from sampling.auditing import line
 from support import explain
 
 import mlxnan
-from mlxnan.record import past
-from mlxnan.report.noise import Reruns, once_in
-from mlxnan.sampling import earlier
-from mlxnan.sampling.ladder import ladder
+from mlxnan.record import trace_log as past
+from mlxnan.report.sections.noise import Reruns, once_in
+from mlxnan.sampling import earlier_draws
+from mlxnan.sampling import earlier_draws as earlier
+from mlxnan.sampling.quantiles import ladder
 
 HALF = mx.float16
 
@@ -103,7 +104,7 @@ def test_a_random_walk_keeps_no_chain_of_links(monkeypatch):
         x = mx.zeros(3)
         for _ in range(50):
             mx.eval(x := x + mx.random.normal((3,)))
-        assert 0 < len(earlier._links) < 5
+        assert 0 < len(earlier_draws._links) < 5
 
 
 @pytest.mark.parametrize("captured", [False, True])

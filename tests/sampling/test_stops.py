@@ -5,8 +5,8 @@ import pytest
 from sampling.auditing import audit
 from support import bisect, explain, needs_mlx, write
 
-from mlxnan.graph import ops
-from mlxnan.sampling import compiled
+from mlxnan.graph import functions
+from mlxnan.sampling import compiled_runs
 
 # MLX gives the kernels for the constants (21, 5) and (2, 15) one name.
 COLLISION = """
@@ -68,7 +68,7 @@ def test_an_uncompiled_one_takes_no_room_in_the_text():
 
 
 def test_a_leak_is_seen(monkeypatch):
-    monkeypatch.setitem(ops._SPECIAL, "stop_gradient", lambda x: x * 1)
+    monkeypatch.setitem(functions._SPECIAL, "stop_gradient", lambda x: x * 1)
     assert "A gradient leaks" in " ".join(str(explain(gradient, mx.zeros(2))).split())
 
 
@@ -83,7 +83,7 @@ def test_with_no_budget_the_kernel_is_still_named(tmp_path):
 
 
 def test_an_ordinary_alarm_does_not_wait_for_one_that_only_feeds_it(monkeypatch):
-    monkeypatch.setattr("mlxnan.fusion.lab.Lab.run", None)
+    monkeypatch.setattr("mlxnan.replay.sandbox.Sandbox.run", None)
     report = explain(mx.compile(lambda x: mx.log(mx.stop_gradient(x))), -mx.ones(2))
     (stop,) = report.noise.stops
     assert (stop.compiled, stop.leaks, stop.values_agree, stop.problem) == (True, False, None, None)
@@ -94,4 +94,4 @@ def test_an_ordinary_alarm_does_not_wait_for_one_that_only_feeds_it(monkeypatch)
     [([1 + 1e-6, -mx.inf], True), ([1.01, -mx.inf], False), ([1, mx.nan], False), ([1, 0], False)],
 )
 def test_only_rounding_may_differ(other, agrees):
-    assert compiled.agree([mx.array(other, mx.float32)], [mx.array([1, -mx.inf])]) == agrees
+    assert compiled_runs.agree([mx.array(other, mx.float32)], [mx.array([1, -mx.inf])]) == agrees

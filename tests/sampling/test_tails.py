@@ -9,8 +9,8 @@ import pytest
 from sampling.auditing import audit, counted_rate, healthy_seed, line
 
 import mlxnan
-from mlxnan.fusion.child import OutOfTime
-from mlxnan.sampling.ladder import WORDS, ladder
+from mlxnan.replay.sandbox import OutOfTime
+from mlxnan.sampling.quantiles import WORDS, ladder
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 HALF = mx.float16
@@ -307,6 +307,6 @@ def test_a_search_that_runs_out_of_time_says_what_it_saw(monkeypatch):
     def out_of_time(*arguments):
         raise OutOfTime
 
-    monkeypatch.setattr("mlxnan.sampling.chance.per_call", out_of_time)
+    monkeypatch.setattr("mlxnan.sampling.probability.per_call", out_of_time)
     (draw,) = audit(lambda: gumbel() * 0, complete=False).noise.audited
     assert "failed when forced" in draw.problem

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from mlxnan.report import rows
-from mlxnan.report.data import Fix, Row
-from mlxnan.report.figures import Figures
-from mlxnan.report.headroom import Headroom
+from mlxnan.report.model import Fix, Row
 from mlxnan.report.page import elements, history, kernels, magnitudes, path, source, style
 from mlxnan.report.page.markup import Content, Html, section, tag
-from mlxnan.report.whole import Report
+from mlxnan.report.report import Report
+from mlxnan.report.sections.figures import Figures
+from mlxnan.report.sections.headroom import Headroom
 
 
 def as_fragment(report: Report) -> str:

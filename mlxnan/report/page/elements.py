@@ -4,8 +4,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from mlxnan.report.figures import CELL_KINDS, FINITE, ElementMap, axis_across
 from mlxnan.report.page.markup import Html, legend, section, tag
+from mlxnan.report.sections.figures import CELL_KINDS, FINITE, ElementMap, axis_across
 from mlxnan.report.words import counted
 
 _CLASSES = {"m": "low", "p": "inf", "n": "nan"}

@@ -2,9 +2,9 @@
 
 import math
 
-from mlxnan.report.headroom import magnitude
-from mlxnan.report.history import History, Series
 from mlxnan.report.page.markup import Html, at, section, tag
+from mlxnan.report.sections.headroom import magnitude
+from mlxnan.report.sections.history import History, Series
 
 _MOST_CHARTS = 6
 _HEIGHT, _MARGIN = 84, 6  # in pixels

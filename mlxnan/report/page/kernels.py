@@ -4,10 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from mlxnan.report.data import Frame, Kernel
-from mlxnan.report.figures import Figures
+from mlxnan.core.source import Frame
+from mlxnan.report.model import Kernel
 from mlxnan.report.page.markup import Html, folded, section, tag
-from mlxnan.report.whole import Report
+from mlxnan.report.report import Report
+from mlxnan.report.sections.figures import Figures
 from mlxnan.report.words import counted, location, op_in
 
 _SHOWN, _MOST_FOLDED = 3, 100

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from mlxnan.report.headroom import LIMITS, Layer, Part, Peak, magnitude, notable, percent
 from mlxnan.report.page.markup import Content, Html, at, folded, legend, tag
+from mlxnan.report.sections.headroom import LIMITS, Layer, Part, Peak, magnitude, notable, percent
 
 Spoiled = Collection[tuple[str, Part]]
 

@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from mlxnan.report.terminal import literal
+from mlxnan.core.console import literal
 
 
 class Html(str):

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
-from mlxnan.report.data import PathStep, Place
+from mlxnan.core.source import PathStep, Place
 from mlxnan.report.page.markup import Html, section, tag
 from mlxnan.report.page.source import tone
-from mlxnan.report.whole import Report
+from mlxnan.report.report import Report
 from mlxnan.report.words import location, op_in, spelled
 
 _FIRST, _LAST, _MOST_TURNS = 3, 1, 8

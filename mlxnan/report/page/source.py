@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from mlxnan.core.source import Frame, Place
 from mlxnan.report import rows
-from mlxnan.report.data import Frame, Hazard, Place
+from mlxnan.report.model import Hazard
 from mlxnan.report.page.markup import Content, Html, folded, tag
-from mlxnan.report.whole import Report
+from mlxnan.report.report import Report
 from mlxnan.report.words import counted, location
 
 _AROUND = range(-2, 3)

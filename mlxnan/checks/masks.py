@@ -1,0 +1,69 @@
+"""Which elements of an array are not finite."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+import mlx.core as mx
+import numpy as np
+
+from mlxnan.checks.dtypes import stream_for
+
+Mask: TypeAlias = mx.array
+Masks = dict[int, Mask]  # by tap
+
+
+def is_float(array: mx.array) -> bool:
+    return bool(mx.issubdtype(array.dtype, mx.inexact))
+
+
+def _either_part(test: Callable[[mx.array], Mask], array: mx.array) -> Mask:
+    return test(array.real) | test(array.imag) if array.dtype == mx.complex64 else test(array)
+
+
+def nan(array: mx.array) -> Mask:
+    return _either_part(partial(mx.isnan, stream=stream_for(array)), array)
+
+
+def bad(array: mx.array) -> Mask:
+    if not is_float(array):
+        return nan(array)
+    # Half the primitives of a comparison with Inf.
+    return nan(mx.subtract(array, array, stream=stream_for(array)))
+
+
+def inf(array: mx.array) -> Mask:
+    return bad(array) & ~nan(array)
+
+
+def count(mask: Mask) -> int:
+    return int(np.count_nonzero(np.asarray(mask)))
+
+
+def nonempty(masks: Masks) -> Masks:
+    """Evaluate masks, and drop those with no element."""
+    mx.eval(list(masks.values()))
+    return {tap: mask for tap, mask in masks.items() if np.asarray(mask).any()}
+
+
+def merge(*several: Masks) -> Masks:
+    merged: Masks = {}
+    for masks in several:
+        for tap, mask in masks.items():
+            merged[tap] = merged[tap] | mask if tap in merged else mask
+    return merged
+
+
+def only(shape: tuple[int, ...], index: tuple[int, ...]) -> Mask:
+    mask = mx.zeros(shape, mx.bool_)
+    mask[index] = True
+    return mask
+
+
+def first(mask: Mask, how_many: int) -> tuple[Mask, tuple[int, ...]]:
+    """A mask of only the first few elements, and the index of the last of them."""
+    flat: np.ndarray = np.array(mask).reshape(-1)
+    last = np.flatnonzero(flat)[how_many - 1]
+    flat[last + 1 :] = False
+    index = tuple(int(i) for i in np.unravel_index(last, mask.shape))
+    return mx.array(flat).reshape(mask.shape), index

@@ -1,0 +1,54 @@
+"""Tells a waiting user that a long diagnosis is still at work."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mlxnan.core import budget
+from mlxnan.core.console import stderr_console
+from mlxnan.report.words import counted
+
+QUIET_SECONDS = 3.0
+_now = threading.local()
+
+
+class _Progress:
+    def __init__(self) -> None:
+        self.started = self.last_line = time.monotonic()
+        self.stage: str | None = None
+        self.replays = 0
+
+
+@contextmanager
+def tracking() -> Iterator[None]:
+    """Nothing is shown before the first `stage`, so healthy programs stay silent."""
+    earlier, _now.progress = getattr(_now, "progress", None), _Progress()
+    try:
+        yield
+    finally:
+        _now.progress = earlier
+
+
+def stage(doing: str) -> None:
+    if progress := getattr(_now, "progress", None):
+        progress.stage = doing
+        waiting()
+
+
+def replaying() -> None:
+    """Call before each replay. Raises `OutOfTime` if a budget is being enforced and is spent."""
+    budget.check()
+    if progress := getattr(_now, "progress", None):
+        progress.replays += 1
+        waiting()
+
+
+def waiting() -> None:
+    """Call often while something else does the work."""
+    progress: _Progress | None = getattr(_now, "progress", None)
+    now = time.monotonic()
+    if progress and progress.stage and now - progress.last_line >= QUIET_SECONDS:
+        progress.last_line = now
+        spent = f"{counted(progress.replays, 'replay')}, {now - progress.started:.0f} s"
+        stderr_console().print(f"mlxnan: {progress.stage} ({spent})", style="dim")

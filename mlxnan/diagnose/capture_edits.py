@@ -1,0 +1,121 @@
+"""Moves a capture to another dtype or device. It edits in place, so give it a fresh copy."""
+
+from collections.abc import Iterator
+
+import mlx.core as mx
+
+from mlxnan.captures.schema import Contents
+from mlxnan.fusion.prebuild import without_data
+from mlxnan.graph import ops, trees
+from mlxnan.graph.construct import new_node
+from mlxnan.graph.devices import DEVICES, device_name, is_device
+from mlxnan.graph.nodes import Call, Graph, Node, Trace, Var
+from mlxnan.graph.walk import Visit, walk
+from mlxnan.replay.edits import widener
+from mlxnan.replay.interpreter import Run, replay
+
+FLOATS = (mx.float16, mx.bfloat16, mx.float32, mx.float64)
+_CPU = DEVICES["cpu"]
+
+
+def _traces(contents: Contents) -> list[Trace]:
+    called = [node.trace for node in walk(contents.evaluation.graph.nodes) if node.trace]
+    return list(dict.fromkeys([*called, *contents.retraces.values(), *contents.earlier]))
+
+
+def _graphs(contents: Contents) -> Iterator[Graph]:
+    yield contents.evaluation.graph
+    for trace in _traces(contents):
+        yield trace.frozen
+        yield Graph({}, trace.body.nodes)
+
+
+def _nodes(contents: Contents) -> list[Node]:
+    return list(dict.fromkeys(node for graph in _graphs(contents) for node in walk(graph.nodes)))
+
+
+def _variables(graph: Graph) -> Iterator[Var]:
+    yield from graph.inputs
+    for node in walk(graph.nodes):
+        yield from node.outputs
+        yield from (var for body in node.bodies for var in body.params)
+
+
+def devices(contents: Contents) -> set[str]:
+    """Of the nodes, and of their `stream=` arguments."""
+    found = (x for n in _nodes(contents) for x in (n.device, *trees.leaves(n.template)))
+    return {device_name(x) for x in found if is_device(x)}
+
+
+def to_device(contents: Contents, device: mx.Device) -> None:
+    """Move every op that can run there. One that the program sent to the CPU by `stream=` stays."""
+    for node in _nodes(contents):
+        has_float64 = any(var.dtype == mx.float64 for var in node.inputs + node.outputs)
+        node.device = _CPU if has_float64 else device
+        if device == _CPU:
+            node.template = trees.map_leaves(lambda x: device if is_device(x) else x, node.template)
+    if device != _CPU:
+        with mx.stream(_CPU):
+            replay(contents.evaluation.graph, [], _back_if_refused)
+            for program in map(without_data, _traces(contents)):
+                program.call(program.arguments.values(), _back_if_refused)
+
+
+def _back_if_refused(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+    """MLX refuses an op that the GPU lacks when it is called, so nothing has to be evaluated."""
+    if not visit.node.bodies:
+        try:
+            return run(call)
+        except ValueError:
+            visit.node.device = _CPU
+    return run(call)
+
+
+def to_dtype(contents: Contents, dtype: mx.Dtype) -> list[mx.Dtype]:
+    """Returns the dtypes that it replaced: the step's narrowest, and all narrower than `dtype`.
+
+    So what a float16 model casts to float32 on purpose stays in float32.
+    """
+    used = {var.dtype for var in _variables(contents.evaluation.graph)}.intersection(FLOATS)
+    narrowest = min((kind.size for kind in used), default=0)
+    old = [
+        k for k in FLOATS if k in used - {dtype} and (k.size == narrowest or k.size < dtype.size)
+    ]
+    convert = widener(old, dtype)
+    for graph in _graphs(contents):
+        for held in graph.inputs.values():
+            held.array = convert(held.array)
+        for var in _variables(graph):
+            var.dtype = convert(var.dtype)
+    for trace in _traces(contents):
+        trace.kinds = [(shape, convert(kind)) for shape, kind in trace.kinds]
+    for node in _nodes(contents):
+        if ops.display_name(node) != "view":
+            node.template = trees.map_leaves(convert, node.template)
+    _cast_strays(contents.evaluation.graph)
+    return old
+
+
+def _cast_strays(graph: Graph) -> None:
+    """An op such as `mx.ones(3)` has a dtype of its own, and would promote all that follows."""
+    strays: dict[Var, mx.Dtype] = {}
+
+    def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+        pairs = list(zip(visit.node.outputs, run(call), strict=True))
+        strays.update({var: x.dtype for var, x in pairs if x.dtype != var.dtype})
+        return [x.astype(var.dtype) for var, x in pairs]
+
+    replay(graph, [], hook)
+    bodies = dict.fromkeys(body for node in walk(graph.nodes) for body in node.bodies)
+    for nodes in [graph.nodes, *(body.nodes for body in bodies)]:
+        nodes[:] = [each for node in nodes for each in _with_casts(node, strays)]
+
+
+def _with_casts(node: Node, strays: dict[Var, mx.Dtype]) -> Iterator[Node]:
+    yield node
+    for position, var in enumerate(node.outputs):
+        if var in strays:
+            node.outputs[position] = Var(strays[var])
+            cast = new_node("array.astype", [node.outputs[position]], [var], node)
+            cast.template = (trees.Hole, var.dtype), {}
+            yield cast

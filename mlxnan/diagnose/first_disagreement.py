@@ -1,0 +1,179 @@
+"""Names the first op on which two devices, or two versions of MLX, disagree."""
+
+import math
+
+import mlx.core as mx
+
+from mlxnan import checks
+from mlxnan.captures.schema import ArrayOfOp, Contents, RangeSummary, SavedOp
+from mlxnan.checks import masks
+from mlxnan.checks.dtypes import dtype_name
+from mlxnan.core.source import Place
+from mlxnan.graph import functions, trees
+from mlxnan.graph.nodes import Evaluation, Var
+from mlxnan.graph.ops import display_name
+from mlxnan.graph.walk import Visit
+from mlxnan.replay.one_op import element
+from mlxnan.replay.tapped_run import TappedRun
+from mlxnan.replay.taps import LazyTaps
+from mlxnan.report.sections.what_if import Disagreement
+from mlxnan.report.words import counted, number
+
+MOST_FINGERPRINTS = 10_000
+# Two right kernels differ by this share of an array's largest value, as sums are reordered.
+_TOLERANCE = {mx.float16: 0.02, mx.bfloat16: 0.05}
+_USUAL_TOLERANCE = 1e-3
+
+
+def evidence(
+    tapped: TappedRun, origin: Place
+) -> tuple[SavedOp | None, dict[ArrayOfOp, RangeSummary]]:
+    """What to store, so that a machine that does not fail can tell where it parts from this one."""
+    at = next((i for i in sorted(tapped.bad) if _is_origin(tapped, i, origin)), None)
+    if at is None:
+        return None, {}
+    before = [i for i in sorted(tapped.ancestors([at], tapped.values)) if _is_compared(tapped, i)]
+    prints = {_port(tapped, i): _fingerprint(tapped.values[i]) for i in before[-MOST_FINGERPRINTS:]}
+    return _witness(tapped, at, origin), prints
+
+
+def _is_compared(tapped: TappedRun, i: int) -> bool:
+    return tapped.taps[i].is_computed and masks.is_float(tapped.values[i])
+
+
+def _is_origin(tapped: TappedRun, i: int, origin: Place) -> bool:
+    tap, array = tapped.taps[i], tapped.values[i]
+    if tap.visit is None or not tap.is_computed or tuple(array.shape) != origin.shape:
+        return False
+    site = tap.visit.site
+    found = display_name(tap.visit.node), site.stack, site.module_name
+    return (
+        found == (origin.op, origin.stack, origin.module)
+        and tap.backward == (origin.phase == "backward")
+        and bool(masks.bad(array[origin.index]))
+    )
+
+
+def _port(tapped: TappedRun, i: int) -> ArrayOfOp:
+    tap = tapped.taps[i]
+    assert tap.visit is not None
+    return ArrayOfOp(tuple(v.node for v in tap.visit.ancestry()), tap.position, tap.derivative)
+
+
+def _fingerprint(array: mx.array) -> RangeSummary:
+    found = checks.statistics(array)
+    return RangeSummary(found.nan + found.posinf + found.neginf, found.finite_min, found.finite_max)
+
+
+def _witness(tapped: TappedRun, i: int, origin: Place) -> SavedOp | None:
+    """None where the op alone cannot give the array, as for a second derivative."""
+    found = element(tapped, i, origin.index)
+    if found is None or found.node.op == "opaque" or found.derivative not in ((), ("vjp",)):
+        return None
+    operands = trees.arrays(found.call)
+    if len(operands) != len(found.node.inputs):
+        return None
+    if found.derivative and (found.arriving is None or len(found.node.outputs) > 1):
+        return None
+    return SavedOp(_port(tapped, i), operands, found.arriving, found.array)
+
+
+def with_capture(contents: Contents) -> Disagreement | None:
+    """The origin's op on its stored operands. If that agrees, its operands must differ here."""
+    witness = contents.witness
+    if witness and (found := _between(witness.port, witness.result, _again(witness))):
+        return found
+    tapped = TappedRun(contents.evaluation.graph, _wanted(contents.evaluation))
+    here = {_port(tapped, i): i for i in tapped.values if _is_compared(tapped, i)}
+    for port, there in contents.fingerprints.items():
+        array = tapped.values[here[port]] if port in here else None
+        if array is not None and _differ(there, now := _fingerprint(array), array.dtype):
+            return _disagreement(port, None, _spell(there), _spell(now))
+    return None
+
+
+def _wanted(evaluation: Evaluation) -> list[Var]:
+    return [value.var for value in evaluation.values]
+
+
+def _again(witness: SavedOp) -> mx.array:
+    node, position = witness.port.nodes[0], witness.port.position
+
+    def run(operands: list[mx.array]) -> list[mx.array]:
+        args, kwargs = trees.fill(node.template, operands)
+        return trees.arrays(functions.function_of(node)(*args, **kwargs))
+
+    if witness.arriving is None:
+        return run(witness.operands)[position]
+    before, operand, after = (
+        witness.operands[:position],
+        witness.operands[position],
+        witness.operands[position + 1 :],
+    )
+    return mx.vjp(lambda x: run([*before, x, *after]), [operand], [witness.arriving])[1][0]
+
+
+def between(failing: Evaluation, other: Evaluation) -> Disagreement | None:
+    """For two copies of one graph on two devices: each op of `other` gets `failing`'s operands."""
+    tapped = TappedRun(failing.graph, _wanted(failing))
+    given: dict[int, mx.array] = {}
+
+    def pin(i: int, array: mx.array) -> mx.array:
+        if i not in tapped.values:
+            return array
+        given[i] = array
+        return tapped.values[i]
+
+    LazyTaps(other.graph, _wanted(other), pin).close()
+    compared = (i for i in sorted(given) if tapped.taps[i].is_computed)
+    found = (_between(_port(tapped, i), tapped.values[i], given[i]) for i in compared)
+    return next(filter(None, found), None)
+
+
+def _between(port: ArrayOfOp, there: mx.array, here: mx.array) -> Disagreement | None:
+    if (there.shape, there.dtype) != (here.shape, here.dtype):
+        kinds = [f"{dtype_name(x.dtype)} {list(x.shape)}" for x in (there, here)]
+        return _disagreement(port, (), *kinds)
+    wrong = there != here
+    if masks.is_float(there) and there.size:
+        bad = masks.bad(there) | masks.bad(here)
+        room = _TOLERANCE.get(there.dtype, _USUAL_TOLERANCE) * mx.where(bad, 0, mx.abs(there)).max()
+        wrong &= mx.where(bad, ~(masks.nan(there) & masks.nan(here)), mx.abs(there - here) > room)
+        wrong = wrong & bad if (wrong & bad).any() else wrong
+    if not wrong.any():
+        return None
+    index = masks.first(wrong, 1)[1]
+    return _disagreement(port, index, number(there[index].item()), number(here[index].item()))
+
+
+def _differ(there: RangeSummary, here: RangeSummary, dtype: mx.Dtype) -> bool:
+    a, b = ([end or 0.0 for end in side[1:]] for side in (there, here))
+    room = _TOLERANCE.get(dtype, _USUAL_TOLERANCE) * max(map(abs, a))
+    close = all(math.isclose(x, y, abs_tol=room) for x, y in zip(a, b, strict=True))
+    return there.nonfinite != here.nonfinite or not close
+
+
+def _spell(found: RangeSummary) -> str:
+    parts = [counted(found.nonfinite, "non-finite value")] * bool(found.nonfinite)
+    if found.low is not None and found.high is not None:
+        parts.append(f"values from {number(found.low)} to {number(found.high)}")
+    return " and ".join(parts) or "no values"
+
+
+def _disagreement(
+    port: ArrayOfOp, index: tuple[int, ...] | None, there: str, here: str
+) -> Disagreement:
+    visit = None
+    for node in reversed(port.nodes):
+        visit = Visit(node, visit)
+    assert visit is not None
+    site = visit.site
+    return Disagreement(
+        op=display_name(visit.node),
+        phase="backward" if "vjp" in port.derivative else "forward",
+        frame=site.frame,
+        module=site.module_name,
+        index=index,
+        there=there,
+        here=here,
+    )

@@ -1,0 +1,35 @@
+"""What a recorded graph needs before it is replayed: its traces, and a device."""
+
+from mlxnan.core import interrupts
+from mlxnan.graph.construct import Shape
+from mlxnan.graph.nodes import Graph, Trace
+from mlxnan.graph.walk import walk
+from mlxnan.record.compiled import attach
+from mlxnan.record.patch import recording
+from mlxnan.record.recorder import Recorder
+
+
+def add_missing_traces(graph: Graph) -> bool:
+    """Give a trace to each call that MLX traced before recording began. Were there any?"""
+    late = [node for node in walk(graph.nodes) if node.late_trace is not None]
+    for node in late:
+        assert node.late_trace is not None
+        with recording(Recorder()):
+            trace = node.late_trace()
+        attach(node, trace)
+        graph.inputs.update(trace.frozen.inputs)
+    return bool(late)
+
+
+class ProgramRaised(Exception):
+    """The function's Python no longer runs, which is no fault of ours."""
+
+
+def retrace(trace: Trace, shapes: list[Shape]) -> Trace:
+    assert trace.again is not None
+    try:
+        with recording(Recorder()):
+            return trace.again(shapes)
+    except Exception as error:
+        interrupts.pass_on(error)
+        raise ProgramRaised(f"{type(error).__name__}: {error}") from error

@@ -1,0 +1,171 @@
+"""Saves the evaluation of an alarm as a capture, and checks that it fails again when loaded."""
+
+import hashlib
+import platform
+import re
+from contextlib import suppress
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlxnan import compat
+from mlxnan.captures import files
+from mlxnan.captures.schema import Contents, Retraces
+from mlxnan.containment import suppressed
+from mlxnan.core import progress, ranks
+from mlxnan.core.budget import Budget, OutOfTime
+from mlxnan.diagnose import first_disagreement, preparation, what_if
+from mlxnan.failures import first_line
+from mlxnan.fusion import stale_trace
+from mlxnan.graph import devices
+from mlxnan.graph.construct import Shape, blank
+from mlxnan.graph.devices import device_for
+from mlxnan.graph.nodes import Evaluation, Graph, Input, Trace, Value
+from mlxnan.graph.walk import with_earlier
+from mlxnan.record import collectives, trace_log, variables
+from mlxnan.replay.limits import TooLarge, room_for_an_experiment
+from mlxnan.replay.sandbox import Sandbox
+from mlxnan.replay.tapped_run import TappedRun
+from mlxnan.report.report import Report, noted
+from mlxnan.silent.inspection import first_fault
+
+_NO_INPUTS = "No capture was saved: the guard did not keep the inputs of this call."
+_HEALTHY = "The capture does not fail when it is loaded and run again."
+_FIRST = "The capture is of the first time that this origin failed."
+
+_saved: set[Path] = set()  # by this process
+
+
+def save_capture(
+    report: Report, evaluation: Evaluation | None, folder: Path | None, budget: Budget
+) -> Report:
+    """The report, with the capture's path or the reason why there is none. It never raises."""
+    if folder is None:
+        return report
+    if evaluation is None:
+        return noted(report, _NO_INPUTS)
+    with suppressed(Exception) as saving:
+        path = ranks.own_path(folder / _name(report))
+        if path in _saved and path.exists():
+            return noted(replace(report, capture=str(path)), _FIRST)
+        with progress.tracking(), device_for(evaluation.graph):
+            progress.stage("saving the capture")
+            files.write(_contents(report, evaluation, budget), path)
+    if saving.error is not None:
+        return noted(report, f"The capture could not be saved: {first_line(saving.error)}")
+    _saved.add(path)
+    return _checked(replace(report, capture=str(path)), evaluation, path, budget)
+
+
+def _name(report: Report) -> str:
+    """The same for every alarm of one origin, in this run and the next."""
+    place = report.origin
+    frame = place.frame if place else None
+    key = (
+        (
+            place.op,
+            place.phase,
+            place.module,
+            place.input,
+            frame and (frame.file, frame.line, frame.column),
+        )
+        if place
+        else (report.headline, [result.name for result in report.results])
+    )
+    words = (Path(frame.file).stem, str(frame.line)) if frame else ("capture",)
+    readable = re.sub(r"[^A-Za-z0-9_]+", "-", "-".join(words)).strip("-")[-60:]
+    return f"{readable}-{hashlib.sha256(ascii(key).encode()).hexdigest()[:8]}"
+
+
+def _contents(report: Report, evaluation: Evaluation, budget: Budget) -> Contents:
+    # A wrong kernel or a frozen trace may have done its harm in an earlier evaluation.
+    of_compile = bool(report.compile_only or report.hazards)
+    graph = with_earlier(evaluation.graph) if of_compile else evaluation.graph
+    preparation.add_missing_traces(graph)
+    collectives.fill_in(graph)
+    contents = Contents(
+        Evaluation(graph, _results(evaluation, bool(report.silent))),
+        report.to_dict(),
+        versions(),
+        variables.names(),
+        earlier=tuple(trace_log.traces) if of_compile else (),
+        retraces=_retraces(graph) if report.hazards else {},
+    )
+    if report.origin is None or report.origin.kind == "input" or report.kernel or report.silent:
+        return contents
+    with suppressed(TooLarge, OutOfTime), budget.enforced():
+        tapped = TappedRun(graph, [value.var for value in contents.evaluation.values])
+        witness, fingerprints = first_disagreement.evidence(tapped, report.origin)
+        return replace(contents, witness=witness, fingerprints=fingerprints)
+    return contents
+
+
+def _results(evaluation: Evaluation, is_silent: bool = False) -> list[Value]:
+    """A silent fault lies behind all that was asked for, which may never have been computed."""
+    known = {value.var: value for value in evaluation.values if value.is_result}
+    asked = [
+        Value(var, Input(blank((), var.dtype), "earlier"), True)
+        for var in evaluation.wanted * is_silent
+    ]
+    return [*known.values(), *(value for value in asked if value.var not in known)]
+
+
+def versions() -> dict[str, str]:
+    found = {
+        "mlx": mx.__version__,
+        "device": devices.device_name(mx.default_device()),
+        "platform": compat.platform_name(),
+        "python": platform.python_version(),
+    }
+    for name in ("mlxnan", "mlx-lm"):
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found
+
+
+def _retraces(graph: Graph) -> Retraces:
+    """The script will be gone, so the traces that show what was frozen go into the capture."""
+    made: Retraces = {}
+
+    def retrace(trace: Trace, shapes: list[Shape]) -> Trace:
+        made[trace, tuple(shapes)] = preparation.retrace(trace, shapes)
+        return made[trace, tuple(shapes)]
+
+    with suppress(preparation.ProgramRaised):
+        stale_trace.retrace_and_compare(graph, retrace)
+    return made
+
+
+def _checked(report: Report, evaluation: Evaluation, path: Path, budget: Budget) -> Report:
+    with suppressed(Exception) as check, progress.tracking(), budget.enforced():
+        progress.stage("checking the capture")
+        progress.replaying()
+        # Loading it makes a second copy of every input.
+        room_for_an_experiment().require((path / files.TENSORS).stat().st_size)
+        with device_for(evaluation.graph):
+            fails = _fails_again(files.read(path)(), evaluation, budget)
+        return report if fails else noted(report, _HEALTHY)
+    assert check.error is not None
+    return noted(report, f"The capture was saved, but not run again: {first_line(check.error)}")
+
+
+def _fails_again(contents: Contents, real: Evaluation, budget: Budget) -> bool:
+    """As on another machine, which has none of this one's kernels."""
+    evaluation = contents.evaluation
+    if contents.report["silent"] is not None:
+        return first_fault(evaluation.graph, [value.var for value in evaluation.values]) is not None
+    before = what_if.bad_counts(Evaluation(real.graph, _results(real)))
+
+    def is_as_bad(again: Evaluation) -> bool:
+        pairs = list(zip(before, what_if.bad_counts(again), strict=True))
+        kind = 0 if any(then[0] for then, _ in pairs) else 1
+        return any(then[kind] and now[kind] for then, now in pairs)
+
+    if is_as_bad(what_if.run_eagerly(contents.evaluation)):
+        return True
+    if not what_if.has_traces(contents.evaluation.graph):
+        return False
+    with Sandbox(budget) as sandbox:
+        return is_as_bad(what_if.run_compiled(contents, sandbox, with_users_cache=False))

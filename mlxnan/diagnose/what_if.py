@@ -1,0 +1,225 @@
+"""Diagnoses a capture, as it was or with a change, and says whether its fault stays."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+
+from mlxnan import checks, compat
+from mlxnan.captures.schema import Contents, Unusable
+from mlxnan.checks import dtypes
+from mlxnan.checks.dtypes import dtype_name
+from mlxnan.containment import suppressed
+from mlxnan.core import progress
+from mlxnan.diagnose import capture_edits, detect, first_disagreement, silent_faults
+from mlxnan.diagnose.options import DiagnosisOptions
+from mlxnan.failures import first_line
+from mlxnan.fusion import prebuild, stale_trace
+from mlxnan.graph import devices
+from mlxnan.graph.construct import Shape
+from mlxnan.graph.devices import made_default
+from mlxnan.graph.nodes import Evaluation, Graph, Input, Trace, Var
+from mlxnan.graph.walk import walk
+from mlxnan.replay.interpreter import replay
+from mlxnan.replay.program import Program
+from mlxnan.replay.sandbox import Sandbox
+from mlxnan.replay.symptom import Symptom
+from mlxnan.report.report import Report
+from mlxnan.report.sections.what_if import Disagreement, WhatIf
+from mlxnan.sampling import draws, earlier_draws
+
+
+def _with_results(evaluation: Evaluation, arrays: list[mx.array]) -> Evaluation:
+    devices.evaluate(arrays)
+    pairs = zip(evaluation.values, arrays, strict=True)
+    return Evaluation(evaluation.graph, [replace(v, held=Input(x, "earlier")) for v, x in pairs])
+
+
+def run_eagerly(evaluation: Evaluation) -> Evaluation:
+    return _with_results(
+        evaluation, replay(evaluation.graph, [value.var for value in evaluation.values])
+    )
+
+
+def run_compiled(contents: Contents, sandbox: Sandbox, with_users_cache: bool) -> Evaluation:
+    """With this machine's kernels, or else from nothing, after the capture's earlier traces."""
+    evaluation = contents.evaluation
+    earlier = [] if with_users_cache else list(map(prebuild.without_data, contents.earlier))
+    job = evaluation.graph, [value.var for value in evaluation.values], earlier
+    (arrays,) = sandbox.run(sandbox.cache(with_users_cache), _compiled_results, *job)
+    return _with_results(evaluation, arrays)
+
+
+def _compiled_results(
+    graph: Graph, wanted: list[Var], earlier: list[Program]
+) -> Iterator[list[mx.array]]:
+    prebuild.prebuild_kernels(earlier)
+    yield replay(graph, wanted, Symptom(graph, {}).compiling(set(walk(graph.nodes)), {}))
+
+
+def has_traces(graph: Graph) -> bool:
+    return any(node.trace is not None for node in walk(graph.nodes))
+
+
+def uncompiled(evaluation: Evaluation) -> Evaluation:
+    """As the Python would run without `mx.compile`, so with nothing frozen. It edits the nodes."""
+
+    def stored(trace: Trace, shapes: list[Shape]) -> Trace:
+        assert trace.again is not None
+        return trace.again(shapes)
+
+    graph = stale_trace.retrace_and_compare(evaluation.graph, stored).graph
+    for node in walk(graph.nodes):
+        node.trace = node.late_trace = None
+    return Evaluation(graph, evaluation.values)
+
+
+def bad_counts(evaluation: Evaluation) -> list[tuple[int, int]]:
+    """For each result, its NaN and its Inf."""
+    found = [checks.statistics(value.held.array) for value in evaluation.values]
+    return [(each.nan, each.posinf + each.neginf) for each in found]
+
+
+LoadCopy = Callable[[], Contents]  # gives a copy that may be edited
+
+_FROM_BEFORE = (
+    "The origin is in an earlier evaluation, which the capture tells of but does not hold, "
+    "so no change reaches it."
+)
+
+
+@dataclass(frozen=True)
+class WhatIfOptions:
+    dtype: str | None = None
+    device: str | None = None
+    compile: bool = True
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A capture, ready to run on this machine."""
+
+    contents: Contents
+    device: str
+    changes: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def has_gpu() -> bool:
+    with suppressed(ValueError, RuntimeError) as refusal:
+        mx.eval(mx.add(0, 0, stream=mx.gpu))
+    return refusal.error is None
+
+
+def apply_what_if(fresh: LoadCopy, changes: WhatIfOptions) -> Staged:
+    contents, made, notes = fresh(), [], []
+    was = "gpu" if "gpu" in capture_edits.devices(contents) else "cpu"
+    stays = was == "gpu" and has_gpu() and changes.dtype != "float64"  # which only the CPU has
+    device = changes.device or ("gpu" if stays else "cpu")
+    if device == "gpu" and not has_gpu():
+        raise Unusable("MLX has no GPU on this machine")
+    if device != was:
+        capture_edits.to_device(contents, devices.device_named(device))
+    made += [f"on the {device.upper()}"] * bool(changes.device or device != was)
+    with made_default(devices.device_named(device)):
+        if not changes.compile:
+            notes += ["Nothing in the capture was compiled."] * (
+                not has_traces(contents.evaluation.graph)
+            )
+            contents = replace(contents, evaluation=uncompiled(contents.evaluation), earlier=())
+            made.append("uncompiled")
+        if changes.dtype is not None:
+            name = changes.dtype
+            old = capture_edits.to_dtype(contents, dtypes.dtype_named(name))
+            made.append(
+                f"with {name} for {' and '.join(map(dtype_name, old))}" if old else f"in {name}"
+            )
+            notes += [f"The capture was already in {name}."] * (not old)
+        if changes.seed is not None:
+            graph = earlier_draws.with_draws(contents.evaluation.graph)
+            notes += ["The capture holds no random draw."] * (not draws.draws(graph))
+            evaluation = Evaluation(draws.reseeded(graph, changes.seed), contents.evaluation.values)
+            contents = replace(contents, evaluation=evaluation)
+            made.append(f"with seed {changes.seed}")
+    return Staged(contents, device, tuple(made), tuple(notes))
+
+
+def diagnose_capture(
+    fresh: LoadCopy, changes: WhatIfOptions, effort: DiagnosisOptions
+) -> tuple[Report, Staged]:
+    """Raises `Unusable` if MLX refuses to run it."""
+    with suppressed(Exception) as attempt:  # MLX has no one class for what it refuses
+        staged = apply_what_if(fresh, changes)
+        with made_default(devices.device_named(staged.device)), progress.tracking():
+            report = _examine(staged, replace(effort.restarted(), earlier=staged.contents.earlier))
+            return _with_what_if(report, fresh, staged, changes), staged
+    assert attempt.error is not None
+    if isinstance(attempt.error, Unusable):
+        raise attempt.error
+    how = "" if changes == WhatIfOptions() else " with these changes"
+    raise Unusable(f"the capture does not run{how}: {first_line(attempt.error)}")
+
+
+def _examine(staged: Staged, effort: DiagnosisOptions) -> Report:
+    contents = staged.contents
+    when = contents.report["when"] or "the capture"
+
+    def examine(evaluation: Evaluation) -> Report | None:
+        return detect.examine(evaluation, when, lambda _: True, effort)
+
+    graph, wanted = contents.evaluation.graph, [value.var for value in contents.evaluation.values]
+    report, ran = None, "uncompiled"
+    if contents.report.get("silent") is not None:
+        report = silent_faults.find_silent_fault(graph, wanted, when, effort)
+    elif staged.changes:  # other keys or another dtype may put an index out of range
+        report = silent_faults.find_bad_index(graph, wanted, when)
+    report = report or examine(run_eagerly(contents.evaluation))
+    # A fault that never needed compiling is not worth the seconds that each kernel takes.
+    worth_compiling = contents.report.get("compile_only") is not False or not staged.changes
+    if report is None and worth_compiling and has_traces(contents.evaluation.graph):
+        progress.stage("running the capture compiled, in a new process")
+        ran = "compiled and uncompiled"
+        with Sandbox(effort.budget) as sandbox:
+            for with_users_cache in (True, False):
+                report = report or examine(run_compiled(contents, sandbox, with_users_cache))
+    return report or Report(False, f"nothing found when the capture ran {ran}", when)
+
+
+def _with_what_if(
+    report: Report, fresh: LoadCopy, staged: Staged, changes: WhatIfOptions
+) -> Report:
+    contents = staged.contents
+    same = report.found and _place(report.to_dict()) == _place(contents.report)
+    there, here = contents.versions["platform"], compat.platform_name()
+    notes = report.notes + staged.notes
+    if same:
+        report = replace(report, history=contents.history)
+    if same and not staged.changes:
+        return replace(report, notes=notes)
+    provenance = [
+        part for held in contents.evaluation.graph.inputs.values() for part in held.provenance
+    ]
+    if same and any(
+        report.origin and part.story.origin.stack == report.origin.stack for part in provenance
+    ):
+        notes += (_FROM_BEFORE,)
+    only_moved = replace(changes, device=None) == WhatIfOptions()
+    disagreement = _disagreement(fresh, staged) if only_moved and not same else None
+    made = staged.changes + ((f"with {here}",) if there != here and not staged.changes else ())
+    what_if = WhatIf(made, report.found, same, there, here, disagreement)
+    return replace(report, what_if=what_if, notes=notes)
+
+
+def _place(report: dict[str, Any]) -> Any:
+    origin = report.get("origin")
+    return isinstance(origin, dict) and [origin.get(key) for key in ("op", "stack", "phase")]
+
+
+def _disagreement(fresh: LoadCopy, staged: Staged) -> Disagreement | None:
+    """Where both devices are at hand, every op can be given the very same operands."""
+    first = apply_what_if(fresh, WhatIfOptions())
+    if first.device == staged.device or first.contents.versions["mlx"] != mx.__version__:
+        return first_disagreement.with_capture(staged.contents)
+    return first_disagreement.between(first.contents.evaluation, staged.contents.evaluation)

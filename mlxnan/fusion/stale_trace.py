@@ -1,0 +1,208 @@
+"""What a trace froze, found by tracing the function again and comparing node by node."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxnan.checks import compare
+from mlxnan.graph import trees
+from mlxnan.graph.construct import Shape, copy_node, with_body
+from mlxnan.graph.nodes import Graph, Input, Node, Site, Trace, Var
+from mlxnan.graph.walk import walk
+from mlxnan.replay.interpreter import replay
+from mlxnan.report.model import Hazard
+from mlxnan.report.words import number
+
+Retrace = Callable[[Trace, list[Shape]], Trace]
+
+
+@dataclass(frozen=True)
+class Retraced:
+    hazards: tuple[Hazard, ...]
+    graph: Graph  # as the same Python would run now, uncompiled
+
+
+def retrace_and_compare(graph: Graph, retrace: Retrace) -> Retraced:
+    """The hazards of an evaluation's compiled calls. A call that made its own trace froze nothing."""
+    calls = [
+        n for n in _ops(graph.nodes) if n.trace and n.trace.again and not n.options["made_trace"]
+    ]
+    operands = iter(replay(graph, [var for node in calls for var in node.inputs]))
+    fresh: dict[Any, tuple[Trace, list[Hazard]]] = {}
+    bodies: dict[Node, Trace] = {}
+    for node in calls:
+        assert node.trace is not None
+        shapes = [tuple(next(operands).shape) for _ in node.inputs]
+        key = node.trace, tuple(shapes)
+        if key not in fresh:
+            fresh[key] = _compare(node.trace, shapes, node.site, retrace)
+        if fresh[key][1] or frozen_key(node.trace, node.site):
+            bodies[node] = fresh[key][0]
+    found = [hazard for _, hazards in fresh.values() for hazard in hazards]
+    found += filter(None, (frozen_key(node.trace, node.site) for node in calls if node.trace))
+    unique = {(h.kind, h.frame.file, h.frame.line): h for h in reversed(found)}
+    return Retraced(tuple(reversed(unique.values())), _BodyReplacer(graph, bodies).graph)
+
+
+def frozen_key(trace: Trace, call: Site) -> Hazard | None:
+    """A draw whose key is not among the inputs gives the same noise in every call."""
+    draws = _frozen_draws(trace)
+    if not draws or not (frame := draws[0].site.within(call).frame):
+        return None
+    advice = (
+        f"every call of {trace.name}() repeats the random draw of its first. "
+        "Add mx.random.state to inputs and outputs."
+    )
+    return Hazard("frozen-key", frame, advice)
+
+
+def _frozen_draws(trace: Trace) -> list[Node]:
+    splits = [node for node in walk(trace.body.nodes) if node.op == "random.next_key"]
+    return splits if splits and splits[0].inputs[0] in _frozen_vars(trace) else []
+
+
+def _frozen_vars(trace: Trace) -> set[Var]:
+    return {
+        *trace.frozen.inputs,
+        *(var for node in walk(trace.frozen.nodes) for var in node.outputs),
+    }
+
+
+class _BodyReplacer:
+    """Gives calls their new bodies. Uncompiled, each draw takes the key from the one before."""
+
+    def __init__(self, graph: Graph, traces: dict[Node, Trace]) -> None:
+        self._traces = traces
+        self._key: Var | None = None
+        frozen = {
+            var: held for trace in traces.values() for var, held in trace.frozen.inputs.items()
+        }
+        self.graph = Graph(graph.inputs | frozen, list(map(self._node, graph.nodes)))
+
+    def _node(self, node: Node) -> Node:
+        trace = self._traces.get(node, node.trace)
+        if trace is None:
+            bodies = [replace(b, nodes=list(map(self._node, b.nodes))) for b in node.bodies]
+            return replace(node, bodies=bodies)
+        body = trace.body.nodes
+        if draws := _frozen_draws(trace):
+            body = [*([copy_node(self._key, draws[0].inputs[0])] if self._key else []), *body]
+            self._key = Var(mx.uint32)
+            body.append(copy_node(draws[-1].outputs[0], self._key))
+        return with_body(replace(node, bodies=[trace.body]), body)
+
+
+def _compare(
+    old: Trace, shapes: list[Shape], call: Site, retrace: Retrace
+) -> tuple[Trace, list[Hazard]]:
+    traced_at = [tuple(shape) for shape, _ in old.kinds]
+    same_shape = retrace(old, traced_at)
+    hazards = [_hazard(old, same_shape, change, call) for change in _changes(old, same_shape)]
+    if shapes == traced_at:
+        return same_shape, list(filter(None, hazards))
+    new = retrace(old, shapes)
+    for change in _changes(same_shape, new):
+        advice = (
+            f"{old.name}() keeps {change.then} from the shapes that it was traced at, where this "
+            f"call needs {change.now}. Drop shapeless=True, or read no .shape or .size here."
+        )
+        if frame := change.node.site.within(call).frame:
+            hazards.append(Hazard("baked-shape", frame, advice))
+    return new, list(filter(None, hazards))
+
+
+@dataclass(frozen=True)
+class _Difference:
+    node: Node
+    then: str
+    now: str
+    source: Any = None  # the new number, or the new trace's frozen array
+
+
+def _ops(nodes: list[Node]) -> Iterator[Node]:
+    """A compiled call inside has a trace of its own, which this one did not make."""
+    for node in nodes:
+        yield node
+        for body in node.bodies if node.op != "compile" else ():
+            yield from _ops(body.nodes)
+
+
+def _changes(old: Trace, new: Trace) -> Iterator[_Difference]:
+    frozen = _frozen_vars(old)
+    for a, b in zip_longest(_ops(old.body.nodes), _ops(new.body.nodes)):
+        if a is None or b is None or (a.op, len(a.inputs)) != (b.op, len(b.inputs)):
+            yield _Difference(a or b, "one branch", "another")
+            return
+        for then, now in zip_longest(trees.leaves(a.template), trees.leaves(b.template)):
+            if not _equal(then, now):
+                yield _Difference(
+                    a, _spell(then), _spell(now), now if isinstance(now, (int, float)) else None
+                )
+                break
+        for var, other in zip(a.inputs, b.inputs, strict=True):
+            if var in frozen and other in new.frozen.inputs and a.op != "random.next_key":
+                then, now = old.frozen_arrays.get(var), new.frozen.inputs[other]
+                is_recomputed = then is None and var not in old.frozen.inputs
+                then = replay(old.frozen, [var])[0] if then is None else then
+                if not (_alike if is_recomputed else _equal)(then, now.array):
+                    yield _Difference(a, _spell(then), _spell(now.array), _source(other, now))
+
+
+def _source(var: Var, held: Input) -> Any:
+    """An array that the function builds from a number is that number, frozen."""
+    if held.source == "data" and held.name is None:
+        return held.array.item() if held.array.size == 1 else None
+    return var
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, mx.array):
+        return a.dtype == b.dtype and bool(mx.array_equal(a, b, equal_nan=True))
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return (a.shape, a.tobytes()) == (b.shape, b.tobytes())
+    return repr(a) == repr(b)
+
+
+def _alike(recomputed: mx.array, real: mx.array) -> bool:
+    """A replay may round otherwise than the program did, or sum in another order."""
+    return recomputed.dtype == real.dtype and compare.close(recomputed, real)
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, mx.array) and value.size == 1:
+        value = value.item()
+    if isinstance(value, (mx.array, np.ndarray)):
+        return f"an array {list(value.shape)}"
+    return number(value) if isinstance(value, (int, float)) else repr(value)
+
+
+def _hazard(old: Trace, new: Trace, change: _Difference, call: Site) -> Hazard | None:
+    if not (frame := change.node.site.within(call).frame):
+        return None
+    name = _name(new, change.source)
+    values = f" ({change.then}, now {change.now})" if change.then != change.now else ""
+    if isinstance(change.source, Var):
+        holder = new.holders.get(name or "")
+        remedy = f"Add {holder} to inputs" if holder else "Pass it as an argument"
+        advice = f"{old.name}() still uses the first {name or 'captured array'}{values}. {remedy}."
+        return Hazard("stale-capture", frame, advice)
+    advice = (
+        f"{old.name}() froze {name or 'a Python value'}{values}. "
+        "Pass it as an argument, as an array if it changes often."
+    )
+    return Hazard("frozen-value", frame, advice)
+
+
+def _name(trace: Trace, source: Any) -> str | None:
+    if source in trace.sources or not isinstance(source, float):
+        return trace.sources.get(source)
+    rounded = (
+        name
+        for value, name in trace.sources.items()
+        if isinstance(value, float) and np.float32(value) == source
+    )
+    return next(rounded, None)

@@ -1,1 +1,0 @@
-"""What decides that a program has gone wrong, and what happens then."""

@@ -1,0 +1,112 @@
+"""`mlxnan.load`, and the `Capture` that it returns."""
+
+import functools
+import numbers
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlxnan.captures import files, lookup
+from mlxnan.captures.lookup import Where
+from mlxnan.checks.dtypes import dtype_name
+from mlxnan.diagnose import capture_edits, what_if
+from mlxnan.diagnose.options import DiagnosisOptions
+from mlxnan.diagnose.what_if import LoadCopy, WhatIfOptions
+from mlxnan.graph import devices
+from mlxnan.graph.devices import device_for
+from mlxnan.graph.nodes import Evaluation, Graph, Var
+from mlxnan.record.state import paused
+from mlxnan.report.report import Report
+
+FLOAT_NAMES = tuple(map(dtype_name, capture_edits.FLOATS))
+
+
+class ValueLookup:
+    """The arrays of one evaluation. Each is computed when asked for, uncompiled."""
+
+    def __init__(self, evaluation: Evaluation, variables: dict[Var, str]) -> None:
+        self._evaluation, self._variables = evaluation, variables
+
+    def _evaluated(self, compute: Callable[[Graph], Any]) -> Any:
+        with paused(), device_for(self._evaluation.graph):
+            found = compute(lookup.own_step(self._evaluation))
+            mx.eval(found)
+        return found
+
+    @property
+    def inputs(self) -> dict[str, mx.array]:
+        """Arguments, weights, state and keys, by name, or else by the line that made them."""
+        return dict(self._evaluated(lambda graph: lookup.inputs(graph, self._variables)))
+
+    def values(self, *where: Where, op: str | None = None) -> list[mx.array]:
+        """The output of each op at a place, in order. Several places narrow it down.
+
+        A place is "train.py:41", a line number, or a module path such as "layers.3.mlp".
+        """
+        return list(self._evaluated(lambda graph: lookup.values(graph, where, op)))
+
+    def value(self, *where: Where, op: str | None = None) -> mx.array:
+        """The last of `values`: what the line or the module gave, the last time it ran."""
+        return self._evaluated(lambda graph: lookup.values(graph, where, op)[-1])
+
+    def gradients(self, *where: Where, op: str | None = None) -> list[mx.array]:
+        """The gradient of each of `values` that has one."""
+        return list(self._evaluated(lambda graph: lookup.gradients(graph, where, op)))
+
+    def gradient(self, *where: Where, op: str | None = None) -> mx.array:
+        """The last of `gradients`, or the gradient of a weight such as "layers.3.wo.weight"."""
+        return self._evaluated(lambda graph: lookup.gradients(graph, where, op)[-1])
+
+
+class Capture(ValueLookup):
+    """A failing evaluation that was saved. It needs neither its script nor its files any more."""
+
+    def __init__(self, path: Path, fresh: LoadCopy) -> None:
+        contents = what_if.apply_what_if(fresh, WhatIfOptions()).contents
+        super().__init__(contents.evaluation, contents.variables)
+        self.path, self.versions, self._fresh = path, contents.versions, fresh
+
+    def __repr__(self) -> str:
+        return f"<Capture {str(self.path)!r}>"
+
+    @functools.cached_property
+    def report(self) -> Report:
+        """The diagnosis, made again on this machine."""
+        return self.replay()
+
+    def replay(
+        self,
+        *,
+        dtype: mx.Dtype | str | None = None,
+        device: mx.Device | str | None = None,
+        compile: bool = True,
+        seed: int | None = None,
+    ) -> Report:
+        """The diagnosis with something changed. `found` says whether there is still a fault."""
+        with paused():
+            changes = changes_from(dtype, device, compile, seed)
+            return what_if.diagnose_capture(self._fresh, changes, DiagnosisOptions())[0]
+
+
+Capture.__module__ = "mlxnan"
+
+
+def changes_from(dtype: Any, device: Any, compile: bool, seed: Any) -> WhatIfOptions:
+    name = dtype_name(dtype) if isinstance(dtype, mx.Dtype) else dtype
+    if name not in (None, *FLOAT_NAMES):
+        raise ValueError(f"dtype must be one of {', '.join(FLOAT_NAMES)}, and got {dtype!r}")
+    device = devices.device_name(device) if devices.is_device(device) else device
+    if device not in (None, *devices.DEVICES):
+        raise ValueError(f"device must be 'cpu' or 'gpu', and got {device!r}")
+    if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 1 << 64):
+        raise ValueError(f"seed must be a whole number from 0 to 2**64 - 1, and got {seed!r}")
+    return WhatIfOptions(name, device, compile, None if seed is None else int(seed))
+
+
+def load(path: str | os.PathLike[str]) -> Capture:
+    """Open a capture. It runs no code from it. Raises `ValueError` if it is damaged or too new."""
+    with paused():
+        return Capture(Path(path), files.read(Path(path)))

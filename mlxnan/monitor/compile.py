@@ -1,0 +1,240 @@
+"""`mlxnan.compile`: the real `mx.compile`, and one scan of its results."""
+
+import functools
+import numbers
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, ParamSpec, TypeVar, overload
+
+import mlx.core as mx
+
+from mlxnan.core import ranks
+from mlxnan.core.budget import Budget
+from mlxnan.diagnose import saved_capture
+from mlxnan.failures import warn
+from mlxnan.graph import trees
+from mlxnan.graph.nodes import Input
+from mlxnan.monitor import monitor, no_inputs
+from mlxnan.monitor.call_checker import CallChecker
+from mlxnan.monitor.checked_call import CheckedCall, carry_marks
+from mlxnan.monitor.every_n import UncheckedCalls
+from mlxnan.monitor.policy import Folder, OnNan, Policy
+from mlxnan.monitor.skip import SkipPolicy
+from mlxnan.record import transform_probe
+from mlxnan.record.calls import Args, Kwargs
+from mlxnan.record.compiled import record_call
+from mlxnan.record.patch import recording
+from mlxnan.record.recorder import Recorder
+from mlxnan.record.state import active, paused, thread
+from mlxnan.record.state_snapshot import Snapshot, StateView
+from mlxnan.record.traces import CompiledFunction, LiveTrace, Tracers
+from mlxnan.replay import memory
+
+# As with `mx.compile`, all live guards of one function share its traces.
+_tracers: Tracers = weakref.WeakValueDictionary()
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@overload
+def compile(
+    fun: Callable[P, R],
+    inputs: object = None,
+    outputs: object = None,
+    shapeless: bool = False,
+    *,
+    on_nan: OnNan | Literal["skip"] = "raise",
+    every: int = 1,
+    strict: bool = False,
+    keep_inputs: bool = True,
+    capture: Folder = None,
+) -> Callable[P, R]: ...
+@overload
+def compile(
+    *,
+    inputs: object = None,
+    outputs: object = None,
+    shapeless: bool = False,
+    on_nan: OnNan | Literal["skip"] = "raise",
+    every: int = 1,
+    strict: bool = False,
+    keep_inputs: bool = True,
+    capture: Folder = None,
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def compile(
+    fun: Callable[..., Any] | None = None,
+    inputs: object = None,
+    outputs: object = None,
+    shapeless: bool = False,
+    *,
+    on_nan: OnNan | Literal["skip"] = "raise",
+    every: int = 1,
+    strict: bool = False,
+    keep_inputs: bool = True,
+    capture: Folder = None,
+) -> Any:
+    """`mx.compile`, with each call evaluated and checked.
+
+    On an alarm it puts the captured state back and raises `NonFiniteError`. `on_nan` may instead
+    be "warn" (once per origin) or a function that takes the report; the call then stands.
+    With "skip" it warns, puts back all state but the random stream, and returns the bad results.
+
+    With `every=N` only each Nth call is checked, and the first bad call is found by replay. With
+    `keep_inputs=False` it holds no inputs, and an alarm has neither an origin nor a rollback.
+    `strict` also checks each call for faults that leave all results finite, such as an index out
+    of range. `capture` is a folder in which to save a failing call.
+    """
+    if not isinstance(every, numbers.Integral) or isinstance(every, bool) or every < 1:
+        raise ValueError(f"every must be a whole number of at least 1, and got {every!r}")
+    if on_nan == "skip" and (every > 1 or not keep_inputs):
+        raise ValueError(
+            "on_nan='skip' must check each call and keep its inputs to undo it, "
+            f"and got {f'every={every}' if every > 1 else 'keep_inputs=False'}"
+        )
+    shared = None if on_nan == "skip" else Policy(on_nan, capture, strict)
+
+    def guard(function: Callable[..., Any]) -> GuardedFunction:
+        policy = shared or SkipPolicy(capture, strict, has_state=outputs is not None)
+        compilation = CompiledFunction(function, inputs, outputs, shapeless, _tracers)
+        return GuardedFunction(compilation, policy, 1 if strict else int(every), keep_inputs)
+
+    return guard if fun is None else guard(fun)
+
+
+class GuardedFunction:
+    """Like MLX's compiled functions, it does not bind `self` and has its function's attributes."""
+
+    def __init__(
+        self, compilation: CompiledFunction, policy: Policy, every: int, keep_inputs: bool
+    ) -> None:
+        functools.update_wrapper(self, compilation.function, updated=())
+        self._compilation, self._judge = compilation, CallChecker(compilation, policy)
+        # Among several ranks the first call is checked, as it may turn out to hold a collective.
+        self._every, self._unchecked = every, every - 1 if ranks.own() and keep_inputs else 0
+        self._stretch: UncheckedCalls | None = None
+        self._unheld = None if keep_inputs else no_inputs.NoInputsChecker(compilation)
+        # `StateView` hold on to the tuples of the state, and so to the arrays in them.
+        inputs, outputs = compilation.inputs, compilation.outputs
+        self._inputs = StateView(inputs if keep_inputs else None)
+        self._outputs = (
+            StateView(outputs) if keep_inputs and outputs is not inputs else self._inputs
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_compilation":
+            raise AttributeError(name)
+        return getattr(self._compilation.function, name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if thread.recorder is not None:
+            self._stretch = None
+            if (recorder := active()) is None:
+                return self._compilation.run(args, kwargs, nullcontext)[0]
+            with paused():
+                return self._recorded(recorder, args, kwargs)
+        if thread.allowed or transform_probe.inside_transform():
+            return self._passed_through(args, kwargs)
+        self._unchecked = (self._unchecked + 1) % self._every
+        if self._unheld is not None:
+            return self._without_inputs(self._unheld, args, kwargs)
+        if not self._unchecked:
+            return self._checked(args, kwargs)
+        if self._stretch is None:
+            self._stretch = UncheckedCalls(
+                self._compilation, self._inputs, self._outputs, _own_recording
+            )
+        return self._stretch.call(args, kwargs)
+
+    def _passed_through(self, args: Args, kwargs: Kwargs) -> Any:
+        """Nothing is evaluated here. But a trace that MLX keeps will serve later calls."""
+        compilation = self._compilation
+        operands = trees.arrays((args, kwargs, compilation.inputs))
+        inline = transform_probe.inside_transform() and transform_probe.runs_inline(operands)
+        return compilation.run(args, kwargs, nullcontext if inline else _own_recording)[0]
+
+    def _checked(self, args: Args, kwargs: Kwargs) -> Any:
+        stretch, before = self._stretch, Snapshot(self._inputs, self._outputs)
+        result, call = self._call(args, kwargs, before, self._outputs)
+        self._stretch = None
+        if call is None:
+            return self._judge.unrecorded(result, before)
+        carry_marks(call)
+        result = self._judge.held(call, result, before, stretch)
+        if call.made_trace:
+            self._mind_the_memory(call)
+        return result
+
+    def _call(
+        self, args: Args, kwargs: Kwargs, before: Snapshot, state: StateView
+    ) -> tuple[Any, CheckedCall | None]:
+        compilation, operands = self._compilation, trees.arrays((args, kwargs)) + before.arrays
+        result, traced = compilation.run(args, kwargs, _own_recording)
+        if traced is None:
+            return result, None
+        outputs, made_trace = trees.arrays(result) + state.arrays(), traced.trace.body.calls == 1
+        received = self._mind_the_ranks(traced) if traced.exchanges.listed else ()
+        number = compilation.calls
+        return result, CheckedCall(
+            compilation, number, traced, operands, outputs, made_trace, received
+        )
+
+    def _mind_the_ranks(self, traced: LiveTrace) -> list[Input]:
+        """A replay of many calls would need what the collectives of each one gave."""
+        if self._every > 1:
+            self._every = 1
+            warn(f"{self._compilation.name}() holds a collective, so every call is checked.")
+        return traced.exchanges.take_inputs()
+
+    def _mind_the_memory(self, call: CheckedCall) -> None:
+        """Warn if the inputs, which are still held, are what takes a call past the limit."""
+        used, held = mx.get_active_memory(), call.traced.changed_bytes
+        if used - held <= memory.limit() < used:
+            warn(
+                f"keeping the inputs of {self._compilation.name}() takes {held / 1e6:,.0f} MB, "
+                "which passes the memory limit. keep_inputs=False would free that, but then an "
+                "alarm has no origin and no rollback."
+            )
+
+    def _without_inputs(
+        self, checker: no_inputs.NoInputsChecker, args: Args, kwargs: Kwargs
+    ) -> Any:
+        checker.look_at_inputs(args, kwargs)
+        compilation, policy, history = self._compilation, self._judge.policy, self._judge.history
+        if policy.strict:
+            result, traced = self._run_strictly(args, kwargs), compilation.last
+        else:
+            result, traced = compilation.run(args, kwargs, _own_recording)
+        outputs = trees.arrays((result, compilation.outputs))
+        checker.expect(outputs)
+        if traced is not None:
+            traced.exchanges.results = []
+        if traced is not None and not self._unchecked:
+            report = checker.report(traced, outputs)
+            if report is not None and policy.is_new(report):
+                report = history.add_to(report, compilation.calls, traced.trace, [])
+                policy.act(saved_capture.save_capture(report, None, policy.capture, Budget()))
+            history.note(compilation.calls, traced.trace, outputs)
+        return result
+
+    def _run_strictly(self, args: Args, kwargs: Kwargs) -> Any:
+        """Holds the inputs only until it returns, which is before the call is evaluated."""
+        before = Snapshot(self._compilation.inputs, self._compilation.outputs)
+        result, call = self._call(args, kwargs, before, StateView(self._compilation.outputs))
+        if call is not None:
+            self._judge.by_replay(call, before)
+        return result
+
+    def _recorded(self, recorder: Recorder, args: Args, kwargs: Kwargs) -> Any:
+        compilation, checking = self._compilation, monitor.current()
+        if checking is None or transform_probe.inside_transform():
+            return record_call(compilation, recorder, args, kwargs)
+        checking.catch_up()
+        before = Snapshot(compilation.inputs, compilation.outputs)
+        result = record_call(compilation, recorder, args, kwargs)
+        return self._judge.watched(checking, result, before)
+
+
+def _own_recording() -> AbstractContextManager[None]:
+    return recording(Recorder())

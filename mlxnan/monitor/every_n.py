@@ -1,0 +1,194 @@
+"""The calls between two checks of `every=N`, kept so that they can be run again."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from operator import is_
+from typing import Any
+
+import mlx.core as mx
+
+from mlxnan.checks import masks
+from mlxnan.containment import contained
+from mlxnan.graph import devices, trees
+from mlxnan.history.sources import CallHistory
+from mlxnan.monitor.checked_call import (
+    CheckedCall,
+    any_nonfinite,
+    carry_marks,
+    copies_with_marks,
+    give_marks,
+    nan_report,
+)
+from mlxnan.monitor.policy import Policy
+from mlxnan.record.calls import Args, Kwargs
+from mlxnan.record.state_snapshot import Snapshot, StateView
+from mlxnan.record.traces import CompiledFunction, LiveTrace, Recording
+from mlxnan.replay.program import Program
+from mlxnan.report import wording
+from mlxnan.report.report import Report, noted
+
+# A returned array up to this size, such as a loss, is kept for the next check. Its NaN may never
+# reach the state.
+_MOST_BYTES_KEPT = 4096
+# How far two runs on a GPU may part, as a share of an array's largest magnitude.
+_GPU_DRIFT = 0.1
+_ARRAYS_ONLY = frozenset({mx.array})
+
+
+# Each operand itself, or its position among the outputs of the call before. Where the list ends
+# early, the rest is the state as that call left it.
+Sources = list[Any]
+
+
+class UncheckedCalls:
+    """Holds the state from its start, and of each call only what the one before did not give."""
+
+    def __init__(
+        self,
+        compilation: CompiledFunction,
+        inputs: StateView,
+        outputs: StateView,
+        recording: Recording,
+    ) -> None:
+        self._compilation, self._recording = compilation, recording
+        self._start = Snapshot(inputs, outputs)
+        self._outputs = outputs
+        self._one_state = compilation.inputs is compilation.outputs
+        self._log: list[tuple[int, LiveTrace, bool, Sources]] = []
+        self._returned: list[mx.array] = []  # by the last call
+        self._left: list[Any] | None = None  # in the state, by the last call
+        self._reached: tuple[list[mx.array], list[mx.array]] | None = None
+        self.is_lost = False
+        self.results: list[mx.array] = []
+
+    def call(self, args: Args, kwargs: Kwargs) -> Any:
+        """Make and log an unchecked call. Each function call here costs a tiny step 1%."""
+        compilation, state, left = self._compilation, self._outputs, self._left
+        is_flat = not kwargs and _ARRAYS_ONLY.issuperset(map(type, args))
+        arguments = args if is_flat else trees.arrays((args, kwargs))
+        now = state.peek() if self._one_state else ()
+        if left and len(now) == len(left) and all(map(is_, now, left)):
+            returned = self._returned
+            if len(returned) == 1 and id(returned[0]) not in map(id, arguments):
+                sources = copies_with_marks(arguments)  # a loss out, and a new batch in
+            else:
+                sources = _locate(arguments, returned)
+        else:
+            sources = _locate([*arguments, *trees.arrays(compilation.inputs)], self._last_outputs())
+            state.arrays()  # the program may have changed its form
+        result, traced = compilation.run(args, kwargs, self._recording)
+        if traced is not None:
+            made_trace = traced.trace.body.calls == 1
+            self._log.append((compilation.calls, traced, made_trace, sources))
+            if made_trace or state.has_tuples:
+                state.arrays()  # a trace can change its form, and MLX makes new tuples
+            self._left = state.peek()
+            self._returned = [result] if type(result) is mx.array else trees.arrays(result)
+            for array in self._returned:
+                if array.nbytes <= _MOST_BYTES_KEPT:
+                    self.results.append(trees.snapshot(array))
+        return result
+
+    def _last_outputs(self) -> list[mx.array]:
+        return self._returned + (self._outputs.arrays_in(self._left) if self._left else [])
+
+    def alarms(
+        self, checked: CheckedCall, policy: Policy, history: CallHistory
+    ) -> Iterator[Report]:
+        """A report for each bad call, in order. Meanwhile `undo` goes back to before that call."""
+        if not any_nonfinite(checked.operands + self.results):
+            return  # nothing bad came before the checked call
+        reports, has_reported = self._reports(checked, policy, history), False
+        while True:  # the caller acts on each report outside the containment
+            report = None
+            with contained("replaying the calls between two checks") as replaying:
+                report = next(reports, None)
+            self.is_lost |= replaying.error is not None
+            if report is None:
+                break
+            has_reported = True
+            yield report
+        if self.is_lost and not has_reported and not any_nonfinite(checked.changed()):
+            when = f"the calls before {checked.when}"
+            report = nan_report(["output"] * len(self.results), self.results, when)
+            if report is not None and policy.is_new(report):
+                yield replace(report, why=wording.STRETCH_LOST)
+
+    def _reports(
+        self, checked: CheckedCall, policy: Policy, history: CallHistory
+    ) -> Iterator[Report]:
+        if any(traced.exchanges.listed for _, traced, _, _ in self._log):
+            self.is_lost = True
+            return
+        for _ in self._replay():  # to know beforehand whether the replay can be trusted
+            pass
+        note = f"The check of {checked.when} noticed it, and a replay found this call."
+        for call in self._replay():
+            if any_nonfinite(call.changed()) and (report := call.examine(policy, history)):
+                yield noted(report, wording.STRETCH_LOST if self.is_lost else note)
+            history.note(call.number, call.traced.trace, call.outputs)
+
+    def undo(self) -> bool:
+        """As `Snapshot.restore`, to before the call that is being replayed, or to the start."""
+        if self._reached is None or self.is_lost:
+            return self._start.restore()
+        return self._put_back(*self._reached)
+
+    def _replay(self) -> Iterator[CheckedCall]:
+        """Run the calls again, and set `is_lost` if they go another way.
+
+        They do if the program updated an array in place, which leaves no sign.
+        """
+        outputs: list[mx.array] = []
+        kept = iter(self.results)
+        for number, traced, made_trace, sources in self._log:
+            operands = [outputs[x] if isinstance(x, int) else x for x in sources]
+            operands += outputs[len(outputs) - (len(traced.trace.kinds) - len(operands)) :]
+            self._reached = (outputs, operands) if outputs else None
+            outputs = Program.of(traced.trace, operands).compiled()
+            devices.evaluate(outputs)
+            self.is_lost |= not all(list(map(_agree, _small_results(traced, outputs), kept)))
+            call = CheckedCall(self._compilation, number, traced, operands, outputs, made_trace)
+            carry_marks(call)
+            yield call
+        self.is_lost |= not all(map(_agree, outputs, self._last_outputs()))
+        for twin, real in zip(outputs, self._last_outputs(), strict=False):
+            give_marks(real, twin)  # the checked call took the real ones
+
+    def _put_back(self, outputs: list[mx.array], operands: list[mx.array]) -> bool:
+        """State comes last among both. If its form has changed since, the start has to do."""
+        pairs = (self._compilation.outputs, outputs), (self._compilation.inputs, operands)
+        counts = [len(trees.arrays(tree)) for tree, _ in pairs]
+        if any(count > len(arrays) for count, (_, arrays) in zip(counts, pairs, strict=True)):
+            return self._start.restore()
+        for count, (tree, arrays) in zip(counts, pairs, strict=True):
+            trees.assign(tree, iter(arrays[len(arrays) - count :]))
+        return False
+
+
+def _locate(operands: Sequence[mx.array], outputs: list[mx.array]) -> Sources:
+    if set(map(id, outputs)).isdisjoint(map(id, operands)):
+        return copies_with_marks(operands)
+    position = {id(array): i for i, array in enumerate(outputs)}
+    return [position[id(x)] if id(x) in position else copies_with_marks([x])[0] for x in operands]
+
+
+def _small_results(traced: LiveTrace, outputs: list[mx.array]) -> list[mx.array]:
+    """Return the outputs of a call that `UncheckedCalls.results` has too."""
+    named = zip(outputs, traced.trace.output_names, strict=True)
+    return [x for x, name in named if name.startswith("output") and x.nbytes <= _MOST_BYTES_KEPT]
+
+
+def _agree(replayed: mx.array, real: mx.array) -> bool:
+    """Return whether two runs of the same kernels on the same inputs could give these arrays.
+
+    The CPU gives the same bits. A GPU adds up a scatter in any order, and training amplifies that.
+    """
+    if mx.default_device() == mx.Device(mx.cpu) or real.dtype == mx.float64:
+        return bool(mx.array_equal(replayed, real, equal_nan=True, stream=mx.cpu))
+    if not masks.is_float(real):
+        return True  # a count of right answers may differ, and the floats tell enough
+    if not mx.array_equal(bad := masks.bad(real), masks.bad(replayed)):
+        return False
+    old, new = (mx.where(bad, 0, mx.real(x)).astype(mx.float32) for x in (real, replayed))
+    return not real.size or bool(mx.abs(new - old).max() <= _GPU_DRIFT * mx.abs(old).max())

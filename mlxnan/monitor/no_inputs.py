@@ -1,0 +1,99 @@
+"""Checks calls whose inputs were not kept. With no replay, the graph alone must judge an Inf."""
+
+import weakref
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlxnan import checks
+from mlxnan.checks import masks
+from mlxnan.diagnose import first_report
+from mlxnan.graph import ops, trees
+from mlxnan.graph.nodes import Node, Trace, Var
+from mlxnan.graph.walk import Visit, reads, walk, writes
+from mlxnan.monitor.checked_call import CheckedCall, any_nonfinite
+from mlxnan.origin import births
+from mlxnan.record.calls import Args, Kwargs
+from mlxnan.record.traces import CompiledFunction, LiveTrace
+from mlxnan.replay.taps import Tap
+from mlxnan.report.report import Report
+
+_WHY = (
+    "Its inputs were not kept (keep_inputs=False), so the call can be neither replayed nor undone."
+)
+
+
+class NoInputsChecker:
+    def __init__(self, compilation: CompiledFunction) -> None:
+        self._compilation = compilation
+        self._scanned: list[weakref.ref[mx.array]] = []  # known to be finite
+        self._inputs_are_finite = True
+
+    def look_at_inputs(self, args: Args, kwargs: Kwargs) -> None:
+        """An Inf that came in may be a mask. What the last call was given or gave is known."""
+        known = {id(reference()) for reference in self._scanned}
+        operands = trees.arrays((args, kwargs, self._compilation.inputs))
+        new = [x for x in operands if id(x) not in known]
+        self._inputs_are_finite &= not any_nonfinite(new) if new else True
+        # Not the arguments: a batch is often written in place.
+        self._scanned = list(map(weakref.ref, trees.arrays(self._compilation.inputs)))
+
+    def expect(self, outputs: list[mx.array]) -> None:
+        """The outputs of a call count as its inputs did, until a scan finds them bad."""
+        self._scanned += map(weakref.ref, outputs)
+
+    def report(self, traced: LiveTrace, outputs: list[mx.array]) -> Report | None:
+        call = CheckedCall(self._compilation, self._compilation.calls, traced, [], outputs)
+        clean, self._inputs_are_finite = self._inputs_are_finite, True
+        found = any_nonfinite(call.changed())
+        if found or not clean:
+            self._scanned = []
+        if not found:
+            return None
+        evaluation, sources = call.evaluation(), _Sources(traced.trace)
+        alarming = {}
+        for i, value in zip(traced.changed, evaluation.values, strict=True):
+            var, array = traced.trace.body.outputs[i], value.held.array
+            if var in sources.meant or not any_nonfinite([array]):
+                continue
+            any_inf = var in sources.objectives or (clean and var not in sources.harmless)
+            mask = masks.bad(array) if any_inf else masks.nan(array)
+            if mask.any() and var in sources.computed:
+                alarming[value.var] = mask
+        if not alarming:
+            return None
+        report = first_report.report_without_origin(evaluation, alarming, call.when)
+        return replace(report, why=_WHY, headline=report.headline.replace("unknown", "not kept"))
+
+
+class _Sources:
+    """For each value of a trace, what may have put a non-finite element into it."""
+
+    def __init__(self, trace: Trace) -> None:
+        constants = trace.frozen.inputs
+        flags = checks.nonfinite([held.array for held in constants.values()])
+        self.harmless = {var for var, flag in zip(constants, flags, strict=True) if flag}
+        self.meant: set[Var] = {var for var in self.harmless if constants[var].site.allowed}
+        self.computed: set[Var] = set()
+        self.objectives: set[Var] = set()
+        for node in trace.frozen.nodes + trace.body.nodes:
+            self._add(node)
+
+    def _add(self, node: Node) -> None:
+        inner, operands = list(walk([node])), reads(node)
+        starts = (
+            (self.harmless, any(map(births.may_write_inf, inner))),
+            (self.meant, any(n.site.allowed for n in inner)),
+            (self.computed, ops.display_name(node) not in ops.MOVES or _narrows(node)),
+        )
+        for found, starts_here in starts:
+            if starts_here or not found.isdisjoint(operands):
+                found.update(writes(node))
+        taps = (Tap(var, "output", Visit(node), i) for i, var in enumerate(node.outputs))
+        self.objectives.update(tap.var for tap in taps if tap.objective)
+
+
+def _narrows(node: Node) -> bool:
+    """A cast to float16 can overflow."""
+    dtypes = [[var.dtype == mx.float16 for var in side] for side in (node.inputs, node.outputs)]
+    return any(dtypes[1]) and not all(dtypes[0])

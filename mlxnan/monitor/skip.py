@@ -1,0 +1,92 @@
+"""`on_nan="skip"`: the call is undone, and the program goes on."""
+
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+
+from mlxnan.graph import trees
+from mlxnan.graph.provenance import BirthKind
+from mlxnan.monitor import peers
+from mlxnan.monitor.policy import Folder, Policy
+from mlxnan.record.recorder import Recorder
+from mlxnan.report.report import Report, noted
+
+# A run that only skips has stopped training, and must not look as if it went on.
+MOST_IN_A_ROW = 25
+
+_SKIPPED = "The call was skipped: its state is put back. Later calls that fail here skip silently."
+_NO_STATE = (
+    "The function captures no state, so skipping puts nothing back. Its bad results are returned."
+)
+_TOO_MANY = (
+    f"{MOST_IN_A_ROW} calls in a row have failed, so this one raises. Its state is put back."
+)
+_ELSEWHERE = Report(True, "a call failed on another rank, though not on this one")
+
+
+class SkipPolicy(Policy):
+    """Only takes note while a call is checked. The guard then asks `must_skip`."""
+
+    def __init__(self, capture: Folder, strict: bool, has_state: bool) -> None:
+        super().__init__("warn", capture, strict)
+        self._note = _SKIPPED if has_state else _NO_STATE
+        self._in_a_row = 0
+        self.start_call()
+
+    def start_call(self) -> None:
+        self._alarmed = False
+        self._report: Report | None = None
+
+    def is_new(self, report: Report) -> bool:
+        """This is all that we hear of an origin that is known, whose diagnosis ends here."""
+        self._alarmed = True
+        return super().is_new(report) or self._in_a_row + 1 >= MOST_IN_A_ROW
+
+    def act(self, report: Report) -> None:
+        self._alarmed, self._report = True, self._report or report
+
+    def must_skip(self, groups: list[Any], has_run: bool) -> bool:
+        """Warns of a new origin, and raises if too many calls have failed.
+
+        The ranks of the call's `groups` all skip if one must, or their weights would part.
+        """
+        alarmed, report = self._alarmed, self._report
+        self.start_call()
+        failed = peers.any_of(groups, alarmed)
+        if not failed and not has_run:
+            return False
+        self._in_a_row = self._in_a_row + 1 if failed else 0
+        if failed and not alarmed and self._is_due(_ELSEWHERE):
+            report = _ELSEWHERE
+        if report is not None and self._in_a_row >= MOST_IN_A_ROW:
+            self._in_a_row = 0
+            self.raise_(noted(report, _TOO_MANY))
+        if report is not None:
+            super().act(noted(report, self._note))
+        return failed
+
+    def _is_due(self, report: Report) -> bool:
+        return super().is_new(report) or self._in_a_row >= MOST_IN_A_ROW
+
+
+def excuse(recorder: Recorder, returned: list[mx.array]) -> None:
+    """What a skipped call returns counts as data: it may be read, but not computed with."""
+    for slot in filter(None, map(recorder.registry.get, returned)):
+        if (held := slot.input) is not None:
+            held.provenance = tuple(
+                replace(part, kind=BirthKind.DATA) if part.kind is BirthKind.FAULT else part
+                for part in held.provenance
+            )
+
+
+def voided(result: Any) -> Any:
+    """What a call returns that must not run: NaN for its floats, and zero for the rest."""
+
+    def void(array: mx.array) -> mx.array:
+        is_float = mx.issubdtype(array.dtype, mx.inexact)
+        return mx.full(array.shape, mx.nan if is_float else 0, array.dtype)
+
+    result = trees.map_arrays(void, result)
+    mx.eval(trees.arrays(result))
+    return result

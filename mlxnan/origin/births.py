@@ -1,0 +1,205 @@
+"""The places where non-finite values start, and what kind of start each is."""
+
+import copy
+import math
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxnan.checks import masks
+from mlxnan.checks.masks import Mask, Masks
+from mlxnan.graph import collectives, ops, trees
+from mlxnan.graph.names import Names
+from mlxnan.graph.nodes import Graph, Input, Node, Site, Var
+from mlxnan.graph.provenance import BirthKind, Origin
+from mlxnan.origin.propagation import Propagation, Propagator
+from mlxnan.replay.tapped_run import TappedRun
+
+
+@dataclass(frozen=True, eq=False)
+class Birth:
+    """Elements of one tap that are non-finite for no reason earlier in this graph."""
+
+    tap: int
+    mask: Mask
+    kind: BirthKind
+    story: Origin | None = None  # from the mark, if an earlier evaluation made them
+    from_written: bool = False  # they are NaN that this op made of a written Inf
+
+
+def sources(births: Iterable[Birth]) -> Masks:
+    return masks.merge(*({birth.tap: birth.mask} for birth in births))
+
+
+class BirthAnalysis:
+    """The births behind some values, in the order they happened, and what each one reaches."""
+
+    def __init__(self, graph: Graph, wanted: list[Var]) -> None:
+        self.tapped = TappedRun(graph, wanted)
+        self.names = Names(graph)
+        self.propagator = Propagator(self.tapped)
+        found = [b for i, mask in self.propagator.born.items() for b in self._classify(i, mask)]
+        self.births = [birth for birth in found if masks.count(birth.mask)]
+        # A written Inf is part of the program, and stays in every replay.
+        self.written = masks.nonempty(
+            {
+                i: mask & masks.inf(self.tapped.values[i])
+                for i, mask in sources(self.of_kind(BirthKind.WRITTEN, BirthKind.ALLOWED)).items()
+            }
+        )
+        self._add_conversions()
+        self.births.sort(key=self._time)
+
+    def of_kind(self, *kinds: BirthKind) -> list[Birth]:
+        return [birth for birth in self.births if birth.kind in kinds]
+
+    @property
+    def suspects(self) -> list[Birth]:
+        return self.of_kind(BirthKind.BENIGN_INF, BirthKind.DATA, BirthKind.FAULT)
+
+    def propagate(
+        self, births: Iterable[Birth], barriers: Masks | None = None, keep: Container[int] = ()
+    ) -> Propagation:
+        """What these births reach, when all others are healed. See `Propagation` for `keep`."""
+        return self.propagator.propagate(
+            masks.merge(self.written, sources(births)), barriers, keep=keep
+        )
+
+    @cached_property
+    def baseline(self) -> Propagation:
+        """What the written Infs reach by themselves."""
+        return self.propagate([], keep=self.tapped.bad)
+
+    def reached(self, propagation: Propagation, tap: int) -> Mask:
+        """The elements that are as bad as observed, and not just for a written Inf."""
+        value, now = self.tapped.values[tap], propagation[tap]
+        infinite = masks.bad(now) & masks.inf(value)
+        if self.written:
+            infinite &= ~masks.bad(self.baseline[tap])
+        return masks.nan(now) | infinite
+
+    def without_birth(self, tap: int) -> "BirthAnalysis":
+        """As if the op of this tap made nothing non-finite by itself."""
+        other = copy.copy(self)
+        vars(other).pop("baseline", None)
+        other.propagator = self.propagator.without_birth(tap)
+        other.births = [birth for birth in self.births if birth.tap != tap]
+        return other
+
+    def site(self, i: int) -> Site:
+        tap = self.tapped.taps[i]
+        return tap.visit.site if tap.visit else self.tapped.graph.inputs[tap.var].site
+
+    def _add_conversions(self) -> None:
+        converted = self.propagator.conversions(self.written)
+        for i, mask in converted.items():
+            kind = BirthKind.ALLOWED if self.site(i).allowed else BirthKind.FAULT
+            self.births.append(Birth(i, mask, kind, from_written=True))
+        self.propagator.born = masks.merge(self.propagator.born, converted)
+        if any(self.site(i).allowed for i in self.tapped.bad if self.tapped.taps[i].visit):
+            every_inf = masks.merge(self.written, sources(self.suspects))
+            meant = {
+                i: mask
+                for i, mask in self.propagator.conversions(every_inf).items()
+                if self.site(i).allowed
+            }
+            self.births += [Birth(i, mask, BirthKind.ALLOWED) for i, mask in meant.items()]
+            self.propagator.born = masks.merge(self.propagator.born, meant)
+
+    def _time(self, birth: Birth) -> tuple[int, int]:
+        if birth.story is not None:
+            return 0, birth.story.time
+        if self.tapped.taps[birth.tap].side == "input":
+            return 1, self.tapped.first_reader(birth.tap)
+        return 2, birth.tap
+
+    def _classify(self, i: int, mask: Mask) -> Iterator[Birth]:
+        tap, value = self.tapped.taps[i], self.tapped.values[i]
+        if tap.visit is None:
+            held = self.tapped.graph.inputs[tap.var]
+            for part in held.provenance:
+                yield Birth(i, mask & part.mask, part.kind, part.story)
+                mask = mask & ~part.mask
+            kinds = _of_input(held, value, tap.var in self.names.weights)
+        elif tap.derivative or not tap.is_computed:
+            kinds = BirthKind.FAULT, BirthKind.FAULT, BirthKind.FAULT
+        else:
+            kinds = _of_op(tap.visit.node, value)
+        if self.site(i).allowed:
+            kinds = BirthKind.ALLOWED, BirthKind.ALLOWED, BirthKind.ALLOWED
+        negative = masks.inf(value) & (mx.real(value) < 0)
+        parts = masks.nan(value), masks.inf(value) & ~negative, negative
+        for kind in dict.fromkeys(kinds):
+            of_kind = [each for each, its in zip(parts, kinds, strict=True) if its is kind]
+            yield Birth(i, mask & mx.stack(of_kind).any(axis=0), kind)
+
+
+Kinds = tuple[BirthKind, BirthKind, BirthKind]  # of NaN, of +inf and of -inf
+
+
+def _of_input(held: Input, value: mx.array, is_weight: bool) -> Kinds:
+    if held.source in ("unseen", "dropped"):
+        return BirthKind.FAULT, BirthKind.FAULT, BirthKind.BENIGN_INF
+    if (held.source == "file" or is_weight) and not _looks_like_a_mask(value):
+        return BirthKind.DATA, BirthKind.DATA, BirthKind.DATA
+    return _of_data(value)
+
+
+def _of_data(value: mx.array) -> Kinds:
+    """Programs write -inf among other numbers all the time. Among data, +inf may be either."""
+    return (
+        BirthKind.DATA,
+        BirthKind.WRITTEN if _looks_like_a_mask(value) else BirthKind.BENIGN_INF,
+        BirthKind.WRITTEN,
+    )
+
+
+def _looks_like_a_mask(value: mx.array) -> bool:
+    """Are its finite values, if it has any, all the same?"""
+    finite, real = ~masks.bad(value), mx.real(value)
+    return bool(mx.where(finite, real, -mx.inf).max() <= mx.where(finite, real, mx.inf).min())
+
+
+def _of_op(node: Node, value: mx.array) -> Kinds:
+    name = ops.display_name(node)
+    nan = BirthKind.DATA if name in ops.MOVES else BirthKind.FAULT
+    if _writes_inf(node):
+        return (
+            _of_data(value)
+            if name in ("array", "asarray")
+            else (nan, BirthKind.WRITTEN, BirthKind.WRITTEN)
+        )
+    if name in collectives.NAMES and name not in collectives.SUMS:
+        return (
+            nan,
+            BirthKind.BENIGN_INF,
+            BirthKind.BENIGN_INF,
+        )  # its sender judges an Inf, which may be a mask
+    if _gives_quiet_inf(node):
+        return nan, BirthKind.FAULT, BirthKind.BENIGN_INF
+    return nan, BirthKind.FAULT, BirthKind.FAULT
+
+
+def _writes_inf(node: Node) -> bool:
+    constants = trees.leaves(node.template)
+    return any(map(_holds_inf, constants)) or ops.display_name(node) in ops.RUNNING_BESTS
+
+
+def _gives_quiet_inf(node: Node) -> bool:
+    name = ops.display_name(node)
+    return name in ops.LOGARITHMS or name in collectives.NAMES or node.op == "opaque"
+
+
+def may_write_inf(node: Node) -> bool:
+    """Can it start an Inf that is no fault?"""
+    return _writes_inf(node) or _gives_quiet_inf(node)
+
+
+def _holds_inf(constant: Any) -> bool:
+    if isinstance(constant, (np.ndarray, np.generic)):
+        return constant.dtype.kind in "fc" and bool(np.isinf(constant).any())
+    return isinstance(constant, float) and math.isinf(constant)

@@ -1,0 +1,290 @@
+"""Second opinions on one bad element: is it the op's own fault, or is the exact answer bad too?"""
+
+import math
+import operator
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxnan.checks import masks
+from mlxnan.checks.dtypes import dtype_name, to_numpy
+from mlxnan.containment import REFUSALS, suppressed
+from mlxnan.core import progress
+from mlxnan.core.search import shortest_prefix
+from mlxnan.graph import devices, functions, trees
+from mlxnan.graph.nodes import Call, Node
+from mlxnan.graph.ops import ELEMENTWISE, HAVE_FLOAT64, MOVES, display_name, is_reflected
+from mlxnan.replay import grad_mode, safety
+from mlxnan.replay.edits import widener
+from mlxnan.replay.one_op import OpAtIndex
+from mlxnan.report.model import Opinion
+from mlxnan.report.words import number
+
+_FLOATS = [mx.float16, mx.bfloat16, mx.float32]
+# With what numpy raises for other arguments than its own, and for an op that it lacks.
+_REFUSALS = (*REFUSALS, IndexError, AttributeError, np.linalg.LinAlgError)
+
+
+def run(element: OpAtIndex, call: Call, on_the_cpu: bool = False) -> mx.array:
+    """The array that holds the element, from these arguments."""
+    node, (template, operands) = element.node, trees.split(call)
+    function = _cpu_function(node) if on_the_cpu else functions.function_of(node)
+
+    def forward(*arrays: mx.array) -> list[mx.array]:
+        return safety.run(node.op, function, trees.fill(template, arrays))
+
+    with nullcontext() if on_the_cpu else devices.made_default(node.device):
+        compute = partial(forward, *operands)
+        outputs = grad_mode.call(compute) if element.under_grad else compute()
+        if element.arriving is None:
+            return outputs[element.position]
+        before, (own, *after) = operands[: element.position], operands[element.position :]
+        arriving = element.arriving.astype(outputs[0].dtype, stream=mx.cpu)
+        own = mx.stop_gradient(own, stream=mx.cpu)  # `vjp` copies it on its own stream
+        return mx.vjp(lambda x: forward(*before, x, *after)[0], [own], [arriving])[1][0]
+
+
+def _cpu_function(node: Node) -> functions.Function:
+    """Return the op with `stream=mx.cpu`, since `mx.stream` would move other threads' ops too."""
+    is_operator = node.op.startswith("array.__")
+    function = getattr(mx, display_name(node)) if is_operator else functions.function_of(node)
+
+    def on_the_cpu(*args: Any, **kwargs: Any) -> Any:
+        in_order = args[::-1] if is_reflected(node) else args
+        return function(*in_order, **kwargs | {"stream": mx.cpu})
+
+    return on_the_cpu
+
+
+def can_run(element: OpAtIndex) -> bool:
+    """A draw has no exact answer, and we ask no op for more than its first gradient."""
+    complete = len(trees.arrays(element.call)) == len(element.node.inputs)
+    known = "function" not in element.node.options and not element.node.op.startswith("random.")
+    first_order = element.derivative == ("vjp",) and element.arriving is not None
+    return complete and known and (first_order or not element.derivative)
+
+
+def _attempt(element: OpAtIndex, compute: Callable[[], Any]) -> Any:
+    with suppressed(*_REFUSALS):
+        array = compute()
+        if isinstance(array, mx.array):
+            mx.eval(array)  # so that MLX refuses here if it does, and not inside numpy
+            array = np.asarray(array) if array.dtype == mx.float64 else array
+        return array[element.index].item() if array.shape == element.array.shape else None
+    return None
+
+
+def _in(element: OpAtIndex, dtype: mx.Dtype, call: Call) -> Any:
+    # Older versions of MLX abort, rather than raise, on some ops that lack float64.
+    if dtype == mx.float64 and element.name not in ELEMENTWISE | HAVE_FLOAT64:
+        return None
+    wide = trees.map_leaves(widener(_FLOATS, dtype), call)
+    return _attempt(element, lambda: run(element, wide, on_the_cpu=dtype == mx.float64))
+
+
+def _wider_dtypes(element: OpAtIndex) -> list[mx.Dtype]:
+    if element.dtype not in _FLOATS:
+        return []
+    return [mx.float64] if element.dtype == mx.float32 else [mx.float32, mx.float64]
+
+
+def wider(element: OpAtIndex) -> tuple[str, Any] | None:
+    """The element in the narrowest wider dtype in which it is finite, and that dtype's name."""
+    for dtype in _wider_dtypes(element) if can_run(element) else ():
+        if (value := _in(element, dtype, element.call)) is not None and math.isfinite(abs(value)):
+            return dtype_name(dtype), value
+    return None
+
+
+def _as_the_op_sees_it(element: OpAtIndex) -> Call:
+    """A Python number is rounded to the arrays' dtype first. That is not the op's doing."""
+
+    def rounded(leaf: Any) -> Any:
+        return mx.array(leaf, element.array.dtype).item() if type(leaf) in (int, float) else leaf
+
+    is_arithmetic = element.name in ELEMENTWISE - {"round"}
+    return trees.map_leaves(rounded, element.call) if is_arithmetic else element.call
+
+
+def _in_numpy(element: OpAtIndex, call: Call) -> Any:
+    def widest(leaf: Any) -> Any:
+        if not isinstance(leaf, mx.array):
+            return leaf
+        array = to_numpy(leaf)
+        return array.astype(np.result_type(array, np.float64)) if masks.is_float(leaf) else array
+
+    def compute() -> Any:
+        function: Any = np
+        for part in element.name.split("."):
+            function = getattr(function, part)
+        args, kwargs = trees.map_leaves(widest, call)
+        kwargs.pop("stream", None)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return np.asarray(
+                function(*(args[::-1] if is_reflected(element.node) else args), **kwargs)
+            )
+
+    # Past the second, numpy's positional arguments are not MLX's.
+    applies = not element.derivative and len(call[0]) <= 2 and element.name not in MOVES
+    return _attempt(element, compute) if applies else None
+
+
+def _by_differences(element: OpAtIndex, call: Call) -> Any:
+    """The gradient of an element-wise op, if its slopes from both sides agree."""
+    if element.arriving is None or element.numbers() is None or element.array.dtype == mx.complex64:
+        return None
+    forward = replace(element, arriving=None, derivative=(), position=0)
+    template, operands = trees.split(call)
+
+    def at(step: float) -> Any:
+        moved = list(operands)
+        wide = moved[element.position].astype(mx.float64, stream=mx.cpu)
+        moved[element.position] = mx.add(wide, step, stream=mx.cpu)
+        return _in(forward, mx.float64, trees.fill(template, moved))
+
+    scale = max(abs(element.at(operands[element.position])), 1)
+    values = {step: at(step) for step in (0, scale / 2**20, -scale / 2**20, scale / 2**24)}
+    if None in values.values() or not math.isfinite(abs(element.at(element.output) or 0)):
+        return None
+    slopes = [(values[step] - values[0]) / step for step in values if step]
+    agree = all(
+        math.isclose(slope, slopes[0], rel_tol=1e-3, abs_tol=1e-9 / scale) for slope in slopes
+    )
+    return slopes[0] * element.at(element.arriving) if agree else math.nan
+
+
+def _exact(element: OpAtIndex) -> Iterator[tuple[str, Any]]:
+    """From the least trusted to the most."""
+    call = _as_the_op_sees_it(element)
+    for dtype in _wider_dtypes(element):
+        yield f"in {dtype_name(dtype)}", _in(element, dtype, call)
+    yield "in numpy", _in_numpy(element, call)
+    yield "by differences", _by_differences(element, call)
+
+
+def _repeated(element: OpAtIndex) -> Iterator[tuple[str, Any]]:
+    call = element.call
+    yield "again", _attempt(element, lambda: run(element, call))
+    yield (
+        "on contiguous copies",
+        _attempt(element, lambda: run(element, trees.map_arrays(mx.contiguous, call))),
+    )
+    if element.node.device != mx.Device(mx.cpu):
+        yield "on the CPU", _attempt(element, lambda: run(element, call, on_the_cpu=True))
+
+
+def _has_finite_operands(element: OpAtIndex) -> bool:
+    tapped = replace(element, call=_as_the_op_sees_it(element))
+    numbers = tapped.numbers()
+    if numbers is not None:
+        return all(math.isfinite(abs(n)) for n in [*numbers, tapped.at(tapped.arriving) or 0])
+    arrays = [x for x in (*tapped.operands, tapped.arriving) if x is not None]
+    return not any(masks.bad(mx.array(x)).any() for x in arrays)
+
+
+def _fits(element: OpAtIndex, value: Any) -> bool:
+    dtype = mx.float32 if element.dtype == mx.complex64 else element.dtype
+    return bool(abs(value) <= mx.finfo(dtype).max)
+
+
+def fails_for_a_subnormal(element: OpAtIndex) -> bool:
+    """Return whether the element is bad because the GPU reads an operand's subnormals as 0."""
+    if element.node.device == mx.Device(mx.cpu) or not can_run(element):
+        return False
+    flushed = trees.map_leaves(element.as_the_device_reads, element.call)
+    if all(map(operator.is_, trees.leaves(flushed), trees.leaves(element.call))):
+        return False
+    as_given, as_read = (
+        _attempt(element, partial(run, element, call, on_the_cpu=True))
+        for call in (element.call, flushed)
+    )
+    if as_given is None or as_read is None:
+        return False
+    return math.isfinite(abs(as_given)) and not math.isfinite(abs(as_read))
+
+
+def is_inside(element: OpAtIndex) -> bool | None:
+    """Are the operands finite, and does the exact result fit the dtype? None if nothing tells."""
+    if not can_run(element):
+        return None
+    if not _has_finite_operands(element) or fails_for_a_subnormal(element):
+        return False
+    values = [value for _, value in _exact(element) if value is not None]
+    if element.derivative:  # MLX's rule fails alike in every dtype, so only a finite value tells
+        forward_is_bad = element.output is not None and masks.bad(element.output).any()
+        finite = [value for value in values if math.isfinite(abs(value))]
+        fits = not forward_is_bad and bool(finite) and all(_fits(element, v) for v in finite)
+        return True if fits else None if element.numbers() is None else False
+    if values:
+        return _fits(element, values[-1])
+    return any(v is not None and _fits(element, v) for _, v in _repeated(element)) or None
+
+
+def cross_check(element: OpAtIndex) -> tuple[Opinion, ...]:
+    found = (*_repeated(element), *_exact(element))
+    return tuple(Opinion(how, number(value)) for how, value in found if value is not None)
+
+
+Axes = list[tuple[int, int]]  # which operand, and which of its axes
+
+
+def shrink_operands(element: OpAtIndex) -> OpAtIndex:
+    """Cut each axis from its end and then from its start, for as long as the op still fails."""
+    for axes in _groups(element):
+        progress.replaying()
+        for from_start in (False, True):
+            element = _shortest(element, axes, from_start)
+    return element
+
+
+def _arrays(element: OpAtIndex) -> list[mx.array]:
+    return trees.arrays(element.call) + ([] if element.arriving is None else [element.arriving])
+
+
+def _groups(element: OpAtIndex) -> list[Axes]:
+    """Axes of one length may have to shrink together, as in a product. Then each tries alone."""
+    arrays = _arrays(element)
+    axes = [(i, axis) for i, array in enumerate(arrays) for axis in range(-array.ndim, 0)]
+    lengths = {axis: arrays[axis[0]].shape[axis[1]] for axis in axes}
+    by_length = [[a for a in axes if lengths[a] == n] for n in sorted(set(lengths.values()))]
+    by_place = [
+        [a for a in axes if a[1] == place and lengths[a] > 1] for place in {a[1] for a in axes}
+    ]
+    inner = [[(0, -1), (1, -2)]] if (1, -2) in lengths else []
+    return [group for group in [*by_length, *by_place, *inner, *([a] for a in axes)] if group]
+
+
+def _shortest(element: OpAtIndex, axes: Axes, from_start: bool) -> OpAtIndex:
+    arrays = _arrays(element)
+    length = max(arrays[i].shape[axis] for i, axis in axes)
+    found = {length: element}
+
+    def fails(n: int) -> bool:
+        cut = list(arrays)
+        for i, axis in axes:
+            cut[i] = cut[i][
+                (..., slice(-n, None) if from_start else slice(n), *[slice(None)] * (-axis - 1))
+            ]
+        if (smaller := _still_failing(element, cut)) is not None:
+            found[n] = smaller
+        return smaller is not None
+
+    return found[shortest_prefix(length, fails)] if length > 1 else element
+
+
+def _still_failing(element: OpAtIndex, arrays: list[mx.array]) -> OpAtIndex | None:
+    call = trees.fill(element.node.template, arrays)
+    smaller = replace(element, call=call, arriving=None if element.arriving is None else arrays[-1])
+    with suppressed(ValueError, RuntimeError):  # the shapes no longer go together
+        array = run(smaller, call)
+        if (bad := masks.bad(array)).any():
+            smaller = replace(smaller, array=array, index=masks.first(bad, 1)[1], output=None)
+            return smaller if is_inside(smaller) else None
+    return None

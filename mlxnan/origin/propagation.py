@@ -1,0 +1,218 @@
+"""Replays that follow chosen non-finite elements, and no others, through the graph.
+
+Every tap is pinned to the array that was observed, with its non-finite elements healed. Only
+where the op makes an element non-finite again does that element stay so. Each op thus answers for
+itself what passes through it, and a healed value never travels further than one op.
+"""
+
+import copy
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+import mlx.core as mx
+
+from mlxnan.checks import masks
+from mlxnan.checks.masks import Masks
+from mlxnan.origin.healing import SCALES, Healer
+from mlxnan.replay.limits import eval_in_batches
+from mlxnan.replay.tapped_run import TappedRun
+
+
+@dataclass(frozen=True)
+class _Rules:
+    """Which elements may be non-finite in one replay."""
+
+    sources: Masks = field(default_factory=dict)  # these are, whatever their op gives
+    closed: Masks = field(default_factory=dict)  # these are not, unless they are sources
+    spurious: Masks = field(default_factory=dict)  # Inf that the healed values themselves cause
+    scales: dict[int, float] = field(default_factory=dict)  # of the healed values
+    replaced: frozenset[int] = frozenset()  # taps whose finite elements are healed too
+    only_inf: bool = False
+    stop: Container[int] = ()
+
+
+class Propagation:
+    """What some sources reach. `propagation[i]` is non-finite where tap `i` then is.
+
+    A tap that no source leads to is finite, and one before which nothing is healed is as it was
+    observed. Only the others need a replay. Of those it keeps the results and the taps in
+    `keep`, so a question about any further one costs a second replay.
+    """
+
+    def __init__(self, tapped: TappedRun, healer: Healer, rules: _Rules, keep: Container[int] = ()):
+        self._tapped, self._healer, self._rules, self._keep = tapped, healer, rules, keep
+        self._reached = {
+            i for i in tapped.descendants(rules.sources, tapped.bad) if i not in rules.stop
+        }
+        self._whole = self._as_observed()
+        self._same: dict[int, int] = {}  # taps that only repeat another, and the first of them
+        edited = rules.sources, rules.closed, rules.scales, rules.replaced, rules.stop
+        for i in sorted(tapped.bad & tapped.repeats.keys()):
+            if not any(i in taps for taps in edited):
+                self._same[i] = self._same.get(tapped.repeats[i], tapped.repeats[i])
+        self._carrying: set[int] | None = None
+        self._kept: dict[int, mx.array] = {}
+
+    def __getitem__(self, i: int) -> mx.array:
+        value, source = self._tapped.values[i], self._same.get(i, i)
+        if not self.carrying([i]):
+            return mx.broadcast_to(mx.zeros((), value.dtype), value.shape)
+        if source in self._whole:
+            return value
+        if source not in self._kept:
+            self._follow(keep=self._tapped.bad)
+        return self._kept[source]
+
+    def carrying(self, taps: Iterable[int]) -> set[int]:
+        """Those of the taps that have a non-finite element."""
+        sources = {i: self._same.get(i, i) for i in taps}
+        if self._carrying is None and any(map(self._needs_replay, sources.values())):
+            self._follow(self._keep)
+        return {i for i, s in sources.items() if s in self._whole or s in (self._carrying or ())}
+
+    def given(self, taps: Iterable[int]) -> Iterator[tuple[int, mx.array]]:
+        """What the ops gave for these taps, where that is not finite."""
+        return self._nonfinite(self._replay(set(taps), as_given=True))
+
+    def _as_observed(self) -> set[int]:
+        tapped, rules = self._tapped, self._rules
+        both = rules.closed.keys() & rules.sources.keys()
+        healed = rules.closed.keys() - both
+        healed |= masks.nonempty({i: rules.closed[i] & ~rules.sources[i] for i in both}).keys()
+        healed |= (tapped.bad - self._reached) | rules.replaced
+        if rules.only_inf:
+            healed |= tapped.with_nan
+        return self._reached - tapped.descendants(healed, tapped.bad)
+
+    def _needs_replay(self, i: int) -> bool:
+        return i in self._reached and i not in self._whole and i not in self._same
+
+    def _follow(self, keep: Container[int]) -> None:
+        results = set(self._tapped.results.values())
+        kept = {self._same.get(i, i) for i in self._reached if i in keep or i in results}
+        carrying = set()
+        for i, array in self._nonfinite(
+            self._replay(set(filter(self._needs_replay, self._reached)))
+        ):
+            carrying.add(i)
+            if i in kept:
+                self._kept[i] = array
+        self._carrying = carrying
+
+    def _nonfinite(self, pending: dict[int, mx.array]) -> Iterator[tuple[int, mx.array]]:
+        for piece in eval_in_batches(pending):
+            yield from ((i, piece[i]) for i in self._tapped.nonfinite(piece))
+
+    def _replay(self, taps: set[int], as_given: bool = False) -> dict[int, mx.array]:
+        tapped, found = self._tapped, {}
+
+        def edit(i: int, given: mx.array) -> mx.array:
+            if (i not in tapped.bad and i not in self._rules.replaced) or i in self._whole:
+                passed = tapped.values[i]
+            else:
+                passed = given if i in self._same else self._pinned(i, given)
+            if i in taps:
+                found[i] = given if as_given else passed
+            return passed
+
+        tapped.replay(edit)
+        return found
+
+    def _pinned(self, i: int, given: mx.array) -> mx.array:
+        rules, value = self._rules, self._tapped.values[i]
+        heal = self._healer.replaced if i in rules.replaced else self._healer.healed
+        array = heal(i, rules.scales.get(i, SCALES[0]))
+        if i not in self._reached:
+            return array
+        passes = masks.inf(given) if rules.only_inf else masks.bad(given)
+        if i not in self._tapped.all_nan:
+            passes &= masks.bad(value)
+        if i in rules.spurious:
+            passes &= ~(rules.spurious[i] & masks.inf(given))
+        if i in rules.closed:
+            passes &= ~rules.closed[i]
+        array = mx.where(passes, given, array)
+        return mx.where(rules.sources[i], value, array) if i in rules.sources else array
+
+
+class Propagator:
+    """`born` holds the elements that are non-finite even when all before them are healed."""
+
+    def __init__(self, tapped: TappedRun) -> None:
+        self.tapped = tapped
+        self._healer = Healer(tapped)
+        self._rules = _Rules()
+        self.born = self._find_births()
+
+    def propagate(
+        self,
+        sources: Masks,
+        barriers: Masks | None = None,
+        only_inf: bool = False,
+        stop: Container[int] = (),
+        keep: Container[int] = (),
+    ) -> Propagation:
+        """Let the `sources` be non-finite. No other element passes a birth, barrier or `stop`."""
+        closed = masks.merge(self.born, barriers or {})
+        rules = replace(self._rules, sources=sources, closed=closed, only_inf=only_inf, stop=stop)
+        return Propagation(self.tapped, self._healer, rules, keep)
+
+    def without_birth(self, i: int) -> "Propagator":
+        """One in which the op of a tap has tame operands, and so can only pass values on."""
+        other = copy.copy(self)
+        other.born = {j: mask for j, mask in self.born.items() if j != i}
+        other._rules = replace(self._rules, replaced=frozenset(self.tapped.parents[i]))
+        return other
+
+    def conversions(self, sources: Masks) -> Masks:
+        """The elements at which an Inf from `sources` becomes NaN."""
+        tapped = self.tapped
+        if not tapped.with_nan:
+            return {}
+        sources = masks.nonempty({i: m & masks.inf(tapped.values[i]) for i, m in sources.items()})
+        reached = tapped.descendants(sources, tapped.bad) & tapped.with_nan
+        if not (candidates := [i for i in reached if tapped.parents[i] and self._can_be_born(i)]):
+            return {}
+        found: Masks = {}
+        for i, given in self.propagate(sources, only_inf=True).given(candidates):
+            converted = masks.nan(tapped.values[i]) & masks.nan(given)
+            found |= masks.nonempty({i: converted & ~self.born.get(i, mx.array(False))})
+        return found
+
+    def _can_be_born(self, i: int) -> bool:
+        return i not in self.tapped.repeats and not self.tapped.taps[i].is_copy
+
+    def _find_births(self) -> Masks:
+        tapped = self.tapped
+        possible = list(filter(self._can_be_born, tapped.bad))
+        mixed = [i for i in possible if not tapped.bad.isdisjoint(tapped.parents[i])]
+        own, spurious = self._ask(mixed, {})
+        for scale in SCALES[1:]:
+            if fewer := self._fewer_with(scale, own):
+                self._rules = _Rules(scales=self._rescaled(fewer, scale))
+                own, spurious = self._ask(mixed, self._rules.scales)
+        self._rules = replace(self._rules, spurious=spurious)
+        return own | {i: masks.bad(tapped.values[i]) for i in set(possible).difference(mixed)}
+
+    def _ask(self, taps: list[int], scales: dict[int, float]) -> tuple[Masks, Masks]:
+        """Given healed operands: the elements that stay as bad as they were, and spurious Inf."""
+        own: Masks = {}
+        spurious: Masks = {}
+        if taps:
+            for i, given in Propagation(self.tapped, self._healer, _Rules(scales=scales)).given(
+                taps
+            ):
+                value = self.tapped.values[i]
+                as_bad = masks.bad(value) & masks.nan(given) | masks.inf(value) & masks.bad(given)
+                own |= masks.nonempty({i: as_bad})
+                spurious |= masks.nonempty({i: masks.inf(given) & masks.nan(value)})
+        return own, spurious
+
+    def _fewer_with(self, scale: float, own: Masks) -> list[int]:
+        """The births that other healed values show to be the fault of the first ones."""
+        again = self._ask(list(own), self._rescaled(own, scale))[0]
+        return [i for i in own if i not in again or masks.count(again[i]) < masks.count(own[i])]
+
+    def _rescaled(self, taps: Iterable[int], scale: float) -> dict[int, float]:
+        parents = (parent for i in taps for parent in self.tapped.parents[i])
+        return self._rules.scales | dict.fromkeys(parents, scale)

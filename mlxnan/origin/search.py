@@ -1,0 +1,258 @@
+"""Finds which birth is to blame for some bad elements, and which element of that birth."""
+
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+
+from mlxnan.checks import masks
+from mlxnan.checks.masks import Masks
+from mlxnan.core.search import earliest_enough, shortest_prefix
+from mlxnan.graph.provenance import BirthKind
+from mlxnan.origin.births import Birth, BirthAnalysis, sources
+from mlxnan.origin.propagation import Propagation
+from mlxnan.replay.one_op import Index
+
+
+@dataclass(frozen=True)
+class BadElement:
+    """A birth, and one of its elements without which the target would be finite."""
+
+    birth: Birth
+    index: Index
+
+
+@dataclass(frozen=True)
+class CausalPath:
+    """The causal path from an origin to a target, in terms of one graph's taps."""
+
+    origin: BadElement
+    nan: BadElement | None
+    written: Birth | None  # the written Inf, if one is part of it
+    path: list[int]
+    carriers: list[Birth]  # the births whose non-finite values arrive at the target
+
+
+def find(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
+    """The origin of the target's elements. None if no replay shows one."""
+    causal_path = _follow(analysis, target) or _written_objective(analysis, target)
+    while causal_path is not None and (earlier := _also_passed_on(analysis, causal_path.origin)):
+        nan = (
+            (earlier.nan or causal_path.nan)
+            if causal_path.nan is causal_path.origin
+            else causal_path.nan
+        )
+        path = earlier.path + causal_path.path[1:]
+        causal_path = replace(earlier, nan=nan, path=path, carriers=causal_path.carriers)
+    while causal_path is not None and (
+        hidden := _behind_finite_values(analysis, causal_path.origin)
+    ):
+        earlier = _follow(analysis, hidden)
+        if earlier is None:
+            break
+        between = analysis.tapped.descendants(hidden, analysis.tapped.values)
+        bridge = analysis.tapped.path_to(causal_path.path[0], between)
+        path = earlier.path + bridge[1:-1] + causal_path.path
+        causal_path = replace(causal_path, origin=earlier.origin, path=path)
+    return causal_path
+
+
+def another(analysis: BirthAnalysis, target: Masks, causal_path: CausalPath) -> BadElement | None:
+    """A birth on another line that makes the target bad without the one that was found."""
+
+    def source(birth: Birth) -> object:
+        visit = analysis.tapped.taps[birth.tap].visit
+        return (visit.node.op, visit.site.stack) if visit else birth.tap
+
+    known = {source(birth) for birth in (causal_path.origin.birth, *causal_path.carriers[:1])}
+    others = [birth for birth in analysis.suspects if source(birth) not in known]
+    blamed = _Trial(analysis, target, []).blame(others)
+    return blamed[0] if blamed else None
+
+
+class _Trial:
+    """Asks whether some births, with all others healed, still make the target bad."""
+
+    def __init__(
+        self,
+        analysis: BirthAnalysis,
+        target: Masks,
+        fixed: list[Birth],
+        barriers: Masks | None = None,
+    ) -> None:
+        self.analysis, self.target = analysis, target
+        self._fixed, self._barriers = fixed, barriers
+        self._answers: dict[frozenset[Birth], Masks] = {}
+        self.propagation: Propagation  # of the last trial that reached the target
+
+    def hits(self, births: list[Birth]) -> Masks:
+        key = frozenset(births)
+        if key not in self._answers:
+            propagation = self.analysis.propagate(
+                self._fixed + births, self._barriers, keep=self.target
+            )
+            hits = {
+                i: mask & self.analysis.reached(propagation, i) for i, mask in self.target.items()
+            }
+            self._answers[key] = masks.nonempty(hits)
+            if self._answers[key]:
+                self.propagation = propagation
+        return self._answers[key]
+
+    def blame(self, candidates: list[Birth]) -> tuple[BadElement, list[Birth]] | None:
+        """The earliest guilty birth with an element of it, and all that is needed with it."""
+        if not candidates or not self.hits(candidates):
+            return None
+        first, *others = earliest_enough(candidates, lambda some: bool(self.hits(some)))
+
+        def part(n: int) -> Birth:
+            return replace(first, mask=masks.first(first.mask, n)[0])
+
+        n = shortest_prefix(masks.count(first.mask), lambda n: bool(self.hits([part(n), *others])))
+        return BadElement(first, masks.first(first.mask, n)[1]), [first, *others]
+
+
+def _follow(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
+    """Follow non-finite values back from the target, as far as they go."""
+    tapped = analysis.tapped
+    upstream = tapped.ancestors(target, tapped.bad)
+    trial = _Trial(analysis, target, [])
+    blamed = trial.blame([birth for birth in analysis.suspects if birth.tap in upstream])
+    if blamed is None:
+        return None
+    origin, needed = blamed
+    nan: BadElement | None = origin
+    if not masks.nan(tapped.values[origin.birth.tap][origin.index]):
+        nan, trial = _became_nan(analysis, trial, needed)
+    path = _path(analysis, trial, [origin] if nan is None else [origin, nan])
+    return CausalPath(origin, nan, _written_behind(analysis, origin.birth), path, needed)
+
+
+def _became_nan(
+    analysis: BirthAnalysis, trial: _Trial, needed: list[Birth]
+) -> tuple[BadElement | None, _Trial]:
+    """Where the needed Infs turn into the NaN of the target. Those places are births too."""
+    values = analysis.tapped.values
+    target = masks.nonempty({i: m & masks.nan(values[i]) for i, m in trial.target.items()})
+    if not target:
+        return None, trial
+    converted = analysis.propagator.conversions(masks.merge(analysis.written, sources(needed)))
+    second = _Trial(analysis, target, needed, barriers=converted)
+    blamed = second.blame([Birth(i, converted[i], BirthKind.FAULT) for i in sorted(converted)])
+    return (blamed[0], second) if blamed else (None, trial)
+
+
+def _path(analysis: BirthAnalysis, trial: _Trial, stops: list[BadElement]) -> list[int]:
+    """From the first stop to the target, by way of the others."""
+    tapped = analysis.tapped
+    hits = {i: m & analysis.reached(trial.propagation, i) for i, m in trial.target.items()}
+    taps = [stop.birth.tap for stop in stops]
+    carrying = trial.propagation.carrying(tapped.descendants(taps[:1], tapped.bad))
+    path = taps[:1]
+    for end in [*taps[1:], None]:
+        ahead = tapped.descendants(path[-1:], carrying)
+        ends = [end] if end is not None else sorted(masks.nonempty(hits))
+        path += tapped.path_to(next((i for i in ends if i in ahead), path[-1]), ahead)[1:]
+    return path
+
+
+def _written_path(analysis: BirthAnalysis, end: int) -> list[int]:
+    tapped = analysis.tapped
+    upstream = tapped.ancestors([end], tapped.bad)
+    return tapped.path_to(end, analysis.baseline.carrying(upstream))
+
+
+def _written_at(analysis: BirthAnalysis, tap: int) -> Birth | None:
+    written = analysis.of_kind(BirthKind.WRITTEN, BirthKind.ALLOWED)
+    return next((birth for birth in written if birth.tap == tap), None)
+
+
+def _written_behind(analysis: BirthAnalysis, birth: Birth) -> Birth | None:
+    if not birth.from_written:
+        return None
+    return _written_at(analysis, _written_path(analysis, birth.tap)[0])
+
+
+def _written_objective(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
+    """A written Inf that reaches a loss or a gradient and never becomes NaN.
+
+    The line that wrote it is not at fault. We blame the op that makes +inf of a -inf mask, as the
+    negative log-likelihood of a masked label does, or else the last op on the way.
+    """
+    tapped = analysis.tapped
+    if not analysis.written:
+        return None
+    passed = analysis.baseline
+    hits = masks.nonempty({i: m & masks.bad(passed[i]) for i, m in target.items()})
+    path = _written_path(analysis, min(hits)) if hits else []
+    computed = [i for i in path[1:] if tapped.taps[i].is_computed]
+    if not computed:
+        return None
+    positive = masks.nonempty({i: (mx.real(passed[i]) == mx.inf).any() for i in path})
+    blamed = next((i for i in computed if i in positive and path[0] not in positive), computed[-1])
+    birth = Birth(blamed, masks.bad(passed[blamed]), BirthKind.FAULT, from_written=True)
+    bad_element = BadElement(birth, masks.first(birth.mask, 1)[1])
+    return CausalPath(
+        bad_element, None, _written_at(analysis, path[0]), path[path.index(blamed) :], []
+    )
+
+
+def _also_passed_on(analysis: BirthAnalysis, bad_element: BadElement) -> CausalPath | None:
+    """An earlier birth that arrives at an element which its op would have spoiled anyway.
+
+    A mean of huge values overflows, but if one of them is Inf already, that came first.
+    """
+    tapped, i = analysis.tapped, bad_element.birth.tap
+    upstream = tapped.ancestors([i], tapped.bad) - {i}
+    if bad_element.birth.from_written or not any(b.tap in upstream for b in analysis.suspects):
+        return None
+    tamed = analysis.without_birth(i)
+    if any(masks.bad(given[bad_element.index]) for _, given in tamed.propagate([]).given([i])):
+        return None
+    return _follow(tamed, {i: masks.only(tapped.values[i].shape, bad_element.index)})
+
+
+def _behind_finite_values(analysis: BirthAnalysis, bad_element: BadElement) -> Masks:
+    """Earlier non-finite elements whose healing cures the culprit, though they ended as finite.
+
+    These replays run free, because here it is the finite values that must change.
+    """
+    tapped, birth = analysis.tapped, bad_element.birth
+    upstream = tapped.ancestors([birth.tap], tapped.values) - {birth.tap}
+    starts = [b.tap for b in analysis.suspects if b.tap in upstream]
+    earlier = sorted((tapped.descendants(starts, tapped.bad) & upstream) - tapped.repeats.keys())
+    if not earlier:
+        return {}
+    healable = {i: masks.bad(tapped.values[i]) for i in earlier}
+    if analysis.written:
+        healable = {i: m & ~masks.bad(analysis.baseline[i]) for i, m in healable.items()}
+
+    def cured(heal: Masks) -> bool:
+        outcome = []
+
+        def edit(i: int, array: mx.array) -> mx.array:
+            if i == birth.tap:
+                outcome.append(array[bad_element.index])
+            return mx.where(heal[i], _large_but_finite(array), array) if i in heal else array
+
+        tapped.replay(edit)
+        return not masks.bad(outcome[0])
+
+    def first(n: int) -> Masks:
+        return {i: healable[i] for i in earlier[:n]}
+
+    if not cured(healable):
+        return {}
+    n = shortest_prefix(len(earlier), lambda n: cured(first(n)))
+    tap, mask = earlier[n - 1], healable[earlier[n - 1]]
+    enough = shortest_prefix(
+        masks.count(mask), lambda k: cured(first(n - 1) | {tap: masks.first(mask, k)[0]})
+    )
+    return {tap: masks.only(mask.shape, masks.first(mask, enough)[1])}
+
+
+def _large_but_finite(array: mx.array) -> mx.array:
+    """Near enough to Inf that `1 / x` is still about 0, and far enough to be summed and squared."""
+    if array.dtype == mx.complex64:
+        return mx.where(masks.bad(array), 0.5, array)
+    large = mx.finfo(array.dtype).max ** 0.4
+    return mx.nan_to_num(array, nan=0.5, posinf=min(large, 1e30), neginf=-min(large, 1e30))

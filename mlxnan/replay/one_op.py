@@ -1,0 +1,155 @@
+"""What an op was given when it made one bad element."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxnan import checks
+from mlxnan.checks import masks
+from mlxnan.checks.dtypes import dtype_name, to_numpy
+from mlxnan.containment import suppressed
+from mlxnan.graph import functions, trees
+from mlxnan.graph.devices import SMALLEST_NORMAL, flushes
+from mlxnan.graph.nodes import Call, Node
+from mlxnan.graph.ops import ELEMENTWISE, WIDEN_THEIR_RESULT, display_name, is_reflected
+from mlxnan.replay import grad_mode
+from mlxnan.replay.tapped_run import TappedRun
+from mlxnan.report.words import number
+
+Index = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class OpAtIndex:
+    """One element that one op gave. Under `vmap`, all arrays are those of its own sample."""
+
+    node: Node
+    call: Call  # None stands for an operand that was not needed, and so not observed
+    array: mx.array  # that holds the element
+    index: Index
+    output: mx.array | None  # of the forward pass
+    arriving: mx.array | None  # the gradient of that output, in the backward pass
+    position: int  # of the output, or in the backward pass of the operand
+    derivative: tuple[str, ...]
+    under_grad: bool = False  # it ran inside a gradient transform, and that chose its kernel
+
+    @property
+    def name(self) -> str:
+        return display_name(self.node)
+
+    @property
+    def value(self) -> Any:
+        return self.array[self.index].item()
+
+    @property
+    def operands(self) -> list[Any]:
+        """Its arrays, and for an element-wise op its numbers, in the order they were written."""
+        kinds = (mx.array, np.ndarray, int, float) if self.name in ELEMENTWISE else mx.array
+        args, kwargs = self.call
+        given = args, {name: value for name, value in kwargs.items() if name != "key"}
+        found = [leaf for leaf in trees.leaves(given) if isinstance(leaf, kinds)]
+        return found[::-1] if is_reflected(self.node) else found
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        """The dtype that the op computes in: its operands', if it widens only its result."""
+        given = [x.dtype for x in trees.arrays(self.call) if masks.is_float(x)]
+        widest = max(given, key=lambda dtype: dtype.size, default=self.array.dtype)
+        widens_last = self.name in WIDEN_THEIR_RESULT and not self.derivative
+        return widest if widens_last else self.array.dtype
+
+    def as_the_device_reads(self, operand: Any) -> Any:
+        """Return the operand, or a copy with 0 for each subnormal that its device flushes."""
+        dtype = operand.dtype if isinstance(operand, mx.array) else self.array.dtype
+        if not isinstance(operand, (mx.array, float)) or not flushes(self.node.device, dtype):
+            return operand
+        if isinstance(operand, float):
+            return 0.0 if 0 < abs(operand) < SMALLEST_NORMAL else operand
+        values = to_numpy(operand)
+        tiny = (values != 0) & (np.abs(values) < SMALLEST_NORMAL)
+        return mx.where(mx.array(tiny), 0, operand, stream=mx.cpu) if tiny.any() else operand
+
+    def at(self, operand: Any) -> Any:
+        """The operand's value at this element, or None if no single one belongs to it."""
+        if operand is None or self.name not in ELEMENTWISE:
+            return None
+        if isinstance(operand, (int, float)):
+            return operand
+        if self.name == "array" and operand.shape != self.array.shape:
+            return None
+        with suppressed(ValueError):  # the gradient of a broadcast operand sums over many
+            return mx.broadcast_to(mx.array(operand), self.array.shape)[self.index].item()
+        return None
+
+    def numbers(self) -> list[Any] | None:
+        """The value of every operand at this element, if each has one."""
+        found = [self.at(operand) for operand in self.operands]
+        return found if found and None not in found and self.name != "array" else None
+
+    def describe(self) -> tuple[str, ...]:
+        lines = [self._describe(operand) for operand in self.operands]
+        if self.arriving is not None:
+            lines.append(f"arriving gradient {self._describe(self.arriving)}")
+        return tuple(lines)
+
+    def _describe(self, operand: Any) -> str:
+        if (value := self.at(operand)) is not None:
+            return number(value)
+        array = mx.array(operand)
+        here = array[self.index] if array.size > 1 and array.shape == self.array.shape else None
+        if here is None or not masks.bad(here):
+            return summary(array)
+        return f"{summary(array)}, here {number(here.item())}"
+
+
+def summary(array: mx.array) -> str:
+    if array.size == 1:
+        return number(array.item())
+    parts = [f"{dtype_name(array.dtype)} {list(array.shape)}"]
+    counts = checks.statistics(array)
+    if (low := counts.finite_min) is not None and (high := counts.finite_max) is not None:
+        all_same = f"{'all' if counts.first_bad is None else 'else'} {number(low)}"
+        parts.append(all_same if low == high else f"from {number(low)} to {number(high)}")
+    for how_many, what in (counts.nan, "NaN"), (counts.posinf, "+inf"), (counts.neginf, "-inf"):
+        if how_many:
+            parts.append(f"{how_many:,} {what}")
+    return ", ".join(parts)
+
+
+def element(tapped: TappedRun, i: int, index: Index) -> OpAtIndex | None:
+    """None unless an op computed the tap."""
+    tap = tapped.taps[i]
+    if tap.visit is None or not tap.is_computed:
+        return None
+
+    def sample(j: int) -> mx.array | None:
+        batch = tapped.taps[j].batch
+        return tapped.values[j][index[:batch]] if batch in (0, tap.batch) else None
+
+    ports = {
+        (s.side, s.position, s.derivative): sample(j)
+        for j in tapped.by_visit[tap.visit]
+        for s in [tapped.taps[j]]
+    }
+    node = tap.visit.node
+    call = trees.fill(
+        node.template, (ports.get(("operand", n, ())) for n in range(len(node.inputs)))
+    )
+    arriving = ports.get(("output", 0, tap.derivative)) if tap.side == "operand" else None
+    output = ports.get(("output", 0, ()))
+    if output is None and display_name(node) in ELEMENTWISE:  # only its gradient was used
+        with suppressed(TypeError, ValueError):
+            output = trees.arrays(functions.function_of(node)(*call[0], **call[1]))[0]
+    return OpAtIndex(
+        node,
+        call,
+        sample(i),
+        index[tap.batch :],
+        output,
+        arriving,
+        tap.position,
+        tap.derivative,
+        grad_mode.matters(tap.visit),
+    )

@@ -1,0 +1,90 @@
+"""Edited copies of a graph. An edit that is part of the graph can be diagnosed like any other."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from mlxnan.graph import functions, trees
+from mlxnan.graph.nodes import Body, Graph, Node, Trace
+from mlxnan.graph.ops import display_name
+from mlxnan.graph.walk import Visit
+from mlxnan.replay.interpreter import Hook
+
+
+def per_visit(graph: Graph, edit: Callable[[Visit], Node]) -> Graph:
+    """Edits each run of an op by itself, so calls of one trace part ways. For eager replays."""
+
+    def copy(visit: Visit) -> Node:
+        if not visit.node.bodies:
+            return edit(visit)
+        bodies = [
+            replace(body, nodes=[copy(Visit(node, visit, body.role)) for node in body.nodes])
+            for body in visit.node.bodies
+        ]
+        return replace(visit.node, bodies=bodies, trace=None)
+
+    return Graph(graph.inputs, [copy(Visit(node)) for node in graph.nodes])
+
+
+def run_by(node: Node, function: functions.Function) -> Node:
+    """The same op to all who ask, but computed by `function`."""
+    options = node.options | {"function": function, "name": display_name(node)}
+    return replace(node, options=options)
+
+
+def hooked(graph: Graph, hook: Hook) -> Graph:
+    """The graph with a hook built into each of its ops."""
+
+    def edit(visit: Visit) -> Node:
+        real = functions.function_of(visit.node)
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            return hook(visit, (args, kwargs), lambda call: trees.arrays(real(*call[0], **call[1])))
+
+        return run_by(visit.node, function)
+
+    return per_visit(graph, edit)
+
+
+def per_node(graph: Graph, edit: Callable[[Node], list[Node]]) -> Graph:
+    """Puts other nodes in place of ops, in traces too, so the result can also be compiled."""
+    return Graph(graph.inputs, _Rewriter(edit).nodes(graph.nodes))
+
+
+class _Rewriter:
+    """Copies only what holds an edit. What calls of one trace shared, their copies share."""
+
+    def __init__(self, edit: Callable[[Node], list[Node]]) -> None:
+        self._edit = edit
+        self._nodes: dict[Node, list[Node]] = {}
+        self._bodies: dict[Body, Body] = {}
+        self._traces: dict[Trace, Trace] = {}
+
+    def nodes(self, nodes: list[Node]) -> list[Node]:
+        for node in nodes:
+            if node not in self._nodes:
+                self._nodes[node] = [self._holder(node)] if node.bodies else self._edit(node)
+        return [new for node in nodes for new in self._nodes[node]]
+
+    def _holder(self, node: Node) -> Node:
+        bodies = list(map(self._body, node.bodies))
+        trace = node.trace and self._trace(node.trace)
+        if bodies == node.bodies and trace is node.trace:
+            return node
+        return replace(node, bodies=bodies, trace=trace)
+
+    def _body(self, body: Body) -> Body:
+        if body not in self._bodies:
+            nodes = self.nodes(body.nodes)
+            self._bodies[body] = body if nodes == body.nodes else replace(body, nodes=nodes)
+        return self._bodies[body]
+
+    def _trace(self, trace: Trace) -> Trace:
+        if trace not in self._traces:
+            body, frozen = self._body(trace.body), self.nodes(trace.frozen.nodes)
+            self._traces[trace] = trace
+            if body is not trace.body or frozen != trace.frozen.nodes:
+                # A fresh trace would lack our nodes, and that would pass for a frozen branch.
+                graph = Graph(trace.frozen.inputs, frozen)
+                self._traces[trace] = replace(trace, body=body, frozen=graph, again=None)
+        return self._traces[trace]

@@ -1,0 +1,155 @@
+"""Runs compiled replays in child processes: a wrong kernel stays in its process, and may crash."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar
+
+import mlx.core as mx
+
+from mlxnan.core import progress
+from mlxnan.core.budget import Budget, OutOfTime
+from mlxnan.replay import pickling
+from mlxnan.replay.kernel_cache import PrivateCache
+
+T = TypeVar("T")
+# The parent writes nothing, so the read returns when it is gone.
+_END_WITH_PARENT = """
+import _thread, os, signal
+_thread.start_new_thread(lambda: (os.read(0, 1), os.killpg(0, signal.SIGKILL)), ())
+"""
+_SERVE = "from mlxnan.replay.sandbox import serve; serve()"
+_RUN = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+
+
+class ChildFailed(Exception):
+    """The child crashed, or its job raised."""
+
+
+def _run_job(
+    job: Callable[..., Iterator[T]],
+    arguments: tuple[Any, ...],
+    env: dict[str, str],
+    deadline: float,
+) -> Iterator[T]:
+    """What `job(*arguments)` yields in a new process, as it comes."""
+    if time.monotonic() >= deadline:
+        raise OutOfTime
+    work = Path(env["TMPDIR"], "job.pickle")
+    work.write_bytes(pickling.dumps(mx.default_device()) + pickling.dumps((job, arguments)))
+    ours, theirs = os.pipe()
+    with Connection(ours, writable=False) as answers, ExitStack() as stack:
+        try:
+            stack.enter_context(
+                _started(
+                    _SERVE,
+                    [str(work), str(theirs)],
+                    cwd=work.parent,  # -c puts it on the path, and the user may have a `random.py`
+                    env=env | {"PYTHONPATH": os.pathsep.join(_import_path())},
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[theirs],
+                )
+            )
+        finally:
+            os.close(theirs)
+        yield from _receive(answers, deadline)
+
+
+def run_script(path: Path, env: dict[str, str], seconds: float) -> tuple[int, bytes]:
+    """The exit status and the stderr of a script that needs nothing of mlxnan."""
+    with _started(_RUN, [str(path)], cwd=path.parent, env=env, stderr=subprocess.PIPE) as process:
+        try:
+            errors = process.communicate(timeout=seconds)[1]
+        except subprocess.TimeoutExpired:
+            raise OutOfTime from None
+        return process.returncode, errors
+
+
+@contextmanager
+def _started(code: str, args: list[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    """A Python that ends with the block, or with this process however that ends."""
+    lifeline, held = os.pipe()
+    with open(lifeline, "rb") as stdin, open(held, "wb"):
+        command = [sys.executable, "-c", _END_WITH_PARENT + code, *args]
+        # In a session of its own, so that its compiler can be ended with it.
+        options |= {"stdin": stdin, "stdout": subprocess.DEVNULL, "start_new_session": True}
+        with subprocess.Popen(command, **options) as process:
+            try:
+                yield process
+            finally:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+def _import_path() -> list[str]:
+    """Where this process found mlxnan and MLX, which may be outside the usual places."""
+    folders = [Path(__file__).parents[2], Path(mx.__file__).parents[1]]
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return [*map(os.path.abspath, inherited), *map(str, folders)]
+
+
+def _receive(answers: Connection, deadline: float) -> Iterator[Any]:
+    while True:
+        while not answers.poll(0.2):
+            progress.waiting()
+            if time.monotonic() >= deadline:
+                raise OutOfTime
+        try:
+            kind, value = pickle.loads(answers.recv_bytes())
+        except EOFError:
+            raise ChildFailed("the process that ran the compiled replay crashed") from None
+        if kind == "done":
+            return
+        if kind == "error":
+            raise ChildFailed(value)
+        yield value
+
+
+def serve() -> None:
+    """The child's side."""
+    answers = Connection(int(sys.argv[2]), readable=False)
+    try:
+        with open(sys.argv[1], "rb") as work:
+            mx.set_default_device(pickle.load(work))  # before any array is made
+            job, arguments = pickle.load(work)
+        for value in job(*arguments):
+            answers.send_bytes(pickling.dumps(("value", value)))
+        answers.send_bytes(pickling.dumps(("done", None)))
+    except Exception as error:
+        answers.send_bytes(pickling.dumps(("error", traceback.format_exception_only(error)[0])))
+    os._exit(0)
+
+
+class Sandbox:
+    def __init__(self, budget: Budget) -> None:
+        self.budget, self._seconds = budget, budget.left
+        self._folder = tempfile.TemporaryDirectory(prefix="mlxnan-", ignore_cleanup_errors=True)
+
+    def __enter__(self) -> "Sandbox":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._folder.cleanup()
+
+    def cache(self, like_users: bool) -> PrivateCache:
+        return PrivateCache(Path(tempfile.mkdtemp(dir=self._folder.name)), like_users)
+
+    def run(
+        self,
+        cache: PrivateCache,
+        job: Callable[..., Iterator[T]],
+        *arguments: Any,
+        share: float = 1,
+    ) -> Iterator[T]:
+        """Raises `OutOfTime` once that share of the time that the lab started with is spent."""
+        deadline = self.budget.deadline - self._seconds * (1 - share)
+        return _run_job(job, arguments, cache.environment(), deadline)

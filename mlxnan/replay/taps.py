@@ -1,0 +1,116 @@
+"""A hook that sees, and may change, every array that flows into or out of an op.
+
+A tap is an identity. Inside a transform its custom rules tap the gradient, the tangent or the
+batched array in turn, so MLX's own transforms lead us to every such array, at any order.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import mlx.core as mx
+
+from mlxnan.graph import trees
+from mlxnan.graph.nodes import Call, Graph, Var
+from mlxnan.graph.walk import Visit
+from mlxnan.replay.interpreter import Run, replay
+
+TapEdit = Callable[[int, mx.array], mx.array]
+_DIFFERENTIATE = ("grad", "value_and_grad", "vjp")
+
+
+@dataclass(frozen=True, slots=True)
+class Tap:
+    """What one tap saw. Signals go by number, which is the same in every replay of a graph."""
+
+    var: Var
+    side: Literal["input", "operand", "output", "result"]
+    visit: Visit | None = None
+    position: int = 0
+    derivative: tuple[str, ...] = ()  # "vjp" and "jvp", in the order applied
+    batch: int = 0  # leading axes that `vmap` added
+
+    @property
+    def backward(self) -> bool:
+        in_rule = self.visit is not None and any(v.role == "vjp" for v in self.visit.ancestry())
+        return in_rule or "vjp" in self.derivative or self.objective == "gradient"
+
+    @property
+    def is_computed(self) -> bool:
+        """Does the op give it, rather than take it? Gradients flow the other way."""
+        gives = "operand" if self.derivative.count("vjp") % 2 else "output"
+        return self.side == gives and self.visit is not None and not self.visit.node.bodies
+
+    @property
+    def is_copy(self) -> bool:
+        """Is it just another tap again, so that nothing can be born in it?"""
+        return self.side in ("operand", "result") and "vjp" not in self.derivative
+
+    @property
+    def objective(self) -> Literal["loss", "gradient", None]:
+        node = self.visit.node if self.visit else None
+        if node is None or node.op not in _DIFFERENTIATE or self.derivative:
+            return None
+        if node.op == "grad" or self.position >= len(node.bodies[0].outputs):
+            return "gradient"
+        return "loss" if node.op == "value_and_grad" and self.position == 0 else None
+
+
+class LazyTaps:
+    """One lazy replay with taps. `edit` gets each tap's number and array."""
+
+    def __init__(self, graph: Graph, wanted: list[Var], edit: TapEdit | None = None) -> None:
+        self.taps: list[Tap] = []
+        self.arrays: list[mx.array] = []  # after the edit
+        self._edit = edit
+        inputs = {v: self._tap(held.array, Tap(v, "input")) for v, held in graph.inputs.items()}
+        results = replay(graph, wanted, self.hook, inputs)
+        self.results = list(range(len(self.taps), len(self.taps) + len(wanted)))
+        for var, array in zip(wanted, results, strict=True):
+            self._tap(array, Tap(var, "result"))
+        self._edit = None
+
+    def hook(self, visit: Visit, call: Call, run: Run) -> list[mx.array]:
+        node = visit.node
+        if node.bodies and node.op not in _DIFFERENTIATE:
+            return run(call)
+        if not node.bodies:
+            make_tap = self._tap_with_rules if visit.transformed else self._tap
+            operands = zip(node.inputs, trees.split(call)[1], strict=True)
+            lazy = [make_tap(x, Tap(v, "operand", visit, i)) for i, (v, x) in enumerate(operands)]
+            call = trees.fill(node.template, lazy)
+        return self.tap_outputs(visit, run(call))
+
+    def tap_outputs(self, visit: Visit, arrays: list[mx.array]) -> list[mx.array]:
+        make_tap = self._tap_with_rules if visit.transformed else self._tap
+        outputs = zip(visit.node.outputs, arrays, strict=True)
+        return [make_tap(x, Tap(v, "output", visit, i)) for i, (v, x) in enumerate(outputs)]
+
+    def _edited(self, array: mx.array, tap: Tap) -> mx.array:
+        self.taps.append(tap)
+        return self._edit(len(self.taps) - 1, array) if self._edit else array
+
+    def _tap(self, array: mx.array, tap: Tap) -> mx.array:
+        self.arrays.append(mx.stop_gradient(self._edited(array, tap)))  # a new array
+        return self.arrays[-1]
+
+    def _tap_with_rules(self, array: mx.array, tap: Tap) -> mx.array:
+        def derived(rule: str, tangent: mx.array) -> mx.array:
+            derivative = (*tap.derivative, rule)
+            return self._tap_with_rules(tangent, replace(tap, derivative=derivative))
+
+        def batched(array: mx.array, axis: int) -> tuple[mx.array, int]:
+            wider = replace(tap, batch=tap.batch + 1)
+            return self._tap_with_rules(mx.moveaxis(array, axis, 0), wider), 0
+
+        edited = self._edited(array, tap)
+        identity = mx.custom_function(lambda _: edited)
+        identity.vjp(lambda primal, cotangent, output: derived("vjp", cotangent))
+        identity.jvp(lambda primal, tangent: derived("jvp", tangent))
+        identity.vmap(batched)
+        self.arrays.append(identity(array))
+        return self.arrays[-1]
+
+    def close(self) -> None:
+        """MLX holds the rules, which hold us, and Python cannot see that cycle."""
+        self.arrays = []

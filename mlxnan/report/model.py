@@ -1,0 +1,99 @@
+"""The parts of what a diagnosis found."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from mlxnan.core.source import Frame
+
+Row = tuple[str, Sequence[str]]  # a label of up to 7 characters, and lines of plain text
+
+
+@dataclass(frozen=True)
+class Fix:
+    """A change that was tried by replay."""
+
+    change: str
+    finite: bool
+    moved: float | None = None  # the largest difference, over the largest reference magnitude
+    reference: str | None = None  # what it was compared with
+    value: float | None = None  # of the first bad result that is a scalar, such as the loss
+
+
+@dataclass(frozen=True)
+class BadResult:
+    """A result that raised the alarm."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    nan: int
+    inf: int
+
+
+@dataclass(frozen=True)
+class KernelOp:
+    """An op that a fused kernel holds all or part of."""
+
+    op: str
+    phase: Literal["forward", "backward"]
+    frame: Frame | None
+    module: str | None = None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel that MLX builds for a compiled function."""
+
+    name: str
+    function: str
+    ops: tuple[KernelOp, ...]
+    call: Frame | None = None  # of the function
+
+    @property
+    def lines(self) -> tuple[Frame, ...]:
+        frames = {(op.frame.file, op.frame.line): op.frame for op in self.ops if op.frame}
+        return tuple(frames.values())
+
+
+@dataclass(frozen=True)
+class KernelFault:
+    """The smallest piece of a compiled function that was seen to give other values compiled."""
+
+    cause: Literal["kernel", "history", "simplifier", "shape"]
+    region: Kernel  # named as it is when compiled alone
+    real: Kernel | None  # the kernel of the whole function that holds it
+    smallest: bool  # False if the budget ended first
+    wrong: KernelOp  # whose result differs
+    index: tuple[int, ...]
+    compiled: str
+    eager: str
+    rounding: bool  # the two differ in the last bits only
+    alternatives: tuple[str, ...] = ()  # kernels of the same ops that could not be told from it
+    source: str | None = None
+    reconstructed: bool = False  # `source` is a list of ops, not MLX's text
+    after: Kernel | None = None  # for history: the kernel that must have been built first
+    spoiled: tuple[KernelOp, ...] = ()  # ops of the real kernel that make it Inf or NaN
+
+    @property
+    def lines(self) -> tuple[Frame, ...]:
+        """Those of the kernel's lines that take part in the failure."""
+        return replace(self.region, ops=self.region.ops + self.spoiled).lines
+
+
+@dataclass(frozen=True)
+class Hazard:
+    """Something that a trace froze though the program changes it, or a draw that can fail."""
+
+    kind: Literal["frozen-key", "frozen-value", "stale-capture", "baked-shape", "sampling-tail"]
+    frame: Frame
+    advice: str
+    probability: float | None = None  # per call, of a failing draw
+
+
+@dataclass(frozen=True)
+class Opinion:
+    """The origin's element, computed another way."""
+
+    how: str
+    value: str

@@ -1,0 +1,88 @@
+"""Which rows of the batch fail, and in what company."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mlxnan.report.model import Row
+
+_LISTED = 6
+
+
+@dataclass(frozen=True)
+class RowInteraction:
+    """A row that is finite alone, and rows beside which it is not."""
+
+    row: int
+    beside: tuple[int, ...]  # empty if the search ended first
+    only: bool = False  # beside all the other rows it is finite
+
+
+@dataclass(frozen=True)
+class Batch:
+    size: int
+    bad: tuple[int, ...]  # at the origin, or where that has no rows, those that the replays found
+    alone: tuple[int, ...] = ()
+    company: tuple[RowInteraction, ...] = ()
+    rest_finite: bool | None = None  # without the bad rows
+
+    def rows(self) -> Iterator[Row]:
+        yield "Batch", [" ".join(self._sentences())]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "size": self.size,
+            "rows": list(self.bad),
+            "alone": list(self.alone),
+            "company": [
+                {"row": c.row, "beside": list(c.beside), "only": c.only} for c in self.company
+            ],
+            "rest_finite": self.rest_finite,
+        }
+
+    def _sentences(self) -> Iterator[str]:
+        told = len(self.alone) + len(self.company)
+        if len(self.bad) == self.size and not self.company:
+            shown = f", and {_rows(self.alone)} {_fail(self.alone)} alone" if self.alone else ""
+            yield f"{'Both' if self.size == 2 else f'All {self.size:,}'} rows are bad{shown}."
+            return
+        if self.alone and self.rest_finite is None and not self.company:
+            yield f"Every row that was tried fails alone: {_listed(self.alone)} of {self.size:,}."
+            return
+        if len(self.bad) > _LISTED:
+            yield f"{len(self.bad):,} of {self.size:,} rows are bad at the origin."
+        elif told < len(self.bad):
+            yield f"{_rows(self.bad).capitalize()} are bad at the origin."
+        if self.alone:
+            yield f"{_rows(self.alone).capitalize()} {_fail(self.alone)} alone."
+        for beside, only in dict.fromkeys((c.beside, c.only) for c in self.company):
+            rows = [c.row for c in self.company if (c.beside, c.only) == (beside, only)]
+            yield f"{_rows(rows).capitalize()} {_fail(rows)} {_in_company(beside, only)}."
+        if self.rest_finite is not None and not self.company:
+            yield _of_the_rest(self.size - len(self.bad), self.rest_finite)
+
+
+def _in_company(beside: tuple[int, ...], only: bool) -> str:
+    if not beside:
+        return "in this batch, but not among copies of itself"
+    return f"only beside {_rows(beside)}" if only else f"beside {_rows(beside)}, but not alone"
+
+
+def _of_the_rest(count: int, finite: bool) -> str:
+    if not finite:
+        return "The rest of the batch goes bad elsewhere."
+    return f"The other {'row is' if count == 1 else f'{count:,} rows are'} finite."
+
+
+def _fail(rows: Sequence[int]) -> str:
+    return "fails" if len(rows) == 1 else "fail"
+
+
+def _rows(rows: Sequence[int]) -> str:
+    return f"{'row' if len(rows) == 1 else 'rows'} {_listed(rows)}"
+
+
+def _listed(rows: Sequence[int]) -> str:
+    words = [str(row) for row in rows[:_LISTED]]
+    words += [f"{len(rows) - _LISTED:,} more"] * (len(rows) > _LISTED)
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))

@@ -1,0 +1,210 @@
+"""How far each layer's values are from the end of their dtype."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from mlxnan.core.source import Frame
+from mlxnan.report.model import Row
+from mlxnan.report.words import at, counted, line_fields, location
+
+LIMITS = {
+    "float16": 65504.0,
+    "bfloat16": 3.3895313892515355e38,
+    "float32": 3.4028234663852886e38,
+    "float64": 1.7976931348623157e308,
+    "complex64": 3.4028234663852886e38,
+}
+FLOAT16_OVERFLOWS_AT = 65520.0  # what is smaller rounds to 65,504
+
+Part = Literal["activation", "gradient"]
+
+_LAYERS_SHOWN, _ALIKE_SHOWN = 8, 2
+_OVERFLOWS_SHOWN = 5
+_LISTED = 3
+_NAME_WIDTH = 30
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The largest finite magnitude among some arrays, and the op that gave it."""
+
+    value: float
+    dtype: str
+    op: str
+    frame: Frame | None
+    stays_wide: bool = False  # a cast of the model to float16 would leave its dtype as it is
+
+    @property
+    def share(self) -> float:
+        return self.value / LIMITS[self.dtype]
+
+    @property
+    def overflows_float16(self) -> bool:
+        return not self.stays_wide and self.value >= FLOAT16_OVERFLOWS_AT
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """What a model computes in float32 on purpose must not hide what it does not."""
+        return not self.stays_wide, self.value
+
+    def where(self) -> str:
+        return self.op + at(self.frame)
+
+    def as_json(self) -> dict[str, Any]:
+        fields = {"value": self.value, "dtype": self.dtype, "limit": LIMITS[self.dtype]}
+        return fields | {"op": self.op} | line_fields(self.frame)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A module's own ops, or those of one line outside all modules."""
+
+    name: str
+    activation: Peak | None = None
+    gradient: Peak | None = None
+
+    @property
+    def peaks(self) -> dict[Part, Peak]:
+        both: dict[Part, Peak | None] = {"activation": self.activation, "gradient": self.gradient}
+        return {part: peak for part, peak in both.items() if peak is not None}
+
+    @property
+    def largest(self) -> Peak:
+        return max(self.peaks.values(), key=lambda peak: peak.rank)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "activation": self.activation and self.activation.as_json(),
+            "gradient": self.gradient and self.gradient.as_json(),
+        }
+
+
+@dataclass(frozen=True)
+class MaskConstant:
+    """A finite number that stands for infinity, and that float16 cannot hold."""
+
+    value: float
+    frame: Frame | None
+    input: str | None = None
+
+    def text(self) -> str:
+        where = f"at {location(self.frame)}" if self.frame else f"in {self.input or 'an input'}"
+        text = f"{self.value:.3g} {where} is {'-' if self.value < 0 else '+'}inf in float16"
+        follows = abs(self.value) in LIMITS.values()
+        return text + (", unless it follows the dtype." if follows else ".")
+
+
+@dataclass(frozen=True)
+class Headroom:
+    layers: tuple[Layer, ...]  # in the order that they ran
+    overflows: tuple[tuple[str, Part], ...]  # of float16, in the order that they were computed
+    inputs: tuple[tuple[str, float], ...]  # weights and data that float16 cannot hold
+    masks: tuple[MaskConstant, ...]
+    measured: int
+    evaluations: int
+    before_fault: bool = False  # the evaluation that failed is not among them
+
+    def rows(self) -> Iterator[Row]:
+        yield "Range", [self.coverage(), *self._table()]
+        yield from self.verdicts()
+
+    def verdicts(self) -> Iterator[Row]:
+        lines = [
+            f"{name} holds {magnitude(value)}, which is infinite in float16."
+            for name, value in self.inputs[:_LISTED]
+        ]
+        lines += _more(len(self.inputs) - _LISTED)
+        if lines := lines + (self._overflowing() if self.overflows else self._nearest()):
+            yield "float16", lines
+        if self.masks:
+            lines = [mask.text() for mask in self.masks[:_LISTED]]
+            more = _more(len(self.masks) - _LISTED)
+            yield "Masks", [*lines, *more, "mx.finfo(dtype).min is finite in every dtype."]
+
+    def coverage(self) -> str:
+        total = counted(self.evaluations, "evaluation")
+        part = total if self.measured == self.evaluations else f"{self.measured:,} of {total}"
+        part += " before the fault" * self.before_fault
+        return f"Measured {counted(len(self.layers), 'layer')} in {part}."
+
+    def _table(self) -> Iterator[str]:
+        cells = [_cells(layer) for layer in notable(self.layers)]
+        if not cells:
+            return
+        title = "layer" if len(cells) == len(self.layers) else "among the largest"
+        heads = title, "activation", "gradient", "dtype", "used"
+        columns = list(zip(heads, *cells, strict=True))
+        if not any(layer.gradient for layer in self.layers):
+            del columns[2]
+        widths = [max(map(len, column)) for column in columns]
+        for name, *rest in zip(*columns, strict=True):
+            yield "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
+
+    def _overflowing(self) -> list[str]:
+        layers = {layer.name: layer for layer in self.layers}
+        count = counted(len(self.overflows), "layer")
+        lines = [f"{count} would overflow float16, which ends at 65,504:"]
+        for name, part in self.overflows[:_OVERFLOWS_SHOWN]:
+            peak = layers[name].peaks[part]
+            gradient = "gradient " * (part == "gradient")
+            lines.append(f"{name}: {gradient}{magnitude(peak.value)}, {peak.where()}")
+        return lines + _more(len(self.overflows) - _OVERFLOWS_SHOWN)
+
+    def _nearest(self) -> list[str]:
+        layer = max(self.layers, key=lambda layer: layer.largest.rank, default=None)
+        if layer is None or layer.largest.stays_wide or self.inputs or self.before_fault:
+            return []
+        share = percent(layer.largest.value / LIMITS["float16"])
+        verdict = "No layer would overflow. " * (layer.largest.dtype != "float16")
+        return [f"{verdict}The nearest to 65,504 is {layer.name}, at {share}."]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "evaluations": self.evaluations,
+            "measured": self.measured,
+            "layers": [layer.as_json() for layer in self.layers],
+            "float16_overflows": [name for name, _ in self.overflows],
+            "inputs": [{"name": name, "value": value} for name, value in self.inputs],
+            "masks": [
+                {"value": m.value, "input": m.input} | line_fields(m.frame) for m in self.masks
+            ],
+        }
+
+
+def notable(layers: Sequence[Layer], named: Iterable[str] = ()) -> list[Layer]:
+    """The named and the largest, in their order. One large value often fills all later blocks,
+    so layers that differ only in their numbers have to take turns."""
+    by_size = sorted((x for x in layers if x.peaks), key=lambda x: x.largest.rank, reverse=True)
+    alike: Counter[str] = Counter()
+    turn = {}
+    for layer in by_size:
+        family = re.sub(r"(?<![^.])\d+", "", layer.name)
+        turn[layer.name] = alike[family] // _ALIKE_SHOWN
+        alike[family] += 1
+    chosen = list(dict.fromkeys([*named, *sorted(turn, key=turn.__getitem__)]))[:_LAYERS_SHOWN]
+    return [layer for layer in layers if layer.name in chosen]
+
+
+def magnitude(value: float) -> str:
+    """Three digits, or the whole number where it is compared with 65,504."""
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
+
+
+def percent(share: float) -> str:
+    if share < 1e-4:
+        return "<0.01%"
+    return f"{share:.0%}" if share >= 0.1 else f"{share * 100:.2g}%"
+
+
+def _cells(layer: Layer) -> tuple[str, ...]:
+    name = layer.name if len(layer.name) <= _NAME_WIDTH else "..." + layer.name[3 - _NAME_WIDTH :]
+    values = [magnitude(p.value) if p else "" for p in (layer.activation, layer.gradient)]
+    return name, *values, layer.largest.dtype, percent(layer.largest.share)
+
+
+def _more(count: int) -> list[str]:
+    return [f"and {count:,} more"] * (count > 0)

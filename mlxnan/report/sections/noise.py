@@ -1,0 +1,245 @@
+"""What random draws, their schedules and `stop_gradient` have to do with a fault."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from mlxnan.core.source import Frame
+from mlxnan.report.model import Row
+from mlxnan.report.words import at, counted, line_fields, number
+
+_LISTED = 3
+_Z = 1.96  # for an interval of 95%
+
+
+def once_in(probability: float) -> str:
+    """Two digits, which is more than the estimate has."""
+    if probability > 0.5:
+        return f"in about {probability:.0%} of calls"
+    calls = float(f"{1 / probability:.2g}")
+    for size, word in ((1e9, "billion"), (1e6, "million")):
+        if calls >= size:
+            return f"about once in {calls / size:,g} {word} calls"
+    return f"about once in {calls:,.0f} calls"
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One run of a draw on the causal path."""
+
+    op: str
+    frame: Frame | None
+    key: tuple[int, int] | None  # None if the draw ran too long ago
+    index: tuple[int, ...] | None = None  # of the guilty element, if it has one
+    value: str | None = None  # of that element
+    repeats: bool = False  # a compiled function gives it the same key in every call
+
+    def text(self) -> str:
+        key = f", key [{self.key[0]}, {self.key[1]}]" if self.key else ""
+        text = f"{self.op}{at(self.frame)}{key}"
+        if self.index is None:
+            return text
+        return f"{text}: {f'element {list(self.index)}' if self.index else 'it'} is {self.value}"
+
+    def as_json(self) -> dict[str, Any]:
+        index = None if self.index is None else list(self.index)
+        fields = {"key": self.key and list(self.key), "index": index, "value": self.value}
+        return {"op": self.op, **line_fields(self.frame), **fields, "repeats": self.repeats}
+
+
+@dataclass(frozen=True)
+class Reruns:
+    """The step again, with other keys for the draws on the causal path."""
+
+    failed: int
+    tried: int
+
+    @property
+    def verdict(self) -> str:
+        return {0: "this key only", self.tried: "any key"}.get(self.failed, "some keys")
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Wilson's, which stays honest when none fail or all do."""
+        rate, weight = self.failed / self.tried, _Z**2 / self.tried
+        middle = (rate + weight / 2) / (1 + weight)
+        half = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4) / (1 + weight)
+        return max(round(middle - half, 6), 0.0), min(round(middle + half, 6), 1.0)
+
+    def text(self) -> str:
+        low, high = (
+            f"{100 * end:.3g}" if end > 0.1 else f"{100 * end:.2g}" for end in self.interval
+        )
+        counts = f"{self.failed} of {counted(self.tried, 'other key')} fail"
+        return f"{self.verdict.capitalize()}: {counts} (95% interval {low}% to {high}%)."
+
+    def as_json(self) -> dict[str, Any]:
+        counts = {"failed": self.failed, "tried": self.tried}
+        return {"verdict": self.verdict, **counts, "interval": list(self.interval)}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A number that scales or divides noise, and the largest value of it that was seen to fail."""
+
+    frame: Frame | None
+    op: str
+    name: str | None
+    value: float
+    fails_at: float
+    needs_extreme: bool  # it fails there only if a draw takes an extreme
+
+    def text(self) -> str:
+        verb = "divides" if self.op == "divide" else "scales"
+        subject = f"{self.name or 'A number'}, now {number(self.value)}, {verb} the noise"
+        limit = f"at {self.fails_at:.2g} and nearer 0" if self.fails_at else "at 0"
+        condition = ", if a draw takes an extreme" if self.needs_extreme else ""
+        return f"{subject}{at(self.frame)}. The step fails {limit}{condition}."
+
+    def as_json(self) -> dict[str, Any]:
+        values = {"value": self.value, "fails_at": self.fails_at}
+        about = {"op": self.op, "name": self.name}
+        return line_fields(self.frame) | about | values | {"needs_extreme": self.needs_extreme}
+
+
+Effect = Literal["fails", "cures", "hides", "healthy"]
+AS_WRITTEN, BARRIER, FOLK, UNCOMPILED = "as written", "barrier", "folk remedy", "uncompiled"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to write a `stop_gradient`, and what came of it."""
+
+    name: str
+    code: str
+    effect: Effect
+    finite: bool
+    agrees: bool  # with the eager results
+    fused: bool  # the ops of the original kernel are still in one kernel
+
+    def outcome(self) -> str:
+        if self.effect == "fails":
+            return "fails" if not self.finite else "differs from eager"
+        if self.effect == "hides":
+            return f"only hides: {'still fused' if self.agrees else 'differs from eager'}"
+        return self.effect
+
+    def as_json(self) -> dict[str, Any]:
+        facts = {"finite": self.finite, "agrees": self.agrees, "fused": self.fused}
+        return {"name": self.name, "code": self.code, "effect": self.effect} | facts
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A `stop_gradient`. None stands for a comparison that did not run."""
+
+    frame: Frame | None
+    compiled: bool
+    leaks: bool | None
+    kernel: str | None = None
+    values_agree: bool | None = None
+    gradients_agree: bool | None = None
+    variants: tuple[Variant, ...] = ()
+    problem: str | None = None  # why the compiled replays did not all run
+
+    @property
+    def is_sound(self) -> bool:
+        healthy = all(variant.effect == "healthy" for variant in self.variants)
+        return (
+            healthy
+            and self.leaks is False
+            and False not in (self.values_agree, self.gradients_agree)
+        )
+
+    def text(self) -> str:
+        if self.leaks is None:
+            return f"stop_gradient{at(self.frame)}. {self.problem}"
+        where = f"is fused into {self.kernel}" if self.kernel else "is in no fused kernel"
+        sentences = [
+            f"stop_gradient{at(self.frame)} {where if self.compiled else 'is not compiled'}."
+        ]
+        checks = {"values": self.values_agree, "gradients": self.gradients_agree}
+        for verb, outcome in (("agree", True), ("differ", False)):
+            if parts := [part for part, agrees in checks.items() if agrees is outcome]:
+                sentences.append(f"Compiled and eager {' and '.join(parts)} {verb}.")
+        sentences.append("A gradient leaks through." if self.leaks else "No gradient leaks.")
+        return " ".join([*sentences, *filter(None, [self.problem])])
+
+    def table(self) -> list[str]:
+        width = max((len(variant.code) for variant in self.variants), default=0)
+        return [f"  {variant.code:{width}}  {variant.outcome()}" for variant in self.variants]
+
+    def as_json(self) -> dict[str, Any]:
+        return line_fields(self.frame) | {
+            "compiled": self.compiled,
+            "kernel": self.kernel,
+            "values_agree": self.values_agree,
+            "gradients_agree": self.gradients_agree,
+            "leaks": self.leaks,
+            "variants": [variant.as_json() for variant in self.variants],
+            "problem": self.problem,
+        }
+
+
+@dataclass(frozen=True)
+class Audited:
+    """One line that draws, in a healthy run."""
+
+    op: str
+    frame: Frame | None
+    evaluations: int  # in which it was forced to its extremes
+    problem: str | None = None  # why it was not, or not in all that were due
+
+    def as_json(self) -> dict[str, Any]:
+        outcome = {"evaluations": self.evaluations, "problem": self.problem}
+        return {"op": self.op, **line_fields(self.frame), **outcome}
+
+
+@dataclass(frozen=True)
+class Noise:
+    draws: tuple[Draw, ...] = ()
+    reruns: Reruns | None = None
+    schedules: tuple[Schedule, ...] = ()
+    stops: tuple[Stop, ...] = ()
+    audited: tuple[Audited, ...] = ()
+
+    def rows(self) -> Iterator[Row]:
+        if lines := self._about_draws():
+            yield "Noise", lines
+        if self.schedules:
+            yield "Scale", [schedule.text() for schedule in self.schedules]
+        if lines := self._about_stops():
+            yield "Stop", lines
+        if missed := [draw for draw in self.audited if draw.problem]:
+            yield "Skipped", _few([f"{d.op}{at(d.frame)}: {d.problem}" for d in missed])
+
+    def _about_draws(self) -> list[str]:
+        """Where any key fails, the draws are bystanders, and one line is enough."""
+        guilty = [draw.text() for draw in self.draws if draw.index is not None]
+        if self.reruns is None:
+            return guilty
+        if self.reruns.verdict == "any key" or guilty:
+            return [*guilty, self.reruns.text()]
+        return [*_few([draw.text() for draw in self.draws]), self.reruns.text()]
+
+    def _about_stops(self) -> list[str]:
+        """Of one that is not compiled there is nothing to say, unless it leaks."""
+        notable = [stop for stop in self.stops if stop.compiled or not stop.is_sound]
+        if not notable:
+            return []
+        first, *others = sorted(notable, key=lambda stop: (stop.is_sound, not stop.variants))
+        return [first.text(), *first.table(), *_few([stop.text() for stop in others], 2)]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "draws": [draw.as_json() for draw in self.draws],
+            "reruns": self.reruns and self.reruns.as_json(),
+            "schedules": [schedule.as_json() for schedule in self.schedules],
+            "stop_gradients": [stop.as_json() for stop in self.stops],
+            "audited": [draw.as_json() for draw in self.audited],
+        }
+
+
+def _few(lines: list[str], most: int = _LISTED) -> list[str]:
+    return lines if len(lines) <= most + 1 else [*lines[:most], f"and {len(lines) - most:,} more"]

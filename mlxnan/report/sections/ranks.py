@@ -1,0 +1,27 @@
+"""Which rank of a distributed job a report is of, and whether the fault was born there."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mlxnan.report.model import Row
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int | None = None  # None if no known launcher started the process
+    size: int | None = None
+    born_here: bool | None = None  # None without an origin
+    collective: str | None = None  # through which it arrived
+
+    def rows(self) -> Iterator[Row]:
+        if self.rank is None:
+            return
+        this = f"rank {self.rank} of {self.size}"
+        if self.born_here:
+            yield "Ranks", [f"It was born here, on {this}."]
+        elif self.collective:
+            yield "Ranks", [f"This is {this}. A rank that made it names the line."]
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)

@@ -1,0 +1,51 @@
+"""A fault that leaves every result finite, and the op that hides it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from mlxnan.core.source import Frame
+from mlxnan.report.model import Row
+from mlxnan.report.words import at, counted, line_fields
+
+
+@dataclass(frozen=True)
+class Silent:
+    kind: Literal["index", "swallowed", "no-finite-logit"]
+    op: str
+    frame: Frame | None
+    module: str | None
+    shape: tuple[int, ...]  # of the operand: the indices, or what holds the NaN
+    count: int  # of its elements that are at fault
+    index: tuple[int, ...]  # of the first of them
+    value: str  # there
+    low: int | None = None  # an index must be at least this,
+    bound: int | None = None  # and below this
+
+    def rows(self) -> Iterator[Row]:
+        """An index is the origin itself, so the rest of the report has said it all."""
+        if self.kind == "index":
+            return
+        op = f"{self.op}{at(self.frame)}" + (f" in {self.module}" if self.module else "")
+        if self.kind == "no-finite-logit":
+            yield "Silent", [f"{op} draws from a row with no finite logit, at {list(self.index)}."]
+            return
+        what = "NaN" if self.value == "nan" else "Inf"
+        size = counted(math.prod(self.shape), "value")
+        share = f" in {self.count:,} of {size}, the first at {list(self.index)}" * bool(self.shape)
+        yield "Silent", [f"{op} gets {what}{share}. What it gives is meaningless."]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "op": self.op,
+            **line_fields(self.frame),
+            "module": self.module,
+            "shape": list(self.shape),
+            "count": self.count,
+            "index": list(self.index),
+            "value": self.value,
+            "low": self.low,
+            "bound": self.bound,
+        }

@@ -1,0 +1,70 @@
+"""How a replay of a capture differed from the run that made it, and what came of that."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mlxnan.core.source import Frame
+from mlxnan.report.model import Row
+from mlxnan.report.words import at, line_fields
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    """The first op that gives something else here than where the capture was made."""
+
+    op: str
+    phase: str
+    frame: Frame | None
+    module: str | None
+    index: tuple[int, ...] | None  # None if only ranges could be compared, not the same operands
+    there: str
+    here: str
+
+    def sentence(self, there: str, here: str) -> str:
+        op = f"the gradient of {self.op}" if self.phase == "backward" else self.op
+        where = op + (f" in {self.module}" if self.module else "")
+        where += at(self.frame)
+        index = f" at {list(self.index)}" if self.index else ""
+        how = "on the same inputs" if self.index is not None else "by the ranges of their results"
+        return (
+            f"The first op that disagrees, {how}, is {where}. It gives {self.there}{index} "
+            f"with {there}, and {self.here} with {here}."
+        )
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    changes: tuple[str, ...]  # such as "in float32"
+    stays: bool  # a fault is found again
+    same_origin: bool
+    there: str  # the MLX and the device of the capture
+    here: str
+    disagreement: Disagreement | None = None
+
+    def rows(self) -> Iterator[Row]:
+        outcome = "stays" if self.same_origin else "moves to another origin"
+        changes = ", ".join(self.changes) or "as captured"
+        yield "What if", [f"Replayed {changes}, the fault {outcome if self.stays else 'is gone'}."]
+        if self.disagreement is not None:
+            yield "Differs", [self.disagreement.sentence(self.there, self.here)]
+
+    def as_json(self) -> dict[str, Any]:
+        found = self.disagreement
+        return {
+            "changes": list(self.changes),
+            "stays": self.stays,
+            "same_origin": self.same_origin,
+            "there": self.there,
+            "here": self.here,
+            "disagreement": found
+            and {
+                "op": found.op,
+                "phase": found.phase,
+                **line_fields(found.frame),
+                "module": found.module,
+                "index": None if found.index is None else list(found.index),
+                "there": found.there,
+                "here": found.here,
+            },
+        }

@@ -1,0 +1,60 @@
+"""Compares compiled replays with eager ones. The jobs run in a child process."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlxnan.checks import compare, masks
+from mlxnan.graph.nodes import Graph, Var
+from mlxnan.replay.interpreter import replay
+from mlxnan.replay.symptom import Symptom
+
+# The child gets a copy of every input.
+MOST_BYTES = 1 << 30
+
+
+class Outcome(NamedTuple):
+    finite: bool  # where the alarm was, and wherever the eager results are
+    agrees: bool
+
+
+class Readout(NamedTuple):
+    """A compiled call, by its place among the case's, and values to read out of it."""
+
+    call: int
+    values: list[Var]
+    gradients: list[Var]
+
+
+def fits(graph: Graph) -> bool:
+    return sum(held.array.nbytes for held in graph.inputs.values()) <= MOST_BYTES
+
+
+def outcomes(symptoms: list[Symptom]) -> Iterator[Outcome]:
+    for symptom in symptoms:
+        compiled = replay(symptom.graph, symptom.alarming, symptom.compiling(symptom.calls, {}))
+        eager, again = (replay(symptom.graph, symptom.alarming) for _ in range(2))
+        new = any(
+            (masks.bad(c) & ~masks.bad(e)).any() for c, e in zip(compiled, eager, strict=True)
+        )
+        yield Outcome(not new and not symptom.is_failure(compiled), agree(compiled, eager, again))
+
+
+def probed(symptom: Symptom, probe: Readout) -> Iterator[tuple[bool | None, bool | None]]:
+    """Whether the probe's values agree, and its gradients."""
+    program = symptom.program(symptom.calls[probe.call])
+    program = replace(program, outputs=[*probe.values, *probe.gradients, *program.outputs])
+    runs = program.compiled(), program.eager(), program.eager()
+    mx.eval(runs[0])
+    count, end = len(probe.values), len(probe.values) + len(probe.gradients)
+    values = agree(*(run[:count] for run in runs)) if probe.values else None
+    yield values, agree(*(run[count:end] for run in runs)) if probe.gradients else None
+
+
+def agree(
+    compiled: list[mx.array], eager: list[mx.array], again: list[mx.array] | None = None
+) -> bool:
+    """Fused kernels may round otherwise, and on a GPU so may `again`, a second eager run."""
+    return all(map(compare.close, compiled, eager, again or eager))

@@ -1,0 +1,71 @@
+"""The random draws of a graph, and the same graph with other keys."""
+
+import random
+from dataclasses import replace
+
+import mlx.core as mx
+
+from mlxnan.core.source import Frame
+from mlxnan.graph import trees
+from mlxnan.graph.construct import new_node
+from mlxnan.graph.nodes import Graph, Node, Var
+from mlxnan.graph.walk import Visit, walk
+from mlxnan.replay.rewrite import per_node
+
+Source = tuple[str, Frame | None]
+_MAKE_KEYS = ("random.key", "random.split", "random.next_key")
+
+
+def is_draw(node: Node) -> bool:
+    """Does it turn a key into noise?"""
+    is_random = node.op.startswith("random.") and node.op not in _MAKE_KEYS
+    return is_random and any(var.dtype == mx.uint32 for var in node.inputs)
+
+
+def draws(graph: Graph) -> list[Node]:
+    """In the order they ran. One in a compiled function is listed once, however often called."""
+    return list(dict.fromkeys(filter(is_draw, walk(graph.nodes))))
+
+
+def key_position(draw: Node) -> int:
+    """Among the draw's inputs. By position, no array can follow the key."""
+    kwargs = trees.fill(draw.template, range(len(draw.inputs)))[1]
+    if kwargs.get("key") is not None:
+        return int(kwargs["key"])
+    return trees.leaves(draw.template[0]).count(trees.Hole) - 1
+
+
+def salt(seed: int) -> int:
+    """What a seed flips in each word of a key. Never 0, and small enough for any MLX to take."""
+    return random.Random(f"mlxnan {seed}").randrange(1, 1 << 31)
+
+
+def reseeded(graph: Graph, seed: int) -> Graph:
+    """The graph with other noise, eager or compiled. It has the same inputs and values.
+
+    Each key is changed just before its draw. That reaches frozen and explicit keys too, and draws
+    that shared a key still do.
+    """
+    flips = salt(seed)
+
+    def edit(node: Node) -> list[Node]:
+        if not is_draw(node):
+            return [node]
+        inputs, at, key = list(node.inputs), key_position(node), Var(mx.uint32)
+        flip = new_node("bitwise_xor", [inputs[at]], [key], node)
+        flip.template = (trees.Hole, flips), {}
+        inputs[at] = key
+        return [flip, replace(node, inputs=inputs)]
+
+    return per_node(graph, edit)
+
+
+def is_noise(node: Node) -> bool:
+    """Any draw but those with which MLX's own layers make their first weights."""
+    stack = node.site.stack
+    return is_draw(node) and not any(f.in_mlx and f.function == "__init__" for f in stack)
+
+
+def source_of(visit: Visit) -> Source:
+    """What all runs of one piece of source have in common, in every layer and call."""
+    return visit.node.op, visit.site.frame

@@ -1,0 +1,102 @@
+"""Changes that may make a tail safe. One counts only if the search then finds no hazard."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+
+import mlx.core as mx
+import numpy as np
+
+from mlxnan.checks import compare, masks
+from mlxnan.containment import REFUSALS, suppressed
+from mlxnan.fixes import candidates, trials
+from mlxnan.graph import ops
+from mlxnan.graph.nodes import Call, Graph
+from mlxnan.graph.walk import Visit
+from mlxnan.origin.births import BirthAnalysis
+from mlxnan.origin.search import CausalPath
+from mlxnan.replay.edits import Change
+from mlxnan.replay.interpreter import Run
+from mlxnan.replay.rewrite import hooked
+from mlxnan.report.model import Fix
+from mlxnan.sampling.forced_draws import ForcedDraws
+from mlxnan.sampling.quantiles import FIRST, LAST
+from mlxnan.sampling.tails import Tail
+
+_MOST_TRIED = 6
+_LEAST_CLIPPED = 2.0**-14  # of the draws, which keeps a bound a normal float16
+
+
+def first_cure(
+    bench: ForcedDraws,
+    found: list[Tail],
+    diagnosis: tuple[BirthAnalysis, CausalPath] | None,
+    is_safe: Callable[[ForcedDraws], bool],
+) -> Fix | None:
+    """The first change that is safe at every extreme, or else the first that was tried."""
+    failed = None
+    for change in islice(_candidates(bench, found, diagnosis), _MOST_TRIED):
+        fixed = bench.on(_with(bench.graph, change))
+        with suppressed(*REFUSALS) as trial:
+            still = any(fixed.fails_with(tail.pole, tail.elements, 0) for tail in found)
+            if not still and is_safe(fixed):
+                fixed.set()
+                moved = compare.distance(*(_floats(fixed, g) for g in (fixed.graph, bench.graph)))
+                return Fix(change.title, True, moved, None if moved is None else "old results")
+        if trial.error is None:
+            failed = failed or Fix(change.title, False)
+    return failed
+
+
+def _floats(bench: ForcedDraws, graph: Graph) -> trials.Arrays:
+    return {var: x for var, x in bench.oracle.run(graph).items() if masks.is_float(x) and x.size}
+
+
+def _with(graph: Graph, change: Change) -> Graph:
+    inputs = {var: replace(graph.inputs[var], array=x) for var, x in change.inputs.items()}
+    return hooked(Graph(graph.inputs | inputs, graph.nodes), change.hook)
+
+
+def _candidates(
+    bench: ForcedDraws, found: list[Tail], diagnosis: tuple[BirthAnalysis, CausalPath] | None
+) -> Iterator[Change]:
+    """A clip of the draw changes the least. After it come the usual guards of the failing op."""
+    if found and all(tail.pole in (FIRST, LAST) for tail in found):
+        yield from filter(None, (_clip(bench, found, margin) for margin in (4, 64)))
+    if diagnosis is not None:
+        yield from candidates.candidates(*diagnosis)
+
+
+def _clip(bench: ForcedDraws, found: list[Tail], margin: float) -> Change | None:
+    dial = bench.first
+    depths = {tail.pole: max(tail.depth * margin, _LEAST_CLIPPED) for tail in found}
+    if dial.values is None or not masks.is_float(dial.values) or max(depths.values()) > 0.05:
+        return None
+    middle, bounds = dial.values[dial.values.size // 2].item(), {}
+    for pole, depth in depths.items():
+        value = dial.values[int(pole.rungs(np.array(depth), np.array(True)))].item()
+        if not math.isfinite(value):
+            return None
+        bounds[value > middle] = _rounded_inwards(value, middle)
+    low, high = bounds.get(False), bounds.get(True)
+    name = ops.display_name(dial.visit.node).removeprefix("random.")
+    title = f"clip({name}, {low}, {high})"
+    if low is None or high is None:
+        title = f"maximum({name}, {low:g})" if high is None else f"minimum({name}, {high:g})"
+
+    def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+        is_ours = visit.node.options.get("function") in bench.starts
+        return [mx.clip(x, low, high) if is_ours else x for x in run(call)]
+
+    return Change(title, hook)
+
+
+def _rounded_inwards(value: float, middle: float) -> float:
+    """With as few digits as keep it within a small step of where it was."""
+    for digits in range(2, 8):
+        unit = 10.0 ** (math.floor(math.log10(abs(value) or 1)) + 1 - digits)
+        rounded = (math.ceil if value < middle else math.floor)(value / unit) * unit
+        if abs(rounded - value) <= abs(middle - value) * 0.005 * (1 + 4 * (abs(value) > 1)):
+            return float(f"{rounded:.{digits}g}")
+    return value

@@ -1,0 +1,100 @@
+"""Which of a graph's gathers, swallowers and integer ops an evaluation will really run."""
+
+import weakref
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlxnan.graph import indexing
+from mlxnan.graph.collectives import is_collective
+from mlxnan.graph.nodes import Body, Node, Var
+from mlxnan.graph.ops import DIFFERENTIATE
+from mlxnan.silent import swallowers
+
+INTEGERS = frozenset(
+    (mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64)
+)
+# These take only a shape and a dtype from their first operand.
+_LIKE = frozenset({"zeros_like", "ones_like", "empty_like", "full_like"})
+
+
+class Live(NamedTuple):
+    """A node that runs, with those that run in each of its bodies."""
+
+    node: Node
+    inside: tuple[tuple[Body, list["Live"]], ...] = ()
+
+
+# For a compiled function's body and the outputs in use: what runs in it, and what that reads.
+_Known = dict[tuple[tuple[Var, ...], bool], tuple[list[Live], set[Var]]]
+_compiled: "weakref.WeakKeyDictionary[Body, _Known]" = weakref.WeakKeyDictionary()
+
+
+def behind(nodes: list[Node], wanted: Iterable[Var]) -> list[Live]:
+    """In the order that they ran."""
+    return _walk(nodes, set(wanted), False)
+
+
+def _walk(nodes: list[Node], needed: set[Var], differentiated: bool) -> list[Live]:
+    """Leaves in `needed` what these nodes read from outside."""
+    found = []
+    for node in reversed(nodes):
+        if node.bodies:
+            if inside := _enter(node, needed, differentiated):
+                found.append(Live(node, inside))
+        elif not needed.isdisjoint(node.outputs):
+            needed.difference_update(node.outputs)
+            needed.update(node.inputs[1:] if node.op in _LIKE else node.inputs)
+            if _matters(node):
+                found.append(Live(node))
+    return found[::-1]
+
+
+def _matters(node: Node) -> bool:
+    return (
+        node.outputs[0].dtype in INTEGERS
+        or indexing.takes_indices(node.op)
+        or node.op in swallowers.OF_FLOATS
+        or node.op == swallowers.ATTENTION
+        or is_collective(node)
+    )
+
+
+def _enter(
+    node: Node, needed: set[Var], differentiated: bool
+) -> tuple[tuple[Body, list[Live]], ...]:
+    first = node.bodies[0]
+    used = [i for i, var in enumerate(node.outputs) if var in needed]
+    needed.difference_update(node.outputs)
+    outputs = [first.outputs[i] for i in used if i < len(first.outputs)]
+    if used and node.op in DIFFERENTIATE and (node.op == "grad" or len(outputs) < len(used)):
+        differentiated = True
+        outputs += first.outputs[:1] if node.op == "value_and_grad" else first.outputs
+        needed.update(node.inputs[len(first.params) :])  # the tangents or cotangents
+    inside = []
+    # A later call, as of a checkpoint in the backward pass, repeats the first.
+    for rule in reversed(node.bodies[1:]) if used else ():
+        if rule.role == "vmap" or (differentiated and rule.role != "call"):
+            needed.update(rule.outputs, node.inputs)
+            inside.append((rule, _walk(rule.nodes, needed, differentiated)))
+    if node.op == "compile":
+        inside.append((first, _in_compiled(first, outputs, needed, differentiated)))
+    else:
+        needed.update(outputs)
+        inside.append((first, _walk(first.nodes, needed, differentiated)))
+    passed = [var for param, var in zip(first.params, node.inputs, strict=False) if param in needed]
+    needed.difference_update(first.params)
+    needed.update(passed)
+    return tuple(part for part in reversed(inside) if part[1])
+
+
+def _in_compiled(
+    body: Body, outputs: list[Var], needed: set[Var], differentiated: bool
+) -> list[Live]:
+    known, key = _compiled.setdefault(body, {}), (tuple(outputs), differentiated)
+    if key not in known:
+        reads = set(outputs)
+        known[key] = _walk(body.nodes, reads, differentiated), reads
+    needed.update(known[key][1])
+    return known[key][0]

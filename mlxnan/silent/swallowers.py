@@ -1,0 +1,111 @@
+"""The ops that make finite values of NaN, and which elements of an operand they must not get."""
+
+import math
+from typing import Literal, NamedTuple
+
+import mlx.core as mx
+
+from mlxnan import checks
+from mlxnan.checks import masks
+from mlxnan.checks.masks import Mask
+from mlxnan.graph import indexing, ops, trees
+from mlxnan.graph.nodes import Call, Node, Var
+
+SAMPLER = "random.categorical"
+ATTENTION = "fast.scaled_dot_product_attention"
+_MOST_QUERIES = 8  # for which Metal runs the attention kernel that skips masked keys
+# Those that work along an axis: their leading parameters, and the axis if none is given.
+_ALONG: dict[str, tuple[str, int | None]] = {
+    **dict.fromkeys(("argmax", "argmin"), ("a axis", None)),
+    **dict.fromkeys(("sort", "argsort", SAMPLER), ("a axis", -1)),
+    **dict.fromkeys(("partition", "argpartition", "topk"), ("a k axis", -1)),
+}
+_QUANTIZERS = ("quantize", "to_fp8")
+_OTHERS = (*_QUANTIZERS, "random.bernoulli")
+# With an integer output, these cast their operands.
+_CASTS = ("astype", "array", "asarray", "full", "full_like", "slice_update")
+# The swallowers whose first output need not be integers.
+OF_FLOATS = frozenset({"sort", "partition", "topk", "random.bernoulli"})
+
+
+class Bad(NamedTuple):
+    """The elements of an operand that make the output meaningless."""
+
+    kind: Literal["swallowed", "no-finite-logit"]
+    mask: Mask
+
+
+def operands(node: Node) -> list[Var]:
+    """Those in which the op would swallow a NaN."""
+    floats = [var for var in node.inputs if mx.issubdtype(var.dtype, mx.inexact)]
+    if not floats:
+        return []
+    if is_only_on_a_gpu(node):
+        return _swallowed_on_a_gpu(node) if node.device != mx.Device(mx.cpu) else []
+    name = ops.display_name(node)
+    if name in _ALONG or name in _OTHERS:
+        return floats[:1]
+    scatters = name in ("setitem", "put_along_axis") or name.startswith("at.")
+    casts = (name in _CASTS or scatters) and mx.issubdtype(node.outputs[0].dtype, mx.integer)
+    return floats if casts else []
+
+
+def is_only_on_a_gpu(node: Node) -> bool:
+    """Return whether it is an op that passes NaN on, except in some of Metal's kernels."""
+    is_scatter = node.op in ("array.at.maximum", "array.at.minimum")
+    return node.op == ATTENTION or (is_scatter and node.outputs[0].dtype == mx.float32)
+
+
+def _swallowed_on_a_gpu(node: Node) -> list[Var]:
+    """Return the updates of a scatter, or the additive mask of an attention that decodes."""
+    args, kwargs = trees.fill(node.template, node.inputs)
+    if node.op != ATTENTION:
+        operand = args[-1]
+    elif (shape := node.inputs[0].shape) is None or shape[-2] <= _MOST_QUERIES:
+        operand = kwargs.get("mask")
+    else:
+        return []
+    is_float = isinstance(operand, Var) and mx.issubdtype(operand.dtype, mx.floating)
+    return [operand] if is_float else []
+
+
+def axis_of(node: Node, call: Call) -> int | None:
+    """Counted from the end, which `vmap` does not move. None if the op has none, or flattens."""
+    if (name := ops.display_name(node)) not in _ALONG:
+        return None
+    names, default = _ALONG[name]
+    given = indexing.by_name(names, call)
+    axis: int | None = given["axis"][1] if "axis" in given else default
+    rank = len(first_operand(call).shape)
+    return None if axis is None or not rank else axis % rank - rank
+
+
+def first_operand(call: Call) -> mx.array:
+    args, kwargs = call
+    return args[0] if args else kwargs.get("a", kwargs.get("logits"))
+
+
+def choices(node: Node, call: Call) -> int:
+    """How many positions an op that gives positions can choose from."""
+    shape, axis = first_operand(call).shape, axis_of(node, call)
+    return int(math.prod(shape) if axis is None else shape[axis])
+
+
+def works_along_an_axis(node: Node) -> bool:
+    return ops.display_name(node) in _ALONG
+
+
+def bad_elements(node: Node, operand: mx.array, axis: int | None) -> Bad | None:
+    """An Inf is no fault, unless it is quantized or it fills a row of logits."""
+    name, counts = ops.display_name(node), checks.statistics(operand)
+    infinite = counts.posinf + counts.neginf
+    if counts.nan:
+        return Bad("swallowed", masks.nan(operand))
+    if infinite and name in _QUANTIZERS:
+        return Bad("swallowed", masks.bad(operand))
+    axis = -1 if name == ATTENTION and operand.ndim else axis
+    if name in (SAMPLER, ATTENTION) and axis is not None and infinite >= operand.shape[axis]:
+        rows = masks.bad(operand).all(axis=axis, keepdims=True)
+        if rows.any():
+            return Bad("no-finite-logit", mx.broadcast_to(rows, operand.shape))
+    return None
