@@ -4,12 +4,18 @@ import sys
 import warnings
 
 from mlxnan.core import interrupts
+from mlxnan.core.source import is_own_frame
 
 _warned: set[str] = set()
 
 
+def forget_warnings() -> None:
+    """Start a new run, in which each stage may warn again."""
+    _warned.clear()
+
+
 def warn_once(stage: str, error: Exception) -> None:
-    """Say, once per process and stage, that it failed. An error of the program's is raised."""
+    """Say, once for each run and stage, that it failed. An error of the program's is raised."""
     interrupts.pass_on(error)
     if stage not in _warned:
         _warned.add(stage)
@@ -32,6 +38,6 @@ def first_line(error: Exception) -> str:
 def level_of_the_program() -> int:
     """The `stacklevel` at which the caller's warning points at the program's own line."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("mlxnan."):
+    while frame.f_back and is_own_frame(frame):
         frame, level = frame.f_back, level + 1
     return level

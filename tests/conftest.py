@@ -20,7 +20,6 @@ def uncompiled():
 def no_failure_of_our_own(monkeypatch):
     """mlxnan goes on after a fault of its own, and only shows a warning. No test may hide one."""
     shown = []
-    monkeypatch.setattr("mlxnan.failures._warned", set())
     monkeypatch.setattr(warnings, "showwarning", lambda text, *a, **k: shown.append(str(text)))
     yield
     assert not [text for text in shown if text.startswith("mlxnan: ")]

@@ -1,4 +1,4 @@
-"""Finds an evaluation's inputs, intermediates and gradients by the names that a user has for them."""
+"""Finds an evaluation's inputs, intermediates and gradients by the user's names for them."""
 
 import re
 from collections import Counter

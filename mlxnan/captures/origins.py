@@ -4,15 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from mlxnan.captures.validate import Table, counts, one_of, optional, several, typed
-from mlxnan.core.source import Frame, PathStep, Place
-from mlxnan.graph.provenance import Origin
+from mlxnan.core.source import Frame, Origin, PathStep, Place
 
 _PLACES = ("origin", "nan", "written")
+_TITLES_THAT_NAME_THE_OP = ("division by zero", "log of zero")  # format 1 has no field for that
 _PHASES = ("forward", "backward")
 
 
 def encode(story: Origin, frame: Callable[[Frame], int]) -> dict[str, Any]:
-    places = {name: getattr(story, name) for name in _PLACES}
+    places = dict(zip(_PLACES, (story.place, story.nan, story.written), strict=True))
     return {name: place and _encode_place(place, frame) for name, place in places.items()} | {
         "title": story.title,
         "why": story.why,
@@ -38,7 +38,7 @@ def decode(entry: Any, frames: Table[Frame]) -> Origin:
         None if entry[name] is None else _decode_place(entry[name], frames) for name in _PLACES[1:]
     )
     return Origin(
-        origin=_decode_place(entry["origin"], frames),
+        place=_decode_place(entry["origin"], frames),
         title=typed(entry["title"], str),
         why=typed(entry["why"], str),
         nan=nan,
@@ -51,6 +51,7 @@ def decode(entry: Any, frames: Table[Frame]) -> Origin:
         ),
         inside_op=optional(entry["inside_op"], bool),
         unseen=typed(entry["unseen"], bool),
+        title_names_the_op=entry["title"] in _TITLES_THAT_NAME_THE_OP,
         time=typed(entry["time"], int),
     )
 

@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _supervisor(settings: Settings, headroom: bool) -> launch.Supervision:
-    from mlxnan.cli.headroom import HeadroomSupervisor
+    from mlxnan.cli.headroom import HeadroomListener
     from mlxnan.cli.supervisor import Supervisor
 
-    return (HeadroomSupervisor if headroom else Supervisor)(settings)
+    return Supervisor(settings, [HeadroomListener()] if headroom else [])

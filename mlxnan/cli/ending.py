@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Any
 
 from mlxnan.cli.target import Target
+from mlxnan.core.source import is_own_frame
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
@@ -61,7 +62,7 @@ def _without_our_frames(trace: TracebackType | None) -> TracebackType | None:
     while trace is not None:
         if trace.tb_frame.f_code is Target.run.__code__:
             entries = []  # all before it is the command
-        elif str(trace.tb_frame.f_globals.get("__name__")).partition(".")[0] != "mlxnan":
+        elif not is_own_frame(trace.tb_frame):
             entries.append(trace)
         trace = trace.tb_next
     for entry in reversed(entries):

@@ -3,9 +3,8 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from mlxnan.cli.settings import Settings
-from mlxnan.cli.supervisor import Supervisor
 from mlxnan.diagnose.headroom_meter import HeadroomMeter, computes
 from mlxnan.graph.nodes import Evaluation
 from mlxnan.report.report import Report
@@ -37,30 +36,22 @@ class MeasuringSchedule:
         return True
 
 
-class HeadroomSupervisor(Supervisor):
-    """Also measures the evaluations before the first fault."""
+class HeadroomListener:
+    """Measures the evaluations before the first fault, as often as its schedule allows."""
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._meter, self._allowance = HeadroomMeter(), MeasuringSchedule()
+    def __init__(self) -> None:
+        self._meter, self._schedule = HeadroomMeter(), MeasuringSchedule()
 
-    def __call__(self, evaluation: Evaluation) -> None:
-        with self._one_at_a_time:
-            super().__call__(evaluation)
-            if self._findings or not computes(evaluation):
-                return
-            if not self._allowance.offer(
-                _kind(evaluation), lambda: self._meter.measure(evaluation)
-            ):
-                self._meter.skip()
+    def see(self, evaluation: Evaluation) -> None:
+        measure = partial(self._meter.measure, evaluation)
+        if computes(evaluation) and not self._schedule.offer(_kind(evaluation), measure):
+            self._meter.skip()
 
-    def alarm(self, report: Report, evaluation: Evaluation) -> None:
-        if not self._findings and (headroom := self._meter.headroom()).measured:
-            report = replace(report, headroom=replace(headroom, before_fault=True))
-        super().alarm(report, evaluation)
-
-    def last_report(self) -> Report:
-        return self._meter.added_to(super().last_report())
+    def add_to(self, report: Report) -> Report:
+        if not report.found:
+            return self._meter.added_to(report)
+        headroom = replace(self._meter.headroom(), before_fault=True)
+        return report.with_section(headroom if headroom.measured else None)
 
 
 def _kind(evaluation: Evaluation) -> object:

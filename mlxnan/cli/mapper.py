@@ -29,7 +29,7 @@ def _show(traces: list[Trace], file: ReportFile | None) -> int:
         print(literal(line).plain)
     summary = f"{counted(len(kernels), 'fused kernel')} in {counted(len(traces), 'trace')}"
     say(summary + (", the last ones" if len(traces) == trace_log.MOST_TRACES else ""))
-    fields = {"format": json_view.FORMAT, "kernels": list(map(json_view.kernel_dict, kernels))}
+    fields = {"format": json_view.FORMAT, "kernels": list(map(kernel_text.kernel_dict, kernels))}
     try:
         if file is not None:
             file.write_json(fields)

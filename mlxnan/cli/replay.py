@@ -47,9 +47,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _auditor(settings: Settings) -> launch.Supervision:
-    from mlxnan.cli.audit import Auditor
+    from mlxnan.cli.audit import AuditListener
+    from mlxnan.cli.supervisor import Supervisor
 
-    return Auditor(settings)
+    return Supervisor(settings, [AuditListener(settings.budget)])
 
 
 def _replay_capture(path: Path, options: argparse.Namespace) -> int:
@@ -68,7 +69,9 @@ def _replay_capture(path: Path, options: argparse.Namespace) -> int:
         raise UsageError(str(error)) from error
     settings = shared.settings(options, str(path))
     target.spare_capture(path, options.json, options.html)
-    report, staged = what_if.diagnose_capture(files.read(path), changes, settings.effort())
+    report, staged = what_if.diagnose_capture(
+        files.read(path), changes, settings.diagnosis_options()
+    )
     text.print_report(report, console.stdout_console())
     try:
         if settings.json is not None:

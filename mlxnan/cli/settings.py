@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from mlxnan.cli.report_file import ReportFile
-from mlxnan.core.budget import DEFAULT_SECONDS, Budget
+from mlxnan.core.budget import DEFAULT_SECONDS
 
 if TYPE_CHECKING:
     from mlxnan.diagnose.options import DiagnosisOptions
@@ -22,8 +22,8 @@ class Settings:
     strict: bool = True
     pdb: bool = False
 
-    def effort(self) -> "DiagnosisOptions":
+    def diagnosis_options(self) -> "DiagnosisOptions":
         """Return the options of a diagnosis. This imports MLX."""
         from mlxnan.diagnose.options import DiagnosisOptions
 
-        return DiagnosisOptions(Budget(self.budget), self.repro)
+        return DiagnosisOptions(self.budget, self.repro)

@@ -13,13 +13,15 @@ from contextlib import suppress
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
-from mlxnan import checks
 from mlxnan.cli import activity, ending
 from mlxnan.cli.watchdog import Watchdog
+from mlxnan.core import threads
+from mlxnan.core.source import is_own_frame
 from mlxnan.diagnose import detect
+from mlxnan.diagnose.fault import results_with_nan
+from mlxnan.diagnose.silent_faults import inspection_of
 from mlxnan.graph.nodes import Evaluation, Node
 from mlxnan.graph.walk import walk
-from mlxnan.record import threads
 
 _MOST_TRAINING_STEPS = 2  # a save may have to evaluate those that were still lazy
 _SPARE_ROUNDS = 20
@@ -97,7 +99,7 @@ class Stopper:
     def _leave_loops(self, innermost: FrameType | None) -> None:
         """Raise again where a loop that catches the stop jumps back, outside its `try`."""
         self._catches[threading.get_ident()] += 1
-        frames = [f for f in activity.frames(innermost) if not _is_ours(f)]
+        frames = [f for f in activity.frames(innermost) if _is_the_programs(f)]
         turns = {frame.f_code: _backward_jumps(frame.f_code) for frame in frames}
 
         def trace(frame: FrameType, event: str, argument: Any) -> Any:
@@ -134,12 +136,14 @@ def _backward_jumps(code: CodeType) -> set[int]:
 
 
 def _place() -> Place:
-    frames = [frame for frame in activity.frames(sys._getframe()) if not _is_ours(frame)]
+    frames = [frame for frame in activity.frames(sys._getframe()) if not is_own_frame(frame)]
     return threading.get_ident(), tuple((f.f_code.co_filename, f.f_lineno) for f in frames)
 
 
-def _is_ours(frame: FrameType) -> bool:
-    return activity.module_of(frame).partition(".")[0] == "mlxnan"
+def _is_the_programs(frame: FrameType) -> bool:
+    """Python's own loops, such as that of a thread pool, hand a stop on by themselves."""
+    package = activity.module_of(frame).partition(".")[0]
+    return not is_own_frame(frame) and package not in sys.stdlib_module_names
 
 
 def _is_in_script() -> bool:
@@ -164,12 +168,10 @@ def _has_gradient(node: Node) -> bool:
 
 def _is_harmful(evaluation: Evaluation) -> bool:
     """One without values has an index out of range."""
-    if not evaluation.values or (
-        evaluation.inspection and next(evaluation.inspection.swallows(), None)
-    ):
+    inspection = inspection_of(evaluation)
+    if not evaluation.values or (inspection and next(inspection.swallows(), None)):
         return True
-    bad = detect.bad_values(evaluation)
-    return any(v.is_result and checks.statistics(v.held.array).nan for v in bad)
+    return bool(results_with_nan(detect.bad_values(evaluation)))
 
 
 def _unless_stopped(hook: Callable[[Any], object]) -> Callable[[Any], object]:

@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from types import FrameType
 
@@ -11,13 +11,12 @@ from mlxnan.cli import debugger, ending, streams
 from mlxnan.cli.report_file import ReportFile, json_text
 from mlxnan.cli.settings import Settings
 from mlxnan.cli.stopping import Stopped, Stopper
-from mlxnan.core import interrupts
+from mlxnan.core import interrupts, threads
 from mlxnan.graph.nodes import Evaluation
 from mlxnan.monitor import peers
-from mlxnan.monitor.monitor import Monitor
-from mlxnan.monitor.output import first_news, rendered, say, show
-from mlxnan.monitor.policy import Origins, Policy
-from mlxnan.record import threads
+from mlxnan.monitor.monitor import Listener, Monitor
+from mlxnan.monitor.output import rendered, say, show
+from mlxnan.monitor.policy import Policy, say_origin
 from mlxnan.record.patch import recording_everywhere
 from mlxnan.record.state import ThreadState, setting
 from mlxnan.report import page
@@ -34,13 +33,14 @@ class Supervisor(Monitor):
     def __init__(
         self,
         settings: Settings,
+        listeners: Sequence[Listener] = (),
         found_status: int = 1,
         clean_status: int | None = None,
     ) -> None:
         policy = Policy(self._found, settings.capture, settings.strict)
-        if settings.on_nan == "warn":
-            policy.origins = Origins()
-        super().__init__(policy, from_start=True, sees_all=True, effort=settings.effort())
+        policy.reports_once, policy.on_origin = settings.on_nan == "warn", self._announce
+        options = settings.diagnosis_options()
+        super().__init__(policy, listeners, from_start=True, sees_all=True, options=options)
         self.settings = settings
         self._found_status, self._clean_status = found_status, clean_status
         self._status: int | None = None  # once set, it overrides the program's
@@ -72,15 +72,8 @@ class Supervisor(Monitor):
             with streams.original_stderr():
                 super().__call__(evaluation)
 
-    def alarm(self, report: Report, evaluation: Evaluation) -> None:
-        self._evaluation: Evaluation | None = evaluation
-        try:
-            super().alarm(report, evaluation)
-        finally:
-            self._evaluation = None
-
-    def announce(self, report: Report) -> None:
-        say(first_news(report))
+    def _announce(self, report: Report) -> None:
+        say_origin(report)
         if self._first is None:
             self.write(report)
 
@@ -92,8 +85,8 @@ class Supervisor(Monitor):
             self._first, self._is_written = report, self.write(report)
         if self.settings.on_nan != "warn":
             self._status = self.status_of_findings()
-        if self.settings.pdb and self._evaluation is not None:
-            debugger.open_on(report, self._evaluation)
+        if self.settings.pdb and self.faulty is not None:
+            debugger.open_on(report, self.faulty)
         if self._status is not None:
             peers.wait(report, self.policy.took)
             self._stopper.stop(self._status, len(self.recorder.registry.live()))
@@ -141,8 +134,7 @@ class Supervisor(Monitor):
     def conclude(self) -> int | None:
         """The last words of a run that raised no alarm, and its status if that is ours to set."""
         report = self.last_report()
-        sections = filter(None, report.sections.values())
-        if report.hazards or any(next(iter(section.rows()), None) for section in sections):
+        if report.hazards or any(next(iter(section.rows()), None) for section in report.sections):
             show(report)
         else:
             say(report.headline)
@@ -151,10 +143,10 @@ class Supervisor(Monitor):
         return self._found_status if report.found else self._clean_status
 
     def last_report(self) -> Report:
-        summary = self.summary() + ("" if self._ended_well else " before the program ended")
+        caveat = "" if self._ended_well else " before the program ended"
         if any(name.startswith("multiprocessing.popen_") for name in list(sys.modules)):
-            summary += "; its child processes were not checked"
-        return Report(False, summary, unseen=tuple(self.recorder.unseen))
+            caveat += "; its child processes were not checked"
+        return self.summary(caveat)
 
 
 def _as_json(report: Report) -> str:

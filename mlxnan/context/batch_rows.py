@@ -13,7 +13,7 @@ from mlxnan.context.batch_axis import BatchAxis
 from mlxnan.core.search import earliest_enough
 from mlxnan.graph import ops
 from mlxnan.origin.births import Birth
-from mlxnan.origin.fault import Fault
+from mlxnan.origin.replayed_fault import ReplayedFault
 from mlxnan.origin.search import BadElement
 from mlxnan.replay.reruns import Replays, crashing_op, until_out_of_replays
 from mlxnan.replay.tapped_run import value_of
@@ -23,7 +23,7 @@ from mlxnan.report.sections.batch import Batch, RowInteraction
 _MOST_ROWS_TRIED = 3
 
 
-def add_batch(fault: Fault, report: Report) -> Report:
+def add_batch(fault: ReplayedFault, report: Report) -> Report:
     if fault.causal_path is None or report.origin is None or report.compile_only:
         return report
     origin = fault.causal_path.origin
@@ -36,13 +36,13 @@ def add_batch(fault: Fault, report: Report) -> Report:
     with until_out_of_replays():
         search.run()
     found = search.found
-    return replace(report, batch=found if found.alone or found.company else None)
+    return report.with_section(found if found.alone or found.company else None)
 
 
 class _Search:
     """`found` holds what the replays have shown so far."""
 
-    def __init__(self, fault: Fault, origin: BadElement, axis: BatchAxis) -> None:
+    def __init__(self, fault: ReplayedFault, origin: BadElement, axis: BatchAxis) -> None:
         self.origin, self.axis, self.tapped = origin, axis, fault.analysis.tapped
         self.subsets = Subsets(fault, origin.birth, axis)
         self._fails = self.subsets.fails
@@ -146,7 +146,7 @@ class _Outcome(NamedTuple):
 class Subsets:
     """The first of the rows that are kept is the one that is copied."""
 
-    def __init__(self, fault: Fault, birth: Birth, axis: BatchAxis) -> None:
+    def __init__(self, fault: ReplayedFault, birth: Birth, axis: BatchAxis) -> None:
         self._tapped, self._birth, self._axis = fault.analysis.tapped, birth, axis
         self._results = {self._tapped.results[var]: mask for var, mask in fault.alarming.items()}
         self._replays = Replays(self._tapped)

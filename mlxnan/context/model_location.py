@@ -17,7 +17,7 @@ from mlxnan.graph.nodes import Graph, Node
 from mlxnan.graph.ops import LOOKUPS, ROUTED
 from mlxnan.graph.walk import Visit, walk
 from mlxnan.origin.births import BirthAnalysis
-from mlxnan.origin.fault import Fault
+from mlxnan.origin.replayed_fault import ReplayedFault
 from mlxnan.origin.search import BadElement, CausalPath
 from mlxnan.replay.interpreter import replay
 from mlxnan.replay.one_op import element
@@ -29,7 +29,7 @@ _LAYER = re.compile(r"(?:^|\.)(\w*(?:layer|block)s?|h)\.(\d+)(?=\.|$)")
 _EXPERT = re.compile(r"(?:^|\.)\w*experts?\.(?:layers\.)?(\d+)(?=\.|$)")
 
 
-def add_terms(fault: Fault, report: Report) -> Report:
+def add_terms(fault: ReplayedFault, report: Report) -> Report:
     if report.origin is None:
         return report
     place, causal_path = report.origin, fault.causal_path
@@ -62,11 +62,11 @@ def _with_path(report: Report, terms: ModelLocation) -> Report:
         layer=int(layer[2]) if layer else None,
         expert=int(expert[1]) if expert else terms.expert,
     )
-    return replace(report, terms=None if terms == ModelLocation() else terms)
+    return report.with_section(None if terms == ModelLocation() else terms)
 
 
 def _of_finding(
-    fault: Fault, causal_path: CausalPath, terms: ModelLocation, is_input: bool
+    fault: ReplayedFault, causal_path: CausalPath, terms: ModelLocation, is_input: bool
 ) -> ModelLocation:
     tapped, origin = fault.analysis.tapped, causal_path.origin
     if origin.birth.story is not None and not is_input:

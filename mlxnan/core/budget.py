@@ -1,11 +1,10 @@
 """The time that one diagnosis may take."""
 
+import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-
-from mlxnan.core import ranks
 
 DEFAULT_SECONDS = 90.0
 
@@ -18,11 +17,11 @@ class OutOfTime(Exception):
 
 
 class Budget:
-    """Seconds, counted from when it is made. On Metal it ends before other ranks time out."""
+    """A number of seconds, counted from `started` on `time.monotonic`, or else from now."""
 
-    def __init__(self, seconds: float = DEFAULT_SECONDS) -> None:
-        seconds = min(seconds, ranks.longest_pause())
-        self.seconds, self.deadline = seconds, time.monotonic() + seconds
+    def __init__(self, seconds: float = DEFAULT_SECONDS, started: float | None = None) -> None:
+        self.seconds = seconds
+        self.deadline = seconds + (time.monotonic() if started is None else started)
 
     @property
     def left(self) -> float:
@@ -39,10 +38,21 @@ class Budget:
             _enforced.reset(token)
 
 
-_enforced: ContextVar[Budget | None] = ContextVar("budget", default=None)
+_UNLIMITED = Budget(math.inf)
+_enforced: ContextVar[Budget] = ContextVar("budget", default=_UNLIMITED)
+
+
+def current() -> Budget:
+    """Return the budget that is being enforced."""
+    return _enforced.get()
+
+
+def suspended() -> AbstractContextManager[None]:
+    """Let a block run to its end, whatever budget is being enforced."""
+    return _UNLIMITED.enforced()
 
 
 def check() -> None:
-    """Raise `OutOfTime` if a budget is being enforced and is spent. Every replay calls this."""
-    if (budget := _enforced.get()) is not None and not budget.left:
+    """Raise `OutOfTime` if the current budget is spent. Every replay calls this."""
+    if not current().left:
         raise OutOfTime

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 from mlxnan.core import budget
 from mlxnan.core.console import stderr_console
-from mlxnan.report.words import counted
 
 QUIET_SECONDS = 3.0
 _now = threading.local()
@@ -50,5 +49,5 @@ def waiting() -> None:
     now = time.monotonic()
     if progress and progress.stage and now - progress.last_line >= QUIET_SECONDS:
         progress.last_line = now
-        spent = f"{counted(progress.replays, 'replay')}, {now - progress.started:.0f} s"
+        spent = f"{now - progress.started:.0f} s, at replay {progress.replays:,}"
         stderr_console().print(f"mlxnan: {progress.stage} ({spent})", style="dim")

@@ -5,7 +5,6 @@ It goes by what the launcher sets. Asking MLX would join the job before the prog
 
 import functools
 import json
-import math
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -15,8 +14,6 @@ _LISTS = ("MLX_HOSTFILE", "MLX_IBV_DEVICES")
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "MLX_WORLD_SIZE")
 # These tell a job from others that run at the same time.
 _JOB = ("MLX_JACCL_COORDINATOR", "NCCL_HOST_IP", "NCCL_PORT", "PMIX_NAMESPACE")
-# In seconds. Metal ends a process whose GPU has waited about 5 s for a collective.
-_LONGEST_PAUSE_ON_METAL = 3.0
 
 
 class Rank(NamedTuple):
@@ -37,16 +34,6 @@ def own() -> Rank | None:
         return None
     job = repr([listed, *map(env.get, _JOB)])
     return Rank(number, size, job) if size > 1 else None
-
-
-def longest_pause() -> float:
-    """Return the seconds for which this process may keep the other ranks waiting."""
-    if own() is None:
-        return math.inf
-    import mlx.core as mx  # not earlier, for the command leaves that to the program
-
-    is_on_metal = mx.metal.is_available() and mx.default_device() == mx.Device(mx.gpu)
-    return _LONGEST_PAUSE_ON_METAL if is_on_metal else math.inf
 
 
 def own_path(path: Path) -> Path:

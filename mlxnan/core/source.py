@@ -1,8 +1,10 @@
 """Places in the user's source, and the values that an op gave there."""
 
+import itertools
 import linecache
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Literal
 
 
@@ -61,6 +63,12 @@ class Place:
         return headline_frame(self.stack) if self.stack else None
 
     @property
+    def key(self) -> Hashable:
+        """What is the same for every failure of this op, in this run and the next."""
+        line = self.frame and (self.frame.file, self.frame.line, self.frame.column)
+        return self.op, self.phase, self.module, self.input, line
+
+    @property
     def name(self) -> str:
         """What a headline calls it. MLX's cross entropy is one op on a GPU, but many on a CPU."""
         inner = self.stack[-1] if self.stack else None
@@ -76,3 +84,32 @@ class PathStep:
     module: str | None
     value: str | None = None  # where it changes
     phase: str = "forward"
+
+
+_clock = itertools.count()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a non-finite value came about, in a form that holds no array and outlives its graph."""
+
+    place: Place  # where it was born
+    title: str = ""  # such as "float16 overflow"
+    why: str = ""
+    nan: Place | None = None  # where it became NaN
+    written: Place | None = None  # where the program wrote the Inf that it was made of
+    path: tuple[PathStep, ...] = ()
+    inside_op: bool | None = False
+    unseen: bool = False  # `place` is only where it came out of a call we could not see into
+    title_names_the_op: bool = False  # as "division by zero" does
+    time: int = field(default_factory=lambda: next(_clock))
+
+
+def is_own_module(name: object) -> bool:
+    """Return whether a module's name is that of mlxnan or of a part of it."""
+    return str(name).partition(".")[0] == "mlxnan"
+
+
+def is_own_frame(frame: FrameType) -> bool:
+    """Return whether a frame runs mlxnan's code, and so is left out of what users see."""
+    return is_own_module(frame.f_globals.get("__name__"))

@@ -1,5 +1,6 @@
-"""Looks at one evaluation: scans it, and if a result is bad, finds out why and writes the report."""
+"""Decides whether an evaluation raises the alarm, and finds the origin if it does."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,66 +11,49 @@ from mlxnan.checks import masks
 from mlxnan.checks.masks import Mask
 from mlxnan.containment import contained, suppressed
 from mlxnan.core import progress
-from mlxnan.diagnose import explain, first_report, preparation, silent_faults
-from mlxnan.diagnose.compile_check import Blame
-from mlxnan.diagnose.options import DiagnosisOptions
+from mlxnan.diagnose import bad_index, preparation
+from mlxnan.diagnose.fault import Fault, call_among, results_with_nan, unseen_in, without_origin
+from mlxnan.failures import first_line, warn, warn_once
 from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Evaluation, Value, Var
 from mlxnan.graph.walk import calls_compiled, walk
-from mlxnan.origin import description, rules, search
+from mlxnan.origin import rules, search
 from mlxnan.origin.births import BirthAnalysis
-from mlxnan.origin.fault import Fault
+from mlxnan.origin.description import describe_origin
 from mlxnan.origin.provenance import ProvenanceWriter
-from mlxnan.origin.search import CausalPath
-from mlxnan.record import collectives
+from mlxnan.origin.replayed_fault import ReplayedFault
 from mlxnan.replay.limits import TooLarge
 from mlxnan.report import wording
-from mlxnan.report.report import Report, noted
+from mlxnan.report.wording import Unknown
+
+
+def detect(evaluation: Evaluation, when: str) -> Fault | None:
+    """Return the fault of an evaluation, or None if each non-finite result is harmless.
+
+    Either way each non-finite array gets its provenance, for the evaluations to come. It tries no
+    fix and writes no report. The thread must be paused.
+    """
+    bad: list[Value] = []
+    started = time.monotonic()
+    with suppressed(Exception) as searching:
+        if not (bad := bad_values(evaluation)) or _is_too_soon_to_trace(evaluation, bad):
+            return None
+        with progress.tracking():
+            fault = _by_replay(evaluation, bad, when)
+    if searching.error is not None:
+        fault = _without_replay(evaluation, bad, when, searching.error)
+    return fault and replace(fault, started=started)
 
 
 def bad_values(evaluation: Evaluation) -> list[Value]:
+    """Return the evaluated arrays that hold a NaN or an Inf."""
     flags = checks.nonfinite([value.held.array for value in evaluation.values])
     return [value for value, flag in zip(evaluation.values, flags, strict=True) if flag]
 
 
-def examine(
-    evaluation: Evaluation, when: str, is_new: Callable[[Report], bool], effort: DiagnosisOptions
-) -> Report | None:
-    """The report if the evaluation raises an alarm. The thread must be paused.
-
-    A report that is not `is_new` is neither followed up nor returned.
-    """
-    bad: list[Value] = []
-    with suppressed(Exception) as diagnosis:
-        if not (bad := bad_values(evaluation)) or _too_soon_to_trace(evaluation, bad):
-            return None
-        with progress.tracking(), device_for(evaluation.graph):
-            return _inquire(evaluation, bad, when).run(is_new, effort)
-    assert diagnosis.error is not None
-    report = first_report.undiagnosed(evaluation, bad, when, diagnosis.error)
-    return report if report is not None and is_new(report) else None
-
-
-def _inquire(evaluation: Evaluation, bad: list[Value], when: str) -> "_Inquiry":
-    """Replay for all bad values, or for want of memory only for the smallest result with a NaN.
-
-    That is usually the loss, which needs neither the gradients nor the optimizer's update.
-    """
-    with suppressed(TooLarge) as whole:
-        return _Inquiry(evaluation, bad, when)
-    assert whole.error is not None
-    with_nan = [v for v in bad if v.is_result and checks.statistics(v.held.array).nan]
-    if with_nan and len(bad) > 1:
-        narrowed = _Inquiry(evaluation, [min(with_nan, key=lambda v: v.held.array.size)], when)
-        if narrowed.loud:
-            narrowed.notes = (wording.ONE_RESULT,)
-            return narrowed
-    raise whole.error
-
-
-def _too_soon_to_trace(evaluation: Evaluation, bad: list[Value]) -> bool:
+def _is_too_soon_to_trace(evaluation: Evaluation, bad: list[Value]) -> bool:
     """A replay would run the program's Python again, and that must wait for a likely alarm."""
-    late = [n for n in walk(evaluation.graph.nodes) if n.late_trace and not n.options["is_pure"]]
+    late = [node for node in walk(evaluation.graph.nodes) if node.needs_user_python]
     counts = {value: checks.statistics(value.held.array) for value in bad} if late else {}
     suspect = [value for value, found in counts.items() if found.nan or found.posinf]
     if not late or any(value.is_result for value in suspect):
@@ -79,86 +63,105 @@ def _too_soon_to_trace(evaluation: Evaluation, bad: list[Value]) -> bool:
     return True
 
 
-class _Inquiry:
-    def __init__(self, evaluation: Evaluation, bad: list[Value], when: str) -> None:
-        self.evaluation, self.bad, self.when = evaluation, bad, when
-        self.results = [value for value in bad if value.is_result]
-        self.notes: tuple[str, ...] = ()
-        if any(masks.nan(value.held.array).any() for value in self.results):
-            progress.stage("replaying the step that gave NaN")
-        self.traced_late = preparation.add_missing_traces(evaluation.graph)
-        collectives.fill_in(evaluation.graph)
-        self.analysis = BirthAnalysis(
-            evaluation.graph, list(dict.fromkeys(value.var for value in bad))
-        )
-        self.loud = rules.alarming(self.analysis)
+def _by_replay(evaluation: Evaluation, bad: list[Value], when: str) -> Fault | None:
+    """Replay for all bad values, or for want of memory only for the smallest result with a NaN.
 
-    def run(self, is_new: Callable[[Report], bool], effort: DiagnosisOptions) -> Report | None:
-        tapped = self.analysis.tapped
-        replayed = self._for_results(self._replayed_alarm)
-        target = {tapped.results[var]: mask for var, mask in replayed.items()}
-        alarming = replayed or self._for_results(self._not_replayed)
-        causal_path = report = None
-        if alarming and (bad_index := self._stray(alarming)):
-            return bad_index if is_new(bad_index) else None
-        if alarming:
-            progress.stage("searching for the origin")
-            causal_path = search.find(self.analysis, target) if target else None
-            report = self._report(causal_path, alarming, reproduced=bool(replayed))
-        self._mark(causal_path)
-        if report is None or not is_new(report):
-            return None
-        if first_report.has_arrived(report):
-            return first_report.report_from_other_rank(report)
-        effort.on_origin(report)
-        evidence = Fault(self.evaluation, self.analysis, causal_path, alarming, effort.budget)
-        report = Blame(evidence, effort, self.traced_late).add_to(report, bool(replayed))
-        return explain.ask_all(evidence, report)
+    That is usually the loss, which needs neither the gradients nor the optimizer's update.
+    """
+    if with_nan := results_with_nan(bad):
+        progress.stage("replaying the step that gave NaN")
+    graph = evaluation.graph
+    traced_late = any(node.late_trace for node in walk(graph.nodes))
+    with preparation.replayable(graph):
+        with suppressed(TooLarge) as whole:
+            fault = _apply_rules(evaluation, bad, when)
+        if whole.error is not None:
+            smallest = sorted(with_nan, key=lambda value: value.held.array.size)[:1]
+            fault = _apply_rules(evaluation, smallest, when) if smallest and bad[1:] else None
+            if fault is None:
+                raise whole.error
+            fault = replace(fault, notes=(wording.ONE_RESULT, *fault.notes))
+    return fault and replace(fault, traced_late=traced_late)
 
-    def _stray(self, alarming: dict[Var, Mask]) -> Report | None:
-        """A replay cannot give what stray memory held. Strict mode has looked already."""
-        if self.evaluation.inspection is not None:
-            return None
-        with contained("checking indices"):
-            return silent_faults.find_bad_index(self.evaluation.graph, list(alarming), self.when)
-        return None
 
-    def _for_results(self, elements: Callable[[Value], Mask]) -> dict[Var, Mask]:
-        found = {value.var: elements(value) & masks.bad(value.held.array) for value in self.results}
-        return {var: mask for var, mask in found.items() if mask.any()}
+def _apply_rules(evaluation: Evaluation, bad: list[Value], when: str) -> Fault | None:
+    analysis = BirthAnalysis(evaluation.graph, list(dict.fromkeys(value.var for value in bad)))
+    tapped, by_the_rules = analysis.tapped, rules.alarming(analysis)
 
-    def _replayed_alarm(self, value: Value) -> Mask:
-        return self.loud.get(self.analysis.tapped.results[value.var], mx.array(False))
+    def as_replayed(value: Value) -> Mask:
+        return by_the_rules.get(tapped.results[value.var], mx.array(False))
 
-    def _not_replayed(self, value: Value) -> Mask:
-        """Elements that the replay does not excuse, because they are different in it."""
-        again = self.analysis.tapped.values[self.analysis.tapped.results[value.var]]
+    def unlike_the_replay(value: Value) -> Mask:
+        again = tapped.values[tapped.results[value.var]]
         return ~masks.bad(again) | (masks.nan(value.held.array) & ~masks.nan(again))
 
-    def _mark(self, causal_path: CausalPath | None) -> None:
-        provenance = ProvenanceWriter(self.analysis, self.loud).mark_all(causal_path)
-        for value in self.bad:
-            value.held.provenance = tuple(provenance[self.analysis.tapped.results[value.var]])
+    reproduced = _bad_elements(bad, as_replayed)
+    alarming = reproduced or _bad_elements(bad, unlike_the_replay)
+    # A replay cannot give what stray memory held. Strict mode has looked already.
+    if alarming and evaluation.inspection is None:
+        with contained("checking indices"):
+            if fault := bad_index.find(evaluation.graph, list(alarming), when):
+                return fault
+    if alarming:
+        progress.stage("searching for the origin")
+    causal_path = search.locate(analysis, reproduced)
+    provenance = ProvenanceWriter(analysis, by_the_rules).mark_all(causal_path)
+    for value in bad:
+        value.held.provenance = tuple(provenance[tapped.results[value.var]])
+    if not alarming:
+        return None
+    replayed = ReplayedFault(evaluation, analysis, causal_path, alarming, bool(reproduced))
+    return _describe(replayed, when)
 
-    def _report(
-        self, causal_path: CausalPath | None, alarming: dict[Var, Mask], reproduced: bool
-    ) -> Report:
-        graph = self.evaluation.graph
-        compiled = calls_compiled(graph)
-        report = noted(
-            first_report.report_without_origin(self.evaluation, alarming, self.when), *self.notes
-        )
-        if any(node.late_trace and not node.options["is_pure"] for node in walk(graph.nodes)):
-            report = noted(report, wording.TRACED_LATE)
-        if not reproduced:
-            report = replace(report, why=wording.not_reproduced(compiled, bool(report.unseen)))
-            if compiled and not any(held.source == "unseen" for held in graph.inputs.values()):
-                return replace(report, compile_only=True, verdict=wording.KERNEL)
-            return report
-        report = replace(report, compile_only=None if compiled else False)
-        if causal_path is None:
-            return replace(report, why=wording.NO_SINGLE_ORIGIN)
-        visits = (self.analysis.tapped.taps[i].visit for i in causal_path.path)
-        first = [visit.top for visit in visits if visit is not None][:1]
-        report = replace(report, when=wording.when(first, report.when or self.when))
-        return wording.with_story(report, description.describe_origin(self.analysis, causal_path))
+
+def _bad_elements(values: list[Value], among: Callable[[Value], Mask]) -> dict[Var, Mask]:
+    found = {v.var: among(v) & masks.bad(v.held.array) for v in values if v.is_result}
+    return {var: mask for var, mask in found.items() if mask.any()}
+
+
+def _describe(replayed: ReplayedFault, when: str) -> Fault:
+    graph, causal_path = replayed.evaluation.graph, replayed.causal_path
+    fault = without_origin(replayed.evaluation, replayed.alarming, when, Unknown.NO_SINGLE_BIRTH)
+    fault, compiled = replace(fault, replayed=replayed), calls_compiled(graph)
+    if any(node.needs_user_python for node in walk(graph.nodes)):
+        fault = replace(fault, notes=(wording.TRACED_LATE,))
+    if not replayed.reproduces:
+        lacks_inputs = any(held.source == "unseen" for held in graph.inputs.values())
+        blames_compile = True if compiled and not lacks_inputs else None
+        unknown = why_not_reproduced(compiled, bool(fault.unseen))
+        return replace(fault, unknown=unknown, compile_only=blames_compile)
+    fault = replace(fault, compile_only=None if compiled else False)
+    if causal_path is None:
+        return fault
+    visits = (replayed.analysis.tapped.taps[i].visit for i in causal_path.path)
+    first = [visit.top for visit in visits if visit is not None][:1]
+    origin = describe_origin(replayed.analysis, causal_path)
+    return replace(fault, when=call_among(first, fault.when), origin=origin, unknown=None)
+
+
+def why_not_reproduced(is_compiled: bool, has_unseen_calls: bool) -> Unknown:
+    """Return what to say of a fault that the replay does not make."""
+    if has_unseen_calls:
+        return Unknown.NOT_PAST_UNSEEN
+    return Unknown.NOT_UNCOMPILED if is_compiled else Unknown.NOT_AGAIN
+
+
+def _without_replay(
+    evaluation: Evaluation, bad: list[Value], when: str, error: Exception
+) -> Fault | None:
+    """Without a replay nothing tells a mask from an overflow, so only NaN raises the alarm."""
+    if isinstance(error, TooLarge):
+        unknown = Unknown.TOO_LARGE
+    elif unseen_in(evaluation.graph):  # such a call often cannot be replayed either
+        unknown = Unknown.CANNOT_REPLAY
+    else:
+        unknown = Unknown.DIAGNOSIS_FAILED
+        warn_once("diagnosis", error)
+    with device_for(evaluation.graph):
+        alarming = {value.var: masks.nan(value.held.array) for value in results_with_nan(bad)}
+        if alarming:
+            fault = without_origin(evaluation, alarming, when, unknown)
+            return replace(fault, error=first_line(error))
+    if unknown is Unknown.TOO_LARGE and any(value.is_result for value in bad):
+        warn(f"a result holds an Inf that may be a mask or a fault. {error}")
+    return None

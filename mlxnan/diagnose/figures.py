@@ -16,7 +16,7 @@ from mlxnan.graph import ops
 from mlxnan.graph.nodes import Node, Trace
 from mlxnan.graph.walk import walk
 from mlxnan.headroom.peaks import PeakReader, Peaks, layer_name
-from mlxnan.origin.fault import Fault
+from mlxnan.origin.replayed_fault import ReplayedFault
 from mlxnan.replay.one_op import Index
 from mlxnan.report.model import Kernel
 from mlxnan.report.report import Report
@@ -28,15 +28,15 @@ _MOST_LAYERS = 2000
 _MOST_CELLS = 32, 64
 
 
-def add_figures(fault: Fault, report: Report) -> Report:
+def add_figures(fault: ReplayedFault, report: Report) -> Report:
     figures = Figures(maps=tuple(_maps(fault, report)))
     if len(fault.analysis.tapped.values) > _MOST_TAPS:
         reason = f"Magnitudes were not measured: the step has over {_MOST_TAPS:,} arrays."
-        return replace(report, figures=replace(figures, left_out=(reason,)))
-    return replace(report, figures=_with_layers(figures, fault))
+        return report.with_section(replace(figures, left_out=(reason,)))
+    return report.with_section(_with_layers(figures, fault))
 
 
-def _with_layers(figures: Figures, fault: Fault) -> Figures:
+def _with_layers(figures: Figures, fault: ReplayedFault) -> Figures:
     tapped, peaks = fault.analysis.tapped, Peaks()
     PeakReader(peaks, tapped.graph, tapped.taps, tapped.parents, tapped.values).run()
     path = fault.causal_path.path if fault.causal_path else []
@@ -54,7 +54,7 @@ def _with_layers(figures: Figures, fault: Fault) -> Figures:
     return replace(figures, layers=tuple(layers), spoiled=tuple(spoiled))
 
 
-def _maps(fault: Fault, report: Report) -> Iterator[ElementMap]:
+def _maps(fault: ReplayedFault, report: Report) -> Iterator[ElementMap]:
     """Of the origin, of the place where it became NaN, and of the first bad result."""
     tapped, causal_path = fault.analysis.tapped, fault.causal_path
     bad_elements = (
@@ -73,7 +73,7 @@ def _maps(fault: Fault, report: Report) -> Iterator[ElementMap]:
     return (element_map(name, array, index) for name, array, index in arrays if array.size > 1)
 
 
-def _name(fault: Fault, i: int) -> str:
+def _name(fault: ReplayedFault, i: int) -> str:
     tap = fault.analysis.tapped.taps[i]
     if tap.visit is None:
         return fault.analysis.names.of([tap.var])[0] or "an input"
@@ -114,7 +114,7 @@ _MOST_OPS = 10_000  # in one function
 _MOST_KERNELS = 500
 
 
-def add_kernels(fault: Fault, report: Report) -> Report:
+def add_kernels(fault: ReplayedFault, report: Report) -> Report:
     """This traces the recorded ops, and builds no kernel."""
     figures = report.figures or Figures()
     taps = fault.analysis.tapped.taps
@@ -137,10 +137,10 @@ def add_kernels(fault: Fault, report: Report) -> Report:
         left_out += ("Not all kernels are listed. `mlxnan kernels` lists them all.",)
     kernels = tuple(on_path[:_MOST_KERNELS]), tuple(others[:_MOST_KERNELS])
     figures = replace(figures, kernels_on_path=kernels[0], other_kernels=kernels[1])
-    return replace(report, figures=replace(figures, left_out=left_out))
+    return report.with_section(replace(figures, left_out=left_out))
 
 
-def _blamed_calls(fault: Fault, report: Report) -> list[Node]:
+def _blamed_calls(fault: ReplayedFault, report: Report) -> list[Node]:
     """There is no path where the uncompiled ops are healthy."""
     calls = [node for node in fault.evaluation.graph.nodes if node.trace]
     name = report.kernel.region.function if report.kernel else None

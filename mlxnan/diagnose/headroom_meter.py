@@ -2,27 +2,25 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from mlxnan.checks import masks
 from mlxnan.checks.dtypes import dtype_name
 from mlxnan.containment import contained, suppressed
-from mlxnan.core.budget import Budget, OutOfTime
+from mlxnan.core.budget import OutOfTime
 from mlxnan.core.source import Frame
-from mlxnan.diagnose import first_report, preparation
+from mlxnan.diagnose import preparation
+from mlxnan.diagnose.fault import unseen_in
 from mlxnan.graph import ops
-from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Evaluation, Graph, Var
 from mlxnan.graph.provenance import BirthKind
 from mlxnan.headroom.peaks import PeakReader, Peaks
 from mlxnan.origin import description
 from mlxnan.origin.births import BirthAnalysis, may_write_inf
 from mlxnan.origin.search import BadElement
-from mlxnan.record import collectives
 from mlxnan.replay import limits
 from mlxnan.replay.tapped_run import links
 from mlxnan.replay.taps import LazyTaps
-from mlxnan.report.report import Report, noted
+from mlxnan.report.report import Report
 from mlxnan.report.sections.headroom import Headroom
 from mlxnan.report.words import location, spelled
 
@@ -52,14 +50,10 @@ class HeadroomMeter:
         wanted = list(dict.fromkeys(value.var for value in evaluation.values))
         expected = limits.TooLarge, OutOfTime
         # A call that could not be seen into often cannot be replayed either.
-        guard = (
-            suppressed(Exception) if first_report.unseen(evaluation.graph) else contained(_STAGE)
-        )
-        with guard, suppressed(*expected) as measuring, Budget(math.inf).enforced():
+        guard = suppressed(Exception) if unseen_in(evaluation.graph) else contained(_STAGE)
+        with guard, suppressed(*expected) as measuring, limits.bearable_budget(math.inf).enforced():
             limits.check_length(evaluation.graph)
-            with device_for(evaluation.graph):
-                preparation.add_missing_traces(evaluation.graph)
-                collectives.fill_in(evaluation.graph)
+            with preparation.replayable(evaluation.graph):
                 survey = self._survey(evaluation.graph, wanted)
                 survey.run()
                 survey.read_inputs()
@@ -82,7 +76,7 @@ class HeadroomMeter:
         )
 
     def added_to(self, healthy: Report) -> Report:
-        return noted(replace(healthy, headroom=self.headroom()), *self._notes)
+        return healthy.with_section(self.headroom()).with_notes(*self._notes)
 
     def _survey(self, graph: Graph, wanted: list[Var]) -> PeakReader:
         lazy = LazyTaps(graph, wanted)

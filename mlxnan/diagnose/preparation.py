@@ -1,16 +1,30 @@
 """What a recorded graph needs before it is replayed: its traces, and a device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from mlxnan.core import interrupts
 from mlxnan.graph.construct import Shape
+from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Graph, Trace
 from mlxnan.graph.walk import walk
+from mlxnan.record import collectives
 from mlxnan.record.compiled import attach
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 
 
-def add_missing_traces(graph: Graph) -> bool:
-    """Give a trace to each call that MLX traced before recording began. Were there any?"""
+@contextmanager
+def replayable(graph: Graph) -> Iterator[None]:
+    """Give an evaluated graph its missing traces and what collectives sent, and pick a device."""
+    add_missing_traces(graph)
+    collectives.fill_in(graph)
+    with device_for(graph):
+        yield
+
+
+def add_missing_traces(graph: Graph) -> None:
+    """Give a trace to each call that MLX traced before recording began."""
     late = [node for node in walk(graph.nodes) if node.late_trace is not None]
     for node in late:
         assert node.late_trace is not None
@@ -18,7 +32,6 @@ def add_missing_traces(graph: Graph) -> bool:
             trace = node.late_trace()
         attach(node, trace)
         graph.inputs.update(trace.frozen.inputs)
-    return bool(late)
 
 
 class ProgramRaised(Exception):

@@ -4,7 +4,7 @@ import hashlib
 import platform
 import re
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -28,34 +28,38 @@ from mlxnan.record import collectives, trace_log, variables
 from mlxnan.replay.limits import TooLarge, room_for_an_experiment
 from mlxnan.replay.sandbox import Sandbox
 from mlxnan.replay.tapped_run import TappedRun
-from mlxnan.report.report import Report, noted
+from mlxnan.report.report import Report
 from mlxnan.silent.inspection import first_fault
 
 _NO_INPUTS = "No capture was saved: the guard did not keep the inputs of this call."
 _HEALTHY = "The capture does not fail when it is loaded and run again."
 _FIRST = "The capture is of the first time that this origin failed."
 
-_saved: set[Path] = set()  # by this process
+
+@dataclass(frozen=True)
+class CaptureFolder:
+    """Where a run saves its captures, and those that it has saved there."""
+
+    path: Path
+    saved: set[Path] = field(default_factory=set, compare=False)
 
 
 def save_capture(
-    report: Report, evaluation: Evaluation | None, folder: Path | None, budget: Budget
+    report: Report, evaluation: Evaluation | None, folder: CaptureFolder, budget: Budget
 ) -> Report:
-    """The report, with the capture's path or the reason why there is none. It never raises."""
-    if folder is None:
-        return report
+    """Return the report with the capture's path, or the reason why there is none."""
     if evaluation is None:
-        return noted(report, _NO_INPUTS)
+        return report.with_notes(_NO_INPUTS)
     with suppressed(Exception) as saving:
-        path = ranks.own_path(folder / _name(report))
-        if path in _saved and path.exists():
-            return noted(replace(report, capture=str(path)), _FIRST)
+        path = ranks.own_path(folder.path / _name(report))
+        if path in folder.saved and path.exists():
+            return replace(report, capture=str(path)).with_notes(_FIRST)
         with progress.tracking(), device_for(evaluation.graph):
             progress.stage("saving the capture")
             files.write(_contents(report, evaluation, budget), path)
     if saving.error is not None:
-        return noted(report, f"The capture could not be saved: {first_line(saving.error)}")
-    _saved.add(path)
+        return report.with_notes(f"The capture could not be saved: {first_line(saving.error)}")
+    folder.saved.add(path)
     return _checked(replace(report, capture=str(path)), evaluation, path, budget)
 
 
@@ -63,17 +67,7 @@ def _name(report: Report) -> str:
     """The same for every alarm of one origin, in this run and the next."""
     place = report.origin
     frame = place.frame if place else None
-    key = (
-        (
-            place.op,
-            place.phase,
-            place.module,
-            place.input,
-            frame and (frame.file, frame.line, frame.column),
-        )
-        if place
-        else (report.headline, [result.name for result in report.results])
-    )
+    key = place.key if place else [result.name for result in report.results]
     words = (Path(frame.file).stem, str(frame.line)) if frame else ("capture",)
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", "-".join(words)).strip("-")[-60:]
     return f"{readable}-{hashlib.sha256(ascii(key).encode()).hexdigest()[:8]}"
@@ -146,9 +140,9 @@ def _checked(report: Report, evaluation: Evaluation, path: Path, budget: Budget)
         room_for_an_experiment().require((path / files.TENSORS).stat().st_size)
         with device_for(evaluation.graph):
             fails = _fails_again(files.read(path)(), evaluation, budget)
-        return report if fails else noted(report, _HEALTHY)
+        return report if fails else report.with_notes(_HEALTHY)
     assert check.error is not None
-    return noted(report, f"The capture was saved, but not run again: {first_line(check.error)}")
+    return report.with_notes(f"The capture was saved, but not run again: {first_line(check.error)}")
 
 
 def _fails_again(contents: Contents, real: Evaluation, budget: Budget) -> bool:

@@ -12,7 +12,10 @@ from mlxnan.checks import dtypes
 from mlxnan.checks.dtypes import dtype_name
 from mlxnan.containment import suppressed
 from mlxnan.core import progress
-from mlxnan.diagnose import capture_edits, detect, first_disagreement, silent_faults
+from mlxnan.core.budget import Budget
+from mlxnan.diagnose import bad_index, capture_edits, first_disagreement, silent_faults
+from mlxnan.diagnose.detect import detect
+from mlxnan.diagnose.explain import explain
 from mlxnan.diagnose.options import DiagnosisOptions
 from mlxnan.failures import first_line
 from mlxnan.fusion import prebuild, stale_trace
@@ -147,13 +150,13 @@ def apply_what_if(fresh: LoadCopy, changes: WhatIfOptions) -> Staged:
 
 
 def diagnose_capture(
-    fresh: LoadCopy, changes: WhatIfOptions, effort: DiagnosisOptions
+    fresh: LoadCopy, changes: WhatIfOptions, options: DiagnosisOptions
 ) -> tuple[Report, Staged]:
     """Raises `Unusable` if MLX refuses to run it."""
     with suppressed(Exception) as attempt:  # MLX has no one class for what it refuses
         staged = apply_what_if(fresh, changes)
         with made_default(devices.device_named(staged.device)), progress.tracking():
-            report = _examine(staged, replace(effort.restarted(), earlier=staged.contents.earlier))
+            report = _examine(staged, replace(options, earlier=staged.contents.earlier))
             return _with_what_if(report, fresh, staged, changes), staged
     assert attempt.error is not None
     if isinstance(attempt.error, Unusable):
@@ -162,29 +165,28 @@ def diagnose_capture(
     raise Unusable(f"the capture does not run{how}: {first_line(attempt.error)}")
 
 
-def _examine(staged: Staged, effort: DiagnosisOptions) -> Report:
+def _examine(staged: Staged, options: DiagnosisOptions) -> Report:
     contents = staged.contents
     when = contents.report["when"] or "the capture"
 
-    def examine(evaluation: Evaluation) -> Report | None:
-        return detect.examine(evaluation, when, lambda _: True, effort)
-
     graph, wanted = contents.evaluation.graph, [value.var for value in contents.evaluation.values]
-    report, ran = None, "uncompiled"
+    fault, ran = None, "uncompiled"
     if contents.report.get("silent") is not None:
-        report = silent_faults.find_silent_fault(graph, wanted, when, effort)
+        fault = silent_faults.detect_silent(silent_faults.inspect(graph, wanted), when)
     elif staged.changes:  # other keys or another dtype may put an index out of range
-        report = silent_faults.find_bad_index(graph, wanted, when)
-    report = report or examine(run_eagerly(contents.evaluation))
+        fault = bad_index.find(graph, wanted, when)
+    fault = fault or detect(run_eagerly(contents.evaluation), when)
     # A fault that never needed compiling is not worth the seconds that each kernel takes.
     worth_compiling = contents.report.get("compile_only") is not False or not staged.changes
-    if report is None and worth_compiling and has_traces(contents.evaluation.graph):
+    if fault is None and worth_compiling and has_traces(graph):
         progress.stage("running the capture compiled, in a new process")
         ran = "compiled and uncompiled"
-        with Sandbox(effort.budget) as sandbox:
+        with Sandbox(Budget(options.seconds)) as sandbox:
             for with_users_cache in (True, False):
-                report = report or examine(run_compiled(contents, sandbox, with_users_cache))
-    return report or Report(False, f"nothing found when the capture ran {ran}", when)
+                fault = fault or detect(run_compiled(contents, sandbox, with_users_cache), when)
+    if fault is None:
+        return Report(False, f"nothing found when the capture ran {ran}", when)
+    return explain(fault, options)
 
 
 def _with_what_if(
@@ -195,21 +197,21 @@ def _with_what_if(
     there, here = contents.versions["platform"], compat.platform_name()
     notes = report.notes + staged.notes
     if same:
-        report = replace(report, history=contents.history)
+        report = report.with_section(contents.history)
     if same and not staged.changes:
         return replace(report, notes=notes)
     provenance = [
         part for held in contents.evaluation.graph.inputs.values() for part in held.provenance
     ]
     if same and any(
-        report.origin and part.story.origin.stack == report.origin.stack for part in provenance
+        report.origin and part.story.place.stack == report.origin.stack for part in provenance
     ):
         notes += (_FROM_BEFORE,)
     only_moved = replace(changes, device=None) == WhatIfOptions()
     disagreement = _disagreement(fresh, staged) if only_moved and not same else None
     made = staged.changes + ((f"with {here}",) if there != here and not staged.changes else ())
     what_if = WhatIf(made, report.found, same, there, here, disagreement)
-    return replace(report, what_if=what_if, notes=notes)
+    return replace(report, notes=notes).with_section(what_if)
 
 
 def _place(report: dict[str, Any]) -> Any:

@@ -35,13 +35,14 @@ class Trials:
         causal_path: CausalPath,
         results: Arrays,
         alarming: dict[Var, Mask],
+        results_name: str,
     ) -> None:
         self._analysis, self._alarming = analysis, alarming
         self._results = {var: x for var, x in results.items() if masks.is_float(x) and x.size}
         self._changes = {
             change.title: change for change in candidates.candidates(analysis, causal_path)
         }
-        self._references = {"old results": self._results}
+        self._references = {results_name: self._results}
         self._outcomes: dict[str, Fix] = {}
         self.too_large: list[str] = []  # the changes that did not fit in memory
         self._witness = witness = _witness(analysis, causal_path)

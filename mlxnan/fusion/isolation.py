@@ -19,6 +19,7 @@ from mlxnan.replay.kernel_cache import PrivateCache, is_source_of
 from mlxnan.replay.program import Program
 from mlxnan.replay.sandbox import ChildFailed, Sandbox
 from mlxnan.replay.symptom import Symptom
+from mlxnan.report import wording
 
 # The rest of the budget is for the cause and the workaround.
 _SHARE_FOR_SHRINKING = 0.8
@@ -83,9 +84,7 @@ class Isolator:
         return found
 
     def _note(self, error: Exception) -> None:
-        ended = (
-            f"The budget of {self.sandbox.budget.seconds:g} s ended before all experiments had run."
-        )
+        ended = wording.budget_ended(self.sandbox.budget.seconds)
         note = ended if isinstance(error, OutOfTime) else f"An experiment failed: {error}".strip()
         self.notes += [note] * (note not in self.notes)
 

@@ -27,7 +27,7 @@ class Retraced:
 
 
 def retrace_and_compare(graph: Graph, retrace: Retrace) -> Retraced:
-    """The hazards of an evaluation's compiled calls. A call that made its own trace froze nothing."""
+    """The hazards of an evaluation's compiled calls. One that made its trace froze nothing."""
     calls = [
         n for n in _ops(graph.nodes) if n.trace and n.trace.again and not n.options["made_trace"]
     ]

@@ -77,7 +77,7 @@ def _suits(kind: str, unit: Unit) -> bool:
 def first_cure(
     symptom: Symptom, call: int, tries: list[Workaround], earlier: list[Program]
 ) -> Iterator[tuple[Workaround, list[mx.array]]]:
-    """The first edit with which the whole compiled evaluation is healthy, and its results. A job."""
+    """The first edit with which the whole compiled evaluation is healthy, and its results."""
     prebuild.prebuild_kernels(earlier)
     symptom.fails_compiling(symptom.calls)  # the kernels that the real run built are still there
     edited, units = symptom.calls[call], Units(symptom.program(symptom.calls[call])).units

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from mlxnan.record import threads
+from mlxnan.core import threads
 
 T = TypeVar("T")
 

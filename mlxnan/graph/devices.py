@@ -33,11 +33,13 @@ def made_default(device: mx.Device) -> AbstractContextManager[Any]:
     return nullcontext() if device == mx.default_device() else mx.stream(device)
 
 
-def device_for(graph: Graph) -> AbstractContextManager[Any]:
+def device_for(graph: Graph | None) -> AbstractContextManager[Any]:
     """Make the CPU the default device for a block, if `graph` holds float64.
 
     A custom function takes no stream, so there is no other way to tap such a graph.
     """
+    if graph is None:
+        return nullcontext()
     variables = [*graph.inputs, *(var for node in walk(graph.nodes) for var in node.outputs)]
     has_float64 = any(var.dtype == mx.float64 for var in variables)
     return made_default(mx.Device(mx.cpu)) if has_float64 else nullcontext()

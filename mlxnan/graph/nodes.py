@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import mlx.core as mx
 
 from mlxnan.core.source import Frame, headline_frame
 from mlxnan.graph.modules import ModulePath
+from mlxnan.graph.provenance import Provenance
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # the args and kwargs of an op
 
@@ -83,6 +84,11 @@ class Node:
     # For a compiled call that MLX traced before recording began: makes a trace, on demand.
     late_trace: Callable[[], "Trace"] | None = None
 
+    @property
+    def needs_user_python(self) -> bool:
+        """Whether a replay would first have to run the program's own Python once more."""
+        return self.late_trace is not None and not self.options["is_pure"]
+
 
 @dataclass(eq=False, slots=True)
 class Input:
@@ -97,8 +103,9 @@ class Input:
     source: Literal["data", "file", "given", "earlier", "unseen", "dropped"]
     site: Site = Site()
     name: str | None = None
-    provenance: tuple[Any, ...] = ()  # where its non-finite elements came from, if that is known
+    provenance: tuple[Provenance, ...] = ()  # of its non-finite elements, as far as it is known
     made_by: "Graph | None" = None  # kept for a while, if a compiled call went into it
+    drawn_by: "Graph | None" = None  # the few ops that made it, if a random draw is among them
 
 
 @dataclass(eq=False, slots=True)
@@ -139,6 +146,13 @@ class Value:
     name: str | None = None
 
 
+class PendingCheck(Protocol):
+    """A check that began before an evaluation, and ends after it."""
+
+    def start(self) -> None:
+        """Evaluate what the check will need. It is called on the thread that evaluates."""
+
+
 @dataclass(eq=False, slots=True)
 class Evaluation:
     """One evaluation: what it computed, and the graph that computes it.
@@ -149,5 +163,5 @@ class Evaluation:
     graph: Graph
     values: list[Value]
     wanted: list[Var] = field(default_factory=list)  # what the program asked for
-    inspection: Any = None  # the check for silent faults, from before the evaluation to after it
+    inspection: PendingCheck | None = None  # for silent faults
     ending: Graph | None = None  # its last nodes, from the real arrays that went into them

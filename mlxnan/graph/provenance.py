@@ -1,26 +1,10 @@
 """What is known of an input's non-finite elements, from the evaluations before."""
 
 import enum
-import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from mlxnan.checks.masks import Mask
-from mlxnan.core.source import PathStep, Place
-
-_clock = itertools.count()
-
-
-@dataclass(frozen=True)
-class Origin:
-    origin: Place
-    title: str = ""  # such as "float16 overflow"
-    why: str = ""
-    nan: Place | None = None
-    written: Place | None = None
-    path: tuple[PathStep, ...] = ()
-    inside_op: bool | None = False
-    unseen: bool = False  # the origin is only where it came out of a call we could not see into
-    time: int = field(default_factory=lambda: next(_clock))
+from mlxnan.core.source import Origin
 
 
 class BirthKind(enum.Enum):

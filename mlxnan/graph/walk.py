@@ -1,7 +1,7 @@
 """Walks over a graph that need no replay: its nodes, their visits, and what each reads."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mlxnan.graph import ops
 from mlxnan.graph.nodes import Graph, Node, Site, Var
@@ -31,6 +31,11 @@ class Visit(NamedTuple):
             if outer.node.op == "compile":
                 site = site.within(outer.node.site)
         return site
+
+    @property
+    def phase(self) -> Literal["forward", "backward"]:
+        """The pass that the op runs in, which is backward inside a user's vjp rule."""
+        return "backward" if any(outer.role == "vjp" for outer in self.ancestry()) else "forward"
 
     @property
     def transformed(self) -> bool:

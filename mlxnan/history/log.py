@@ -66,7 +66,7 @@ class HistoryLog:
             points = self._points(at, before)
             if len(points) < 2:
                 return report
-            return replace(report, history=self._history(at, points))
+            return report.with_section(self._history(at, points))
         return report
 
     def _points(self, failed_at: int, before: Callable[[], Named]) -> list[Point]:

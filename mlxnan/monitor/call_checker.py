@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from mlxnan.checks import masks
-from mlxnan.diagnose import saved_capture, silent_faults
-from mlxnan.diagnose.options import DiagnosisOptions
+from mlxnan.diagnose import silent_faults
 from mlxnan.graph import devices, trees
 from mlxnan.graph.nodes import Evaluation
 from mlxnan.history.sources import CallHistory
-from mlxnan.monitor.checked_call import CheckedCall, any_nonfinite, nan_report, when_of
+from mlxnan.monitor.alarm import sound
+from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite, when_of
 from mlxnan.monitor.every_n import UncheckedCalls
 from mlxnan.monitor.monitor import Monitor
 from mlxnan.monitor.policy import Policy
@@ -20,8 +20,7 @@ from mlxnan.record import evaluations
 from mlxnan.record.calls import start_record
 from mlxnan.record.state_snapshot import Snapshot
 from mlxnan.record.traces import CompiledFunction
-from mlxnan.report import wording
-from mlxnan.report.report import noted
+from mlxnan.report.wording import Unknown
 from mlxnan.silent.inspection import Inspection
 
 
@@ -30,95 +29,85 @@ class _MustNotRun(Exception):
 
 
 class CallChecker:
-    """Its methods get a call that is made but not evaluated, and give what that is to return."""
+    """Checks calls that are made but not evaluated. Each `check_*` gives what the call returns."""
 
     def __init__(self, compilation: CompiledFunction, policy: Policy) -> None:
         self._compilation, self.policy = compilation, policy
         self.skipping = policy if isinstance(policy, SkipPolicy) else None
         self.history = CallHistory()
 
-    def held(
+    def check(
         self, call: CheckedCall, result: Any, before: Snapshot, unchecked: UncheckedCalls | None
     ) -> Any:
-        """No recorder is active here, so nothing needs to be paused."""
+        """Check a call whose inputs were kept, with the `unchecked` ones before it."""
         if self.policy.strict:
-            return self._strictly(call, result, before)
+            return self._check_strictly(call, result, before)
         if any_nonfinite(call.changed() + (unchecked.results if unchecked else [])):
             self._look_closer(call, before, unchecked)
         if self.skipping is None or not self._skips(before):
             self.history.note(call.number, call.traced.trace, call.outputs)
         return result
 
-    def unrecorded(self, result: Any, before: Snapshot) -> Any:
-        """With no trace, only a NaN is sure to be a fault, and only if the state had none."""
+    def check_unrecorded(self, result: Any, before: Snapshot) -> Any:
+        """Check a call with no trace. A NaN is sure to be a fault if the state had none."""
         compilation = self._compilation
         outputs = trees.arrays((result, compilation.outputs))
         devices.evaluate(outputs)
-        with self._or_else(before.restore):
+        with self._rollback_on_error(before.restore):
             if any_nonfinite(outputs) and not any(masks.nan(x).any() for x in before.arrays):
                 names = trees.names(result, "output") + trees.names(compilation.outputs, "state")
-                report = nan_report(names, outputs, when_of(compilation, compilation.calls))
-                if report is not None and self.policy.is_new(report):
-                    self.policy.act(report)
+                when = when_of(compilation, compilation.calls)
+                sound(alarm_for_nan(names, outputs, when, Unknown.NOT_RECORDED), [self.policy])
         self._skips(before)
         return result
 
     def _look_closer(
         self, call: CheckedCall, before: Snapshot, unchecked: UncheckedCalls | None
     ) -> bool:
-        """True if it gave a report of this call."""
+        """Return whether it gave a report of this call."""
         if unchecked is not None:
-            with self._or_else(unchecked.undo):
-                for report in unchecked.alarms(call, self.policy, self.history):
-                    self.policy.act(report)
+            with self._rollback_on_error(unchecked.undo):
+                for alarm in unchecked.alarms(call, self.history):
+                    sound(alarm, [self.policy])
         # The state from before this call may be what the lost calls have spoiled.
         lost = unchecked if unchecked is not None and unchecked.is_lost else None
-        with self._or_else(before.restore if lost is None else lost.undo):
-            if (found := call.examine(self.policy, self.history)) is not None:
-                self.policy.act(found if lost is None else noted(found, wording.STRETCH_LOST))
-        return found is not None
+        with self._rollback_on_error(before.restore if lost is None else lost.undo):
+            found = call.detect(self.history)
+            if found is not None and lost is not None:
+                found = found.with_note(Unknown.CALLS_DIFFER.value)
+            return sound(found, [self.policy])
 
-    def _strictly(self, call: CheckedCall, result: Any, before: Snapshot) -> Any:
-        with self._or_else(before.restore):
+    def _check_strictly(self, call: CheckedCall, result: Any, before: Snapshot) -> Any:
+        with self._rollback_on_error(before.restore):
             evaluation = call.evaluation()
             inspection = silent_faults.inspect(evaluation.graph, evaluation.wanted)
             if has_bad_index := bool(inspection and inspection.bad_index):
-                self._report_silent(call, evaluation, inspection)
+                self._sound_silent(call, replace(evaluation, values=[]), inspection)
         if self._skips(before, has_run=False):
             return voided(result)
         is_bad = any_nonfinite(call.changed())
         if not has_bad_index and not (is_bad and self._look_closer(call, before, None)):
-            with self._or_else(before.restore):
-                self._report_silent(call, evaluation, inspection)
+            with self._rollback_on_error(before.restore):
+                self._sound_silent(call, evaluation, inspection)
         if not self._skips(before):
             self.history.note(call.number, call.traced.trace, call.outputs)
         return result
 
-    def by_replay(self, call: CheckedCall, before: Snapshot) -> None:
-        """All strict checks, ahead of a call whose inputs will not be kept while it runs."""
-        with self._or_else(before.restore):
+    def inspect_by_replay(self, call: CheckedCall, before: Snapshot) -> None:
+        """Make all strict checks, ahead of a call whose inputs will not be kept while it runs."""
+        with self._rollback_on_error(before.restore):
             evaluation = replace(call.evaluation(), values=[])
-            self._report_silent(
-                call, evaluation, silent_faults.inspect(evaluation.graph, evaluation.wanted)
-            )
+            inspection = silent_faults.inspect(evaluation.graph, evaluation.wanted)
+            self._sound_silent(call, evaluation, inspection)
 
-    def _report_silent(
-        self, call: CheckedCall, evaluation: Evaluation, found: Inspection | None
+    def _sound_silent(
+        self, call: CheckedCall, evaluation: Evaluation, inspection: Inspection | None
     ) -> None:
-        effort = DiagnosisOptions(on_origin=self.policy.announce)
-        if (
-            report := silent_faults.report_silent_fault(
-                found, call.when, self.policy.is_new, effort
-            )
-        ) is not None:
-            report = self.history.add_to(report, call.number, call.traced.trace, call.operands)
-            evaluation = replace(evaluation, values=[]) if found and found.bad_index else evaluation
-            self.policy.act(
-                saved_capture.save_capture(report, evaluation, self.policy.capture, effort.budget)
-            )
+        if (fault := silent_faults.detect_silent(inspection, call.when)) is not None:
+            sound(call.alarm(fault, evaluation, self.history), [self.policy])
 
-    def watched(self, monitor: Monitor, result: Any, before: Snapshot) -> Any:
-        """Inside `watch` or `bisect`, whose recording reaches back before the call."""
+    def check_watched(self, monitor: Monitor, result: Any, before: Snapshot) -> Any:
+        """Check a call inside `watch` or `bisect`, whose recording reaches back before the call."""
         recorder, state = monitor.recorder, self._compilation.outputs
         outputs = trees.arrays((result, state))
         names = trees.names(result, "output") + trees.names(state, "state")
@@ -130,7 +119,7 @@ class CallChecker:
             devices.evaluate(outputs)
 
         try:
-            with self._or_else(before.restore), monitor.under(self.policy):
+            with self._rollback_on_error(before.restore), monitor.under(self.policy):
                 evaluations.evaluate(recorder, outputs, run, names=names)
         except _MustNotRun:
             start_record(recorder, result := voided(result), "data")
@@ -153,7 +142,7 @@ class CallChecker:
         return True
 
     @contextmanager
-    def _or_else(self, restore: Callable[[], bool]) -> Iterator[None]:
+    def _rollback_on_error(self, restore: Callable[[], bool]) -> Iterator[None]:
         try:
             yield
         except _MustNotRun:

@@ -1,32 +1,27 @@
 """A call of a guarded function, outside any recording, with its inputs still at hand."""
 
-import weakref
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.checks import masks
-from mlxnan.diagnose import detect, first_report, saved_capture
-from mlxnan.diagnose.options import DiagnosisOptions
+from mlxnan.diagnose.detect import detect
+from mlxnan.diagnose.fault import Fault, results_with_nan, without_origin
 from mlxnan.failures import warn_once
-from mlxnan.graph import devices, trees
+from mlxnan.graph import devices
 from mlxnan.graph.construct import new_node
-from mlxnan.graph.dag import Dag
 from mlxnan.graph.nodes import Evaluation, Graph, Input, Site, Value, Var
 from mlxnan.history.sources import CallHistory
-from mlxnan.monitor.policy import Policy
+from mlxnan.monitor import array_provenance
+from mlxnan.monitor.alarm import Alarm
 from mlxnan.record import sites
 from mlxnan.record.compiled import attach
 from mlxnan.record.recorder import failsafe
 from mlxnan.record.traces import CompiledFunction, LiveTrace
 from mlxnan.report.report import Report
-
-# The marks of non-finite outputs, for when one comes back as an input of any guarded call.
-_marks: dict[int, tuple[weakref.ref[Any], mx.array, tuple[Any, ...]]] = {}
+from mlxnan.report.wording import Unknown
 
 
 class CheckedCall(NamedTuple):
@@ -48,22 +43,33 @@ class CheckedCall(NamedTuple):
     def when(self) -> str:
         return when_of(self.compilation, self.number)
 
-    def examine(self, policy: Policy, history: CallHistory) -> Report | None:
+    def detect(self, history: CallHistory) -> Alarm | None:
+        """Return the alarm of the evaluated call, if a result is a fault."""
         evaluation = self.evaluation()
-        effort = DiagnosisOptions(on_origin=policy.announce)
-        report = detect.examine(evaluation, self.when, policy.is_new, effort)
+        fault = detect(evaluation, self.when)
         for value in evaluation.values:
-            _keep_marks(value.held.array, value.held.provenance)
-        if report is None:
-            return None
-        report = history.add_to(report, self.number, self.traced.trace, self.operands)
-        return saved_capture.save_capture(report, evaluation, policy.capture, effort.budget)
+            array_provenance.attach(value.held.array, value.held.provenance)
+        return self.alarm(fault, evaluation, history) if fault else None
+
+    def alarm(self, fault: Fault, evaluation: Evaluation | None, history: CallHistory) -> Alarm:
+        """Return the alarm for a fault of this call."""
+
+        def add_history(report: Report) -> Report:
+            return history.add_to(report, self.number, self.traced.trace, self.operands)
+
+        return Alarm(fault, evaluation, add_history)
+
+    def carry_provenance(self) -> None:
+        """Pass it on to state that the call does not change, which comes back as new objects."""
+        if array_provenance.is_in_use():
+            for output, source in self.traced.passed_through.items():
+                array_provenance.share(self.outputs[output], self.operands[source])
 
     def evaluation(self) -> Evaluation:
         here, trace = failsafe(sites.here)(), self.traced.trace
         site = here[0] if here else Site()
         inputs = {
-            Var(x.dtype, x.shape): Input(x, "given", site, provenance=_marks_of(x))
+            Var(x.dtype, x.shape): Input(x, "given", site, provenance=array_provenance.of(x))
             for x in self.operands
         }
         inputs |= {Var(held.array.dtype): held for held in self.received}
@@ -83,15 +89,16 @@ def when_of(compilation: CompiledFunction, number: int) -> str:
     return f"call {number:,} of {compilation.name}()"
 
 
-def nan_report(names: list[str], outputs: list[mx.array], when: str) -> Report | None:
-    """For a call that could not be recorded."""
+def alarm_for_nan(
+    names: list[str], outputs: list[mx.array], when: str, unknown: Unknown
+) -> Alarm | None:
+    """Return the alarm for outputs that cannot be replayed, where only NaN is surely a fault."""
     named = zip(names, outputs, strict=True)
     values = [Value(Var(x.dtype), Input(x, "earlier"), True, name) for name, x in named]
-    alarming = {v.var: mask for v in values if (mask := masks.nan(v.held.array)).any()}
+    alarming = {value.var: masks.nan(value.held.array) for value in results_with_nan(values)}
     if not alarming:
         return None
-    report = first_report.report_without_origin(Evaluation(Graph({}, []), values), alarming, when)
-    return replace(report, why="The function was not recorded, so the call cannot be replayed.")
+    return Alarm(without_origin(Evaluation(Graph({}, []), values), alarming, when, unknown))
 
 
 def any_nonfinite(arrays: list[mx.array]) -> bool:
@@ -100,37 +107,3 @@ def any_nonfinite(arrays: list[mx.array]) -> bool:
     except Exception as error:
         warn_once("the scan", error)
         return False
-
-
-def carry_marks(call: CheckedCall) -> None:
-    """State that a call does not change still comes back as new Python objects."""
-    if _marks:
-        for output, source in call.traced.passed_through.items():
-            give_marks(call.outputs[output], call.operands[source])
-
-
-def copies_with_marks(arrays: Sequence[mx.array]) -> list[mx.array]:
-    """Safe from a later `x[i] = ...` of the program's."""
-    copies = list(map(trees.snapshot, arrays))
-    if _marks:
-        for copy, array in zip(copies, arrays, strict=True):
-            give_marks(copy, array)
-    return copies
-
-
-def give_marks(array: mx.array, twin: mx.array) -> None:
-    _keep_marks(array, _marks_of(twin))
-
-
-def _keep_marks(array: mx.array, provenance: tuple[Any, ...]) -> None:
-    if provenance:
-        key = id(array)
-        _marks[key] = weakref.ref(array, partial(_marks.pop, key)), array.__copy__(), provenance
-
-
-def _marks_of(array: mx.array) -> tuple[Any, ...]:
-    if id(array) not in _marks:
-        return ()
-    _, as_marked, provenance = _marks[id(array)]
-    now, then = Dag([array, as_marked]).names
-    return provenance if now == then else ()  # or else the program has updated it in place

@@ -10,14 +10,13 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 import mlx.core as mx
 
 from mlxnan.core import ranks
-from mlxnan.core.budget import Budget
-from mlxnan.diagnose import saved_capture
-from mlxnan.failures import warn
+from mlxnan.failures import forget_warnings, warn
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Input
 from mlxnan.monitor import monitor, no_inputs
+from mlxnan.monitor.alarm import sound
 from mlxnan.monitor.call_checker import CallChecker
-from mlxnan.monitor.checked_call import CheckedCall, carry_marks
+from mlxnan.monitor.checked_call import CheckedCall
 from mlxnan.monitor.every_n import UncheckedCalls
 from mlxnan.monitor.policy import Folder, OnNan, Policy
 from mlxnan.monitor.skip import SkipPolicy
@@ -75,16 +74,28 @@ def compile(
     keep_inputs: bool = True,
     capture: Folder = None,
 ) -> Any:
-    """`mx.compile`, with each call evaluated and checked.
+    """Compile a function as `mx.compile` does, and evaluate and check each call.
 
-    On an alarm it puts the captured state back and raises `NonFiniteError`. `on_nan` may instead
-    be "warn" (once per origin) or a function that takes the report; the call then stands.
-    With "skip" it warns, puts back all state but the random stream, and returns the bad results.
+    Args:
+        fun: The function. Without it, this returns a decorator.
+        inputs: The captured state that it reads, as for `mx.compile`.
+        outputs: The captured state that it writes, which a rollback puts back.
+        shapeless: As for `mx.compile`.
+        on_nan: "raise" rolls back and raises `NonFiniteError`. "skip" warns, rolls back all but
+            the random stream, and returns the bad results. With "warn" (once for each origin) or a
+            function that takes the `Report`, the call stands.
+        every: Check only each Nth call, and find the first bad one by replay.
+        strict: Also check for silent faults: an index out of range, or NaN that an op swallows.
+        keep_inputs: False frees the inputs' memory, but an alarm has no origin and no rollback.
+        capture: A folder in which to save a failing call.
 
-    With `every=N` only each Nth call is checked, and the first bad call is found by replay. With
-    `keep_inputs=False` it holds no inputs, and an alarm has neither an origin nor a rollback.
-    `strict` also checks each call for faults that leave all results finite, such as an index out
-    of range. `capture` is a folder in which to save a failing call.
+    Example:
+        >>> state = [mx.ones(2)]
+        >>> @mlxnan.compile(inputs=state, outputs=state, on_nan=lambda report: print(report.when))
+        ... def step(x):
+        ...     state[0] = state[0] * mx.log(x)
+        >>> step(mx.array(-1.0))
+        call 1 of step()
     """
     if not isinstance(every, numbers.Integral) or isinstance(every, bool) or every < 1:
         raise ValueError(f"every must be a whole number of at least 1, and got {every!r}")
@@ -109,8 +120,9 @@ class GuardedFunction:
     def __init__(
         self, compilation: CompiledFunction, policy: Policy, every: int, keep_inputs: bool
     ) -> None:
+        forget_warnings()
         functools.update_wrapper(self, compilation.function, updated=())
-        self._compilation, self._judge = compilation, CallChecker(compilation, policy)
+        self._compilation, self._checker = compilation, CallChecker(compilation, policy)
         # Among several ranks the first call is checked, as it may turn out to hold a collective.
         self._every, self._unchecked = every, every - 1 if ranks.own() and keep_inputs else 0
         self._stretch: UncheckedCalls | None = None
@@ -159,9 +171,9 @@ class GuardedFunction:
         result, call = self._call(args, kwargs, before, self._outputs)
         self._stretch = None
         if call is None:
-            return self._judge.unrecorded(result, before)
-        carry_marks(call)
-        result = self._judge.held(call, result, before, stretch)
+            return self._checker.check_unrecorded(result, before)
+        call.carry_provenance()
+        result = self._checker.check(call, result, before, stretch)
         if call.made_trace:
             self._mind_the_memory(call)
         return result
@@ -201,7 +213,11 @@ class GuardedFunction:
         self, checker: no_inputs.NoInputsChecker, args: Args, kwargs: Kwargs
     ) -> Any:
         checker.look_at_inputs(args, kwargs)
-        compilation, policy, history = self._compilation, self._judge.policy, self._judge.history
+        compilation, policy, history = (
+            self._compilation,
+            self._checker.policy,
+            self._checker.history,
+        )
         if policy.strict:
             result, traced = self._run_strictly(args, kwargs), compilation.last
         else:
@@ -211,10 +227,7 @@ class GuardedFunction:
         if traced is not None:
             traced.exchanges.results = []
         if traced is not None and not self._unchecked:
-            report = checker.report(traced, outputs)
-            if report is not None and policy.is_new(report):
-                report = history.add_to(report, compilation.calls, traced.trace, [])
-                policy.act(saved_capture.save_capture(report, None, policy.capture, Budget()))
+            sound(checker.detect(traced, outputs, history), [policy])
             history.note(compilation.calls, traced.trace, outputs)
         return result
 
@@ -223,7 +236,7 @@ class GuardedFunction:
         before = Snapshot(self._compilation.inputs, self._compilation.outputs)
         result, call = self._call(args, kwargs, before, StateView(self._compilation.outputs))
         if call is not None:
-            self._judge.by_replay(call, before)
+            self._checker.inspect_by_replay(call, before)
         return result
 
     def _recorded(self, recorder: Recorder, args: Args, kwargs: Kwargs) -> Any:
@@ -233,7 +246,7 @@ class GuardedFunction:
         checking.catch_up()
         before = Snapshot(compilation.inputs, compilation.outputs)
         result = record_call(compilation, recorder, args, kwargs)
-        return self._judge.watched(checking, result, before)
+        return self._checker.check_watched(checking, result, before)
 
 
 def _own_recording() -> AbstractContextManager[None]:

@@ -1,7 +1,6 @@
 """The calls between two checks of `every=N`, kept so that they can be run again."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from operator import is_
 from typing import Any
 
@@ -11,21 +10,14 @@ from mlxnan.checks import masks
 from mlxnan.containment import contained
 from mlxnan.graph import devices, trees
 from mlxnan.history.sources import CallHistory
-from mlxnan.monitor.checked_call import (
-    CheckedCall,
-    any_nonfinite,
-    carry_marks,
-    copies_with_marks,
-    give_marks,
-    nan_report,
-)
-from mlxnan.monitor.policy import Policy
+from mlxnan.monitor import array_provenance
+from mlxnan.monitor.alarm import Alarm
+from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.state_snapshot import Snapshot, StateView
 from mlxnan.record.traces import CompiledFunction, LiveTrace, Recording
 from mlxnan.replay.program import Program
-from mlxnan.report import wording
-from mlxnan.report.report import Report, noted
+from mlxnan.report.wording import Unknown
 
 # A returned array up to this size, such as a loss, is kept for the next check. Its NaN may never
 # reach the state.
@@ -70,7 +62,7 @@ class UncheckedCalls:
         if left and len(now) == len(left) and all(map(is_, now, left)):
             returned = self._returned
             if len(returned) == 1 and id(returned[0]) not in map(id, arguments):
-                sources = copies_with_marks(arguments)  # a loss out, and a new batch in
+                sources = array_provenance.copies(arguments)  # a loss out, and a new batch in
             else:
                 sources = _locate(arguments, returned)
         else:
@@ -92,31 +84,26 @@ class UncheckedCalls:
     def _last_outputs(self) -> list[mx.array]:
         return self._returned + (self._outputs.arrays_in(self._left) if self._left else [])
 
-    def alarms(
-        self, checked: CheckedCall, policy: Policy, history: CallHistory
-    ) -> Iterator[Report]:
-        """A report for each bad call, in order. Meanwhile `undo` goes back to before that call."""
+    def alarms(self, checked: CheckedCall, history: CallHistory) -> Iterator[Alarm]:
+        """Yield an alarm for each bad call. Meanwhile `undo` goes back to before that call."""
         if not any_nonfinite(checked.operands + self.results):
             return  # nothing bad came before the checked call
-        reports, has_reported = self._reports(checked, policy, history), False
-        while True:  # the caller acts on each report outside the containment
-            report = None
+        alarms, has_alarmed = self._replayed_alarms(checked, history), False
+        while True:  # the caller acts on each alarm outside the containment
+            alarm = None
             with contained("replaying the calls between two checks") as replaying:
-                report = next(reports, None)
+                alarm = next(alarms, None)
             self.is_lost |= replaying.error is not None
-            if report is None:
+            if alarm is None:
                 break
-            has_reported = True
-            yield report
-        if self.is_lost and not has_reported and not any_nonfinite(checked.changed()):
-            when = f"the calls before {checked.when}"
-            report = nan_report(["output"] * len(self.results), self.results, when)
-            if report is not None and policy.is_new(report):
-                yield replace(report, why=wording.STRETCH_LOST)
+            has_alarmed = True
+            yield alarm
+        if self.is_lost and not has_alarmed and not any_nonfinite(checked.changed()):
+            names, when = ["output"] * len(self.results), f"the calls before {checked.when}"
+            if alarm := alarm_for_nan(names, self.results, when, Unknown.CALLS_DIFFER):
+                yield alarm
 
-    def _reports(
-        self, checked: CheckedCall, policy: Policy, history: CallHistory
-    ) -> Iterator[Report]:
+    def _replayed_alarms(self, checked: CheckedCall, history: CallHistory) -> Iterator[Alarm]:
         if any(traced.exchanges.listed for _, traced, _, _ in self._log):
             self.is_lost = True
             return
@@ -124,8 +111,8 @@ class UncheckedCalls:
             pass
         note = f"The check of {checked.when} noticed it, and a replay found this call."
         for call in self._replay():
-            if any_nonfinite(call.changed()) and (report := call.examine(policy, history)):
-                yield noted(report, wording.STRETCH_LOST if self.is_lost else note)
+            if any_nonfinite(call.changed()) and (alarm := call.detect(history)):
+                yield alarm.with_note(Unknown.CALLS_DIFFER.value if self.is_lost else note)
             history.note(call.number, call.traced.trace, call.outputs)
 
     def undo(self) -> bool:
@@ -149,11 +136,11 @@ class UncheckedCalls:
             devices.evaluate(outputs)
             self.is_lost |= not all(list(map(_agree, _small_results(traced, outputs), kept)))
             call = CheckedCall(self._compilation, number, traced, operands, outputs, made_trace)
-            carry_marks(call)
+            call.carry_provenance()
             yield call
         self.is_lost |= not all(map(_agree, outputs, self._last_outputs()))
         for twin, real in zip(outputs, self._last_outputs(), strict=False):
-            give_marks(real, twin)  # the checked call took the real ones
+            array_provenance.share(real, twin)  # the checked call took the real ones
 
     def _put_back(self, outputs: list[mx.array], operands: list[mx.array]) -> bool:
         """State comes last among both. If its form has changed since, the start has to do."""
@@ -168,9 +155,11 @@ class UncheckedCalls:
 
 def _locate(operands: Sequence[mx.array], outputs: list[mx.array]) -> Sources:
     if set(map(id, outputs)).isdisjoint(map(id, operands)):
-        return copies_with_marks(operands)
+        return array_provenance.copies(operands)
     position = {id(array): i for i, array in enumerate(outputs)}
-    return [position[id(x)] if id(x) in position else copies_with_marks([x])[0] for x in operands]
+    return [
+        position[id(x)] if id(x) in position else array_provenance.copies([x])[0] for x in operands
+    ]
 
 
 def _small_results(traced: LiveTrace, outputs: list[mx.array]) -> list[mx.array]:

@@ -19,6 +19,8 @@ from mlxnan.report.report import Report
 
 
 class _Explaining(Monitor):
+    """Keeps the first report, and measures the evaluations of a healthy call."""
+
     traces_again = True
 
     def __init__(self) -> None:
@@ -38,7 +40,22 @@ class _Explaining(Monitor):
 def explain(
     fun: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
 ) -> Report:
-    """Call `fun(*args, **kwargs)` once, evaluate what it returns, and report on it."""
+    """Call `fun(*args, **kwargs)` once, evaluate what it returns, and report on it.
+
+    It looks for silent faults too, and raises no `NonFiniteError`.
+
+    Args:
+        fun: Any function or module, compiled or not.
+        args: Its positional arguments, as a tuple.
+        kwargs: Its keyword arguments.
+
+    Returns:
+        The report of the first fault. For a healthy call, that of each layer's headroom.
+
+    Example:
+        >>> mlxnan.explain(mx.sqrt, (mx.array([4.0, -1.0]),)).why
+        'sqrt(-1) is NaN: sqrt needs a number that is not negative.'
+    """
     if not isinstance(args, (tuple, list)):
         raise TypeError(f"args must be a tuple of arguments, and got {type(args).__name__}")
     args, kwargs = tuple(args), dict(kwargs or {})
@@ -55,7 +72,7 @@ def explain(
             return monitor.reports[0] if monitor.reports else error.report
     if monitor.reports:
         return monitor.reports[0]
-    return monitor.meter.added_to(Report(False, monitor.summary(), unseen=tuple(recorder.unseen)))
+    return monitor.meter.added_to(monitor.summary())
 
 
 def _evaluate(recorder: Recorder, fun: Any, result: Any, given: Any) -> None:

@@ -1,7 +1,7 @@
 """Spares a healthy loop the replay of its whole graph for an Inf that it writes near the end.
 
-A sampler that filters its logits leaves -inf in a result at every token. Once an evaluation has shown
-that, the next ones keep the arrays that go into their last few nodes. If those are finite, a
+A sampler that filters its logits leaves -inf in a result at every token. Once that has been
+seen, the next ones keep the arrays that go into their last few nodes. If those are finite, a
 replay of just these nodes accounts for the -inf.
 """
 
@@ -13,7 +13,6 @@ from mlxnan import checks
 from mlxnan.checks import masks
 from mlxnan.containment import contained
 from mlxnan.diagnose import detect
-from mlxnan.diagnose.options import DiagnosisOptions
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.nodes import Evaluation, Graph, Input, Value, Var
 from mlxnan.graph.provenance import BirthKind
@@ -43,7 +42,7 @@ class MaskFastPath:
             return None
         return Graph({v: graph.inputs.get(v) or Input(known[v], "earlier") for v in taken}, nodes)
 
-    def excuse(self, evaluation: Evaluation) -> bool:
+    def explains(self, evaluation: Evaluation) -> bool:
         """Are all its bad values Infs that its last nodes wrote? They are then marked as such."""
         ending, evaluation.ending = evaluation.ending, None
         if ending is None:
@@ -58,7 +57,7 @@ class MaskFastPath:
             if not _holds_the_start(ending, evaluation.graph, bad):
                 self._length *= 2
                 return False
-            detect.examine(Evaluation(ending, bad), "", lambda report: False, DiagnosisOptions())
+            detect.detect(Evaluation(ending, bad), "")
             return all(map(_is_written, bad))
         return False
 

@@ -1,20 +1,24 @@
 """A recording whose evaluations are checked: what `watch`, `explain` and `bisect` share."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Protocol
 
 import mlx.core as mx
 
 from mlxnan.containment import contained
 from mlxnan.core import interrupts
-from mlxnan.diagnose import detect, preparation, saved_capture, silent_faults
-from mlxnan.diagnose.options import DiagnosisOptions
-from mlxnan.failures import warn, warn_once
+from mlxnan.diagnose import preparation, silent_faults
+from mlxnan.diagnose.detect import detect
+from mlxnan.diagnose.fault import Fault
+from mlxnan.diagnose.options import DEFAULT_OPTIONS, DiagnosisOptions
+from mlxnan.failures import forget_warnings, warn, warn_once
 from mlxnan.graph.nodes import Evaluation, Graph, Var
 from mlxnan.graph.walk import walk
 from mlxnan.history.sources import EvaluationHistory
+from mlxnan.monitor.alarm import Alarm, sound
 from mlxnan.monitor.mask_fast_path import MaskFastPath
 from mlxnan.monitor.policy import Policy
 from mlxnan.record import evaluations
@@ -32,8 +36,18 @@ _UNCHECKED = (
 )
 
 
+class Listener(Protocol):
+    """Measures healthy evaluations, and adds what it has learnt to a report."""
+
+    def see(self, evaluation: Evaluation) -> None:
+        """Take a healthy evaluation. None comes after the first fault. The thread is paused."""
+
+    def add_to(self, report: Report) -> Report:
+        """Return the report of the first fault, or the summary of a healthy run, with more."""
+
+
 class Monitor:
-    """Gets each evaluation from its recorder. Inner blocks may take over its policy for a while.
+    """Checks each evaluation of a recording. Inner blocks may take over its policy for a while.
 
     With `sees_all`, its own policy hears of every alarm first, whatever inner blocks do with it.
     """
@@ -44,46 +58,70 @@ class Monitor:
     def __init__(
         self,
         policy: Policy,
+        listeners: Sequence[Listener] = (),
         from_start: bool = False,
         sees_all: bool = False,
-        effort: DiagnosisOptions | None = None,
+        options: DiagnosisOptions = DEFAULT_OPTIONS,
     ) -> None:
-        self._effort = replace(effort or DiagnosisOptions(), on_origin=self.announce)
+        forget_warnings()
         self.recorder = Recorder(self, from_start)
-        self.policy, self._sees_all = policy, sees_all
+        self.recorder.preview = self._preview
+        self.policy, self._sees_all, self._options = policy, sees_all, options
         self.evaluations = self.arrays = 0
+        self.faulty: Evaluation | None = None  # the one whose alarm is under way
+        self._listeners = listeners
         self._inner = threading.local()
         self._history = EvaluationHistory()
         self._fast_path = MaskFastPath()
         self._unchecked: set[str] = set()
-        self.recorder.preview = self._preview
 
     def __call__(self, evaluation: Evaluation) -> None:
-        """An evaluation without values has not run, and has an index out of range."""
-        number = self.evaluations + 1
-        when, report = f"evaluation {number:,}", None
-        effort = self._inner.effort = self._effort.restarted()
+        """Check one evaluation. One without values has not run, and has an index out of range."""
+        number, inspection = self.evaluations + 1, silent_faults.inspection_of(evaluation)
+        when, fault = f"evaluation {number:,}", None
         if evaluation.values:
             self.evaluations, self.arrays = number, self.arrays + len(evaluation.values)
             _remember_draws(evaluation)
-            if not self._fast_path.excuse(evaluation):
-                report = detect.examine(evaluation, when, self.is_new, effort)
+            if not self._fast_path.explains(evaluation):
+                fault = detect(evaluation, when)
             self._fast_path.note(evaluation)
-        if (
-            evaluation.inspection is not None
-            and evaluation.inspection.bad_index
-            and evaluation.values
-        ):
-            report = None  # it has had its alarm, and the program chose to go on
-        elif report is None:
-            report = silent_faults.report_silent_fault(
-                evaluation.inspection, when, self.is_new, effort
-            )
         evaluation.inspection = None
-        if report is not None:
-            self.alarm(self._history.add_to(report, evaluation, number), evaluation)
+        # Such an index has had its alarm before the evaluation ran, and the program went on.
+        has_had_its_alarm = inspection and inspection.bad_index and evaluation.values
+        if not has_had_its_alarm and not self._sound(fault, evaluation, number):
+            self._sound(silent_faults.detect_silent(inspection, when), evaluation, number)
         if evaluation.values:
             self._history.note(evaluation, number)
+            for listener in self._listeners:
+                listener.see(evaluation)
+
+    def _sound(self, fault: Fault | None, evaluation: Evaluation, number: int) -> bool:
+        if fault is None:
+            return False
+
+        def add_history(report: Report) -> Report:
+            report = self._with_what_listeners_know(
+                self._history.add_to(report, evaluation, number)
+            )
+            self._listeners = ()
+            return report
+
+        self.faulty = evaluation
+        try:
+            return sound(Alarm(fault, evaluation, add_history), self._policies(), self._options)
+        finally:
+            self.faulty = None
+
+    def _policies(self) -> list[Policy]:
+        """An inner block's policy replaces ours, unless we see all."""
+        if (inner := getattr(self._inner, "policy", None)) is None:
+            return [self.policy]
+        return [self.policy, inner] if self._sees_all else [inner]
+
+    def _with_what_listeners_know(self, report: Report) -> Report:
+        for listener in self._listeners:
+            report = listener.add_to(report)
+        return report
 
     def _preview(self, evaluation: Evaluation, slots: list[LiveValue]) -> None:
         """Strictness is never given up to an inner block."""
@@ -107,7 +145,7 @@ class Monitor:
     def _trace_late(self, graph: Graph) -> dict[Var, mx.array]:
         """Looks into calls that were compiled before the recording. Gives what they had frozen."""
         late = [node for node in walk(graph.nodes) if node.late_trace is not None]
-        allowed = [node for node in late if node.options["is_pure"] or self.traces_again]
+        allowed = [node for node in late if not node.needs_user_python or self.traces_again]
         for name in {node.options["name"] for node in set(late) - set(allowed)} - self._unchecked:
             self._unchecked.add(name)
             warn(_UNCHECKED.format(name))
@@ -116,26 +154,6 @@ class Monitor:
             preparation.add_missing_traces(part)
         graph.inputs.update(part.inputs)
         return {var: held.array for var, held in part.inputs.items()}
-
-    def policies(self) -> list[Policy]:
-        inner: Policy | None = getattr(self._inner, "policy", None)
-        return [self.policy] * (inner is None or self._sees_all) + ([inner] if inner else [])
-
-    def is_new(self, report: Report) -> bool:
-        return any(policy.is_new(report) for policy in self.policies())
-
-    def announce(self, report: Report) -> None:
-        """Write the finding out, before the optional experiments start."""
-        max(self.policies(), key=lambda policy: not callable(policy.on_nan)).announce(report)
-
-    def alarm(self, report: Report, evaluation: Evaluation) -> None:
-        policies = [policy for policy in self.policies() if policy.is_new(report)]
-        for folder in dict.fromkeys(policy.capture for policy in policies):
-            report = saved_capture.save_capture(
-                report, evaluation, folder, self._inner.effort.budget
-            )
-        for policy in policies:
-            policy.act(report)
 
     @contextmanager
     def under(self, policy: Policy) -> Iterator[None]:
@@ -149,13 +167,16 @@ class Monitor:
         finally:
             self._inner.policy = earlier
 
-    def summary(self) -> str:
-        """What was checked, for when nothing was found."""
+    def summary(self, caveat: str = "") -> Report:
+        """Return the report of a run that raised no alarm. `caveat` ends its headline."""
         checked = f"{counted(self.arrays, 'array')} from {counted(self.recorder.ops, 'op')}"
         text = f"nothing found in {checked}"
         if self.recorder.unseen:
             text += f", but could not see into {counted(len(self.recorder.unseen), 'call')}"
-        return text + (", but part of the recording failed" if self.recorder.failed else "")
+        if self.recorder.failed:
+            text += ", but part of the recording failed"
+        report = Report(False, text + caveat, unseen=tuple(self.recorder.unseen))
+        return self._with_what_listeners_know(report)
 
     def catch_up(self) -> None:
         """Check what `async_eval` has started."""
@@ -172,7 +193,7 @@ def _remember_draws(evaluation: Evaluation) -> None:
 
 
 def current() -> Monitor | None:
-    """The watcher that checks this thread's evaluations."""
+    """Return the monitor that checks this thread's evaluations."""
     listener = thread.recorder.listener if thread.recorder else None
     return listener if isinstance(listener, Monitor) else None
 

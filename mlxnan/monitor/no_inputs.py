@@ -1,26 +1,23 @@
 """Checks calls whose inputs were not kept. With no replay, the graph alone must judge an Inf."""
 
 import weakref
-from dataclasses import replace
 
 import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.checks import masks
-from mlxnan.diagnose import first_report
+from mlxnan.diagnose.fault import without_origin
 from mlxnan.graph import ops, trees
 from mlxnan.graph.nodes import Node, Trace, Var
 from mlxnan.graph.walk import Visit, reads, walk, writes
+from mlxnan.history.sources import CallHistory
+from mlxnan.monitor.alarm import Alarm
 from mlxnan.monitor.checked_call import CheckedCall, any_nonfinite
 from mlxnan.origin import births
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.traces import CompiledFunction, LiveTrace
 from mlxnan.replay.taps import Tap
-from mlxnan.report.report import Report
-
-_WHY = (
-    "Its inputs were not kept (keep_inputs=False), so the call can be neither replayed nor undone."
-)
+from mlxnan.report.wording import Unknown
 
 
 class NoInputsChecker:
@@ -42,7 +39,10 @@ class NoInputsChecker:
         """The outputs of a call count as its inputs did, until a scan finds them bad."""
         self._scanned += map(weakref.ref, outputs)
 
-    def report(self, traced: LiveTrace, outputs: list[mx.array]) -> Report | None:
+    def detect(
+        self, traced: LiveTrace, outputs: list[mx.array], history: CallHistory
+    ) -> Alarm | None:
+        """Evaluate the last call, and return its alarm if a result is a fault."""
         call = CheckedCall(self._compilation, self._compilation.calls, traced, [], outputs)
         clean, self._inputs_are_finite = self._inputs_are_finite, True
         found = any_nonfinite(call.changed())
@@ -62,8 +62,8 @@ class NoInputsChecker:
                 alarming[value.var] = mask
         if not alarming:
             return None
-        report = first_report.report_without_origin(evaluation, alarming, call.when)
-        return replace(report, why=_WHY, headline=report.headline.replace("unknown", "not kept"))
+        fault = without_origin(evaluation, alarming, call.when, Unknown.NOT_KEPT)
+        return call.alarm(fault, None, history)
 
 
 class _Sources:

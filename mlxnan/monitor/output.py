@@ -2,21 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from mlxnan.containment import contained, suppressed
 from mlxnan.core.console import literal, stderr_console
 from mlxnan.report.report import Report
 from mlxnan.report.text import print_report
-from mlxnan.report.words import at
 
 T = TypeVar("T")
 
 
 def rendered(view: Callable[[Report], T], report: Report) -> T | None:
     """The view of the report, or else of the report without its further sections."""
-    bare: dict[str, Any] = dict.fromkeys(report.sections)
-    for candidate in (report, replace(report, **bare)):
+    for candidate in (report, replace(report, sections=())):
         with contained("rendering the report"):
             return view(candidate)
     return None
@@ -30,13 +28,6 @@ def in_one_line(report: Report) -> str:
     frame = report.origin.frame if report.origin else None
     line = report.headline + (f", at {frame.file}:{frame.line}" if frame else "")
     return line if line.isprintable() else ascii(line)
-
-
-def first_news(report: Report) -> str:
-    """Return the line that names the origin while the diagnosis goes on."""
-    if (origin := report.origin) is None:
-        return "a result is not finite. Looking further."
-    return f"the origin is {origin.input or origin.op}{at(origin.frame)}. Looking further."
 
 
 def say(line: str) -> None:

@@ -37,7 +37,7 @@ def labelled(report: Report) -> Report:
         return report
     born_here = None if report.origin is None else section.collective is None
     section = replace(section, rank=rank.number, size=rank.size, born_here=born_here)
-    return replace(report, headline=f"rank {rank.number}: {report.headline}", ranks=section)
+    return replace(report, headline=f"rank {rank.number}: {report.headline}").with_section(section)
 
 
 def any_of(groups: list[Any], failed: bool) -> bool:

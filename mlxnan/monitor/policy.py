@@ -3,13 +3,16 @@
 import os
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Literal, NoReturn
 
+from mlxnan.diagnose.fault import Fault
+from mlxnan.diagnose.saved_capture import CaptureFolder
 from mlxnan.failures import level_of_the_program
 from mlxnan.monitor import peers
-from mlxnan.monitor.output import first_news, say, text_of
+from mlxnan.monitor.output import say, text_of
+from mlxnan.report import wording
 from mlxnan.report.report import Report
 
 OnNan = Literal["raise", "warn"] | Callable[[Report], object]
@@ -17,7 +20,18 @@ Folder = str | os.PathLike[str] | None
 
 
 class NonFiniteError(FloatingPointError):
-    """A result holds a NaN, or an Inf that the program did not mean. `report` says why."""
+    """A result holds a NaN, or an Inf that the program did not mean.
+
+    Attributes:
+        report: The `Report`, which is also the error's message.
+
+    Example:
+        >>> try:
+        ...     mlxnan.compile(mx.log)(mx.array(-1.0))
+        ... except mlxnan.NonFiniteError as error:
+        ...     print(error.report.headline)
+        NaN in log
+    """
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
@@ -30,25 +44,9 @@ class NonFiniteError(FloatingPointError):
 NonFiniteError.__module__ = "mlxnan"
 
 
-class Origins:
-    """Those that have been reported."""
-
-    def __init__(self) -> None:
-        self._known: set[Any] = set()
-        self._asked: list[Any] = []
-
-    def is_new(self, report: Report) -> bool:
-        if new := (key := origin_key(report)) not in self._known:
-            self._asked.append(key)
-        return new
-
-    def add(self, report: Report) -> None:
-        """A wrong kernel gets its origin only after the question, so both answers are kept."""
-        self._known.update(self._asked, [origin_key(report)])
-        self._asked = []
-
-
 class Policy:
+    """The arguments `on_nan`, `capture` and `strict`, and the origins that were reported."""
+
     def __init__(self, on_nan: OnNan, capture: Folder = None, strict: bool = False) -> None:
         if on_nan == "skip":  # type: ignore[comparison-overlap]
             raise ValueError(
@@ -61,28 +59,35 @@ class Policy:
             )
         self.on_nan, self.strict = on_nan, strict
         # Absolute, because the program may change directory.
-        self.capture = None if capture is None else Path(capture).absolute()
-        self.origins = Origins() if on_nan == "warn" else None  # None: every alarm is new
-        self.took = 0.0  # seconds, for the last report, from when its origin was known
-        self._since: float | None = None
+        self.captures = None if capture is None else CaptureFolder(Path(capture).absolute())
+        self.reports_once = on_nan == "warn"  # for each origin
+        # Gets the first report, before any experiment. A function of the user's takes no output.
+        self.on_origin: Callable[[Report], object] | None = None if callable(on_nan) else say_origin
+        self.took = 0.0  # seconds, for the last diagnosis
+        self._reported: set[Hashable] = set()
 
-    def is_new(self, report: Report) -> bool:
-        new = self.origins is None or self.origins.is_new(report)
-        if new and self._since is None:
-            self._since = time.monotonic()
-        return new
+    def notice_fault(self) -> None:
+        """Hear of every fault, reported or not. Only skipping needs that."""
+
+    def should_report(self, key: Hashable) -> bool:
+        """Return whether a fault with this `Fault.key` gets a report."""
+        return key not in self._reported
 
     def announce(self, report: Report) -> None:
-        """Write the finding to stderr, in case the process does not outlive the experiments."""
-        if not callable(self.on_nan):
-            say(first_news(report))
+        """Write out the origin, while the diagnosis goes on."""
+        if self.on_origin is not None:
+            self.on_origin(report)
 
-    def act(self, report: Report) -> None:
+    def act(self, report: Report, fault: Fault) -> None:
+        """Raise, warn, or call the user's function."""
+        self.took = time.monotonic() - fault.started
         if self.on_nan == "raise":
-            self.raise_(report)
-        if self.origins is not None:
-            self.origins.add(report)
-        report = self._ready(report)
+            self.raise_error(report)
+        if self.reports_once:
+            self._reported.add(fault.key)
+            if report.origin is not None:  # a wrong kernel gets its origin only in `explain`
+                self._reported.add(report.origin.key)
+        report = peers.labelled(report)
         try:
             if callable(self.on_nan):
                 self.on_nan(report)
@@ -92,18 +97,13 @@ class Policy:
             peers.wait_at_exit(report, self.took)
             raise
 
-    def raise_(self, report: Report) -> NoReturn:
-        report = self._ready(report)
+    def raise_error(self, report: Report) -> NoReturn:
+        """Raise `NonFiniteError`, and see to it that other ranks get to report too."""
+        report = peers.labelled(report)
         peers.wait_at_exit(report, self.took)
         raise NonFiniteError(report)
 
-    def _ready(self, report: Report) -> Report:
-        now = time.monotonic()
-        self.took, self._since = now - (self._since or now), None
-        return peers.labelled(report)
 
-
-def origin_key(report: Report) -> Any:
-    if (place := report.origin) is None:
-        return report.compile_only, tuple(result.name for result in report.results)
-    return (place.op, place.phase, place.frame, place.module, place.input)
+def say_origin(report: Report) -> None:
+    """Write one line with the origin to stderr."""
+    say(wording.first_news(report.origin))

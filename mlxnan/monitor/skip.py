@@ -1,16 +1,18 @@
 """`on_nan="skip"`: the call is undone, and the program goes on."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
+from mlxnan.diagnose.fault import Fault
 from mlxnan.graph import trees
 from mlxnan.graph.provenance import BirthKind
 from mlxnan.monitor import peers
 from mlxnan.monitor.policy import Folder, Policy
 from mlxnan.record.recorder import Recorder
-from mlxnan.report.report import Report, noted
+from mlxnan.report.report import Report
 
 # A run that only skips has stopped training, and must not look as if it went on.
 MOST_IN_A_ROW = 25
@@ -35,39 +37,38 @@ class SkipPolicy(Policy):
         self.start_call()
 
     def start_call(self) -> None:
-        self._alarmed = False
-        self._report: Report | None = None
+        """Forget what was found in the last call."""
+        self._has_failed = False
+        self._found: tuple[Report, Fault] | None = None
 
-    def is_new(self, report: Report) -> bool:
-        """This is all that we hear of an origin that is known, whose diagnosis ends here."""
-        self._alarmed = True
-        return super().is_new(report) or self._in_a_row + 1 >= MOST_IN_A_ROW
+    def notice_fault(self) -> None:
+        self._has_failed = True
 
-    def act(self, report: Report) -> None:
-        self._alarmed, self._report = True, self._report or report
+    def should_report(self, key: Hashable) -> bool:
+        return super().should_report(key) or self._in_a_row + 1 >= MOST_IN_A_ROW
+
+    def act(self, report: Report, fault: Fault) -> None:
+        self._found = self._found or (report, fault)
 
     def must_skip(self, groups: list[Any], has_run: bool) -> bool:
-        """Warns of a new origin, and raises if too many calls have failed.
+        """Return whether to undo the call. Warn of a new origin, and raise after too many skips.
 
         The ranks of the call's `groups` all skip if one must, or their weights would part.
         """
-        alarmed, report = self._alarmed, self._report
+        failed_here, found = self._has_failed, self._found
         self.start_call()
-        failed = peers.any_of(groups, alarmed)
+        failed = peers.any_of(groups, failed_here)
         if not failed and not has_run:
             return False
+        if failed and not failed_here and self.should_report((elsewhere := Fault("")).key):
+            found = _ELSEWHERE, elsewhere
         self._in_a_row = self._in_a_row + 1 if failed else 0
-        if failed and not alarmed and self._is_due(_ELSEWHERE):
-            report = _ELSEWHERE
-        if report is not None and self._in_a_row >= MOST_IN_A_ROW:
+        if found is not None and self._in_a_row >= MOST_IN_A_ROW:
             self._in_a_row = 0
-            self.raise_(noted(report, _TOO_MANY))
-        if report is not None:
-            super().act(noted(report, self._note))
+            self.raise_error(found[0].with_notes(_TOO_MANY))
+        if found is not None:
+            super().act(found[0].with_notes(self._note), found[1])
         return failed
-
-    def _is_due(self, report: Report) -> bool:
-        return super().is_new(report) or self._in_a_row >= MOST_IN_A_ROW
 
 
 def excuse(recorder: Recorder, returned: list[mx.array]) -> None:

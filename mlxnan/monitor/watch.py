@@ -23,12 +23,25 @@ def watch(
 ) -> AbstractContextManager[None]:
     """Check every result that this thread evaluates in a `with` block, eager or compiled.
 
-    `on_nan` is "raise", "warn" (once per origin), or a function that takes the report. With
-    `strict`, an index out of range and a NaN that an op such as argmax swallows are alarms too.
+    Args:
+        on_nan: "raise", "warn" (once for each origin), or a function that takes the `Report`.
+        strict: Also check for silent faults: an index out of range, or NaN that an op swallows.
+        capture: A folder in which to save a failing evaluation.
+
+    Example:
+        >>> with mlxnan.watch(on_nan=lambda report: print(report.headline)):
+        ...     mx.eval(mx.log(mx.array(-1.0)))
+        NaN in log
     """
     return _watching(Policy(on_nan, capture, strict))
 
 
 def allow() -> AbstractContextManager[None]:
-    """Declare that non-finite values made in a `with` block are meant, and raise no alarm."""
+    """Declare that non-finite values made in a `with` block are meant, and raise no alarm.
+
+    Example:
+        >>> with mlxnan.watch(), mlxnan.allow():
+        ...     print(mx.isnan(mx.log(mx.array(-1.0))).item())
+        True
+    """
     return setting(allowed=True)

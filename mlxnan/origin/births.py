@@ -12,10 +12,11 @@ import numpy as np
 
 from mlxnan.checks import masks
 from mlxnan.checks.masks import Mask, Masks
+from mlxnan.core.source import Origin
 from mlxnan.graph import collectives, ops, trees
 from mlxnan.graph.names import Names
 from mlxnan.graph.nodes import Graph, Input, Node, Site, Var
-from mlxnan.graph.provenance import BirthKind, Origin
+from mlxnan.graph.provenance import BirthKind
 from mlxnan.origin.propagation import Propagation, Propagator
 from mlxnan.replay.tapped_run import TappedRun
 

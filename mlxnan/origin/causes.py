@@ -20,8 +20,11 @@ FLUSHED = f"The GPU treats values under {SMALLEST_NORMAL:.2g} as 0."
 
 
 class Cause(NamedTuple):
+    """Why an element is not finite, for the headline and for the row "Why"."""
+
     title: str
     why: str
+    names_op: bool = False  # the title does, so that the headline gives the line
 
 
 def cause(element: OpAtIndex) -> Cause:
@@ -30,7 +33,7 @@ def cause(element: OpAtIndex) -> Cause:
     else:
         found = next(filter(None, (explain(element) for explain in _CAUSES)))
     if inside_op.fails_for_a_subnormal(element):
-        return Cause(found.title, f"{found.why} {FLUSHED}")
+        return found._replace(why=f"{found.why} {FLUSHED}")
     return found
 
 
@@ -92,9 +95,9 @@ def _domain(element: OpAtIndex) -> Cause | None:
         return None
     why = f"{_expression(element)} is {number(element.value)}: {element.name} needs {domain.needs}."
     if domain.only_not_zero:
-        return Cause("division by zero", why)
+        return Cause("division by zero", why, names_op=True)
     at_zero = element.name in ops.LOGARITHMS and not math.isnan(element.value)
-    return Cause("log of zero" if at_zero else number(element.value), why)
+    return Cause("log of zero" if at_zero else number(element.value), why, names_op=at_zero)
 
 
 def _masked_label(element: OpAtIndex) -> Cause | None:

@@ -8,9 +8,9 @@ import mlx.core as mx
 
 from mlxnan.checks import masks
 from mlxnan.checks.dtypes import dtype_name
-from mlxnan.core.source import PathStep, Place
+from mlxnan.core.source import Origin, PathStep, Place
 from mlxnan.graph import ops
-from mlxnan.graph.provenance import BirthKind, Origin
+from mlxnan.graph.provenance import BirthKind
 from mlxnan.origin import causes, inside_op
 from mlxnan.origin.births import Birth, BirthAnalysis
 from mlxnan.origin.search import BadElement, CausalPath
@@ -23,7 +23,7 @@ from mlxnan.report.words import spelled
 def describe_origin(analysis: BirthAnalysis, causal_path: CausalPath) -> Origin:
     origin = causal_path.origin
     story = origin.birth.story or _beginning(analysis, origin)
-    if story.origin.kind == "input":
+    if story.place.kind == "input":
         story = _with_input_name(analysis, story, causal_path.path)
     if causal_path.nan is None:
         story = replace(story, nan=None)
@@ -33,7 +33,7 @@ def describe_origin(analysis: BirthAnalysis, causal_path: CausalPath) -> Origin:
         )
         story = replace(story, nan=story.nan or describe_place(analysis, causal_path.nan))
     elif origin.birth.story is None:
-        story = replace(story, nan=story.origin)
+        story = replace(story, nan=story.place)
     if causal_path.written is not None:
         story = replace(story, written=written_place(analysis, causal_path.written))
     return replace(story, path=(story.path + _steps(analysis, causal_path))[:_LONGEST_PATH])
@@ -45,7 +45,7 @@ _LONGEST_PATH = 100_000
 
 def written_place(analysis: BirthAnalysis, birth: Birth) -> Place:
     if birth.story is not None:
-        return birth.story.origin
+        return birth.story.place
     found = describe_place(
         analysis, BadElement(birth, masks.first(birth.mask, 1)[1]), with_operands=False
     )
@@ -68,7 +68,7 @@ def describe_place(
     return Place(
         op=op_name(tap),
         kind="input" if is_input else "nan" if value == "nan" else "inf",
-        phase="backward" if tap.backward else "forward",
+        phase=tap.phase,
         module=site.module_name,
         input=None,
         stack=site.stack,
@@ -105,9 +105,11 @@ def _beginning(analysis: BirthAnalysis, bad_element: BadElement) -> Origin:
     if where.kind == "input":
         return Origin(where, value, f"The {value} was already in the data: no op here computed it.")
     if found := element(tapped, i, bad_element.index):
-        title, why = causes.cause(found)
-        why += causes.lost_epsilon(tapped, i, found)
-        return Origin(where, title, why, inside_op=inside_op.is_inside(found))
+        cause, is_inside = causes.cause(found), inside_op.is_inside(found)
+        why = cause.why + causes.lost_epsilon(tapped, i, found)
+        return Origin(
+            where, cause.title, why, inside_op=is_inside, title_names_the_op=cause.names_op
+        )
     why = f"The gradients from several uses of this value add up to {value} in {where.dtype}."
     return Origin(where, f"{value} gradient", why)
 
@@ -133,10 +135,10 @@ def _with_input_name(analysis: BirthAnalysis, story: Origin, path: list[int]) ->
     moved = takewhile(only_moves, (analysis.tapped.taps[i] for i in path))
     variables = [tap.var for tap in moved]
     name, module = analysis.names.of(variables)
-    if name is None or (story.origin.input and analysis.names.weights.keys().isdisjoint(variables)):
+    if name is None or (story.place.input and analysis.names.weights.keys().isdisjoint(variables)):
         return story
-    named = replace(story.origin, input=name, module=module or story.origin.module)
-    return replace(story, origin=named, nan=named if story.nan == story.origin else story.nan)
+    named = replace(story.place, input=name, module=module or story.place.module)
+    return replace(story, place=named, nan=named if story.nan == story.place else story.nan)
 
 
 def _steps(analysis: BirthAnalysis, causal_path: CausalPath) -> tuple[PathStep, ...]:
@@ -153,6 +155,5 @@ def _steps(analysis: BirthAnalysis, causal_path: CausalPath) -> tuple[PathStep, 
         if i in changes:
             value = _spell(tapped.values[i][changes[i].index])
         was_bad, module = i in tapped.bad, analysis.site(i).module_name
-        phase = "backward" if "vjp" in tap.derivative else "forward"
-        steps.append(PathStep(op_name(tap), module, value, phase))
+        steps.append(PathStep(op_name(tap), module, value, tap.phase))
     return tuple(steps)

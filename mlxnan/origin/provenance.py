@@ -6,7 +6,8 @@ import mlx.core as mx
 
 from mlxnan.checks import masks
 from mlxnan.checks.masks import Masks
-from mlxnan.graph.provenance import BirthKind, Origin, Provenance
+from mlxnan.core.source import Origin
+from mlxnan.graph.provenance import BirthKind, Provenance
 from mlxnan.origin import description, search
 from mlxnan.origin.births import BirthAnalysis, sources
 from mlxnan.origin.search import CausalPath

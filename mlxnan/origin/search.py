@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 
 from mlxnan.checks import masks
-from mlxnan.checks.masks import Masks
+from mlxnan.checks.masks import Mask, Masks
 from mlxnan.core.search import earliest_enough, shortest_prefix
+from mlxnan.graph.nodes import Var
 from mlxnan.graph.provenance import BirthKind
 from mlxnan.origin.births import Birth, BirthAnalysis, sources
 from mlxnan.origin.propagation import Propagation
@@ -30,6 +31,14 @@ class CausalPath:
     written: Birth | None  # the written Inf, if one is part of it
     path: list[int]
     carriers: list[Birth]  # the births whose non-finite values arrive at the target
+
+
+def locate(analysis: BirthAnalysis, elements: dict[Var, Mask]) -> CausalPath | None:
+    """Return the causal path to those of some results' elements that are bad in the replay."""
+    tapped = analysis.tapped
+    taps = {tapped.results[var]: mask for var, mask in elements.items()}
+    target = masks.nonempty({i: mask & masks.bad(tapped.values[i]) for i, mask in taps.items()})
+    return find(analysis, target) if target else None
 
 
 def find(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:

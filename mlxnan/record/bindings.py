@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from types import CellType, FunctionType, WrapperDescriptorType
 from typing import Any
 
+from mlxnan.core.source import is_own_module
 from mlxnan.record.stand_ins import StandIn
 
 Setter = Callable[[Any], None]
-_OUR_OWN = "mlxnan"
 
 
 @dataclass(slots=True)
@@ -84,7 +84,7 @@ def _places(holder: Any) -> Iterator[tuple[Callable[[], Any], Setter]]:
     bind = functools.partial
     kind = type(holder)
     if issubclass(kind, dict):
-        if str(dict.get(holder, "__name__")).partition(".")[0] != _OUR_OWN:
+        if not is_own_module(dict.get(holder, "__name__")):
             for key in list(dict.keys(holder)):
                 yield bind(dict.get, holder, key), bind(dict.__setitem__, holder, key)
     elif kind is list:

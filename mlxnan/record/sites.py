@@ -5,10 +5,10 @@ import sys
 from types import CodeType, FrameType
 from typing import Any
 
+from mlxnan.core import threads
 from mlxnan.core.source import Frame
 from mlxnan.graph.modules import module_type, path_of
 from mlxnan.graph.nodes import Site
-from mlxnan.record import threads
 from mlxnan.record.state import thread
 
 # By code and instruction: the frame to show (None for our own), whether it may be a module's

@@ -12,8 +12,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxnan.core import threads
 from mlxnan.graph.dag import Dag
-from mlxnan.record import threads
 from mlxnan.record.state import paused
 
 _compile = mx.compile

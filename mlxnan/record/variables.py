@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxnan.core.source import is_own_frame
 from mlxnan.graph.nodes import Var
 from mlxnan.record.state import thread
 
@@ -19,7 +20,7 @@ def names() -> dict[Var, str]:
     found: dict[Var, str] = {}
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (recorder := thread.recorder) is not None:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] != "mlxnan":
+        if not is_own_frame(frame):
             for name, array in _arrays(dict(frame.f_locals)):
                 if (slot := recorder.registry.get(array)) is not None:
                     found.setdefault(slot.var, name)

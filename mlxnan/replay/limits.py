@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import mlx.core as mx
 
-from mlxnan.core import budget
+from mlxnan.core import budget, ranks
+from mlxnan.core.budget import Budget
 from mlxnan.graph import devices
 from mlxnan.graph.nodes import Graph
 from mlxnan.graph.ops import display_name
@@ -21,8 +22,19 @@ _BYTES_AN_OP = 60_000  # of the graphs of one replay, for an op under grad
 _ALWAYS_THERE = 16 << 20  # a diagnosis as small as this does not ask
 
 
+# In seconds. Metal ends a process whose GPU has waited about 5 s for a collective.
+_LONGEST_PAUSE_ON_METAL = 3.0
+
+
 class TooLarge(Exception):
     """The message is for the user."""
+
+
+def bearable_budget(seconds: float, started: float | None = None) -> Budget:
+    """Return a budget of `seconds`, or a shorter one if other ranks cannot wait that long."""
+    if ranks.own() and mx.metal.is_available() and mx.default_device() == mx.Device(mx.gpu):
+        seconds = min(seconds, _LONGEST_PAUSE_ON_METAL)
+    return Budget(seconds, started)
 
 
 def check_length(graph: Graph) -> None:

@@ -32,8 +32,13 @@ class Tap:
 
     @property
     def backward(self) -> bool:
-        in_rule = self.visit is not None and any(v.role == "vjp" for v in self.visit.ancestry())
+        in_rule = self.visit is not None and self.visit.phase == "backward"
         return in_rule or "vjp" in self.derivative or self.objective == "gradient"
+
+    @property
+    def phase(self) -> Literal["forward", "backward"]:
+        """The pass that the array belongs to."""
+        return "backward" if self.backward else "forward"
 
     @property
     def is_computed(self) -> bool:

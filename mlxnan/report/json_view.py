@@ -1,19 +1,18 @@
 """The report as JSON. Fields are only ever added."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mlxnan.core.source import Frame, Place
-from mlxnan.report.model import Hazard, Kernel, KernelFault, KernelOp
+from mlxnan.report.findings import STANDARD_SECTIONS, Findings
+from mlxnan.report.kernel_text import kernel_dict, kernel_op_dict
+from mlxnan.report.model import Hazard, KernelFault
 from mlxnan.report.words import line_fields
-
-if TYPE_CHECKING:  # a section imports this file, and the report its sections
-    from mlxnan.report.report import Report
 
 FORMAT = 1
 
 
-def as_dict(report: "Report") -> dict[str, Any]:
+def as_dict(report: Findings) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "found": report.found,
@@ -37,7 +36,12 @@ def as_dict(report: "Report") -> dict[str, Any]:
         "repro": report.repro,
         "capture": report.capture,
         "notes": list(report.notes),
-    } | {name: section and section.as_json() for name, section in report.sections.items()}
+    } | _sections(report)
+
+
+def _sections(report: Findings) -> dict[str, Any]:
+    absent = dict.fromkeys(kind.json_field for kind in STANDARD_SECTIONS)
+    return absent | {section.json_field: section.as_json() for section in report.sections}
 
 
 def _hazard(hazard: Hazard) -> dict[str, Any]:
@@ -70,20 +74,6 @@ def _frame(frame: Frame) -> dict[str, Any]:
     return line_fields(frame) | {"function": frame.function} | columns
 
 
-def kernel_dict(kernel: Kernel) -> dict[str, Any]:
-    return {
-        "name": kernel.name,
-        "function": kernel.function,
-        "call": kernel.call and line_fields(kernel.call),
-        "lines": [line_fields(frame) for frame in kernel.lines],
-        "ops": [_op(op) for op in kernel.ops],
-    }
-
-
-def _op(op: KernelOp) -> dict[str, Any]:
-    return {"op": op.op, "phase": op.phase, "module": op.module} | line_fields(op.frame)
-
-
 def _fault(fault: KernelFault) -> dict[str, Any]:
     return kernel_dict(fault.region) | {
         "name": (fault.real or fault.region).name,
@@ -94,7 +84,7 @@ def _fault(fault: KernelFault) -> dict[str, Any]:
         "whole": fault.real and kernel_dict(fault.real),
         "alternatives": list(fault.alternatives),
         "after": fault.after and kernel_dict(fault.after),
-        "wrong": _op(fault.wrong),
+        "wrong": kernel_op_dict(fault.wrong),
         "index": list(fault.index),
         "compiled": fault.compiled,
         "eager": fault.eager,

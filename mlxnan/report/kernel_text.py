@@ -3,10 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from mlxnan.core.source import Frame
 from mlxnan.report.model import Kernel, KernelFault, KernelOp
-from mlxnan.report.words import counted, location, op_in
+from mlxnan.report.words import counted, line_fields, location, op_in
 
 _LINES_SHOWN = 6
 _STATEMENTS_SHOWN = 10
@@ -77,3 +78,17 @@ def map_lines(kernels: list[Kernel]) -> Iterator[str]:
         yield from (f"      {line}  {', '.join(names)}" for line, names in by_line.items())
         if not ops:
             yield "      could not be matched with the recorded ops"
+
+
+def kernel_dict(kernel: Kernel) -> dict[str, Any]:
+    return {
+        "name": kernel.name,
+        "function": kernel.function,
+        "call": kernel.call and line_fields(kernel.call),
+        "lines": [line_fields(frame) for frame in kernel.lines],
+        "ops": [kernel_op_dict(op) for op in kernel.ops],
+    }
+
+
+def kernel_op_dict(op: KernelOp) -> dict[str, Any]:
+    return {"op": op.op, "phase": op.phase, "module": op.module} | line_fields(op.frame)

@@ -1,12 +1,27 @@
 """The parts of what a diagnosis found."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from mlxnan.core.source import Frame
 
 Row = tuple[str, Sequence[str]]  # a label of up to 7 characters, and lines of plain text
+
+
+class Section(ABC):
+    """An optional part of a report. Every view shows it without knowing what it is."""
+
+    json_field: ClassVar[str]
+
+    @abstractmethod
+    def rows(self) -> Iterable[Row]:
+        """Yield its rows of the text and of the page."""
+
+    @abstractmethod
+    def as_json(self) -> object:
+        """Return the value of its JSON field."""
 
 
 @dataclass(frozen=True)

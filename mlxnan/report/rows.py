@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from mlxnan.core.source import PathStep, Place
 from mlxnan.report import kernel_text
+from mlxnan.report.findings import Findings
 from mlxnan.report.model import BadResult, Fix, Row
-from mlxnan.report.report import Report
 from mlxnan.report.words import counted, location, op_in, spelled
 
 _PATH_STEPS_SHOWN = 4
@@ -32,18 +32,18 @@ def finding(place: Place) -> str:
     return f"{subject}: {place.count:,} of {counted(size, 'value')} {verb} {value}, {at}"
 
 
-def before_fixes(report: Report) -> Iterator[Row]:
+def before_fixes(report: Findings) -> Iterator[Row]:
     yield from ((label, [text]) for label, text in _account(report))
     if report.kernel is not None:
         yield from kernel_text.fault_rows(report.kernel)
     for hazard in report.hazards:
         label = "Frozen" if hazard.probability is None else "Tail"
         yield label, [f"{location(hazard.frame)}: {hazard.advice}"]
-    for section in filter(None, report.sections.values()):
+    for section in report.sections:
         yield from section.rows()
 
 
-def after_fixes(report: Report) -> Iterator[Row]:
+def after_fixes(report: Findings) -> Iterator[Row]:
     if report.unseen:
         yield "Unseen", ["Could not see into " + _listed([location(f) for f in report.unseen])]
     for note in report.notes:
@@ -53,7 +53,7 @@ def after_fixes(report: Report) -> Iterator[Row]:
         yield "Next", lines
 
 
-def _account(report: Report) -> Iterator[tuple[str, str]]:
+def _account(report: Findings) -> Iterator[tuple[str, str]]:
     if report.why:
         yield "Why", report.why
     if report.origin is not None and report.origin.operands:
@@ -76,7 +76,7 @@ def _account(report: Report) -> Iterator[tuple[str, str]]:
         yield "Compile", report.verdict
 
 
-def _opinions(report: Report) -> str:
+def _opinions(report: Findings) -> str:
     text = "; ".join(f"{opinion.how}: {opinion.value}" for opinion in report.opinions)
     if report.smallest_shapes is None:
         return text

@@ -12,12 +12,12 @@ from rich.text import Text
 from mlxnan.core.console import literal
 from mlxnan.core.source import Frame, Place
 from mlxnan.report import rows
+from mlxnan.report.findings import Findings
 from mlxnan.report.model import Fix, Row
-from mlxnan.report.report import Report
 from mlxnan.report.words import location
 
 
-def print_report(report: Report, console: Console) -> None:
+def print_report(report: Findings, console: Console) -> None:
     """Print a report, with no trailing spaces to spoil a paste."""
     for part in _parts(report, console.width):
         for segments in console.render_lines(part, pad=False):
@@ -26,13 +26,13 @@ def print_report(report: Report, console: Console) -> None:
             console.print(line, soft_wrap=True)
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Findings) -> str:
     text = io.StringIO()
     print_report(report, Console(file=text, width=80, color_system=None, force_jupyter=False))
     return text.getvalue().rstrip()
 
 
-def _parts(report: Report, width: int) -> Iterator[RenderableType]:
+def _parts(report: Findings, width: int) -> Iterator[RenderableType]:
     headline = literal(report.headline, "bold red" if report.found else "bold")
     yield _spread(headline, report.when or "", width)
     if report.origin is not None:
@@ -100,7 +100,7 @@ def _source(frame: Frame, room: int) -> tuple[str, str]:
     return line.plain, carets[:room] if frame.column is not None and call else ""
 
 
-def _rows(report: Report, room: int) -> Iterator[tuple[str, Text]]:
+def _rows(report: Findings, room: int) -> Iterator[tuple[str, Text]]:
     def joined(row: Row) -> tuple[str, Text]:
         return row[0], Text("\n").join(map(literal, row[1]))
 

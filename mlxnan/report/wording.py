@@ -1,105 +1,145 @@
-"""The first line of a report, and the sentences for when there is no origin to name."""
+"""Every headline and stock sentence, made once from typed facts."""
 
-from dataclasses import replace
+import enum
 
-from mlxnan import compat
-from mlxnan.core.source import Place
-from mlxnan.graph.nodes import Node
-from mlxnan.graph.provenance import Origin
+from mlxnan.core.source import Origin, Place
 from mlxnan.report.model import BadResult, KernelFault
-from mlxnan.report.report import Report
-from mlxnan.report.words import location, spelled
+from mlxnan.report.sections.silent import Silent
+from mlxnan.report.words import at, location, spelled
+
+
+class Unknown(enum.Enum):
+    """Why a fault has no origin. The value is the reason as the report gives it."""
+
+    NO_SINGLE_BIRTH = "The replay gives the same bad values, but no op in it accounts for them."
+    NOT_AGAIN = "It did not reproduce when the same ops ran again on the same inputs."
+    NOT_UNCOMPILED = "It did not reproduce when the same ops ran uncompiled on the same inputs."
+    NOT_PAST_UNSEEN = "It did not reproduce in a replay, which lacks what could not be seen into."
+    CANNOT_REPLAY = "The step cannot be replayed past a call that mlxnan could not see into."
+    NOT_RECORDED = "The function was not recorded, so the call cannot be replayed."
+    NOT_KEPT = (
+        "Its inputs were not kept (keep_inputs=False), so the call can be neither replayed nor "
+        "undone."
+    )
+    CALLS_DIFFER = (
+        "The calls since the last check do not replay as they ran, as after an in-place update "
+        "between them, so another may be the first bad call. A rollback goes to the last check. "
+        "Use every=1 to tell."
+    )
+    TOO_LARGE = "{error}"
+    DIAGNOSIS_FAILED = "The diagnosis failed: {error}"
+
 
 TRACED_LATE = (
     "A function was compiled before recording began, so it was traced again for this report. "
     "Use mlxnan.compile to record its real trace."
 )
-NO_SINGLE_ORIGIN = "The replay gives the same bad values, but no birth in it accounts for them."
 ONE_RESULT = "Other results are bad too. For want of memory, only this one was followed back."
+
+# What compiling has to do with it.
 BOTH_WAYS = "The same with and without mx.compile."
 FROZEN = "Only when compiled: traced again, with the variables as they are now, it is finite."
 THIS_CALL_BOTH_WAYS = (
     "This call fails without mx.compile too, but what was frozen may have spoiled earlier ones."
 )
-NESTED = "A compiled call inside another transform is not isolated. Try it outside the transform."
-STRETCH_LOST = (
-    "The calls since the last check do not replay as they ran, as after an in-place update between "
-    "them, so another may be the first bad call. A rollback goes to the last check. Use every=1 "
-    "to tell."
-)
 KERNEL = "Only when compiled: the same ops on the same inputs are finite one by one."
+NESTED = "A compiled call inside another transform is not isolated. Try it outside the transform."
 NOT_IN_CHILD = "It did not reproduce compiled in a new process, so no kernel can be named."
+
 NO_REPRODUCER = "No reproducer was written: none that was tried failed when it ran."
-CANNOT_REPLAY = "The step cannot be replayed past a call that mlxnan could not see into."
+NO_SILENT_REPRODUCER = "A silent fault gets no reproducer. Save it with --capture."
+NO_LOGIT = "A draw needs one finite logit. With none it gives a fixed token, usually 0."
+NO_KEY = "The mask leaves a query no key to attend to. The GPU gives 0 for it, and the CPU NaN."
+
+_KERNEL_CAUSES = {
+    "kernel": "a wrong fused kernel",
+    "history": "a fused kernel that MLX takes for another",
+    "simplifier": "a wrong simplification",
+    "shape": "a baked shape",
+}
 
 
-def not_reproduced(compiled: bool, unseen: bool) -> str:
-    if unseen:
-        return "It did not reproduce in a replay, which lacks what could not be seen into."
-    if compiled:
-        return "It did not reproduce when the same ops ran uncompiled on the same inputs."
-    return "It did not reproduce when the same ops ran again on the same inputs."
+def headline(origin: Origin, platform: str, silent: Silent | None = None) -> str:
+    """Return, say, "overflow in wo, which became NaN in norm, and is swallowed by argmax"."""
+    place, effects = origin.place, []
+    if origin.unseen:
+        start = f"{origin.title} from a call that mlxnan could not see into"
+    elif origin.title_names_the_op and place.frame:
+        start = origin.title + (f" in {place.module}" if place.module else at(place.frame))
+    else:
+        start = f"{origin.title} in {short_name(place)}"
+    if not origin.unseen and origin.nan is not None and origin.nan != place:
+        effects.append(f"became NaN in {short_name(origin.nan)}")
+    if silent is not None:
+        is_a_row = silent.kind == "no-finite-logit"
+        verb = "leaves no finite logit for" if is_a_row else "is swallowed by"
+        effects.append(f"{verb} {silent.op}")
+    text = f"{start}, which {', and '.join(effects)}" if effects else start
+    return f"{text}: a fault inside the op, with {platform}" if origin.inside_op else text
 
 
-def when(nodes: list[Node], otherwise: str) -> str:
-    """The last compiled call among top-level nodes that the program itself made, if any."""
-    for node in reversed(nodes):
-        if node.op == "compile" and not node.site.module and node.options["call"] is not None:
-            first = node.bodies[0].nodes[:1] if node.bodies else []
-            if not any(inner.site.stack and inner.site.stack[0].in_mlx for inner in first):
-                return f"call {node.options['call']:,} of {node.options['name']}()"
-    return otherwise
+def headline_without_origin(results: tuple[BadResult, ...], unknown: Unknown | None) -> str:
+    """Return the headline of bad results that could not be followed back."""
+    value = "NaN" if any(result.nan for result in results) else "Inf"
+    return f"{value} in a result, origin {'not kept' if unknown is Unknown.NOT_KEPT else 'unknown'}"
+
+
+def headline_of_silent_op(silent: Silent, place: Place | None) -> str:
+    """Return the headline of a silent fault for which only the op that hides it is known."""
+    if silent.kind == "index" and place is not None:
+        return f"index {int(silent.value):,} out of range in {short_name(place)}"
+    what = "no finite logit in" if silent.kind == "no-finite-logit" else "NaN swallowed by"
+    return f"{what} {silent.op}"
+
+
+def headline_of_kernel(fault: KernelFault, origin: Origin | None, platform: str) -> str:
+    """Return the headline of a fault that only compiled code makes."""
+    text = f"{_KERNEL_CAUSES[fault.cause]} in {fault.region.function}()"
+    if origin is not None:
+        last = origin.nan or origin.place
+        text += f" gives {spelled(last.value)} in {short_name(last)}"
+    return text if fault.cause == "shape" else f"{text}, with {platform}"
+
+
+def why_compiled_differs(origin: Origin | None) -> str:
+    """Return the reason for a wrong kernel. `origin` is what comes of a wrong finite value."""
+    if origin is None:
+        return "Compiled, these ops give other values than they do one by one, on the same inputs."
+    return f"The compiled ops give a wrong finite value. From it, {origin.why}"
+
+
+def from_another_rank(place: Place, is_a_sum: bool) -> tuple[str, str]:
+    """Return the headline and the reason for a value that came out of a collective."""
+    value = spelled(place.value)
+    why = f"Another rank sent the {value}"
+    if is_a_sum:
+        why += ", or the sum overflowed" if place.kind == "inf" else ", or two sent opposite Infs"
+    return (
+        f"{value} arrived through a collective, {place.op}",
+        f"{why}. In a replay, no op of this rank makes it.",
+    )
 
 
 def another_fault(place: Place) -> str:
+    """Return the note on a second origin, which the tried fixes leave."""
     where = f"{place.op} at {location(place.frame)}" if place.frame else "Another input"
     return f"{where} also makes a result bad, so mending the first is not enough."
 
 
-def without_origin(results: tuple[BadResult, ...]) -> str:
-    return (
-        f"{'NaN' if any(result.nan for result in results) else 'Inf'} in a result, origin unknown"
-    )
+def budget_ended(seconds: float) -> str:
+    """Return the note on experiments that were cut short."""
+    return f"The budget of {seconds:g} s ended before all experiments had run."
 
 
-def with_story(report: Report, story: Origin) -> Report:
-    report = replace(report, why=story.why, path=story.path)
-    if story.unseen:
-        frames = tuple(dict.fromkeys(filter(None, (story.origin.frame, *report.unseen))))
-        headline = f"{story.title} from a call that mlxnan could not see into"
-        return replace(report, headline=headline, unseen=frames)
-    headline = f"{story.title} in {_short(story.origin)}"
-    if story.title.endswith("zero") and story.origin.frame:  # the title has named the op
-        module = story.origin.module
-        headline = story.title + (
-            f" in {module}" if module else f" at {location(story.origin.frame)}"
-        )
-    if story.nan is not None and story.nan != story.origin:
-        headline += f", which became NaN in {_short(story.nan)}"
-    if story.inside_op:
-        headline += f": a fault inside the op, with {compat.platform_name()}"
-    report = replace(report, inside_op=story.inside_op)
-    return replace(
-        report, headline=headline, origin=story.origin, nan=story.nan, written=story.written
-    )
+def first_news(place: Place | None) -> str:
+    """Return the line that names the origin while the diagnosis goes on."""
+    if place is None:
+        return "a result is not finite. Looking further."
+    return f"the origin is {place.input or place.op}{at(place.frame)}. Looking further."
 
 
-def of_kernel(fault: KernelFault, story: Origin | None) -> str:
-    what = {
-        "kernel": "a wrong fused kernel",
-        "history": "a fused kernel that MLX takes for another",
-        "simplifier": "a wrong simplification",
-        "shape": "a baked shape",
-    }[fault.cause]
-    headline = f"{what} in {fault.region.function}()"
-    if story is not None and (last := story.nan or story.origin):
-        headline += f" gives {spelled(last.value)} in {_short(last)}"
-    return headline + ("" if fault.cause == "shape" else f", with {compat.platform_name()}")
-
-
-def _short(place: Place) -> str:
+def short_name(place: Place) -> str:
+    """Return what a headline calls a place: its weight, its module and op, or its op."""
     if place.kind == "input":
-        return place.input or (
-            f"the data at {location(place.frame)}" if place.frame else "an input"
-        )
+        return place.input or (f"the data{at(place.frame)}" if place.frame else "an input")
     return f"{place.module} ({place.name})" if place.module else place.name

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlxnan.checks.dtypes import dtype_name
-from mlxnan.core.source import Frame, Place
+from mlxnan.core.source import Frame, Origin, Place
 from mlxnan.graph import ops
-from mlxnan.graph.provenance import Origin
 from mlxnan.origin import description
 from mlxnan.report.model import Fix, Hazard
 from mlxnan.report.sections.noise import Reruns, once_in
@@ -150,7 +149,7 @@ def _consequence(story: Origin) -> str:
         op = place.op if place.part == "value" else f"the {place.part} of {place.op}"
         return f"{op}{at(place.frame)}"
 
-    origin, nan = story.origin, story.nan
+    origin, nan = story.place, story.nan
     if nan is not None and nan != origin and origin.op.startswith("random."):
         return f"Then {told(nan)} gives NaN."
     text = f"Then {told(origin)} gives {spelled(origin.value)}"

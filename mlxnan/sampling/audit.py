@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 import mlx.core as mx
@@ -14,6 +14,7 @@ from mlxnan.core.budget import Budget, OutOfTime
 from mlxnan.failures import first_line
 from mlxnan.graph.nodes import Body, Evaluation, Graph, Node
 from mlxnan.graph.walk import visits, walk
+from mlxnan.replay.limits import bearable_budget
 from mlxnan.replay.sandbox import Sandbox
 from mlxnan.replay.symptom import Symptom
 from mlxnan.report.model import Fix, Hazard
@@ -35,9 +36,11 @@ Use = tuple[Source, int]
 class Audit:
     """`ready` is a block in which a graph can be replayed, and raises if it cannot be."""
 
-    def __init__(self, budget: float, ready: Callable[[Graph], Iterator[None]]) -> None:
+    def __init__(
+        self, budget: float, ready: Callable[[Graph], AbstractContextManager[None]]
+    ) -> None:
         self._budget = self._left = budget
-        self._ready = contextmanager(ready)
+        self._ready = ready
         self._lines: dict[Source, Line] = {}
         self._uses: dict[Source, Counter[int]] = {}
         self._last: dict[Evaluation, dict[Use, set[Node]]] = {}
@@ -110,7 +113,7 @@ class Audit:
 
     @contextmanager
     def _spending(self, graph: Graph, doing: str) -> Iterator[Budget]:
-        budget = Budget(self._left)
+        budget = bearable_budget(self._left)
         try:
             if not budget.left:
                 raise OutOfTime

@@ -3,23 +3,15 @@
 An array that a few ops made from a draw stays linked to those ops for as long as it lives.
 """
 
-import weakref
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 
-import mlx.core as mx
-
-from mlxnan.graph import trees
 from mlxnan.graph.nodes import Evaluation, Graph, Input, Node, Var
 from mlxnan.graph.walk import reads, visits, walk
 from mlxnan.sampling.draws import Source, is_draw, is_noise, source_of
 
 MOST_OPS = 32
 MOST_BYTES = 1 << 20  # that a link keeps alive
-
-# By the id of the array, because arrays cannot be compared.
-_links: dict[int, tuple[weakref.ref[mx.array], Graph]] = {}
 
 
 def remember(evaluation: Evaluation) -> None:
@@ -49,18 +41,15 @@ def link(held: Input, nodes: list[Node], graph: Graph) -> None:
     """Note that `nodes` made the array from inputs of `graph`."""
     inputs = {var: graph.inputs[var] for n in nodes for var in reads(n) if var in graph.inputs}
     if sum(given.array.nbytes for given in inputs.values()) <= MOST_BYTES:
-        # New objects have no links of their own, so a random walk holds no chain of its steps.
+        # The copies have no links of their own, so a random walk holds no chain of its steps.
         for var, given in inputs.items():
-            inputs[var] = replace(given, array=trees.snapshot(given.array), made_by=None)
-        key = id(held.array)
-        _links[key] = weakref.ref(held.array, partial(_links.pop, key)), Graph(inputs, nodes)
+            inputs[var] = replace(given, made_by=None, drawn_by=None)
+        held.drawn_by = Graph(inputs, nodes)
 
 
 def links(graph: Graph) -> dict[Var, Graph]:
     """How inputs were drawn. A line that also draws in this graph is counted there only."""
-    found = {
-        var: link[1] for var, held in graph.inputs.items() if (link := _links.get(id(held.array)))
-    }
+    found = {var: held.drawn_by for var, held in graph.inputs.items() if held.drawn_by}
     here = _sources(graph) if found else set()
     return {var: past for var, past in found.items() if not _sources(past) <= here}
 

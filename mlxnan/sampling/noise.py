@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlxnan.core import progress
+from mlxnan.core import budget, progress
 from mlxnan.core.budget import OutOfTime
 from mlxnan.core.search import shortest_prefix
 from mlxnan.graph.walk import Visit, visits, with_earlier
-from mlxnan.origin.fault import Fault
+from mlxnan.origin.replayed_fault import ReplayedFault
 from mlxnan.replay.reruns import crashing_op
 from mlxnan.replay.sandbox import ChildFailed, Sandbox
 from mlxnan.replay.symptom import Symptom
@@ -33,7 +33,7 @@ _MOST_DRAWS = 200
 _MOST_STOPS = 3
 
 
-def add_noise(fault: Fault, report: Report) -> Report:
+def add_noise(fault: ReplayedFault, report: Report) -> Report:
     if not fault.alarming:
         return report
     behind = _behind_the_fault(fault)
@@ -51,10 +51,10 @@ def add_noise(fault: Fault, report: Report) -> Report:
     known = {(hazard.kind, hazard.frame) for hazard in report.hazards}
     found = dict.fromkeys(repeated.values())
     hazards = report.hazards + tuple(h for h in found if (h.kind, h.frame) not in known)
-    return replace(report, hazards=hazards, noise=None if noise == Noise() else noise)
+    return replace(report, hazards=hazards).with_section(None if noise == Noise() else noise)
 
 
-def _behind_the_fault(fault: Fault) -> set[int]:
+def _behind_the_fault(fault: ReplayedFault) -> set[int]:
     """The taps on the fault's path, and those that feed its origin or its turn into NaN."""
     tapped, causal_path = fault.analysis.tapped, fault.causal_path
     if causal_path is None:
@@ -81,7 +81,7 @@ def _draws_among(tapped: TappedRun, taps: set[int]) -> list[Visit]:
 
 
 def _about_draws(
-    fault: Fault, report: Report, draws: list[Visit], repeated: Container[Visit]
+    fault: ReplayedFault, report: Report, draws: list[Visit], repeated: Container[Visit]
 ) -> Noise:
     graph = earlier_draws.with_draws(fault.evaluation.graph)
     oracle = Oracle(fault.evaluation, graph, fault.alarming)
@@ -121,7 +121,7 @@ def _affordable_reruns(tapped: TappedRun) -> int:
 
 
 def _born_in_a_draw(
-    bench: ForcedDraws, fault: Fault, report: Report
+    bench: ForcedDraws, fault: ReplayedFault, report: Report
 ) -> tuple[DrawOverride, tuple[int, ...]] | None:
     if fault.causal_path is None or report.origin is None:
         return None
@@ -146,14 +146,17 @@ def _needed_element(bench: ForcedDraws, healthy_seed: int) -> tuple[DrawOverride
     return bench.locate(shortest_prefix(bench.size, fails) - 1)
 
 
-def _compiled_reruns(fault: Fault, draws: list[Visit]) -> Reruns | None:
+def _compiled_reruns(fault: ReplayedFault, draws: list[Visit]) -> Reruns | None:
     """For a wrong kernel, of which eager replays say nothing. Data drawn outside is left out."""
     graph = fault.evaluation.graph
     if not any(v.top.trace for v in draws) or not compiled_runs.fits(graph):
         return None
     graphs = [graph, *(reseeded(graph, seed) for seed in range(_COMPILED_RERUNS))]
     symptoms, failed = [Symptom(each, fault.alarming) for each in graphs], []
-    with Sandbox(fault.budget) as sandbox, suppress(OutOfTime, ChildFailed, pickle.PicklingError):
+    with (
+        Sandbox(budget.current()) as sandbox,
+        suppress(OutOfTime, ChildFailed, pickle.PicklingError),
+    ):
         for outcome in sandbox.run(
             sandbox.cache(like_users=True), compiled_runs.outcomes, symptoms
         ):
@@ -161,7 +164,7 @@ def _compiled_reruns(fault: Fault, draws: list[Visit]) -> Reruns | None:
     return Reruns(sum(failed[1:]), len(failed) - 1) if failed[1:] and failed[0] else None
 
 
-def _about_stops(fault: Fault, report: Report, behind: set[int]) -> tuple[Stop, ...]:
+def _about_stops(fault: ReplayedFault, report: Report, behind: set[int]) -> tuple[Stop, ...]:
     """MLX's own layers use it too. Those count only where they are in a wrong kernel."""
     tapped, graph = fault.analysis.tapped, fault.evaluation.graph
     found = _visits_of(tapped, behind)
@@ -181,7 +184,7 @@ def _about_stops(fault: Fault, report: Report, behind: set[int]) -> tuple[Stop, 
     progress.stage("trying each stop_gradient in other ways")
     taps = tapped.taps if graph is fault.evaluation.graph else None
     first = next((path for path in chosen if _is_worth_kernels(path, fault, report)), None)
-    with Sandbox(fault.budget) as sandbox:
+    with Sandbox(budget.current()) as sandbox:
         return tuple(
             path.check(sandbox, path is first, taps)
             if path is first or path in suspects
@@ -190,7 +193,7 @@ def _about_stops(fault: Fault, report: Report, behind: set[int]) -> tuple[Stop, 
         )
 
 
-def _is_worth_kernels(path: stop_gradient.StopSite, fault: Fault, report: Report) -> bool:
+def _is_worth_kernels(path: stop_gradient.StopSite, fault: ReplayedFault, report: Report) -> bool:
     """Building them takes seconds. An ordinary alarm waits only for one that may play a part."""
     if not path.is_compiled:
         return False

@@ -1,4 +1,4 @@
-"""Would a changed copy of an evaluation raise an alarm? Most replays are settled without a diagnosis."""
+"""Tells whether a changed copy of an evaluation would raise an alarm, mostly with no diagnosis."""
 
 import mlx.core as mx
 

@@ -314,7 +314,10 @@ def test_explain_stops_before_an_index_that_would_crash():
 def test_an_evaluation_past_the_limit_is_said_to_be_left_out(monkeypatch):
     monkeypatch.setattr("mlxnan.replay.limits.MOST_OPS", 2)
     text = str(explain(lambda x: (x + 1) * 2 - 3, mx.ones(2)))
-    assert "in 0 of 1 evaluation" in text and "over 2 ops was not measured" in text
+    assert (
+        "in 0 of 1 evaluation" in text
+        and "not measured. This evaluation has more than 2 ops" in text
+    )
 
 
 def test_the_json_is_strict_for_odd_arrays():

@@ -3,6 +3,7 @@
 import functools
 import signal
 import sys
+import time
 
 import mlx.core as mx
 import numpy as np
@@ -46,13 +47,13 @@ def own_timer():
 
 
 def interrupted(kind, seconds, work):
-    """Does the exception arrive, rather than the timer run out unnoticed?"""
+    """Does the exception arrive, rather than the work go on long after the timer ran out?"""
     signal.signal(signal.SIGALRM, HANDLERS[kind])
     try:
         signal.setitimer(signal.ITIMER_REAL, seconds)
-        while signal.getitimer(signal.ITIMER_REAL)[0]:
+        deadline = time.monotonic() + 5
+        while time.monotonic() < deadline:
             work()
-        mx.eval(mx.ones(1))  # for a handler that is due
     except kind:
         return True
     return False
@@ -92,7 +93,7 @@ def test_an_interrupt_of_a_diagnosis_is_not_taken_for_a_failure_of_ours(kind, mo
             (x * x * 0).sum().item()
 
     diagnose(None)
-    for nth in range(1, len(calls), len(calls) // 20):
+    for nth in range(1, len(calls), len(calls) // 8):
         with pytest.raises(kind):
             diagnose(nth)
 

@@ -13,9 +13,9 @@ from support import bisect, bits, explain, needs_mlx, python, write
 
 import mlxnan
 from mlxnan import compat
-from mlxnan.core import budget, ranks
+from mlxnan.core import ranks
 from mlxnan.graph import functions
-from mlxnan.replay import memory, safety
+from mlxnan.replay import limits, memory, safety
 
 MB, GB = 1 << 20, 1 << 30
 SOLVERS = [
@@ -207,6 +207,6 @@ def test_one_budget_ends_every_experiment_but_leaves_the_origin(tmp_path):
 
 
 def test_on_metal_a_rank_pauses_for_less_than_the_others_can_wait(monkeypatch):
-    assert budget.Budget(90).seconds == 90
+    assert limits.bearable_budget(90).seconds == 90
     monkeypatch.setattr(ranks, "own", lambda: ranks.Rank(0, 2, "job"))
-    assert budget.Budget(90).seconds == (3 if mx.metal.is_available() else 90)
+    assert limits.bearable_budget(90).seconds == (3 if mx.metal.is_available() else 90)

@@ -19,20 +19,16 @@ class Audited(NamedTuple):
     noise: Noise
 
 
-class _Auditing(Monitor):
+class _Auditing:
     def __init__(self, budget):
-        super().__init__(Policy("raise", None, True))
         self.audit = Audit(budget, ready)
-
-    def __call__(self, evaluation):
-        super().__call__(evaluation)
-        self.audit.see(evaluation)
+        self.see = self.audit.see
 
 
 def audit(function, calls=1, budget=600, seed=0, complete=True):
     mx.random.seed(seed)
     watcher = _Auditing(budget)
-    with running(watcher):
+    with running(Monitor(Policy("raise", None, True), [watcher])):
         for _ in range(calls):
             mx.eval(function())
     found = Audited(*watcher.audit.finish())

@@ -6,19 +6,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from mlxnan.report import rows
+from mlxnan.report.findings import Findings
 from mlxnan.report.model import Fix, Row
 from mlxnan.report.page import elements, history, kernels, magnitudes, path, source, style
 from mlxnan.report.page.markup import Content, Html, section, tag
-from mlxnan.report.report import Report
 from mlxnan.report.sections.figures import Figures
 from mlxnan.report.sections.headroom import Headroom
 
 
-def as_fragment(report: Report) -> str:
+def as_fragment(report: Findings) -> str:
     return f"<style>{style.REPORT}</style>{_article(report)}"
 
 
-def as_page(report: Report) -> str:
+def as_page(report: Findings) -> str:
     sheet = style.PAGE + style.REPORT
     digest = base64.b64encode(hashlib.sha256(sheet.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'sha256-{digest}'; img-src data:; base-uri 'none'"
@@ -32,7 +32,7 @@ def as_page(report: Report) -> str:
     )
 
 
-def _article(report: Report) -> Html:
+def _article(report: Findings) -> Html:
     figures = report.figures or Figures()
     words = source.places(report), _table(_worded(report, figures)), _fixes(report.fixes)
     halves = tag("div", words), tag("div", _drawings(report, figures))
@@ -42,7 +42,7 @@ def _article(report: Report) -> Html:
     return tag("article.mlxnan.tex2jax_ignore.mathjax_ignore", body)
 
 
-def _drawings(report: Report, figures: Figures) -> Iterator[Content]:
+def _drawings(report: Findings, figures: Figures) -> Iterator[Content]:
     yield path.graph(report)
     yield _magnitudes(report, figures)
     if report.headroom is not None:
@@ -53,7 +53,7 @@ def _drawings(report: Report, figures: Figures) -> Iterator[Content]:
     yield kernels.listing(report, figures)
 
 
-def _heading(report: Report) -> Html:
+def _heading(report: Findings) -> Html:
     kind, status = ("nan", "Fault found") if report.found else ("finite", "No alarm")
     if report.hazards and not report.results and report.origin is None:
         kind, status = "inf", "Hazard"
@@ -64,9 +64,12 @@ def _heading(report: Report) -> Html:
     return tag(f"header.top.{kind}", tag("p", above), tag("h1", report.headline))
 
 
-def _worded(report: Report, figures: Figures) -> Iterator[Row]:
+def _worded(report: Findings, figures: Figures) -> Iterator[Row]:
     """The rows of the text, but for those that the page draws."""
-    rest = replace(report, path=(), hazards=(), history=None, headroom=None)
+    undrawn = tuple(
+        each for each in report.sections if each not in (report.history, report.headroom)
+    )
+    rest = replace(report, path=(), hazards=(), sections=undrawn)
     yield from rows.before_fixes(rest)
     if report.headroom is not None:
         yield from report.headroom.verdicts()
@@ -98,7 +101,7 @@ def _fixes(fixes: Sequence[Fix]) -> Html | None:
     return section("Tried", tag("ul", items)) if items else None
 
 
-def _magnitudes(report: Report, figures: Figures) -> Html | None:
+def _magnitudes(report: Findings, figures: Figures) -> Html | None:
     if not figures.layers:
         return None
     named = [place.module for place in (report.origin, report.nan) if place and place.module]

@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from mlxnan.core.source import Frame
+from mlxnan.report.findings import Findings
 from mlxnan.report.model import Kernel
 from mlxnan.report.page.markup import Html, folded, section, tag
-from mlxnan.report.report import Report
 from mlxnan.report.sections.figures import Figures
 from mlxnan.report.words import counted, location, op_in
 
 _SHOWN, _MOST_FOLDED = 3, 100
 
 
-def listing(report: Report, figures: Figures) -> Html | None:
+def listing(report: Findings, figures: Figures) -> Html | None:
     on_path, others = (
         list(_cards(k, report)) for k in (figures.kernels_on_path, figures.other_kernels)
     )
@@ -39,7 +39,7 @@ def _folded(summary: str, cards: list[Html]) -> Html | None:
     return folded(summary + cut, cards[:_MOST_FOLDED]) if cards else None
 
 
-def _cards(kernels: Sequence[Kernel], report: Report) -> Iterator[Html]:
+def _cards(kernels: Sequence[Kernel], report: Findings) -> Iterator[Html]:
     """Kernels that differ only in their module, as in each layer of a model, are shown once."""
     blamed = {place.frame for place in (report.origin, report.nan) if place and place.frame}
     alike = Counter((kernel.name, _by_line(kernel)) for kernel in kernels)

@@ -4,15 +4,15 @@ import itertools
 from collections.abc import Iterator
 
 from mlxnan.core.source import PathStep, Place
+from mlxnan.report.findings import Findings
 from mlxnan.report.page.markup import Html, section, tag
 from mlxnan.report.page.source import tone
-from mlxnan.report.report import Report
 from mlxnan.report.words import location, op_in, spelled
 
 _FIRST, _LAST, _MOST_TURNS = 3, 1, 8
 
 
-def graph(report: Report) -> Html | None:
+def graph(report: Findings) -> Html | None:
     if not report.path:
         return None
     nodes = [_written(report.written)] if report.written else []
@@ -46,7 +46,7 @@ def _written(place: Place) -> Html:
     return _node("finite", f"written {spelled(place.value)}", where)
 
 
-def _result(report: Report) -> Html:
+def _result(report: Findings) -> Html:
     results = report.results
     kind = "nan" if any(result.nan for result in results) else "inf" if results else "finite"
     more = f" and {len(results) - 1:,} more" if len(results) > 1 else ""

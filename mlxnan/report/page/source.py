@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from mlxnan.core.source import Frame, Place
 from mlxnan.report import rows
+from mlxnan.report.findings import Findings
 from mlxnan.report.model import Hazard
 from mlxnan.report.page.markup import Content, Html, folded, tag
-from mlxnan.report.report import Report
 from mlxnan.report.words import counted, location
 
 _AROUND = range(-2, 3)
@@ -14,7 +14,7 @@ _MOST_BEFORE, _MOST_CHARACTERS = 120, 400  # of a generated line
 _MOST_FRAMES = 100
 
 
-def places(report: Report) -> Iterator[Html]:
+def places(report: Findings) -> Iterator[Html]:
     origin, nan = report.origin, report.nan
     if origin is not None:
         yield _place("Origin", origin)

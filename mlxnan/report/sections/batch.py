@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mlxnan.report.model import Row
+from mlxnan.report.model import Row, Section
 
 _LISTED = 6
 
@@ -19,7 +19,9 @@ class RowInteraction:
 
 
 @dataclass(frozen=True)
-class Batch:
+class Batch(Section):
+    json_field = "batch"
+
     size: int
     bad: tuple[int, ...]  # at the origin, or where that has no rows, those that the replays found
     alone: tuple[int, ...] = ()

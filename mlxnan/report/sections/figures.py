@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from mlxnan.report.json_view import kernel_dict
-from mlxnan.report.model import Kernel, Row
+from mlxnan.report.kernel_text import kernel_dict
+from mlxnan.report.model import Kernel, Row, Section
 from mlxnan.report.sections.headroom import Layer, Part
 
 # A cell of a map, from the least to the most telling. A capital means all of its elements.
@@ -31,7 +31,9 @@ class ElementMap:
 
 
 @dataclass(frozen=True)
-class Figures:
+class Figures(Section):
+    json_field = "figures"
+
     layers: tuple[Layer, ...] = ()  # behind the bad results, in the order that they ran
     spoiled: tuple[tuple[str, Part], ...] = ()  # where the fault leaves non-finite values
     maps: tuple[ElementMap, ...] = ()

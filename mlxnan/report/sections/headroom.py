@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mlxnan.core.source import Frame
-from mlxnan.report.model import Row
+from mlxnan.report.model import Row, Section
 from mlxnan.report.words import at, counted, line_fields, location
 
 LIMITS = {
@@ -99,7 +99,9 @@ class MaskConstant:
 
 
 @dataclass(frozen=True)
-class Headroom:
+class Headroom(Section):
+    json_field = "headroom"
+
     layers: tuple[Layer, ...]  # in the order that they ran
     overflows: tuple[tuple[str, Part], ...]  # of float16, in the order that they were computed
     inputs: tuple[tuple[str, float], ...]  # weights and data that float16 cannot hold

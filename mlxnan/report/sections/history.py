@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from mlxnan.report.model import Row
+from mlxnan.report.model import Row, Section
 from mlxnan.report.words import counted, number
 
 Series = list[tuple[int, float]]
@@ -32,7 +32,9 @@ class Growth:
 
 
 @dataclass(frozen=True)
-class History:
+class History(Section):
+    json_field = "history"
+
     unit: Literal["call", "evaluation"]
     failed_at: int
     points: tuple[Point, ...]  # oldest first, and further apart the older they are

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from mlxnan.report.model import Row
+from mlxnan.report.model import Row, Section
 from mlxnan.report.words import counted
 
 _LISTED = 3
 
 
 @dataclass(frozen=True)
-class ModelLocation:
+class ModelLocation(Section):
+    json_field = "terms"
+
     layer: int | None = None
     expert: int | None = None
     weight: str | None = None

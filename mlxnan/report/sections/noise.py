@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mlxnan.core.source import Frame
-from mlxnan.report.model import Row
+from mlxnan.report.model import Row, Section
 from mlxnan.report.words import at, counted, line_fields, number
 
 _LISTED = 3
@@ -197,7 +197,9 @@ class Audited:
 
 
 @dataclass(frozen=True)
-class Noise:
+class Noise(Section):
+    json_field = "noise"
+
     draws: tuple[Draw, ...] = ()
     reruns: Reruns | None = None
     schedules: tuple[Schedule, ...] = ()

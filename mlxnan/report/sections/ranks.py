@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from mlxnan.report.model import Row
+from mlxnan.report.model import Row, Section
 
 
 @dataclass(frozen=True)
-class Ranks:
+class Ranks(Section):
+    json_field = "ranks"
+
     rank: int | None = None  # None if no known launcher started the process
     size: int | None = None
     born_here: bool | None = None  # None without an origin

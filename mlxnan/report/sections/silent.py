@@ -5,14 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from mlxnan.core.source import Frame
-from mlxnan.report.model import Row
+from mlxnan.core.source import Frame, Place
+from mlxnan.report.model import Row, Section
 from mlxnan.report.words import at, counted, line_fields
+
+SilentKind = Literal["index", "swallowed", "no-finite-logit"]
 
 
 @dataclass(frozen=True)
-class Silent:
-    kind: Literal["index", "swallowed", "no-finite-logit"]
+class Silent(Section):
+    json_field = "silent"
+
+    kind: SilentKind
     op: str
     frame: Frame | None
     module: str | None
@@ -22,6 +26,14 @@ class Silent:
     value: str  # there
     low: int | None = None  # an index must be at least this,
     bound: int | None = None  # and below this
+
+    @staticmethod
+    def at(
+        kind: SilentKind, op: Place, low: int | None = None, bound: int | None = None
+    ) -> "Silent":
+        """Return the section for an op and the elements of its operand that are at fault."""
+        facts = op.op, op.frame, op.module, op.shape, op.count, op.index, op.value
+        return Silent(kind, *facts, low, bound)
 
     def rows(self) -> Iterator[Row]:
         """An index is the origin itself, so the rest of the report has said it all."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlxnan.core.source import Frame
-from mlxnan.report.model import Row
+from mlxnan.report.model import Row, Section
 from mlxnan.report.words import at, line_fields
 
 
@@ -34,7 +34,9 @@ class Disagreement:
 
 
 @dataclass(frozen=True)
-class WhatIf:
+class WhatIf(Section):
+    json_field = "what_if"
+
     changes: tuple[str, ...]  # such as "in float32"
     stays: bool  # a fault is found again
     same_origin: bool

@@ -1,0 +1,52 @@
+"""The one path from a fault to `on_nan`: is it new, explain it, add its history, save it, act."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from mlxnan.containment import contained
+from mlxnan.diagnose.explain import explain
+from mlxnan.diagnose.fault import Fault
+from mlxnan.diagnose.first_report import first_report
+from mlxnan.diagnose.options import DEFAULT_OPTIONS, DiagnosisOptions
+from mlxnan.diagnose.saved_capture import save_capture
+from mlxnan.graph.nodes import Evaluation
+from mlxnan.monitor.policy import Policy
+from mlxnan.report.report import Report
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """A fault, with what its caller knows beside it."""
+
+    fault: Fault
+    evaluation: Evaluation | None = None  # to save as a capture. None if its inputs are gone.
+    add_history: Callable[[Report], Report] = lambda report: report
+
+    def with_note(self, note: str) -> "Alarm":
+        """Return the alarm with one more note for its report."""
+        return replace(self, fault=replace(self.fault, notes=(*self.fault.notes, note)))
+
+
+def sound(
+    alarm: Alarm | None, policies: Sequence[Policy], options: DiagnosisOptions = DEFAULT_OPTIONS
+) -> bool:
+    """Report a fault to each policy to which it is new, and return whether there was one.
+
+    The policy may raise, as `on_nan="raise"` does. The thread must be paused.
+    """
+    if alarm is None:
+        return False
+    fault = alarm.fault
+    for policy in policies:
+        policy.notice_fault()
+    if not (policies := [policy for policy in policies if policy.should_report(fault.key)]):
+        return False
+    with contained("writing the finding out"):  # in case the process does not outlive the rest
+        if announcing := [policy for policy in policies if policy.on_origin is not None]:
+            announcing[0].announce(first_report(fault))
+    report = alarm.add_history(explain(fault, options))
+    for folder in dict.fromkeys(policy.captures for policy in policies if policy.captures):
+        report = save_capture(report, alarm.evaluation, folder, options.budget_for(fault))
+    for policy in policies:
+        policy.act(report, fault)
+    return True

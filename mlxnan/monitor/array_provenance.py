@@ -1,0 +1,54 @@
+"""The provenance of arrays outside any recording, for when one goes into a guarded call.
+
+An array may pass from one guarded function to another, so an entry belongs to its array and ends
+with it. Arrays take no attributes, so it is kept here.
+"""
+
+import weakref
+from collections.abc import Sequence
+from functools import partial
+
+import mlx.core as mx
+
+from mlxnan.graph import trees
+from mlxnan.graph.dag import Dag
+from mlxnan.graph.provenance import Provenance
+
+# By id: the array, a copy of it as it was, and what is known of that.
+_known: dict[int, tuple[weakref.ref[mx.array], mx.array, tuple[Provenance, ...]]] = {}
+
+
+def is_in_use() -> bool:
+    """Return whether any live array has a provenance. In a healthy program none has."""
+    return bool(_known)
+
+
+def attach(array: mx.array, provenance: tuple[Provenance, ...]) -> None:
+    """Remember where the non-finite elements of an array came from."""
+    if provenance:
+        key = id(array)
+        reference = weakref.ref(array, partial(_known.pop, key))
+        _known[key] = reference, trees.snapshot(array), provenance
+
+
+def of(array: mx.array) -> tuple[Provenance, ...]:
+    """Return what was attached, unless the program has updated the array in place since."""
+    if id(array) not in _known:
+        return ()
+    _, as_it_was, provenance = _known[id(array)]
+    now, then = Dag([array, as_it_was]).names
+    return provenance if now == then else ()
+
+
+def share(array: mx.array, twin: mx.array) -> None:
+    """Give an array the provenance of another with the same values."""
+    attach(array, of(twin))
+
+
+def copies(arrays: Sequence[mx.array]) -> list[mx.array]:
+    """Return copies that keep their provenance, and are safe from a later `x[i] = ...`."""
+    made = list(map(trees.snapshot, arrays))
+    if _known:
+        for copy, array in zip(made, arrays, strict=True):
+            share(copy, array)
+    return made
