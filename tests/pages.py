@@ -36,8 +36,7 @@ def overflow(folder, name="square", comment="", file="program.py"):
     report = explain(lambda batch: {name: model(batch[name])}, {name: x})
     points = tuple(Point(at, {name: 10.0**at}, {f"{name}.w": 0.0}) for at in range(1, 5))
     return replace(
-        report,
-        history=History("call", 5, points, (Growth(name, 1, 10, 4, 1e4),)),
+        report.with_section(History("call", 5, points, (Growth(name, 1, 10, 4, 1e4),))),
         hazards=(Hazard("frozen-key", report.origin.frame, name),),
         fixes=(*report.fixes, Fix(name, True)),
         notes=(name, f"{name}  {name}"),

@@ -27,7 +27,7 @@ def own_step(evaluation: Evaluation) -> Graph:
         return graph
     words = [v for node in graph.nodes if node.bodies for v in writes(node) if v.dtype == mx.uint32]
     keys = [v for v, x in zip(words, replay(graph, words), strict=True) if x.shape == (2,)]
-    params = [v for node in graph.nodes if node.op.endswith("grad") for v in node.bodies[0].params]
+    params = [v for node in graph.nodes if node.op in ops.GRADS for v in node.bodies[0].params]
     arrays = zip(keys + params, replay(graph, keys + params), strict=True)
     passed_on = {var: Input(array, "earlier") for var, array in arrays}
     needed, kept = set(wanted), []

@@ -21,6 +21,7 @@ from mlxnan.diagnose import detect
 from mlxnan.diagnose.fault import results_with_nan
 from mlxnan.diagnose.silent_faults import inspection_of
 from mlxnan.graph.nodes import Evaluation, Node
+from mlxnan.graph.ops import REVERSE_MODE
 from mlxnan.graph.walk import walk
 
 _MOST_TRAINING_STEPS = 2  # a save may have to evaluate those that were still lazy
@@ -163,7 +164,7 @@ def _is_handling_a_stop() -> bool:
 
 
 def _has_gradient(node: Node) -> bool:
-    return any(part.op in ("grad", "value_and_grad", "vjp") for part in walk([node]))
+    return any(part.op in REVERSE_MODE for part in walk([node]))
 
 
 def _is_harmful(evaluation: Evaluation) -> bool:

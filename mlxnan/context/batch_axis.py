@@ -11,12 +11,9 @@ import mlx.core as mx
 
 from mlxnan.context.weights import weight_taps
 from mlxnan.graph import ops, trees
-from mlxnan.graph.ops import LOOKUPS, PRODUCTS
+from mlxnan.graph.ops import LOOKUPS, PRODUCTS, RESHAPES, TRANSPOSES
 from mlxnan.origin.births import BirthAnalysis
 from mlxnan.replay.tapped_run import op_name, operands
-
-_TRANSPOSES = frozenset({"transpose", "swapaxes", "moveaxis", "matrix_transpose", "permute_dims"})
-_RESHAPES = frozenset({"reshape", "flatten", "unflatten"})
 
 
 @dataclass(frozen=True)
@@ -125,7 +122,7 @@ class _Axes:
         given = [j for j in operands(tapped, i) if self.rows(j)]
         if tap.batch:
             return [j for j in given if tapped.taps[j].batch]
-        if name in _RESHAPES:
+        if name in RESHAPES:
             merges = given and self.rows(i) % self.rows(given[0]) == 0
             return given if merges or i in self.learned else []
         if self._writes_some_rows(i) and i not in self.learned:
@@ -137,7 +134,7 @@ class _Axes:
         same_rank = [j for j in given if values[j].ndim == values[i].ndim]
         if name in ops.ELEMENTWISE:
             return same_rank
-        if name in _TRANSPOSES:
+        if name in TRANSPOSES:
             return given if values[i].ndim > 2 else []
         if name in LOOKUPS:
             return given[1:] if len(given) == 2 else given
@@ -165,7 +162,7 @@ class _Axes:
         tap, name = self.tapped.taps[i], op_name(self.tapped.taps[i])
         if i in self.learned or tap.derivative or tap.side not in ("input", "output"):
             return False
-        selects = name in ops.MOVES - _TRANSPOSES or self._writes_some_rows(i)
+        selects = name in ops.MOVES - TRANSPOSES or self._writes_some_rows(i)
         return selects or name == "input" or name.startswith("random.") or i not in self.varying
 
     def is_given(self, i: int) -> bool:
@@ -205,7 +202,7 @@ class _Axes:
 
     def _before_transpose(self, operand: int) -> list[int]:
         made = self.tapped.parents[operand]
-        is_transposed = made and op_name(self.tapped.taps[made[0]]) in _TRANSPOSES
+        is_transposed = made and op_name(self.tapped.taps[made[0]]) in TRANSPOSES
         return operands(self.tapped, made[0]) if is_transposed else []
 
     def may_be_data(self, group: _Group) -> bool:

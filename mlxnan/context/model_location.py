@@ -14,7 +14,7 @@ from mlxnan.context import zero_weights
 from mlxnan.context.weights import weight_behind, weight_taps
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph, Node
-from mlxnan.graph.ops import LOOKUPS, ROUTED
+from mlxnan.graph.ops import GRADS, LOOKUPS, MAKE_NO_TOKENS, ROUTED
 from mlxnan.graph.walk import Visit, walk
 from mlxnan.origin.births import BirthAnalysis
 from mlxnan.origin.replayed_fault import ReplayedFault
@@ -154,7 +154,7 @@ def _routed_expert(tapped: TappedRun, origin: BadElement) -> int | None:
 def _step(graph: Graph, visit: Visit) -> int | None:
     """The call of a compiled training step, or else the count that the optimizer keeps."""
     top = visit.top
-    trains = (node.op in ("grad", "value_and_grad") or _counts_steps(node) for node in walk([top]))
+    trains = (node.op in GRADS or _counts_steps(node) for node in walk([top]))
     if top.op == "compile" and any(trains):
         return top.options.get("call")
     counters = [node for node in graph.nodes if _counts_steps(node)]
@@ -167,10 +167,6 @@ def _counts_steps(node: Node) -> bool:
     frame = node.site.stack[-1] if node.site.stack else None
     in_optimizer = frame is not None and frame.in_mlx and frame.function == "apply_gradients"
     return in_optimizer and [var.dtype for var in node.outputs] == [mx.uint64]
-
-
-# What makes the positions, segments and experts that are looked up in tables too.
-_NO_TOKENS = frozenset({"arange", "add", "zeros", "zeros_like", "argpartition", "argsort"})
 
 
 class Token(NamedTuple):
@@ -218,7 +214,7 @@ def _embedding(tapped: TappedRun, weights: dict[int, str], start: int) -> int | 
             if (
                 table.ndim == 2
                 and ids.ndim in (1, 2)
-                and _maker(tapped, given[1]) not in _NO_TOKENS
+                and _maker(tapped, given[1]) not in MAKE_NO_TOKENS
             ):
                 found.append((len(table), i))
     return max(found)[1] if found else None

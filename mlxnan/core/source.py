@@ -84,6 +84,7 @@ class PathStep:
     module: str | None
     value: str | None = None  # where it changes
     phase: str = "forward"
+    in_rule: bool = False  # the op itself ran in the backward pass, in a user's vjp rule
 
 
 _clock = itertools.count()

@@ -24,7 +24,7 @@ from mlxnan.replay.interpreter import replay
 from mlxnan.replay.sandbox import Sandbox
 from mlxnan.replay.symptom import Symptom
 from mlxnan.report import wording
-from mlxnan.report.model import Fix, Hazard, KernelFault
+from mlxnan.report.model import Baseline, Fix, Hazard, KernelFault
 from mlxnan.report.report import Report
 
 
@@ -143,4 +143,5 @@ def _workaround(found: Isolation, symptom: Symptom) -> Fix:
     if (title := description.workaround(found)) is None or found.cure is None:
         return Fix(f"leave {found.call.trace.name}() uncompiled", True, value=trials.scalar(eager))
     cured = dict(zip(symptom.alarming, found.cure[1], strict=True))
-    return Fix(title, True, compare.distance(cured, eager), "uncompiled", trials.scalar(cured))
+    moved = compare.distance(cured, eager)
+    return Fix(title, True, moved, Baseline("uncompiled"), trials.scalar(cured))

@@ -21,6 +21,7 @@ from mlxnan.replay.one_op import OpAtIndex, element
 from mlxnan.replay.program import Program
 from mlxnan.replay.reruns import crashing_op
 from mlxnan.report import wording
+from mlxnan.report.model import Baseline
 from mlxnan.report.report import Report
 
 
@@ -57,7 +58,7 @@ def try_fixes(fault: Fault, report: Report, options: DiagnosisOptions) -> Report
         return report.with_notes(note)
     results = {v.var: v.held.array for v in replayed.evaluation.values if v.is_result}
     silent = fault.silent if fault.is_before_silent_op else None
-    old = "old results" if silent is None else f"the old input of {silent.op}"
+    old = Baseline("results") if silent is None else Baseline("input", silent.op)
     trials = Trials(replayed.analysis, causal_path, results, replayed.alarming, old)
     with suppressed(OutOfTime) as trying:
         trials.run()

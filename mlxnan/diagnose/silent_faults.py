@@ -16,7 +16,7 @@ from mlxnan.diagnose import bad_index, preparation
 from mlxnan.diagnose.detect import detect, why_not_reproduced
 from mlxnan.diagnose.fault import Fault, call_among, unseen_in
 from mlxnan.failures import first_line, warn_once
-from mlxnan.graph import trees
+from mlxnan.graph import ops, trees
 from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Evaluation, Graph, Input, Value, Var
 from mlxnan.graph.provenance import BirthKind
@@ -29,7 +29,6 @@ from mlxnan.report import wording
 from mlxnan.report.sections.silent import Silent
 from mlxnan.report.wording import Unknown
 from mlxnan.report.words import at
-from mlxnan.silent import swallowers
 from mlxnan.silent.inspection import BadIndex, Inspection, Swallow
 from mlxnan.silent.probes import Probe
 
@@ -174,7 +173,7 @@ class _SwallowSearch:
         masked = analysis.of_kind(BirthKind.WRITTEN, BirthKind.ALLOWED)
         births = [birth for birth in masked if birth.tap in upstream]
         written = description.written_place(analysis, births[-1]) if births else None
-        why = wording.NO_LOGIT if self._place.op == swallowers.SAMPLER else wording.NO_KEY
+        why = wording.NO_LOGIT if self._place.op == ops.SAMPLER else wording.NO_KEY
         origin = Origin(self._place, why=why, written=written, inside_op=None)
         compile_only = bad_index.compile_only(self._whole)
         return replace(self._fault, origin=origin, compile_only=compile_only, is_at_silent_op=True)

@@ -19,7 +19,7 @@ from mlxnan.replay.edits import Change
 from mlxnan.replay.interpreter import Run, replay
 from mlxnan.replay.limits import eval_in_batches
 from mlxnan.replay.taps import Tap
-from mlxnan.report.model import Fix
+from mlxnan.report.model import Baseline, Fix
 
 Arrays = dict[Var, mx.array]
 _CLOSE = 0.01  # a cure that moves the results further leaves room for a better one
@@ -35,20 +35,22 @@ class Trials:
         causal_path: CausalPath,
         results: Arrays,
         alarming: dict[Var, Mask],
-        results_name: str,
+        baseline: Baseline,
     ) -> None:
         self._analysis, self._alarming = analysis, alarming
         self._results = {var: x for var, x in results.items() if masks.is_float(x) and x.size}
         self._changes = {
             change.title: change for change in candidates.candidates(analysis, causal_path)
         }
-        self._references = {results_name: self._results}
+        self._references = {baseline: self._results}
         self._outcomes: dict[str, Fix] = {}
         self.too_large: list[str] = []  # the changes that did not fit in memory
         self._witness = witness = _witness(analysis, causal_path)
         if witness is not None and witness.visit is not None:
             old = analysis.tapped.values[analysis.tapped.taps.index(witness)]
-            self._references[f"old {ops.display_name(witness.visit.node)}"] = {_WITNESS: old}
+            self._references[Baseline("output", ops.display_name(witness.visit.node))] = {
+                _WITNESS: old
+            }
 
     @property
     def fixes(self) -> tuple[Fix, ...]:
@@ -79,7 +81,7 @@ class Trials:
         moved, reference = next((d for d in distances if d[0] is not None), (None, None))
         alarming = {var: changed[var] for var in self._alarming}
         if change.title == ALL_FLOAT32:
-            self._references = {"float32": alarming}
+            self._references = {Baseline("float32"): alarming}
         return Fix(change.title, True, moved, reference, scalar(alarming))
 
 

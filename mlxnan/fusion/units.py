@@ -12,6 +12,7 @@ import mlx.core as mx
 
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Node, Var
+from mlxnan.graph.ops import GRADS
 from mlxnan.graph.walk import Visit, reads, writes
 from mlxnan.replay.interpreter import Interpreter, unchanged
 from mlxnan.replay.program import Program
@@ -61,7 +62,7 @@ class Units:
         return var
 
     def _add(self, node: Node) -> None:
-        if node.op not in ("grad", "value_and_grad"):
+        if node.op not in GRADS:
             self.units.append(Unit(node, None, reads(node), writes(node)))
             self.items.append(self.units[-1])
             return

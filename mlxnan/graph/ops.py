@@ -132,3 +132,56 @@ DIFFERENTIATE = ("grad", "value_and_grad", "vjp", "jvp")
 PRODUCTS = frozenset({"matmul", "addmm", "quantized_matmul", "gather_mm", "gather_qmm"})
 ROUTED = frozenset({"gather_mm", "gather_qmm"})
 LOOKUPS = frozenset({"getitem", "take"})
+
+
+ADD_AN_EPSILON = ("add", "maximum", "clip")
+
+GRADS = ("grad", "value_and_grad")
+
+
+SAMPLER = "random.categorical"
+ATTENTION = "fast.scaled_dot_product_attention"
+QUANTIZERS = ("quantize", "to_fp8")
+# With an integer output, these cast their operands.
+CASTS = ("astype", "array", "asarray", "full", "full_like", "slice_update")
+
+
+POSITIONS = ("argmax", "argmin", "argsort", "argpartition", "random.categorical")
+# Each value that these give is a value of their first operand.
+SELECTIONS = frozenset(
+    """astype atleast_1d atleast_2d broadcast_to contiguous copy expand_dims flatten flip getitem
+    iter max min moveaxis partition repeat reshape roll sort split squeeze stop_gradient swapaxes
+    take take_along_axis tile topk transpose unflatten""".split()  # noqa: SIM905
+)
+JOINS = ("concat", "concatenate", "stack", "array")
+
+# These take only a shape and a dtype from their first operand.
+READ_ONLY_A_SHAPE = frozenset({"zeros_like", "ones_like", "empty_like", "full_like"})
+
+
+GATHERS = ("getitem", "take", "take_along_axis")
+MASKING = ("multiply", "and", "iand", "logical_and", "bitwise_and")
+
+WRITE_A_CONSTANT = ("where", "setitem", "pad", "put_along_axis", "nan_to_num")
+WRITE_A_FLOOR = (
+    "add",
+    "subtract",
+    "maximum",
+    "clip",
+)  # these write a mask with a negative number only
+
+DIFFER_UNDER_GRAD = frozenset({"fast.scaled_dot_product_attention"})
+
+HIDE_MLX_OPS = ("import_function", "transform", "custom_function")
+
+REVERSE_MODE = ("grad", "value_and_grad", "vjp")
+
+
+TRANSPOSES = frozenset({"transpose", "swapaxes", "moveaxis", "matrix_transpose", "permute_dims"})
+RESHAPES = frozenset({"reshape", "flatten", "unflatten"})
+
+
+# What makes the positions, segments and experts that are looked up in tables too.
+MAKE_NO_TOKENS = frozenset({"arange", "add", "zeros", "zeros_like", "argpartition", "argsort"})
+
+MAKE_KEYS = ("random.key", "random.split", "random.next_key")

@@ -10,13 +10,12 @@ from mlxnan.checks import Statistics
 from mlxnan.checks.dtypes import dtype_name
 from mlxnan.graph import ops, trees
 from mlxnan.graph.nodes import Node
+from mlxnan.graph.ops import WRITE_A_CONSTANT, WRITE_A_FLOOR
 from mlxnan.report.sections.headroom import LIMITS
 
 SMALLEST = 9_000  # BERT's mask is -10,000, which bfloat16 rounds to -9,984
 # Masked scores may be scaled down on their way to the softmax.
 _SHRINKS_BY = 64
-_SELECTS = ("where", "setitem", "pad", "put_along_axis", "nan_to_num")
-_FLOORS = ("add", "subtract", "maximum", "clip")  # these write a mask with a negative number only
 
 
 def ends(found: Statistics) -> list[float]:
@@ -40,7 +39,9 @@ def written(node: Node, given: list[float], array: mx.array, found: Statistics) 
         given = [*given, LIMITS[dtype_name(array.dtype)]]
     for end in ends(found):
         if _is_among(abs(end), map(abs, given)) and (
-            name in _SELECTS or (end < 0 and name in _FLOORS) or _is_zero_or(end, array, found)
+            name in WRITE_A_CONSTANT
+            or (end < 0 and name in WRITE_A_FLOOR)
+            or _is_zero_or(end, array, found)
         ):
             return end
     return None

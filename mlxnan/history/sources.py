@@ -7,12 +7,12 @@ import mlx.core as mx
 from mlxnan.failures import warn_once
 from mlxnan.graph.names import Names
 from mlxnan.graph.nodes import Body, Evaluation, Graph, Node, Trace, Var
+from mlxnan.graph.ops import GRADS
 from mlxnan.history.log import MOST_SCALARS, HistoryLog, Named, is_scalar
 from mlxnan.report.report import Report
 from mlxnan.report.words import location
 
 _MOST_FUNCTIONS = 16
-_GRADIENTS = ("grad", "value_and_grad")
 
 
 class CallHistory:
@@ -117,7 +117,7 @@ class EvaluationHistory:
                 scalars.setdefault("the loss", found[first].item())
             if len(scalars) == MOST_SCALARS:
                 break
-        is_wanted = scalars or any(node.op in _GRADIENTS for node in evaluation.graph.nodes)
+        is_wanted = scalars or any(node.op in GRADS for node in evaluation.graph.nodes)
         if is_wanted and self._eager.note(number, list(scalars), list(scalars.values())):
             self._eager.sample(_trained_weights(evaluation.graph))
 
@@ -132,7 +132,7 @@ def _main_call(evaluation: Evaluation) -> Node | None:
 
 
 def _trained_weights(graph: Graph) -> Named:
-    trained = [var for node in graph.nodes if node.op in _GRADIENTS for var in node.inputs]
+    trained = [var for node in graph.nodes if node.op in GRADS for var in node.inputs]
     weights = Names(graph).weights if trained else {}
     for var in trained:
         if var in weights and (array := _evaluated(graph, var)) is not None:

@@ -11,6 +11,7 @@ from mlxnan.checks import masks
 from mlxnan.checks.dtypes import dtype_name
 from mlxnan.graph import ops, trees
 from mlxnan.graph.devices import SMALLEST_NORMAL
+from mlxnan.graph.ops import ADD_AN_EPSILON
 from mlxnan.origin import inside_op
 from mlxnan.replay.one_op import OpAtIndex
 from mlxnan.replay.tapped_run import TappedRun, op_name, operands, unmoved
@@ -190,9 +191,6 @@ def _of_derivative(element: OpAtIndex) -> Cause:
     return Cause(f"{value} {noun}", f"The {noun} of {element.name} is {value}: {reason}.")
 
 
-_GUARDS = ("add", "maximum", "clip")
-
-
 def lost_epsilon(tapped: TappedRun, tap: int, found: OpAtIndex) -> str:
     """A sentence to follow the cause of the element, with a space before it, or nothing."""
     domain, numbers = ops.DOMAINS.get(found.name), found.numbers()
@@ -205,7 +203,11 @@ def lost_epsilon(tapped: TappedRun, tap: int, found: OpAtIndex) -> str:
     if op_name(tapped.taps[maker]) == "sqrt" and (inner := operands(tapped, maker)):
         maker = list(unmoved(tapped, inner[0]))[-1]
     visit, array = tapped.taps[maker].visit, tapped.values[maker]
-    if visit is None or ops.display_name(visit.node) not in _GUARDS or not masks.is_float(array):
+    if (
+        visit is None
+        or ops.display_name(visit.node) not in ADD_AN_EPSILON
+        or not masks.is_float(array)
+    ):
         return ""
     for leaf in trees.leaves(visit.node.template):
         if isinstance(leaf, float) and leaf and not mx.array(leaf, array.dtype):

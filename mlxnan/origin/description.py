@@ -155,5 +155,6 @@ def _steps(analysis: BirthAnalysis, causal_path: CausalPath) -> tuple[PathStep, 
         if i in changes:
             value = _spell(tapped.values[i][changes[i].index])
         was_bad, module = i in tapped.bad, analysis.site(i).module_name
-        steps.append(PathStep(op_name(tap), module, value, tap.phase))
+        in_rule = tap.backward and "vjp" not in tap.derivative
+        steps.append(PathStep(op_name(tap), module, value, tap.phase, in_rule))
     return tuple(steps)

@@ -6,6 +6,7 @@ from typing import Any
 from mlxnan.graph import trees
 from mlxnan.graph.functions import Function, transform
 from mlxnan.graph.nodes import Node
+from mlxnan.graph.ops import GRADS
 from mlxnan.record import calls, evaluations, identify
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.compiled import CompiledCall
@@ -71,7 +72,7 @@ def _run_body(
     with paused():
         recorder.close_body(body, result)
         body.template = trees.plain(body.template)
-        if node.op in ("grad", "value_and_grad"):  # these let the body write to its arguments
+        if node.op in GRADS:  # these let the body write to its arguments
             written.update(recorder.slots_by_path((args, kwargs)))
     return result
 

@@ -12,11 +12,10 @@ import mlx.core as mx
 
 from mlxnan.graph.construct import new_node, vjp_node
 from mlxnan.graph.nodes import Node, Var
-from mlxnan.graph.ops import DIFFERENTIATE
+from mlxnan.graph.ops import DIFFER_UNDER_GRAD, DIFFERENTIATE
 from mlxnan.graph.walk import Visit, walk
 
 T = TypeVar("T")
-_DIFFER_UNDER_GRAD = frozenset({"fast.scaled_dot_product_attention"})
 
 
 def matters(visit: Visit) -> bool:
@@ -26,7 +25,7 @@ def matters(visit: Visit) -> bool:
 
 
 def _differs(node: Node) -> bool:
-    return node.op in _DIFFER_UNDER_GRAD and node.device != mx.Device(mx.cpu)
+    return node.op in DIFFER_UNDER_GRAD and node.device != mx.Device(mx.cpu)
 
 
 def call(function: Callable[[], T]) -> T:

@@ -9,6 +9,7 @@ from mlxnan import compat
 from mlxnan.containment import Containment, suppressed
 from mlxnan.graph import ops
 from mlxnan.graph.nodes import Graph, Node
+from mlxnan.graph.ops import HIDE_MLX_OPS
 from mlxnan.graph.walk import walk
 from mlxnan.replay import limits
 from mlxnan.replay.tapped_run import TappedRun
@@ -16,7 +17,6 @@ from mlxnan.replay.tapped_run import TappedRun
 _MOST_REPLAYS = 48
 _ALWAYS = 4  # replays, however long they take
 _MOST_SECONDS = 20.0
-_HIDE_MLX_OPS = ("import_function", "transform", "custom_function")
 
 
 class _TooCostly(Exception):
@@ -35,7 +35,7 @@ def crashing_op(graph: Graph) -> str | None:
 
 def _may_crash(node: Node) -> bool:
     """An imported function or an unknown transform may hold a gather or a call of LAPACK."""
-    is_hidden = node.op == "opaque" and node.options["name"] in _HIDE_MLX_OPS
+    is_hidden = node.op == "opaque" and node.options["name"] in HIDE_MLX_OPS
     return is_hidden or compat.may_crash_on_other_values(node.op)
 
 

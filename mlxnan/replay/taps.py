@@ -12,11 +12,11 @@ import mlx.core as mx
 
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Call, Graph, Var
+from mlxnan.graph.ops import REVERSE_MODE
 from mlxnan.graph.walk import Visit
 from mlxnan.replay.interpreter import Run, replay
 
 TapEdit = Callable[[int, mx.array], mx.array]
-_DIFFERENTIATE = ("grad", "value_and_grad", "vjp")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ class Tap:
     @property
     def objective(self) -> Literal["loss", "gradient", None]:
         node = self.visit.node if self.visit else None
-        if node is None or node.op not in _DIFFERENTIATE or self.derivative:
+        if node is None or node.op not in REVERSE_MODE or self.derivative:
             return None
         if node.op == "grad" or self.position >= len(node.bodies[0].outputs):
             return "gradient"
@@ -77,7 +77,7 @@ class LazyTaps:
 
     def hook(self, visit: Visit, call: Call, run: Run) -> list[mx.array]:
         node = visit.node
-        if node.bodies and node.op not in _DIFFERENTIATE:
+        if node.bodies and node.op not in REVERSE_MODE:
             return run(call)
         if not node.bodies:
             make_tap = self._tap_with_rules if visit.transformed else self._tap

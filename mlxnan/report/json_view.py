@@ -3,10 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
-from mlxnan.core.source import Frame, Place
+from mlxnan.core.source import Frame, PathStep, Place
 from mlxnan.report.findings import STANDARD_SECTIONS, Findings
 from mlxnan.report.kernel_text import kernel_dict, kernel_op_dict
-from mlxnan.report.model import Hazard, KernelFault
+from mlxnan.report.model import Fix, Hazard, KernelFault
 from mlxnan.report.words import line_fields
 
 FORMAT = 1
@@ -22,9 +22,9 @@ def as_dict(report: Findings) -> dict[str, Any]:
         "nan": _place(report.nan),
         "written": _place(report.written),
         "why": report.why,
-        "path": [asdict(step) for step in report.path],
+        "path": [_step(step) for step in report.path],
         "results": [asdict(result) | {"shape": list(result.shape)} for result in report.results],
-        "fixes": [asdict(fix) for fix in report.fixes],
+        "fixes": [_fix(fix) for fix in report.fixes],
         "compile_only": report.compile_only,
         "inside_op": report.inside_op,
         "unseen": [line_fields(frame) for frame in report.unseen],
@@ -42,6 +42,16 @@ def as_dict(report: Findings) -> dict[str, Any]:
 def _sections(report: Findings) -> dict[str, Any]:
     absent = dict.fromkeys(kind.json_field for kind in STANDARD_SECTIONS)
     return absent | {section.json_field: section.as_json() for section in report.sections}
+
+
+def _fix(fix: Fix) -> dict[str, Any]:
+    return {
+        name: getattr(fix, name) for name in ("change", "finite", "moved", "reference", "value")
+    }
+
+
+def _step(step: PathStep) -> dict[str, Any]:
+    return {"op": step.op, "module": step.module, "value": step.value, "phase": step.phase}
 
 
 def _hazard(hazard: Hazard) -> dict[str, Any]:

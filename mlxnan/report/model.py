@@ -25,14 +25,33 @@ class Section(ABC):
 
 
 @dataclass(frozen=True)
+class Baseline:
+    """What the outcome of a fix was compared with."""
+
+    # The finite values of the failing run: its results, the output of `op`, or the input of `op`.
+    # Or else the results of a run in float32, or of one that is not compiled.
+    kind: Literal["results", "output", "input", "float32", "uncompiled"]
+    op: str = ""
+
+
+@dataclass(frozen=True)
 class Fix:
     """A change that was tried by replay."""
 
     change: str
     finite: bool
     moved: float | None = None  # the largest difference, over the largest reference magnitude
-    reference: str | None = None  # what it was compared with
+    baseline: Baseline | None = None
     value: float | None = None  # of the first bad result that is a scalar, such as the loss
+
+    @property
+    def reference(self) -> str | None:
+        """The baseline as the JSON names it."""
+        if self.baseline is None:
+            return None
+        op = self.baseline.op
+        names = {"results": "old results", "output": f"old {op}", "input": f"the old input of {op}"}
+        return names.get(self.baseline.kind, self.baseline.kind)
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,7 @@ def _path(path: tuple[PathStep, ...]) -> str:
 
 
 def _step(step: PathStep) -> str:
-    op = op_in(step.phase, step.op)
+    op = step.op if step.in_rule else op_in(step.phase, step.op)
     if step.value is None:
         return op
     return " ".join(filter(None, (step.module, op, f"({spelled(step.value)})")))

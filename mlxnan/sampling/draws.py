@@ -9,16 +9,16 @@ from mlxnan.core.source import Frame
 from mlxnan.graph import trees
 from mlxnan.graph.construct import new_node
 from mlxnan.graph.nodes import Graph, Node, Var
+from mlxnan.graph.ops import MAKE_KEYS
 from mlxnan.graph.walk import Visit, walk
 from mlxnan.replay.rewrite import per_node
 
 Source = tuple[str, Frame | None]
-_MAKE_KEYS = ("random.key", "random.split", "random.next_key")
 
 
 def is_draw(node: Node) -> bool:
     """Does it turn a key into noise?"""
-    is_random = node.op.startswith("random.") and node.op not in _MAKE_KEYS
+    is_random = node.op.startswith("random.") and node.op not in MAKE_KEYS
     return is_random and any(var.dtype == mx.uint32 for var in node.inputs)
 
 

@@ -17,7 +17,7 @@ from mlxnan.fusion import kernel_map
 from mlxnan.graph import trees
 from mlxnan.graph.construct import new_node
 from mlxnan.graph.nodes import Call, Graph, Node, Var
-from mlxnan.graph.ops import ELEMENTWISE, display_name
+from mlxnan.graph.ops import ELEMENTWISE, REVERSE_MODE, display_name
 from mlxnan.graph.walk import Visit, walk
 from mlxnan.replay.interpreter import Run, replay
 from mlxnan.replay.rewrite import per_node, run_by
@@ -139,7 +139,7 @@ class StopSite:
                 if node.op == "vmap":
                     break
                 values += node.outputs if node is visit.node else []
-                if node.op in ("grad", "value_and_grad", "vjp"):
+                if node.op in REVERSE_MODE:
                     returned = 0 if node.op == "grad" else len(node.bodies[0].outputs)
                     gradients += node.outputs[returned:]
         return Readout(self._call, list(dict.fromkeys(values)), list(dict.fromkeys(gradients)))

@@ -19,7 +19,7 @@ from mlxnan.origin.search import CausalPath
 from mlxnan.replay.edits import Change
 from mlxnan.replay.interpreter import Run
 from mlxnan.replay.rewrite import hooked
-from mlxnan.report.model import Fix
+from mlxnan.report.model import Baseline, Fix
 from mlxnan.sampling.forced_draws import ForcedDraws
 from mlxnan.sampling.quantiles import FIRST, LAST
 from mlxnan.sampling.tails import Tail
@@ -43,7 +43,9 @@ def first_cure(
             if not still and is_safe(fixed):
                 fixed.set()
                 moved = compare.distance(*(_floats(fixed, g) for g in (fixed.graph, bench.graph)))
-                return Fix(change.title, True, moved, None if moved is None else "old results")
+                return Fix(
+                    change.title, True, moved, None if moved is None else Baseline("results")
+                )
         if trial.error is None:
             failed = failed or Fix(change.title, False)
     return failed

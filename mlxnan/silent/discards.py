@@ -11,19 +11,17 @@ from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.graph import indexing, ops, trees
 from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Call, Graph, Node, Var
-from mlxnan.graph.ops import ELEMENTWISE, MOVES, display_name
+from mlxnan.graph.ops import ELEMENTWISE, GATHERS, MASKING, MOVES, display_name
 from mlxnan.graph.walk import Visit, reads
 from mlxnan.replay.interpreter import CannotReplay, Run, replay
 from mlxnan.silent import swallowers
 
-_GATHERS = ("getitem", "take", "take_along_axis")
-_MASKING = ("multiply", "and", "iand", "logical_and", "bitwise_and")
 _ELEMENTWISE = ELEMENTWISE | {
-    *_MASKING,
+    *MASKING,
     *("eq", "ne", "lt", "le", "gt", "ge", "equal", "not_equal", "less", "less_equal", "greater"),
     *("greater_equal", "or", "invert", "logical_or", "logical_not"),
 }
-_SEEN_THROUGH = {*ops.INLINE, "grad", "value_and_grad", "checkpoint"}
+_SEEN_THROUGH = {*ops.INLINE, *ops.GRADS, "checkpoint"}
 
 
 class Swallowed(NamedTuple):
@@ -87,7 +85,7 @@ class _Trail:
             self._set(body.params, given)
         outputs = run(call)
         returned = [self.by_var.get(var) for var in node.bodies[0].outputs]
-        if node.op.endswith("grad"):
+        if node.op in ops.GRADS:
             values = returned if node.op == "value_and_grad" else []
             loss, gradients = returned[0], outputs[len(values) :]
             spoiled = [None if loss is None else mx.full(x.shape, loss.any()) for x in gradients]
@@ -110,7 +108,7 @@ class _Trail:
         if name == "where" and len(args) == 3:
             condition, x, y = map(self._mask, args)
             return [condition | mx.where(args[0], x, y)]
-        if name in _MASKING and len(args) == 2:
+        if name in MASKING and len(args) == 2:
             (x, y), (in_x, in_y) = args, map(self._mask, args)
             return [(in_x & (in_y | (y != 0))) | (in_y & (x != 0))]
         if name in _ELEMENTWISE and name not in ("array", "asarray"):
@@ -133,7 +131,7 @@ class _Trail:
     def _gathered(self, node: Node, call: Call, run: Run) -> list[Mask] | None:
         """The elements that come from another place when the spoiled indices change."""
         source, *indices = trees.arrays(call)
-        if display_name(node) not in _GATHERS or self.of(source) is not None:
+        if display_name(node) not in GATHERS or self.of(source) is not None:
             return None
         places = mx.arange(source.size).reshape(source.shape)
 

@@ -6,17 +6,15 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxnan.graph import indexing
+from mlxnan.graph import indexing, ops
 from mlxnan.graph.collectives import is_collective
 from mlxnan.graph.nodes import Body, Node, Var
-from mlxnan.graph.ops import DIFFERENTIATE
+from mlxnan.graph.ops import DIFFERENTIATE, READ_ONLY_A_SHAPE
 from mlxnan.silent import swallowers
 
 INTEGERS = frozenset(
     (mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64)
 )
-# These take only a shape and a dtype from their first operand.
-_LIKE = frozenset({"zeros_like", "ones_like", "empty_like", "full_like"})
 
 
 class Live(NamedTuple):
@@ -45,7 +43,7 @@ def _walk(nodes: list[Node], needed: set[Var], differentiated: bool) -> list[Liv
                 found.append(Live(node, inside))
         elif not needed.isdisjoint(node.outputs):
             needed.difference_update(node.outputs)
-            needed.update(node.inputs[1:] if node.op in _LIKE else node.inputs)
+            needed.update(node.inputs[1:] if node.op in READ_ONLY_A_SHAPE else node.inputs)
             if _matters(node):
                 found.append(Live(node))
     return found[::-1]
@@ -56,7 +54,7 @@ def _matters(node: Node) -> bool:
         node.outputs[0].dtype in INTEGERS
         or indexing.takes_indices(node.op)
         or node.op in swallowers.OF_FLOATS
-        or node.op == swallowers.ATTENTION
+        or node.op == ops.ATTENTION
         or is_collective(node)
     )
 

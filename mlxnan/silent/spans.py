@@ -16,19 +16,11 @@ import numpy as np
 from mlxnan.checks.dtypes import dtype_name
 from mlxnan.graph import ops, trees
 from mlxnan.graph.nodes import Call, Node, Var
+from mlxnan.graph.ops import JOINS, POSITIONS, SELECTIONS
 from mlxnan.silent import swallowers
 
 Span = tuple[int, int]
 SpanOf = Callable[[Any], Span | None]  # of an operand, which may be a number
-
-_POSITIONS = ("argmax", "argmin", "argsort", "argpartition", swallowers.SAMPLER)
-# Each value that these give is a value of their first operand.
-_SELECTIONS = frozenset(
-    """astype atleast_1d atleast_2d broadcast_to contiguous copy expand_dims flatten flip getitem
-    iter max min moveaxis partition repeat reshape roll sort split squeeze stop_gradient swapaxes
-    take take_along_axis tile topk transpose unflatten""".split()  # noqa: SIM905
-)
-_JOINS = ("concat", "concatenate", "stack", "array")
 # Each of these is least and greatest where its operands are.
 _MONOTONE: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
@@ -41,7 +33,7 @@ _MONOTONE: dict[str, Callable[[int, int], int]] = {
 
 def selects_from(node: Node, call: Call) -> Var | None:
     """The operand that holds every value of the outputs, if there is one."""
-    source = call[0][0] if call[0] and ops.display_name(node) in _SELECTIONS else None
+    source = call[0][0] if call[0] and ops.display_name(node) in SELECTIONS else None
     return source if isinstance(source, Var) and source.dtype == node.outputs[0].dtype else None
 
 
@@ -70,13 +62,13 @@ def _range(dtype: mx.Dtype) -> Span:
 
 def _unwrapped(node: Node, call: Call, of: SpanOf) -> Span | None:
     name, (args, kwargs) = ops.display_name(node), call
-    if name in _POSITIONS:
+    if name in POSITIONS:
         return 0, swallowers.choices(node, call) - 1
     if not args:
         return None
-    if name in _SELECTIONS:
+    if name in SELECTIONS:
         return of(args[0])
-    if name in _JOINS:
+    if name in JOINS:
         return union([of(item) for item in trees.leaves(args[0])])
     if name == "where":
         return union([of(item) for item in args[1:3]]) if len(args) == 3 else None

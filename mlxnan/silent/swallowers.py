@@ -10,9 +10,8 @@ from mlxnan.checks import masks
 from mlxnan.checks.masks import Mask
 from mlxnan.graph import indexing, ops, trees
 from mlxnan.graph.nodes import Call, Node, Var
+from mlxnan.graph.ops import ATTENTION, CASTS, QUANTIZERS, SAMPLER
 
-SAMPLER = "random.categorical"
-ATTENTION = "fast.scaled_dot_product_attention"
 _MOST_QUERIES = 8  # for which Metal runs the attention kernel that skips masked keys
 # Those that work along an axis: their leading parameters, and the axis if none is given.
 _ALONG: dict[str, tuple[str, int | None]] = {
@@ -20,10 +19,7 @@ _ALONG: dict[str, tuple[str, int | None]] = {
     **dict.fromkeys(("sort", "argsort", SAMPLER), ("a axis", -1)),
     **dict.fromkeys(("partition", "argpartition", "topk"), ("a k axis", -1)),
 }
-_QUANTIZERS = ("quantize", "to_fp8")
-_OTHERS = (*_QUANTIZERS, "random.bernoulli")
-# With an integer output, these cast their operands.
-_CASTS = ("astype", "array", "asarray", "full", "full_like", "slice_update")
+_OTHERS = (*QUANTIZERS, "random.bernoulli")
 # The swallowers whose first output need not be integers.
 OF_FLOATS = frozenset({"sort", "partition", "topk", "random.bernoulli"})
 
@@ -46,7 +42,7 @@ def operands(node: Node) -> list[Var]:
     if name in _ALONG or name in _OTHERS:
         return floats[:1]
     scatters = name in ("setitem", "put_along_axis") or name.startswith("at.")
-    casts = (name in _CASTS or scatters) and mx.issubdtype(node.outputs[0].dtype, mx.integer)
+    casts = (name in CASTS or scatters) and mx.issubdtype(node.outputs[0].dtype, mx.integer)
     return floats if casts else []
 
 
@@ -101,7 +97,7 @@ def bad_elements(node: Node, operand: mx.array, axis: int | None) -> Bad | None:
     infinite = counts.posinf + counts.neginf
     if counts.nan:
         return Bad("swallowed", masks.nan(operand))
-    if infinite and name in _QUANTIZERS:
+    if infinite and name in QUANTIZERS:
         return Bad("swallowed", masks.bad(operand))
     axis = -1 if name == ATTENTION and operand.ndim else axis
     if name in (SAMPLER, ATTENTION) and axis is not None and infinite >= operand.shape[axis]:

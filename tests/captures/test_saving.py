@@ -226,14 +226,12 @@ def test_a_full_disk_costs_the_capture_only(tmp_path):
 
 
 def test_a_capture_that_does_not_fail_again_says_so(captured, monkeypatch):
-    from mlxnan.captures import files
-
     def healed(array):
         entry, tensor = encode(array)
         return entry, tensor + 1
 
     encode = arrays.encode
-    monkeypatch.setattr(files.writing.arrays, "encode", healed)
+    monkeypatch.setattr(arrays, "encode", healed)
     assert "does not fail" in captured(lambda x: x / x, X).notes[0]
 
 

@@ -21,7 +21,7 @@ STAGES = {
     "search": ("mlxnan.origin.search.find", "alarm"),
     "fixes": ("mlxnan.fixes.trials.Trials.run", "origin"),
     "fusion": ("mlxnan.fusion.stale_trace.retrace_and_compare", "origin"),
-    "strict": ("mlxnan.diagnose.silent_faults.Inspection", "origin"),
+    "strict": ("mlxnan.silent.liveness.behind", "origin"),
     "history": ("mlxnan.history.log._magnitudes", "origin"),
     "capture": ("mlxnan.captures.files.write", "origin"),
     "render a section": ("mlxnan.report.rows.before_fixes", "origin"),

@@ -11,7 +11,6 @@ from support import bits
 
 import mlxnan
 from mlxnan.diagnose import explain
-from mlxnan.diagnose import explain as questions
 from mlxnan.monitor.skip import MOST_IN_A_ROW
 
 skipping = partial(mlxnan.compile, on_nan="skip")
@@ -35,8 +34,8 @@ def test_a_skipped_call_leaves_only_its_random_draws_behind(calls, poisoned, wat
 
 
 def test_each_origin_is_warned_of_once_and_followed_up_once(uncompiled, monkeypatch):
-    asked, ask_all = [], explain.ask_all
-    monkeypatch.setattr(questions, "ask_all", lambda *a: asked.append(1) or ask_all(*a))
+    asked = []
+    monkeypatch.setitem(explain.STEPS, "counting", lambda _, report, __: asked.append(1) or report)
     state = [mx.zeros(2)]
 
     @skipping(inputs=state, outputs=state)

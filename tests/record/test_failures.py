@@ -5,8 +5,7 @@ import pytest
 from record.comparing import bits
 
 from mlxnan import failures
-from mlxnan.record import evaluations as evaluations
-from mlxnan.record import identify, lazy, sites
+from mlxnan.record import evaluations, identify, lazy, sites
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 

@@ -118,7 +118,7 @@ def test_a_large_map_keeps_a_single_bad_element(shape):
 @pytest.mark.parametrize("values", [[0.0], [3.0, 3.0], [-1e308, 1e308], [5e-324, 1e308], []])
 def test_any_finite_history_is_drawn_inside_its_chart(report, values):
     points = tuple(Point(at, {"loss": value}, {}) for at, value in enumerate(values, 1))
-    page = page_of(replace(report, history=History("call", len(values) + 1, points)))
+    page = page_of(report.with_section(History("call", len(values) + 1, points)))
     drawn = [pair.split(",") for a, _ in page.find("polyline") for pair in a["points"].split()]
     assert len(drawn) == len(values)
     assert all(0 <= float(x) < 1 and 0 < float(y) < 84 for x, y in drawn)

@@ -226,7 +226,7 @@ def test_indices_in_range_by_construction_are_not_looked_at(monkeypatch, uncompi
 
     looked = []
     real = inspection._first_bad_index
-    monkeypatch.setattr(inspection, "_first_stray", lambda g: looked.extend(g) or real(g))
+    monkeypatch.setattr(inspection, "_first_bad_index", lambda g: looked.extend(g) or real(g))
     with mlxnan.watch(strict=True):
         token = mx.argmax(table()[:, 0], keepdims=True)
         for function in (route, mx.compile(lambda x: route(x)), mx.grad(lambda x: route(x).sum())):

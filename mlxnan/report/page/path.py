@@ -32,7 +32,7 @@ def _steps(path: tuple[PathStep, ...], kind: str) -> Iterator[Html]:
             continue
         for step in steps:
             kind = tone(step.value) if step.value else kind
-            op = op_in(step.phase, step.op)
+            op = step.op if step.in_rule else op_in(step.phase, step.op)
             yield _node(kind, op, step.module, step.value and spelled(step.value))
 
 
