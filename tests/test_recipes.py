@@ -1,4 +1,4 @@
-"""Each recipe fails as docs/common-causes.md quotes it, and trains with its fix."""
+"""Each recipe fails as docs/guides/common-causes.md quotes it, and trains with its fix."""
 
 import math
 import re
@@ -12,8 +12,8 @@ from support import VERSION, bisect, python
 from mlxnan import compat
 
 ROOT = Path(__file__).parents[1]
-PAGE = (ROOT / "docs" / "common-causes.md").read_text(encoding="utf-8")
-QUOTES = dict(re.findall(r"\]\(\.\./examples/(\w+)\.py\).*?```text\n(.*?)```", PAGE, re.S))
+PAGE = (ROOT / "docs" / "guides" / "common-causes.md").read_text(encoding="utf-8")
+QUOTES = dict(re.findall(r"\]\(\.\./\.\./examples/(\w+)\.py\).*?```text\n(.*?)```", PAGE, re.S))
 UNFUSED = {"MLX_DISABLE_COMPILE": "1"}  # each kernel would take a second to build
 
 

@@ -13,7 +13,14 @@ from mlxnan.core import ranks
 from mlxnan.core.budget import DEFAULT_SECONDS
 
 
+def add_verbose(parser: argparse.ArgumentParser) -> None:
+    """Add `--verbose`."""
+    parser.add_argument("--verbose", action="store_true", help="print every row of the report")
+
+
 def add_to(parser: argparse.ArgumentParser) -> None:
+    """Add the options that `bisect` and `replay` share."""
+    add_verbose(parser)
     parser.add_argument("--json", metavar="FILE", help="also write the report to FILE")
     parser.add_argument("--html", metavar="FILE", help="also write it as one page, to FILE")
     parser.add_argument("--repro", metavar="DIR", help="write DIR/repro.py, in plain MLX")
@@ -37,7 +44,7 @@ def settings(options: argparse.Namespace, target: str) -> Settings:
     repro = None if options.repro is None else ranks.own_path(writable_folder(options.repro))
     if repro and (repro / "repro.py").resolve() == Path(target).resolve():
         raise UsageError(f"the reproducer would overwrite the script {target}")
-    return Settings(json, html, options.budget, repro, pdb=options.pdb)
+    return Settings(json, html, options.budget, repro, pdb=options.pdb, verbose=options.verbose)
 
 
 def _seconds(text: str) -> float:

@@ -72,7 +72,7 @@ def _replay_capture(path: Path, options: argparse.Namespace) -> int:
     report, staged = what_if.diagnose_capture(
         files.read(path), changes, settings.diagnosis_options()
     )
-    text.print_report(report, console.stdout_console())
+    text.print_report(report, console.stdout_console(), settings.verbose)
     try:
         if settings.json is not None:
             settings.json.write_json(report.to_dict())

@@ -21,6 +21,7 @@ class Settings:
     on_nan: Literal["raise", "warn"] = "raise"
     strict: bool = True
     pdb: bool = False
+    verbose: bool = False
 
     def diagnosis_options(self) -> "DiagnosisOptions":
         """Return the options of a diagnosis. This imports MLX."""

@@ -79,7 +79,7 @@ class Supervisor(Monitor):
 
     def _found(self, report: Report) -> None:
         ending.flush()
-        show(report, lead="\n")
+        show(report, "\n", self.settings.verbose)
         self._findings += 1
         if self._first is None:
             self._first, self._is_written = report, self.write(report)
@@ -135,7 +135,7 @@ class Supervisor(Monitor):
         """The last words of a run that raised no alarm, and its status if that is ours to set."""
         report = self.last_report()
         if report.hazards or any(next(iter(section.rows()), None) for section in report.sections):
-            show(report)
+            show(report, verbose=self.settings.verbose)
         else:
             say(report.headline)
         if not self.write(report) or self.recorder.failed:

@@ -2,15 +2,17 @@
 
 import os
 import sys
-from typing import Any, TextIO, cast
+from typing import TextIO, cast
 
 from rich.console import Console
 from rich.file_proxy import FileProxy
 from rich.text import Text
 
+WIDTH = 80  # columns, however wide the terminal is
+
 
 def stream() -> TextIO | None:
-    """The real stderr, unless a live display of rich would draw over what is written there.
+    """Return the real stderr, unless a live display of rich would draw over what is written there.
 
     Such a display, as of mlx-lm's trainer, puts a proxy in `sys.stderr` that prints above it.
     """
@@ -20,45 +22,38 @@ def stream() -> TextIO | None:
 
 
 def _one_terminal() -> bool:
-    """The proxy prints to stdout, which is ours to use only where it makes no difference."""
+    """Return whether stdout, to which the proxy prints, is the same terminal as stderr."""
     return os.isatty(1) and os.isatty(2) and os.path.sameopenfile(1, 2)
 
 
 class _Through:
-    """A rich console would see that it was given a proxy, and write past it."""
+    """Wraps the proxy, because a rich console that is given one writes past it."""
 
-    def __init__(self, proxy: Any) -> None:
-        self.write, self.flush, self.encoding = (
-            proxy.write,
-            proxy.flush,
-            proxy.rich_proxied_file.encoding,
-        )
+    def __init__(self, proxy: FileProxy) -> None:
+        self.write, self.flush = proxy.write, proxy.flush
+        self.encoding = getattr(proxy.rich_proxied_file, "encoding", None)
 
     def isatty(self) -> bool:
         return True
 
 
-_WIDEST = 100
-
-
 def stderr_console() -> Console:
+    """Return a console on `stream()`."""
     return _console(stream())
 
 
 def stdout_console() -> Console:
-    """For a command that runs no program, which would own stdout."""
+    """Return a console on stdout, for a command that runs no program, which would own it."""
     return _console(sys.stdout)
 
 
 def _console(file: TextIO | None) -> Console:
-    """Rich takes care of `NO_COLOR`, pipes and `COLUMNS`."""
+    """Make a console. Rich takes care of `NO_COLOR`, pipes and `COLUMNS`."""
     console = Console(file=file, highlight=False, markup=False, emoji=False)
-    if not console.is_terminal:
-        console.width = int(min(console.width, 80))
-    console.width = min(console.width, _WIDEST)
+    console.width = min(console.width, WIDTH)
     return console
 
 
 def literal(text: str, style: str = "") -> Text:
-    """Names and source lines are the user's: no markup or control character in them may act."""
+    """Return text in which no markup or control character acts, since names are the user's."""
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), style)

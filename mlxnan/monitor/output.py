@@ -1,4 +1,4 @@
-"""A view of a report that fails must not cost the finding."""
+"""Writes reports and messages, so that a view that fails does not cost the finding."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def rendered(view: Callable[[Report], T], report: Report) -> T | None:
-    """The view of the report, or else of the report without its further sections."""
+    """Return a view of the report, or else of the report without its sections."""
     for candidate in (report, replace(report, sections=())):
         with contained("rendering the report"):
             return view(candidate)
@@ -21,30 +21,32 @@ def rendered(view: Callable[[Report], T], report: Report) -> T | None:
 
 
 def text_of(report: Report) -> str:
-    return rendered(str, report) or in_one_line(report)
+    """Return the short text of a report, or its headline if that fails."""
+    return rendered(str, report) or _in_one_line(report)
 
 
-def in_one_line(report: Report) -> str:
+def _in_one_line(report: Report) -> str:
     frame = report.origin.frame if report.origin else None
     line = report.headline + (f", at {frame.file}:{frame.line}" if frame else "")
     return line if line.isprintable() else ascii(line)
 
 
 def say(line: str) -> None:
+    """Write one line to stderr, after "mlxnan: "."""
     with suppressed(OSError, ValueError):  # the program may have closed stderr
         stderr_console().print(literal(f"mlxnan: {line}"), soft_wrap=True)
 
 
-def show(report: Report, lead: str = "") -> None:
-    """On stderr, in one write, so that the reports of several ranks do not mix."""
+def show(report: Report, lead: str = "", verbose: bool = False) -> None:
+    """Write a report to stderr, in one write so that those of several ranks do not mix."""
     console = stderr_console()
 
     def styled(report: Report) -> str:
         with console.capture() as captured:
-            print_report(report, console)
+            print_report(report, console, verbose)
         return captured.get()
 
-    text = rendered(styled, report) or in_one_line(report) + "\n"
+    text = rendered(styled, report) or _in_one_line(report) + "\n"
     with suppressed(AttributeError, OSError, ValueError):
         console.file.write(lead + text)
         console.file.flush()

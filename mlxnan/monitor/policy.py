@@ -4,6 +4,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NoReturn
 
@@ -23,7 +24,7 @@ class NonFiniteError(FloatingPointError):
     """A result holds a NaN, or an Inf that the program did not mean.
 
     Attributes:
-        report: The `Report`, which is also the error's message.
+        report: The `Report`, whose short text is the error's message.
 
     Example:
         >>> try:
@@ -38,7 +39,10 @@ class NonFiniteError(FloatingPointError):
         self.report = report
 
     def __str__(self) -> str:
-        return text_of(self.report)
+        # A traceback puts our name before the headline, which has to leave room for it.
+        name = "mlxnan.NonFiniteError:"
+        named = replace(self.report, headline=f"{name} {self.report.headline}")
+        return text_of(named).removeprefix(name).lstrip(" ")
 
 
 NonFiniteError.__module__ = "mlxnan"
@@ -67,7 +71,7 @@ class Policy:
         self._reported: set[Hashable] = set()
 
     def notice_fault(self) -> None:
-        """Hear of every fault, reported or not. Only skipping needs that."""
+        """Take note of a fault, reported or not. Only `on_nan="skip"` needs to."""
 
     def should_report(self, key: Hashable) -> bool:
         """Return whether a fault with this `Fault.key` gets a report."""

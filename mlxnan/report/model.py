@@ -17,7 +17,11 @@ class Section(ABC):
 
     @abstractmethod
     def rows(self) -> Iterable[Row]:
-        """Yield its rows of the text and of the page."""
+        """Yield its rows of the verbose text and of the page."""
+
+    def short_rows(self) -> Iterable[Row]:
+        """Yield what changes the reader's next step, the most useful first, for the short text."""
+        return self.rows()
 
     @abstractmethod
     def as_json(self) -> object:

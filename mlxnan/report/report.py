@@ -11,7 +11,8 @@ from mlxnan.report.findings import Findings
 class Report(Findings):
     """The answer for one alarm, or for one healthy call.
 
-    `str(report)` is one screen of text, `to_dict()` has every field, and a notebook shows the page.
+    `str(report)` is one screen of text, and `text(verbose=True)` has every row. `to_dict()` has
+    every field, and a notebook shows the page.
 
     Example:
         >>> report = mlxnan.explain(mx.log, (mx.array(-1.0),))
@@ -23,8 +24,12 @@ class Report(Findings):
         """Return the fields that `--json` writes."""
         return json_view.as_dict(self)
 
+    def text(self, verbose: bool = False) -> str:
+        """Return the text: at most 30 lines of 80 columns, or with `verbose` every row."""
+        return text.as_text(self, verbose)
+
     def __str__(self) -> str:
-        return text.as_text(self)
+        return self.text()
 
     def _repr_html_(self) -> str:
         return page.as_fragment(self)

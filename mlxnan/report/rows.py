@@ -3,49 +3,53 @@
 import itertools
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from mlxnan.core.source import PathStep, Place
 from mlxnan.report import kernel_text
 from mlxnan.report.findings import Findings
 from mlxnan.report.model import BadResult, Fix, Row
-from mlxnan.report.words import counted, location, op_in, spelled
+from mlxnan.report.words import counted, listed, location, op_in, spelled
 
 _PATH_STEPS_SHOWN = 4
-_LISTED = 3
+_FIXES_SHOWN = 3
+_CLOSE = 0.05  # a fix that moves the values by more has changed the answer
 
 
 def finding(place: Place) -> str:
+    """Return what an op gave, such as "log: 1 of 6 values is NaN, at [1, 1]"."""
     subject = place.input or place.op
     if place.part != "value":
         subject = f"{place.part} of {subject}"
     size, value = math.prod(place.shape), spelled(place.value)
-    verb = "is" if place.count == 1 else "are"
+    verb, index = "is" if place.count == 1 else "are", list(place.index)
     if place.kind == "index":
-        many = f"{place.count:,} of {size:,} indices {verb} out of range, {value} at "
-        return f"{place.op}: " + (
-            many + str(list(place.index)) if place.shape else f"the index is {value}"
-        )
+        many = f"{place.count:,} of {size:,} indices {verb} out of range, {value} at {index}"
+        return f"{place.op}: {many if place.shape else f'the index is {value}'}"
     if not place.shape:
         return f"{subject}: the value is {value}"
-    at = f"{'at' if place.count == 1 else 'one at'} {list(place.index)}"
+    at = f"{'at' if place.count == 1 else 'one at'} {index}"
     return f"{subject}: {place.count:,} of {counted(size, 'value')} {verb} {value}, {at}"
 
 
-def before_fixes(report: Findings) -> Iterator[Row]:
-    yield from ((label, [text]) for label, text in _account(report))
+def before_fixes(report: Findings, verbose: bool = True) -> Iterator[Row]:
+    """Yield the rows about the fault: all, or those that change what the reader does next."""
+    for label, text, matters in _account(report):
+        if verbose or matters:
+            yield label, [text]
     if report.kernel is not None:
-        yield from kernel_text.fault_rows(report.kernel)
+        yield from kernel_text.fault_rows(report.kernel, verbose)
     for hazard in report.hazards:
         label = "Frozen" if hazard.probability is None else "Tail"
         yield label, [f"{location(hazard.frame)}: {hazard.advice}"]
     for section in report.sections:
-        yield from section.rows()
+        yield from section.rows() if verbose else section.short_rows()
 
 
 def after_fixes(report: Findings) -> Iterator[Row]:
+    """Yield the caveats, and the commands to run next."""
     if report.unseen:
-        yield "Unseen", ["Could not see into " + _listed([location(f) for f in report.unseen])]
+        yield "Unseen", ["Could not see into " + listed(map(location, report.unseen))]
     for note in report.notes:
         yield "Note", [note]
     commands = (("mlxnan replay", report.capture), ("python", report.repro))
@@ -53,41 +57,37 @@ def after_fixes(report: Findings) -> Iterator[Row]:
         yield "Next", lines
 
 
-def _account(report: Findings) -> Iterator[tuple[str, str]]:
+def _account(report: Findings) -> Iterator[tuple[str, str, bool]]:
+    """Yield each label and its sentence, and whether the short text has them."""
+    origin = report.origin
     if report.why:
-        yield "Why", report.why
-    if report.origin is not None and report.origin.operands:
-        yield "Inputs", "; ".join(report.origin.operands)
-    if report.origin is not None and report.origin.stack and report.origin.stack[-1].in_mlx:
-        inner = report.origin.stack[-1]
+        yield "Why", report.why, True
+    if origin is not None and origin.operands:
+        yield "Inputs", "; ".join(origin.operands), False
+    if origin is not None and origin.stack and (inner := origin.stack[-1]).in_mlx:
         code = inner.text().strip()
-        yield "In MLX", f"{location(inner)} in {inner.qualified_name}: {code}"
+        yield "In MLX", f"{location(inner)} in {inner.qualified_name}: {code}", False
     if report.written is not None:
         frame, name = report.written.frame, report.written.input
         where = f"was written at {location(frame)}" if frame and not name else f"came in {name}"
-        yield "Mask", f"The {report.written.value} {where if frame or name else 'came as data'}."
+        where = where if frame or name else "came as data"
+        yield "Mask", f"The {report.written.value} {where}.", True
     if report.path:
-        yield "Path", _path(report.path)
+        yield "Path", _path(report.path), False
     if report.results:
-        yield "Result", _listed([_result(result) for result in report.results])
+        yield "Result", listed(map(_result, report.results)), origin is None
     if report.opinions:
-        yield "Checked", _opinions(report)
-    if report.verdict:
-        yield "Compile", report.verdict
+        yield "Checked", _opinions(report), False
+    if report.verdict:  # the reason for a wrong kernel has said as much
+        yield "Compile", report.verdict, report.kernel is None
 
 
 def _opinions(report: Findings) -> str:
     text = "; ".join(f"{opinion.how}: {opinion.value}" for opinion in report.opinions)
-    if report.smallest_shapes is None:
+    if not report.smallest_shapes:
         return text
-    return (
-        f"{text}. It still fails at {' and '.join(str(list(s)) for s in report.smallest_shapes)}."
-    )
-
-
-def _listed(items: list[str]) -> str:
-    more = f" and {len(items) - _LISTED:,} more" if len(items) > _LISTED else ""
-    return ", ".join(items[:_LISTED]) + more
+    shapes = " and ".join(str(list(shape)) for shape in report.smallest_shapes)
+    return f"{text}. It still fails with inputs of shape {shapes}."
 
 
 def _result(result: BadResult) -> str:
@@ -96,7 +96,7 @@ def _result(result: BadResult) -> str:
 
 
 def _path(path: tuple[PathStep, ...]) -> str:
-    """The first few steps and those where the value changes, with the rest counted."""
+    """Return the first few steps and those where the value changes, with the rest counted."""
     shown = [i < _PATH_STEPS_SHOWN or step.value is not None for i, step in enumerate(path)]
     parts: list[str] = []
     for show_all, group in itertools.groupby(zip(shown, path, strict=True), lambda pair: pair[0]):
@@ -112,13 +112,26 @@ def _step(step: PathStep) -> str:
     return " ".join(filter(None, (step.module, op, f"({spelled(step.value)})")))
 
 
+def best_fixes(fixes: Sequence[Fix]) -> list[Fix]:
+    """Return the smallest changes that work, those that keep the values first, or any that fail."""
+    working = [fix for fix in fixes if fix.finite]
+    working.sort(key=lambda fix: (fix.moved or 0) > _CLOSE)
+    return (working or list(fixes))[:_FIXES_SHOWN]
+
+
 def outcome(fix: Fix) -> str:
+    """Return what came of a change, such as "finite, within 0.03% of float32"."""
     if not fix.finite:
         return "still not finite"
-    finite = "finite" if fix.value is None else f"finite ({fix.value:.4g})"
-    if fix.moved is None:
-        return f"{finite}, nothing to compare"
-    if fix.moved == 0:
-        return f"{finite}, equal to {fix.reference}"
-    distance = f"{fix.moved * 100:.2g}%" if fix.moved < 0.995 else f"{fix.moved:.2g}x"
-    return f"{finite}, {'<0.001%' if fix.moved < 1e-5 else distance} from {fix.reference}"
+    finite = "finite" if fix.value is None else f"finite (result {fix.value:.4g})"
+    if fix.moved is None or fix.baseline is None:
+        return finite
+    kind, op = fix.baseline.kind, fix.baseline.op
+    distance = f"{fix.moved * 100:.2g}%" if fix.moved < 0.995 else f"{fix.moved:,.3g}x"
+    distance = "0.001%" if fix.moved < 1e-5 else distance
+    if kind in ("float32", "uncompiled"):
+        if fix.moved > _CLOSE:
+            return f"{finite}, but {distance} away from {kind}"
+        return f"{finite}, {f'within {distance} of' if fix.moved else 'the same as'} {kind}"
+    values = "the other values" if kind == "results" else f"{op}'s other {kind}s"
+    return f"{finite}, {values} {f'move by up to {distance}' if fix.moved else 'unchanged'}"

@@ -2,12 +2,16 @@
 
 import math
 import os
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mlxnan.core.source import Frame
 
+_KERNEL_NAME_WIDTH = 40
+
 
 def number(value: complex) -> str:
+    """Return a number with six digits, or whole where it is compared with 65,504."""
     if isinstance(value, complex):
         return f"{value:.6g}"
     if math.isnan(value):
@@ -18,16 +22,34 @@ def number(value: complex) -> str:
 
 
 def spelled(value: str) -> str:
-    """The `value` of a place, for a sentence."""
+    """Return the `value` of a place as a sentence spells it."""
     return "NaN" if value == "nan" else value
 
 
 def counted(count: int, noun: str) -> str:
+    """Return "1 op" or "2 ops"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def few(lines: Sequence[str], most: int = 3, lead: str = "and ") -> list[str]:
+    """Return the first lines, and one that counts the rest."""
+    rest = len(lines) - most
+    return [*lines[:most], f"{lead}{rest:,} more"] if rest > 0 else list(lines)
+
+
+def listed(items: Iterable[object], most: int = 3) -> str:
+    """Return "a and b", or "a, b, c and 3 more"."""
+    *words, last = few(list(map(str, items)), most, lead="")
+    return f"{', '.join(words)} and {last}" if words else last
+
+
+def kernel_name(name: str) -> str:
+    """Return a kernel's name without its middle if it is long, as it names every op."""
+    return name if len(name) <= _KERNEL_NAME_WIDTH else f"{name[:22]}...{name[-15:]}"
+
+
 def location(frame: Frame) -> str:
-    """A file and line, as short as still leads to the file."""
+    """Return a file and line, as short as still leads to the file."""
     file = frame.file
     if (marker := f"site-packages{os.sep}") in file:
         file = file.rpartition(marker)[2]
@@ -37,14 +59,15 @@ def location(frame: Frame) -> str:
 
 
 def at(frame: Frame | None) -> str:
-    """To follow the name of an op."""
+    """Return " at file:line", to follow the name of an op, or nothing."""
     return f" at {location(frame)}" if frame else ""
 
 
 def op_in(phase: str, op: str) -> str:
+    """Return an op's name, which in the backward pass is "grad of" it."""
     return f"grad of {op}" if phase == "backward" else op
 
 
 def line_fields(frame: Frame | None) -> dict[str, Any]:
-    """A line, in JSON."""
+    """Return the JSON fields of a source line."""
     return {"file": frame and frame.file, "line": frame and frame.line}

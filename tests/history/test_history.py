@@ -71,7 +71,9 @@ def test_a_poisoned_batch_fails_at_once(way):
         report = train(compile, "batch")
     assert (report.history.growth, report.history.points[-1].at) == ((), 100)
     assert "state.0.weight" in report.history.points[-1].magnitudes
-    assert "at once: no result blew up in the 100 calls before" in " ".join(str(report).split())
+    assert "at once: no result blew up in the 100 calls before" in " ".join(
+        report.text(verbose=True).split()
+    )
 
 
 def test_eager_training_is_followed_by_evaluation():

@@ -1,5 +1,6 @@
 """The report at the top of the README is the real one."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -20,6 +21,11 @@ def test_the_readme_shows_the_report_of_its_example(monkeypatch):
     monkeypatch.chdir(ROOT)
     with pytest.raises(mlxnan.NonFiniteError) as caught:
         runpy.run_path("examples/overflow.py")
-    # The distances of the tried fixes depend on the processor's rounding.
-    finding = str(caught.value).partition("  Why ")[0]
-    assert finding in (ROOT / "README.md").read_text(encoding="utf-8")
+    blocks = (ROOT / "README.md").read_text(encoding="utf-8").split("```")
+    shown = [block.partition("\n")[2] for block in blocks if "\n  Why " in block]
+    assert masked(f"{caught.value.report}\n") in map(masked, shown)
+
+
+def masked(text):
+    """The distances of the tried fixes depend on the processor's rounding."""
+    return re.sub(r"[\d.]+%", "#%", text)

@@ -7,7 +7,14 @@ import sys
 
 import mlx.core as mx
 import pytest
+from rich.cells import cell_len
 from support import explain, write
+
+import mlxnan
+from mlxnan.core.source import Frame
+from mlxnan.report.model import Baseline, Fix, Hazard, Kernel, KernelFault, KernelOp, Section
+from mlxnan.report.rows import outcome
+from mlxnan.report.words import listed
 
 ENCODER = """
 import mlx.core as mx
@@ -20,27 +27,6 @@ class Block(nn.Module):
 def encode(x):
     return mx.softmax(nn.Sequential(Block())(x))
 """
-EXPECTED = """\
-float16 overflow in layers.0 (multiply), which became NaN in softmax
-                                                                    evaluation 1
-
-  program.py:6 in Block.__call__                                    forward pass
-    6 | return x * x
-      |        ^^^^^ multiply: 1 of 2 values is +inf, at [1]
-
-  program.py:9 in encode                                            forward pass
-    9 | return mx.softmax(nn.Sequential(Block())(x))
-      |        ^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^
-      | softmax: 2 of 2 values are NaN, one at [0]
-
-  Why     In float32 this value is 90,000, but float16 ends at 65,504.
-  Inputs  300; 300
-  Path    layers.0 multiply (+inf) > softmax (NaN) > the result
-  Result  output (2 NaN)
-  Tried   multiply clipped to the range of float16  finite, equal to float32
-          multiply in float32, cast back            still not finite
-          layers.0 in float32, cast back            still not finite
-"""
 
 
 @pytest.fixture
@@ -50,10 +36,89 @@ def report(tmp_path, monkeypatch):
     return explain(encode, mx.array([1, 300], mx.float16))
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python has no columns")
-def test_the_text(report):
-    shown = dataclasses.replace(report, fixes=report.fixes[:3])
-    assert str(shown) + "\n" == EXPECTED
+def words(text):
+    return " ".join(text.split())
+
+
+def section(name, lines):
+    """A new kind of section, which says nothing about the short text."""
+    methods = {"rows": lambda self: [(name, lines)], "as_json": lambda self: None}
+    return type(name, (Section,), {"json_field": name, **methods})()
+
+
+def huge(report, size, letter="x"):
+    """A report in which every name is `size` long, and every list too."""
+    name, sentence = letter * size, f"{letter * 5} " * size
+    frames = [Frame(f"/{name}/{name}/model.py", i + 1, name, name, 0, 9) for i in range(size)]
+    frames = [dataclasses.replace(f, excerpt={f.line: sentence}) for f in frames]
+    ops = tuple(KernelOp(name, "backward", frame, name) for frame in frames)
+    kernel = Kernel("Compiled" + "Add" * size, name, ops, frames[0])
+    failing = [Fix(f"{i} {sentence}", False) for i in range(size)]
+    return dataclasses.replace(
+        report,
+        headline=sentence,
+        when=f"call 1 of {name}()",
+        why=f"The reason. {sentence}",
+        origin=dataclasses.replace(report.origin, stack=(frames[0],), input=name),
+        nan=dataclasses.replace(report.nan, stack=(frames[1],), index=(1,) * size),
+        kernel=KernelFault(
+            "history", kernel, kernel, True, ops[0], (), "1", "2", False, after=kernel
+        ),
+        hazards=tuple(Hazard("frozen-key", frame, sentence) for frame in frames),
+        sections=tuple(section(f"S{i}", [sentence] * 3) for i in range(size)),
+        fixes=(*failing, Fix(f"The cure. {sentence}", True, 0.5, Baseline("output", name))),
+        notes=tuple(f"{i} {sentence}" for i in range(size)),
+        capture=f"/{name}/capture",
+        repro=f"/{name}/repro.py",
+    )
+
+
+@pytest.mark.parametrize("size", [3, 12, 70])
+def test_the_text_fits_one_screen_and_keeps_what_matters(report, size):
+    report = huge(report, size)
+    error = f"mlxnan.NonFiniteError: {mlxnan.NonFiniteError(report)}"
+    for text in (str(report), error):
+        assert len(text.splitlines()) <= 30 and max(map(len, text.splitlines())) <= 80
+        for part in ("model.py:1", "Why     The reason.", "Tried   The cure.", "--verbose"):
+            assert part in text
+        assert f"mlxnanreplay{report.capture}python{report.repro}" in "".join(text.split())
+
+
+def test_wide_characters_fit_too(report):
+    lines = str(huge(report, 90, "\N{CJK UNIFIED IDEOGRAPH-4E2D}")).splitlines()
+    assert len(lines) <= 30 and max(map(cell_len, lines)) <= 80
+
+
+def test_the_verbose_text_has_everything(report):
+    report = huge(report, 12)
+    text = words(report.text(verbose=True))
+    parts = [report.headline, report.why, *report.notes, *(fix.change for fix in report.fixes)]
+    assert all(words(part) in text for part in parts)
+    assert all(f" {label} " in text for label in ("Inputs", "Path", "Result", "S0", "S11"))
+    assert "--verbose" not in text
+
+
+def test_a_new_section_is_in_the_short_text(report):
+    assert "  New     A finding." in str(report.with_section(section("New", ["A finding."])))
+
+
+def test_the_short_text_has_the_fixes_that_work_and_the_close_ones_first(report):
+    far, close = (Fix(n, True, x, Baseline("float32")) for n, x in (("far", 0.4), ("close", 0.01)))
+    text = words(str(dataclasses.replace(report, fixes=(Fix("vain", False), far, close))))
+    assert "Tried close finite, within 1% of float32 far finite, but 40% away from" in text
+    assert "vain" not in text
+    assert "vain  still not finite" in str(dataclasses.replace(report, fixes=(Fix("vain", False),)))
+
+
+def test_an_outcome_says_what_was_compared():
+    fix = Fix("a change", True, 0.012, Baseline("output", "square"))
+    assert outcome(fix) == "finite, square's other outputs move by up to 1.2%"
+    assert fix.reference == "old square"
+
+
+def test_a_list_counts_the_rest():
+    lists = [listed("abcde"[:size]) for size in (1, 2, 3, 5)]
+    assert lists == ["a", "a and b", "a, b and c", "a, b, c and 2 more"]
 
 
 def test_the_json_has_the_fixed_fields_and_no_bare_nan(report):

@@ -1,10 +1,11 @@
 """Which rows of the batch fail, and in what company."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from mlxnan.report.model import Row, Section
+from mlxnan.report.words import listed
 
 _LISTED = 6
 
@@ -31,6 +32,10 @@ class Batch(Section):
     def rows(self) -> Iterator[Row]:
         yield "Batch", [" ".join(self._sentences())]
 
+    def short_rows(self) -> Iterable[Row]:
+        """If every row is bad, none is worth a look."""
+        return self.rows() if len(self.bad) < self.size or self.company else ()
+
     def as_json(self) -> dict[str, Any]:
         return {
             "size": self.size,
@@ -49,7 +54,8 @@ class Batch(Section):
             yield f"{'Both' if self.size == 2 else f'All {self.size:,}'} rows are bad{shown}."
             return
         if self.alone and self.rest_finite is None and not self.company:
-            yield f"Every row that was tried fails alone: {_listed(self.alone)} of {self.size:,}."
+            alone = listed(self.alone, _LISTED)
+            yield f"Every row that was tried fails alone: {alone} of {self.size:,}."
             return
         if len(self.bad) > _LISTED:
             yield f"{len(self.bad):,} of {self.size:,} rows are bad at the origin."
@@ -72,7 +78,7 @@ def _in_company(beside: tuple[int, ...], only: bool) -> str:
 
 def _of_the_rest(count: int, finite: bool) -> str:
     if not finite:
-        return "The rest of the batch goes bad elsewhere."
+        return "Without the bad rows, the batch still fails."
     return f"The other {'row is' if count == 1 else f'{count:,} rows are'} finite."
 
 
@@ -81,10 +87,4 @@ def _fail(rows: Sequence[int]) -> str:
 
 
 def _rows(rows: Sequence[int]) -> str:
-    return f"{'row' if len(rows) == 1 else 'rows'} {_listed(rows)}"
-
-
-def _listed(rows: Sequence[int]) -> str:
-    words = [str(row) for row in rows[:_LISTED]]
-    words += [f"{len(rows) - _LISTED:,} more"] * (len(rows) > _LISTED)
-    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
+    return f"{'row' if len(rows) == 1 else 'rows'} {listed(rows, _LISTED)}"

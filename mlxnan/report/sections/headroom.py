@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from mlxnan.core.source import Frame
 from mlxnan.report.model import Row, Section
-from mlxnan.report.words import at, counted, line_fields, location
+from mlxnan.report.words import at, counted, few, line_fields, location
 
 LIMITS = {
     "float16": 65504.0,
@@ -23,7 +23,6 @@ Part = Literal["activation", "gradient"]
 
 _LAYERS_SHOWN, _ALIKE_SHOWN = 8, 2
 _OVERFLOWS_SHOWN = 5
-_LISTED = 3
 _NAME_WIDTH = 30
 
 
@@ -114,24 +113,26 @@ class Headroom(Section):
         yield "Range", [self.coverage(), *self._table()]
         yield from self.verdicts()
 
+    def short_rows(self) -> Iterator[Row]:
+        yield from self.verdicts()
+        yield "Range", [self.coverage(), *self._table()]
+
     def verdicts(self) -> Iterator[Row]:
-        lines = [
-            f"{name} holds {magnitude(value)}, which is infinite in float16."
-            for name, value in self.inputs[:_LISTED]
+        """Yield the rows that say what a cast to float16 would break."""
+        inputs = [
+            f"{n} holds {magnitude(x)}, which is infinite in float16." for n, x in self.inputs
         ]
-        lines += _more(len(self.inputs) - _LISTED)
-        if lines := lines + (self._overflowing() if self.overflows else self._nearest()):
+        if lines := few(inputs) + (self._overflowing() if self.overflows else self._nearest()):
             yield "float16", lines
-        if self.masks:
-            lines = [mask.text() for mask in self.masks[:_LISTED]]
-            more = _more(len(self.masks) - _LISTED)
-            yield "Masks", [*lines, *more, "mx.finfo(dtype).min is finite in every dtype."]
+        if masks := few([mask.text() for mask in self.masks]):
+            yield "Masks", [*masks, "mx.finfo(dtype).min is finite in every dtype."]
 
     def coverage(self) -> str:
+        """Return a sentence on how much of the run was measured."""
         total = counted(self.evaluations, "evaluation")
         part = total if self.measured == self.evaluations else f"{self.measured:,} of {total}"
-        part += " before the fault" * self.before_fault
-        return f"Measured {counted(len(self.layers), 'layer')} in {part}."
+        when = " before the fault" if self.before_fault else ""
+        return f"Measured {counted(len(self.layers), 'layer')} in {part}{when}."
 
     def _table(self) -> Iterator[str]:
         cells = [_cells(layer) for layer in notable(self.layers)]
@@ -149,19 +150,20 @@ class Headroom(Section):
     def _overflowing(self) -> list[str]:
         layers = {layer.name: layer for layer in self.layers}
         count = counted(len(self.overflows), "layer")
-        lines = [f"{count} would overflow float16, which ends at 65,504:"]
-        for name, part in self.overflows[:_OVERFLOWS_SHOWN]:
+        lines = []
+        for name, part in self.overflows:
             peak = layers[name].peaks[part]
-            gradient = "gradient " * (part == "gradient")
+            gradient = "gradient " if part == "gradient" else ""
             lines.append(f"{name}: {gradient}{magnitude(peak.value)}, {peak.where()}")
-        return lines + _more(len(self.overflows) - _OVERFLOWS_SHOWN)
+        title = f"{count} would overflow float16, which ends at 65,504:"
+        return [title, *few(lines, _OVERFLOWS_SHOWN)]
 
     def _nearest(self) -> list[str]:
         layer = max(self.layers, key=lambda layer: layer.largest.rank, default=None)
         if layer is None or layer.largest.stays_wide or self.inputs or self.before_fault:
             return []
         share = percent(layer.largest.value / LIMITS["float16"])
-        verdict = "No layer would overflow. " * (layer.largest.dtype != "float16")
+        verdict = "" if layer.largest.dtype == "float16" else "No layer would overflow. "
         return [f"{verdict}The nearest to 65,504 is {layer.name}, at {share}."]
 
     def as_json(self) -> dict[str, Any]:
@@ -206,7 +208,3 @@ def _cells(layer: Layer) -> tuple[str, ...]:
     name = layer.name if len(layer.name) <= _NAME_WIDTH else "..." + layer.name[3 - _NAME_WIDTH :]
     values = [magnitude(p.value) if p else "" for p in (layer.activation, layer.gradient)]
     return name, *values, layer.largest.dtype, percent(layer.largest.share)
-
-
-def _more(count: int) -> list[str]:
-    return [f"and {count:,} more"] * (count > 0)

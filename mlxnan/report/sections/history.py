@@ -1,7 +1,7 @@
 """The calls before a failure: did the run diverge first, or fail at once?"""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -52,10 +52,13 @@ class History(Section):
 
     def rows(self) -> Iterator[Row]:
         if self.growth:
-            yield "History", ["It diverged first.", *map(self._grew, self.growth)]
+            yield "History", ["It diverged first:", *map(self._grew, self.growth)]
         else:
             earlier = counted(self.failed_at - 1, self.unit)
             yield "History", [f"It failed at once: no result blew up in the {earlier} before."]
+
+    def short_rows(self) -> Iterable[Row]:
+        return self.rows() if self.growth else ()
 
     def _grew(self, growth: Growth) -> str:
         start = f"{number(growth.before)} at {self.unit} {growth.since:,}"

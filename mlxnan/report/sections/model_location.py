@@ -1,13 +1,11 @@
 """The origin in the terms of a model: its layer, weight and expert, and the token it was at."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mlxnan.report.model import Row, Section
-from mlxnan.report.words import counted
-
-_LISTED = 3
+from mlxnan.report.words import listed
 
 
 @dataclass(frozen=True)
@@ -27,19 +25,22 @@ class ModelLocation(Section):
         token = f"token id {self.token}" if self.token is not None else ""
         if self.position is not None:
             token = f"position {self.position:,} ({token})"
-        model = _named(layer=self.layer, expert=self.expert, weight=self.weight)
+        model = _named(layer=self.layer, expert=self.expert, parameter=self.weight)
         data = ", ".join(filter(None, (_named(step=self.step, row=self.row), token)))
-        if data or self.weight or self.expert is not None:  # the headline has told the layer
+        if data or self.weight or self.expert is not None:  # the headline names the layer
             yield "Model", ["; ".join(filter(None, (model, data)))]
         if self.zero_weights:
             yield "Zeros", [self._zeros()]
+
+    def short_rows(self) -> Iterator[Row]:
+        """The headline names the module, which leads to its layer and its parameters."""
+        return replace(self, weight=None).rows()
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self) | {"zero_weights": list(self.zero_weights)}
 
     def _zeros(self) -> str:
-        names, more = ", ".join(self.zero_weights[:_LISTED]), len(self.zero_weights) - _LISTED
-        names += f" and {counted(more, 'more weight')}" if more > 0 else ""
+        names = listed(self.zero_weights)
         if len(self.zero_weights) > 1:
             return f"{names} are all zeros, and other values cure this op. Were they loaded?"
         return f"{names} is all zeros, and other values cure this op. Was it loaded?"

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from mlxnan.core.source import Frame
 from mlxnan.report.model import Row, Section
-from mlxnan.report.words import at, counted, line_fields, number
+from mlxnan.report.words import at, counted, few, kernel_name, line_fields, number
 
-_LISTED = 3
 _Z = 1.96  # for an interval of 95%
 
 
@@ -67,12 +66,12 @@ class Reruns:
         half = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4) / (1 + weight)
         return max(round(middle - half, 6), 0.0), min(round(middle + half, 6), 1.0)
 
-    def text(self) -> str:
-        low, high = (
-            f"{100 * end:.3g}" if end > 0.1 else f"{100 * end:.2g}" for end in self.interval
-        )
-        counts = f"{self.failed} of {counted(self.tried, 'other key')} fail"
-        return f"{self.verdict.capitalize()}: {counts} (95% interval {low}% to {high}%)."
+    def text(self, verbose: bool) -> str:
+        """Return the verdict and the counts, and with `verbose` the interval."""
+        counts = f"{self.failed} of {counted(self.tried, 'rerun')} with other random keys fail"
+        low, high = (f"{100 * x:.3g}" if x > 0.1 else f"{100 * x:.2g}" for x in self.interval)
+        interval = f" (95% interval {low}% to {high}%)" if verbose else ""
+        return f"{self.verdict.capitalize()}: {counts}{interval}."
 
     def as_json(self) -> dict[str, Any]:
         counts = {"failed": self.failed, "tried": self.tried}
@@ -92,10 +91,10 @@ class Schedule:
 
     def text(self) -> str:
         verb = "divides" if self.op == "divide" else "scales"
-        subject = f"{self.name or 'A number'}, now {number(self.value)}, {verb} the noise"
+        subject = f"{self.name or 'A number'} {verb} the noise{at(self.frame)}"
         limit = f"at {self.fails_at:.2g} and nearer 0" if self.fails_at else "at 0"
         condition = ", if a draw takes an extreme" if self.needs_extreme else ""
-        return f"{subject}{at(self.frame)}. The step fails {limit}{condition}."
+        return f"{subject}. It is {number(self.value)} now, and the step fails {limit}{condition}."
 
     def as_json(self) -> dict[str, Any]:
         values = {"value": self.value, "fails_at": self.fails_at}
@@ -145,20 +144,23 @@ class Stop:
 
     @property
     def is_sound(self) -> bool:
-        healthy = all(variant.effect == "healthy" for variant in self.variants)
-        return (
-            healthy
-            and self.leaks is False
-            and False not in (self.values_agree, self.gradients_agree)
-        )
+        return self._works and all(variant.effect == "healthy" for variant in self.variants)
+
+    @property
+    def is_bystander(self) -> bool:
+        """Whether it works, and the step fails however it is written."""
+        return self._works and {variant.effect for variant in self.variants} == {"fails"}
+
+    @property
+    def _works(self) -> bool:
+        return self.leaks is False and False not in (self.values_agree, self.gradients_agree)
 
     def text(self) -> str:
         if self.leaks is None:
             return f"stop_gradient{at(self.frame)}. {self.problem}"
-        where = f"is fused into {self.kernel}" if self.kernel else "is in no fused kernel"
-        sentences = [
-            f"stop_gradient{at(self.frame)} {where if self.compiled else 'is not compiled'}."
-        ]
+        where = f"fused into {kernel_name(self.kernel)}" if self.kernel else "in no fused kernel"
+        where = where if self.compiled else "not compiled"
+        sentences = [f"stop_gradient{at(self.frame)} is {where}."]
         checks = {"values": self.values_agree, "gradients": self.gradients_agree}
         for verb, outcome in (("agree", True), ("differ", False)):
             if parts := [part for part, agrees in checks.items() if agrees is outcome]:
@@ -206,24 +208,32 @@ class Noise(Section):
     stops: tuple[Stop, ...] = ()
     audited: tuple[Audited, ...] = ()
 
-    def rows(self) -> Iterator[Row]:
-        if lines := self._about_draws():
+    def short_rows(self) -> Iterator[Row]:
+        """Leave out keys, a draw that is the origin itself, and what is not to blame."""
+        draws = [replace(d, key=None) for d in self.draws if d.value not in ("NaN", "+inf", "-inf")]
+        stops = tuple(stop for stop in self.stops if not stop.is_bystander)
+        if self.reruns is not None and self.reruns.verdict == "any key":
+            return replace(self, draws=(), reruns=None, stops=stops).rows(verbose=False)
+        return replace(self, draws=tuple(draws), stops=stops).rows(verbose=False)
+
+    def rows(self, verbose: bool = True) -> Iterator[Row]:
+        if lines := self._about_draws(verbose):
             yield "Noise", lines
         if self.schedules:
             yield "Scale", [schedule.text() for schedule in self.schedules]
         if lines := self._about_stops():
             yield "Stop", lines
         if missed := [draw for draw in self.audited if draw.problem]:
-            yield "Skipped", _few([f"{d.op}{at(d.frame)}: {d.problem}" for d in missed])
+            yield "Skipped", few([f"{d.op}{at(d.frame)}: {d.problem}" for d in missed])
 
-    def _about_draws(self) -> list[str]:
+    def _about_draws(self, verbose: bool) -> list[str]:
         """Where any key fails, the draws are bystanders, and one line is enough."""
         guilty = [draw.text() for draw in self.draws if draw.index is not None]
         if self.reruns is None:
             return guilty
         if self.reruns.verdict == "any key" or guilty:
-            return [*guilty, self.reruns.text()]
-        return [*_few([draw.text() for draw in self.draws]), self.reruns.text()]
+            return [*guilty, self.reruns.text(verbose)]
+        return [*few([draw.text() for draw in self.draws]), self.reruns.text(verbose)]
 
     def _about_stops(self) -> list[str]:
         """Of one that is not compiled there is nothing to say, unless it leaks."""
@@ -231,7 +241,7 @@ class Noise(Section):
         if not notable:
             return []
         first, *others = sorted(notable, key=lambda stop: (stop.is_sound, not stop.variants))
-        return [first.text(), *first.table(), *_few([stop.text() for stop in others], 2)]
+        return [first.text(), *first.table(), *few([stop.text() for stop in others], 2)]
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -241,7 +251,3 @@ class Noise(Section):
             "stop_gradients": [stop.as_json() for stop in self.stops],
             "audited": [draw.as_json() for draw in self.audited],
         }
-
-
-def _few(lines: list[str], most: int = _LISTED) -> list[str]:
-    return lines if len(lines) <= most + 1 else [*lines[:most], f"and {len(lines) - most:,} more"]
