@@ -1,4 +1,4 @@
-"""Importing this says what to install when MLX cannot be loaded, or is too old.
+"""Imports MLX, and says what to install if it cannot be loaded or is too old.
 
 It also sets what MLX must know before its first stream.
 """

@@ -18,12 +18,12 @@ _synchronize = mx.synchronize  # taken before MLX is patched
 
 
 def is_random_state(value: Any) -> bool:
-    """Is this `mx.random.state`, in the versions where it is not a list?"""
+    """Return whether a value is `mx.random.state`, so that a walk of a tree can enter it."""
     return type(value) is _RANDOM_STATE_TYPE
 
 
 def random_key() -> mx.array:
-    """The key from which this thread's next draw splits its own."""
+    """Return the key that this thread's next draw will split, to record it or go back to it."""
     return mx.random.state[0]
 
 
@@ -34,12 +34,12 @@ def set_random_key(key: mx.array) -> None:
 
 
 def transformed_type() -> type:
-    """The type of what `mx.compile`, `mx.grad`, `mx.vmap` and `mx.checkpoint` return."""
+    """Return the type of what `mx.compile`, `mx.grad` and the like give, to patch its calls."""
     return type(mx.grad(abs))
 
 
 def held_by(function: Any) -> list[Any]:
-    """What a transformed function holds (settings, then function) or a custom one (then rules)."""
+    """Return what a function holds: a transform's settings and body, or a body and its rules."""
     held = gc.get_referents(function)[1:]  # its type comes first
     if type(function).__name__ != "gc_func":
         return held
@@ -47,8 +47,8 @@ def held_by(function: Any) -> list[Any]:
     return [*held[1:], held[0]] if _FUNCTION_IS_HELD_FIRST else held
 
 
-def to_ticket(number: int) -> Any:
-    """A number in a form that a compiled function gives back from the trace that a call used.
+def encode_trace_id(number: int) -> Any:
+    """Put a trace's id in a form that a compiled function returns from each call of that trace.
 
     Before 0.29.3 every call gets the constants of the function's first trace, so there the number
     is the width of an empty array, which joins no kernel and is read without evaluating.
@@ -56,42 +56,42 @@ def to_ticket(number: int) -> Any:
     return number if _CONSTANTS_ARE_PER_TRACE else mx.array(np.empty((0, number), np.uint8))
 
 
-def from_ticket(ticket: Any) -> int:
-    """The number in what `to_ticket` made."""
-    return ticket if _CONSTANTS_ARE_PER_TRACE else ticket.shape[1]  # type: ignore[no-any-return]
+def decode_trace_id(given: Any) -> int:
+    """Reverse `encode_trace_id`, to learn which trace a call used."""
+    return given if _CONSTANTS_ARE_PER_TRACE else given.shape[1]  # type: ignore[no-any-return]
 
 
 def outputs_may_vary() -> bool:
-    """May the traces of one function return different numbers of arrays?"""
+    """Return whether a function's traces may return different numbers of arrays, unpadded."""
     return _CONSTANTS_ARE_PER_TRACE
 
 
 def can_share_traces(captured_outputs: Any) -> bool:
-    """Before 0.29.3, a second `mx.compile(f, outputs=...)` crashes on a trace of the first."""
+    """Return whether two `mx.compile(f)` may share traces. Before 0.29.3, `outputs=` crashes."""
     return _CONSTANTS_ARE_PER_TRACE or captured_outputs is None
 
 
 def kernel_folder(temp: str | Path) -> Path:
-    """Where the CPU back end keeps the kernels that it builds, given the temporary folder."""
+    """Return where the CPU back end caches its kernels under `temp`, so that we can read them."""
     return Path(temp) if VERSION < (0, 29) else Path(temp, "mlx", mx.__version__, "cpu")
 
 
 def device_info() -> dict[str, Any]:
-    """Facts about the default device. Older versions have them only for Metal."""
+    """Return facts about the default device. Older versions have them only for Metal."""
     if hasattr(mx, "device_info"):
         return dict(mx.device_info())
     return dict(mx.metal.device_info()) if mx.metal.is_available() else {}
 
 
 def platform_name() -> str:
-    """The MLX version and the chip, for a report that blames MLX."""
+    """Name the MLX version and the chip, for a report that blames MLX."""
     on_gpu = mx.default_device() == mx.Device(mx.gpu)
     chip = device_info().get("device_name") or platform.machine()
     return f"MLX {mx.__version__} on {chip}{'' if on_gpu else ' (CPU)'}"
 
 
 def memory_limit() -> int:
-    """In bytes. Older versions tell it only when it is set."""
+    """Return MLX's memory limit in bytes. Older versions tell it only when it is set."""
     if hasattr(mx, "get_memory_limit"):
         return int(mx.get_memory_limit())
     limit = int(mx.set_memory_limit(1 << 62))
@@ -100,13 +100,13 @@ def memory_limit() -> int:
 
 
 def may_crash_on_other_values(op: str) -> bool:
-    """Before 0.32, a failed factorisation aborts the process, and so can a jvp of added ops."""
-    is_old = VERSION < (0, 32)
+    """Return whether an edited replay could abort the process at `op`."""
+    is_old = VERSION < (0, 32)  # a failed factorisation aborts, and so can a jvp of added ops
     return is_old and (op == "jvp" or (op.startswith("linalg.") and op != "linalg.norm"))
 
 
 def finish_failed_evaluation() -> None:
-    """Call it in the `except` of an evaluation, while the traceback still holds the arrays.
+    """Wait for running ops. Call it in the `except`, while the traceback still holds the arrays.
 
     Older versions raise while the ops before the refused one still run, and those would write to
     freed memory.

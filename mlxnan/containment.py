@@ -15,7 +15,7 @@ REFUSALS = (TypeError, ValueError, RuntimeError)
 class Containment:
     """Ends its block on an exception of the given classes, and keeps that as `error`.
 
-    An exception from one of the program's tap handlers always passes. Inside the block numpy
+    An exception from one of the program's signal handlers always passes. Inside the block numpy
     computes with NaN and Inf in silence, whatever the program has asked of it.
     """
 

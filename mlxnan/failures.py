@@ -23,7 +23,7 @@ def warn_once(stage: str, error: Exception) -> None:
 
 
 def warn(message: str) -> None:
-    """A warning that does not stop even a program that makes errors of warnings."""
+    """Issue a warning that does not stop even a program that makes errors of warnings."""
     try:
         warnings.warn(f"mlxnan: {message}", RuntimeWarning, stacklevel=level_of_the_program())
     except RuntimeWarning as warning:
@@ -31,12 +31,12 @@ def warn(message: str) -> None:
 
 
 def first_line(error: Exception) -> str:
-    """An error as part of a sentence."""
+    """Return an error as part of a sentence."""
     return str(error).partition("\n")[0] or type(error).__name__
 
 
 def level_of_the_program() -> int:
-    """The `stacklevel` at which the caller's warning points at the program's own line."""
+    """Return the `stacklevel` at which the caller's warning points at the program's own line."""
     frame, level = sys._getframe(1), 1
     while frame.f_back and is_own_frame(frame):
         frame, level = frame.f_back, level + 1

@@ -3,7 +3,6 @@
 import gc
 import json
 import pickle
-import threading
 import weakref
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from support import bits, python, source_of, write
 
 import mlxnan
 from mlxnan import backend
-from mlxnan.record import transform_probe
 from mlxnan.replay import pickling
 
 ROOT = Path(__file__).parents[1]
@@ -54,7 +52,7 @@ import mlx.core as mx
 mx.special = sys.modules["mlx.core.special"] = types.ModuleType("mlx.core.special")
 
 import mlxnan
-from mlxnan.record import type_slots
+from mlxnan.patch import type_slots
 
 with type_slots.mutable([mx.array]):
     for owner in (mx, mx.fast, mx.array, mx.special):
@@ -81,26 +79,6 @@ def test_an_op_that_a_newer_mlx_adds_is_recorded_and_blamed(tmp_path):
     ops = ["new_op", "fast.new_op", "new_op", "special.new_op"]
     assert forward == [[op, "forward", [1], 0] for op in ops]
     assert (backward[0], backward[2:]) == ("new_op", [[1], 0])
-
-
-def test_a_function_held_by_a_subclass_of_array_is_recorded():
-    class Tensor(mx.array):
-        root = mx.sqrt
-
-    assert mlxnan.explain(lambda x: Tensor.root(x), (-mx.ones(2),)).origin.op == "sqrt"
-    assert Tensor.root is mx.sqrt
-
-
-def test_code_that_python_has_specialised_is_recorded_and_the_flags_come_back():
-    def hot(x):
-        return mx.array([x[0] - 2.0, x.sum()]).T.sqrt()
-
-    flags, x = mx.array.__flags__ & 0xFFFF, mx.ones(2)
-    for _ in range(5000):
-        hot(x)
-    report = mlxnan.explain(hot, (x,))
-    assert (report.origin.op, report.unseen) == ("sqrt", ())
-    assert mx.array.__flags__ & 0xFFFF == flags
 
 
 def test_each_shape_keeps_its_own_trace():
@@ -177,16 +155,3 @@ def test_every_float_reaches_a_child_process_as_it_is(dtype):
         mx.eval(arrays)
         shipped = pickle.loads(pickling.dumps(arrays))
         assert ([x.dtype for x in shipped], bits(shipped)) == ([dtype] * 2, bits(arrays))
-
-
-def test_the_probe_of_a_thread_ends_with_it():
-    """MLX can abort at exit if a compiled function outlives the thread that traced it."""
-    probes = []
-    worker = threading.Thread(target=lambda: probes.append(weakref.ref(transform_probe._ready())))
-    gc.disable()
-    try:
-        worker.start()
-        worker.join()
-        assert probes[0]() is None
-    finally:
-        gc.enable()

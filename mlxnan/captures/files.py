@@ -29,7 +29,7 @@ _MALFORMED = (
 
 
 def write(contents: Contents, path: Path) -> None:
-    """Replaces an older capture at `path` only once the new one is whole."""
+    """Save a capture. It replaces an older one at `path` only once it is whole."""
     document, tensors = encode(contents)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = _hidden_beside(path)
@@ -81,19 +81,19 @@ def _digest_of(path: Path) -> str:
 
 
 def sealed(document: dict[str, Any]) -> dict[str, Any]:
-    """With the digest of its content, which does not depend on how the file is laid out."""
+    """Add the digest of a document's content, which does not depend on the file's layout."""
     content = {name: value for name, value in document.items() if name != "sha256"}
     text = json.dumps(content, sort_keys=True, separators=(",", ":"))
     return content | {"sha256": hashlib.sha256(text.encode()).hexdigest()}
 
 
 def is_meant(path: Path) -> bool:
-    """Is it a capture, whole or not, rather than a program? A folder to run has a `__main__`."""
+    """Return whether a path names a capture, whole or not. A folder to run has a `__main__`."""
     return path.name in (DOCUMENT, TENSORS) or (path.is_dir() and not any(path.glob("__main__.*")))
 
 
 def read(path: Path) -> Callable[[], Contents]:
-    """Gives a new copy of the contents at each call, with no further use of the files.
+    """Read a capture, and return what makes a new copy of its contents without the files.
 
     Raises `Unusable`, or `FileNotFoundError` if there is nothing at `path`.
     """

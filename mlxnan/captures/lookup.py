@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlxnan.graph import ops
 from mlxnan.graph.names import Names
 from mlxnan.graph.nodes import Evaluation, Graph, Input, Site, Var
-from mlxnan.graph.walk import reads, walk, writes
+from mlxnan.graph.walk import backward_slice, walk, writes
 from mlxnan.replay.interpreter import replay
 from mlxnan.replay.taps import LazyTaps, Tap
 
@@ -18,7 +18,7 @@ Where = str | int
 
 
 def own_step(evaluation: Evaluation) -> Graph:
-    """The graph without the step before, of which this one only takes over the key and the model.
+    """Return the graph without the training step before, which only gave it a key and a model.
 
     That step is in it because its next key stayed lazy, or `grad` left its params in the model.
     """
@@ -30,19 +30,11 @@ def own_step(evaluation: Evaluation) -> Graph:
     params = [v for node in graph.nodes if node.op in ops.GRADS for v in node.bodies[0].params]
     arrays = zip(keys + params, replay(graph, keys + params), strict=True)
     passed_on = {var: Input(array, "earlier") for var, array in arrays}
-    needed, kept = set(wanted), []
-    for node in reversed(graph.nodes):
-        made = needed.intersection(writes(node))
-        if made.difference(passed_on) or not made.isdisjoint(wanted):
-            needed.difference_update(made)
-            needed.update(reads(node))
-            kept.append(node)
-    given = graph.inputs | passed_on
-    return Graph({var: held for var, held in given.items() if var in needed}, kept[::-1])
+    return backward_slice(graph, wanted, passed_on)
 
 
 def inputs(graph: Graph, variables: dict[Var, str]) -> dict[str, mx.array]:
-    """What the graph starts from, and what its compiled and transformed calls are given.
+    """Return by name what the graph starts from, and what its transformed calls are given.
 
     Where several calls have an argument of one name, the last of them has it without a number.
     """
@@ -59,7 +51,7 @@ def inputs(graph: Graph, variables: dict[Var, str]) -> dict[str, mx.array]:
 
 
 def _unnamed(graph: Graph, var: Var) -> str:
-    """The line that made it, or else the first that reads it."""
+    """Name a value by the line that made it, or else by the first that reads it."""
     readers = (node.site for node in graph.nodes if var in node.inputs)
     site = graph.inputs[var].site if var in graph.inputs else Site()
     frame = site.frame or next(readers, site).frame
@@ -67,12 +59,12 @@ def _unnamed(graph: Graph, var: Var) -> str:
 
 
 def values(graph: Graph, where: Sequence[Where], op: str | None) -> list[mx.array]:
-    """The output of each op at a place, in the order they ran."""
+    """Return the output of each op at a place, in the order they ran."""
     return _outputs(graph, where, op, ())
 
 
 def gradients(graph: Graph, where: Sequence[Where], op: str | None) -> list[mx.array]:
-    """The gradient of each of those outputs that has one, or that of a weight in each call."""
+    """Return the gradient of each such output that has one, or that of a weight in each call."""
     if len(where) == 1 and op is None and (calls := _of_weight(graph, str(where[0]))):
         return [sum(uses[1:], uses[0]) for uses in calls]
     if not (found := _outputs(graph, where, op, ("vjp",))):
@@ -81,26 +73,26 @@ def gradients(graph: Graph, where: Sequence[Where], op: str | None) -> list[mx.a
 
 
 def _tapped(graph: Graph, wanted: Callable[[Tap], bool]) -> list[tuple[Tap, mx.array]]:
-    """Lazy. Inside `vmap` only the array of the whole batch can be evaluated."""
+    """Return the wanted taps with lazy arrays. In `vmap`, only a whole batch can be evaluated."""
     lazy = LazyTaps(graph, [])
-    pairs = [(s, x) for s, x in zip(lazy.taps, lazy.arrays, strict=True) if wanted(s)]
+    pairs = [(tap, x) for tap, x in zip(lazy.taps, lazy.arrays, strict=True) if wanted(tap)]
     lazy.close()
     widest: Counter[object] = Counter()
     for tap, _ in pairs:
         widest[tap.visit, tap.position] = max(widest[tap.visit, tap.position], tap.batch)
-    return [(s, x) for s, x in pairs if s.batch == widest[s.visit, s.position]]
+    return [(tap, x) for tap, x in pairs if tap.batch == widest[tap.visit, tap.position]]
 
 
 def _outputs(
     graph: Graph, where: Sequence[Where], op: str | None, derivative: tuple[str, ...]
 ) -> list[mx.array]:
-    tests = list(map(_test_for, where))
+    tests, names_a_line = list(map(_test_for, where)), any(map(_line_of, where))
 
     def is_there(tap: Tap) -> bool:
         visit = tap.visit
         if visit is None or visit.node.bodies or tap.side != "output":
             return False
-        if any(outer.role != "call" for outer in visit.ancestry()) and not _names_a_line(where):
+        if any(outer.role != "call" for outer in visit.ancestry()) and not names_a_line:
             return False  # a custom rule runs under a module's name, but is not its output
         return op in (None, ops.display_name(visit.node)) and all(t(visit.site) for t in tests)
 
@@ -124,7 +116,7 @@ def _of_weight(graph: Graph, name: str) -> list[list[mx.array]]:
         if visit is None or tap.side != "operand" or tap.derivative != ("vjp",):
             return False
         attribute, module = visit.node.weights.get(tap.var), visit.site.module
-        return attribute is not None and module is not None and _ends(module.name(attribute), name)
+        return bool(attribute and module and f".{module.name(attribute)}".endswith(f".{name}"))
 
     found = _tapped(graph, is_use)
     whole = {s.visit.site.module.name() for s, _ in found if s.visit and s.visit.site.module}
@@ -136,19 +128,11 @@ def _of_weight(graph: Graph, name: str) -> list[list[mx.array]]:
     return list(calls.values())
 
 
-def _ends(path: str, end: str) -> bool:
-    return f".{path}".endswith(f".{end}")
-
-
 def _line_of(place: Where) -> tuple[str, int] | None:
     if isinstance(place, int):
         return "", place
     match = re.fullmatch(r"(.+):(\d+)", place)
     return (match[1], int(match[2])) if match else None
-
-
-def _names_a_line(where: Sequence[Where]) -> bool:
-    return any(map(_line_of, where))
 
 
 def _test_for(place: Where) -> Callable[[Site], bool]:

@@ -1,50 +1,59 @@
-"""A JSON document of format 1 and its tensors, as `Contents`. Nothing in them is trusted."""
+"""Turns a JSON document of format 1 and its tensors into `Contents`, and trusts nothing in them."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar, get_args
 
 import mlx.core as mx
 
-from mlxnan.captures import arrays, constants, origins, validate
-from mlxnan.captures.schema import (
-    BIRTH_KINDS,
-    ArrayOfOp,
-    Contents,
-    RangeSummary,
-    Retraces,
-    SavedOp,
-    Unusable,
-)
-from mlxnan.captures.validate import (
-    OPTIONS,
-    Table,
-    count,
-    counts,
-    one_of,
-    optional,
-    plain_ops,
-    several,
-    typed,
-)
+from mlxnan.captures import schema, validate, values
+from mlxnan.captures.schema import ArrayOfOp, Contents, RangeSummary, Retraces, SavedOp, Unusable
+from mlxnan.captures.values import count, counts, finite, one_of, optional, several, typed
 from mlxnan.checks import dtypes
-from mlxnan.core.source import Frame
-from mlxnan.graph import devices, modules
+from mlxnan.core.source import Frame, Origin, PathStep, Place
+from mlxnan.graph import devices, modules, nodes
 from mlxnan.graph.construct import Shape, blank
 from mlxnan.graph.nodes import Body, Evaluation, Graph, Input, Node, Site, Trace, Value, Var
 from mlxnan.graph.provenance import Provenance
 from mlxnan.replay import opaque
-from mlxnan.report.sections.history import History
+from mlxnan.report.sections.history import Growth, History, Point
 from mlxnan.sampling import earlier_draws
 
-_SOURCES = ("data", "file", "given", "earlier", "unseen", "dropped")
+T = TypeVar("T")
+
+_PHASES = ("forward", "backward")
+_TITLES_THAT_NAME_THE_OP = ("division by zero", "log of zero")  # format 1 has no field for that
 _ROLES = ("call", "vjp", "jvp", "vmap")
 
 
 def decode(document: dict[str, Any], tensors: dict[str, mx.array]) -> Contents:
-    """The arrays of the evaluation's values are blank: a replay computes them."""
+    """Return checked contents. The evaluation's results are blank, since a replay computes them."""
     contents = _Reader(document, tensors).contents()
     validate.check_graph(contents)
     return contents
+
+
+class _Table(Generic[T]):
+    """Entries that others refer to by position. Each is read once, when first needed."""
+
+    def __init__(self, entries: Any, read: Callable[[Any], T]) -> None:
+        self._entries, self._read = typed(entries, list), read
+        self._done: dict[int, T] = {}
+        self._open: set[int] = set()
+
+    def __getitem__(self, position: Any) -> T:
+        if count(position, len(self._entries) - 1) not in self._done:
+            if position in self._open:
+                raise ValueError("an entry contains itself")
+            self._open.add(position)
+            self._done[position] = self._read(self._entries[position])
+        return self._done[position]
+
+    def each(self, positions: Any) -> list[T]:
+        return [self[position] for position in typed(positions, list)]
+
+    def get(self, position: Any) -> T | None:
+        return None if position is None else self[position]
 
 
 class _Reader:
@@ -55,18 +64,18 @@ class _Reader:
             for file, lines in document["sources"].items()
         }
         numbered = list(enumerate(typed(document["arrays"], list)))
-        self.arrays = Table(numbered, partial(_array, tensors))
-        self.vars = Table(document["vars"], lambda name: Var(dtypes.dtype_named(name)))
-        self.frames = Table(document["frames"], self.frame)
-        self.sites = Table(document["sites"], self.site)
-        self.nodes = Table(document["nodes"], self.node)
-        self.bodies = Table(document["bodies"], self.body)
-        self.traces = Table(document["traces"], self.trace)
+        self.arrays = _Table(numbered, partial(_array, tensors))
+        self.vars = _Table(document["vars"], lambda name: Var(dtypes.dtype_named(name)))
+        self.frames = _Table(document["frames"], self.frame)
+        self.sites = _Table(document["sites"], self.site)
+        self.nodes = _Table(document["nodes"], self.node)
+        self.bodies = _Table(document["bodies"], self.body)
+        self.traces = _Table(document["traces"], self.trace)
 
     def contents(self) -> Contents:
         document = self.document
         results = [(self.vars[var], optional(name, str)) for var, name in document["results"]]
-        values = [Value(v, Input(blank((), v.dtype), "earlier"), True, name) for v, name in results]
+        evaluated = [Value(v, Input(blank((), v.dtype), "earlier"), True, n) for v, n in results]
         retraces = {
             (self.traces[old], tuple(map(counts, shapes))): self.traces[new]
             for old, shapes, new in document["retraces"]
@@ -78,40 +87,32 @@ class _Reader:
             link = self.graph(entry)
             earlier_draws.link(graph.inputs[self.vars[var]], link.nodes, link)
         return Contents(
-            Evaluation(graph, values),
+            Evaluation(graph, evaluated),
             typed(document["report"], dict),
             {name: typed(text, str) for name, text in document["versions"].items()},
             self.named(document["variables"]),
-            None if (past := document["report"]["history"]) is None else History.from_json(past),
+            None if (past := document["report"]["history"]) is None else decode_history(past),
             tuple(self.traces.each(document["earlier"])),
             retraces,
-            None if document["witness"] is None else self.witness(document["witness"]),
-            {
-                self.port(port): RangeSummary(
-                    typed(bad, int), optional(low, float), optional(high, float)
-                )
-                for port, bad, low, high in document["fingerprints"]
-            },
+            None if document["witness"] is None else self.saved_op(document["witness"]),
+            {self.array_of_op(at): _range(*found) for at, *found in document["fingerprints"]},
         )
 
     def constant(self, value: Any) -> Any:
-        return constants.decode(value, self.arrays.__getitem__)
+        return values.decode_constant(value, self.arrays.__getitem__)
 
     def named(self, pairs: Any) -> dict[Any, str]:
         return {self.vars[var]: typed(name, str) for var, name in pairs}
 
     def frame(self, entry: Any) -> Frame:
         file = typed(entry["file"], str)
-        column, end = (
-            None if entry[k] is None else count(entry[k]) for k in ("column", "end_column")
-        )
         return Frame(
             file,
             count(entry["line"]),
             typed(entry["function"], str),
             typed(entry["qualified_name"], str),
-            column,
-            end,
+            None if entry["column"] is None else count(entry["column"]),
+            None if entry["end_column"] is None else count(entry["end_column"]),
             typed(entry["in_mlx"], bool),
             self.sources.get(file, {}),
         )
@@ -121,24 +122,62 @@ class _Reader:
         return Site(tuple(self.frames.each(entry["stack"])), module, typed(entry["allowed"], bool))
 
     def graph(self, entry: Any) -> Graph:
-        inputs = {self.vars[held["var"]]: self.input(held) for held in entry["inputs"]}
+        inputs = {self.vars[each["var"]]: self.input(each) for each in entry["inputs"]}
         return Graph(inputs, self.nodes.each(entry["nodes"]))
 
     def input(self, entry: Any) -> Input:
         provenance = tuple(
-            Provenance(BIRTH_KINDS[kind], self.arrays[mask], origins.decode(story, self.frames))
-            for kind, mask, story in entry["marks"]
+            Provenance(schema.BIRTH_KINDS[kind], self.arrays[mask], self.origin(origin))
+            for kind, mask, origin in entry["marks"]
         )
-        array, source = self.arrays[entry["array"]], one_of(entry["source"], *_SOURCES)
-        return Input(
-            array, source, self.sites[entry["site"]], optional(entry["name"], str), provenance
+        array, source = (
+            self.arrays[entry["array"]],
+            one_of(entry["source"], *get_args(nodes.Source)),
+        )
+        site, name = self.sites[entry["site"]], optional(entry["name"], str)
+        return Input(array, source, site, name, provenance)
+
+    def origin(self, entry: Any) -> Origin:
+        path = tuple(
+            PathStep(typed(op, str), optional(at, str), optional(v, str), one_of(phase, *_PHASES))
+            for op, at, v, phase in entry["path"]
+        )
+        return Origin(
+            place=self.place(entry["origin"]),
+            title=typed(entry["title"], str),
+            why=typed(entry["why"], str),
+            nan=None if entry["nan"] is None else self.place(entry["nan"]),
+            written=None if entry["written"] is None else self.place(entry["written"]),
+            path=path,
+            inside_op=optional(entry["inside_op"], bool),
+            unseen=typed(entry["unseen"], bool),
+            title_names_the_op=entry["title"] in _TITLES_THAT_NAME_THE_OP,
+            time=typed(entry["time"], int),
+        )
+
+    def place(self, entry: Any) -> Place:
+        return Place(
+            op=typed(entry["op"], str),
+            kind=one_of(entry["kind"], "nan", "inf", "index", "input"),
+            phase=one_of(entry["phase"], *_PHASES),
+            module=optional(entry["module"], str),
+            input=optional(entry["input"], str),
+            stack=tuple(self.frames.each(entry["stack"])),
+            dtype=typed(entry["dtype"], str),
+            shape=counts(entry["shape"]),
+            count=typed(entry["count"], int),
+            index=counts(entry["index"]),
+            value=typed(entry["value"], str),
+            operands=several(entry["operands"], str),
+            part=one_of(entry["part"], "value", "gradient", "tangent"),
         )
 
     def node(self, entry: Any) -> Node:
         op = typed(entry["op"], str)
-        if op not in OPTIONS and op not in plain_ops():
+        if op not in schema.OPTIONS and op not in validate.plain_ops():
             raise Unusable(f"it calls {op[:60]!r}, which is no op of MLX {mx.__version__}")
-        options = entry.get("options", {}).items()
+        known, saved = schema.OPTIONS.get(op, ()), entry.get("options", {}).items()
+        options: Any = {one_of(k, *known): self.constant(v) for k, v in saved}  # checked later
         node = Node(
             op,
             self.constant(entry["call"]),
@@ -147,7 +186,7 @@ class _Reader:
             devices.device_named(entry["device"]),
             outputs=self.vars.each(entry["outputs"]),
             weights=self.named(entry.get("weights", ())),
-            options={one_of(k, *OPTIONS.get(op, ())): self.constant(v) for k, v in options},
+            options=options,
             bodies=self.bodies.each(entry.get("bodies", [])),
             trace=self.traces.get(entry.get("trace")),
         )
@@ -183,17 +222,48 @@ class _Reader:
             holders={name: typed(tree, str) for name, tree in entry["holders"].items()},
         )
 
-    def port(self, entry: Any) -> ArrayOfOp:
-        nodes, position, derivative = entry
-        return ArrayOfOp(tuple(self.nodes.each(nodes)), count(position), several(derivative, str))
+    def array_of_op(self, entry: Any) -> ArrayOfOp:
+        around, position, derivative = entry
+        return ArrayOfOp(tuple(self.nodes.each(around)), count(position), several(derivative, str))
 
-    def witness(self, entry: Any) -> SavedOp:
+    def saved_op(self, entry: Any) -> SavedOp:
         return SavedOp(
-            self.port(entry["port"]),
+            self.array_of_op(entry["port"]),
             self.arrays.each(entry["operands"]),
             self.arrays.get(entry["arriving"]),
             self.arrays[entry["result"]],
         )
+
+
+def decode_history(entry: Any) -> History:
+    """Reverse `History.as_json`. Raises ValueError, TypeError or KeyError for other data."""
+
+    def call(number: Any) -> int:
+        return count(number, 1 << 64)
+
+    def by_name(numbers: Any) -> dict[str, float]:
+        return {typed(name, str): finite(value) for name, value in typed(numbers, dict).items()}
+
+    points = tuple(
+        Point(call(p["at"]), by_name(p["scalars"]), by_name(p["magnitudes"]))
+        for p in typed(entry["points"], list)
+    )
+    growth = tuple(
+        Growth(
+            typed(g["name"], str),
+            call(g["since"]),
+            finite(g["before"]),
+            call(g["until"]),
+            finite(g["after"]),
+        )
+        for g in typed(entry["growth"], list)
+    )
+    unit = one_of(entry["unit"], "call", "evaluation")
+    return History(unit, call(entry["failed_at"]), points, growth)
+
+
+def _range(nonfinite: Any, low: Any, high: Any) -> RangeSummary:
+    return RangeSummary(typed(nonfinite, int), optional(low, float), optional(high, float))
 
 
 def _traced_again(retraces: Retraces, old: Trace, shapes: list[Shape]) -> Trace:
@@ -203,7 +273,7 @@ def _traced_again(retraces: Retraces, old: Trace, shapes: list[Shape]) -> Trace:
 
 
 def _array(tensors: dict[str, mx.array], numbered: tuple[int, Any]) -> mx.array:
-    """Evaluated, as it was in the program: `mx.compile` would trace into a lazy constant."""
-    array = arrays.decode(numbered[1], tensors.get(str(numbered[0])))
+    """Decode and evaluate an array: `mx.compile` would trace into a lazy constant."""
+    array = values.decode_array(numbered[1], tensors.get(str(numbered[0])))
     mx.eval(array)
     return array

@@ -13,6 +13,16 @@ from mlxnan.report.sections.history import History
 # What a function's Python gave when it was traced again at some shapes.
 Retraces = dict[tuple[Trace, tuple[Shape, ...]], Trace]
 
+# The nodes that are no plain op, and the options that each is saved with.
+OPTIONS = {
+    "grad": ("argnums", "argnames"),
+    "value_and_grad": ("argnums", "argnames"),
+    "vmap": ("in_axes", "out_axes"),
+    "custom_function": ("rules",),
+    "compile": ("name", "call", "made_trace"),
+    "opaque": ("name",),
+    **dict.fromkeys(("vjp", "jvp", "checkpoint", "call"), ()),
+}
 
 # By their names in the format.
 BIRTH_KINDS = {
@@ -37,6 +47,8 @@ class ArrayOfOp(NamedTuple):
 
 
 class RangeSummary(NamedTuple):
+    """The count of an array's non-finite values, and the range of the rest."""
+
     nonfinite: int
     low: float | None
     high: float | None
@@ -54,6 +66,8 @@ class SavedOp:
 
 @dataclass(frozen=True, eq=False)
 class Contents:
+    """A failing evaluation, with what its diagnosis needs from the process that ran it."""
+
     evaluation: Evaluation
     report: dict[str, Any]  # as JSON, from when the capture was made
     versions: dict[str, str]

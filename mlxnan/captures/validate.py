@@ -1,101 +1,36 @@
-"""Checks a capture that was read: its JSON values, its op names and its graph."""
+"""Checks that a capture's graph is safe to replay: known ops, a bounded size, parts that fit."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import mlx.core as mx
 
-from mlxnan.captures.schema import Contents
+from mlxnan.captures.schema import OPTIONS, Contents
+from mlxnan.captures.values import one_of, optional, typed
 from mlxnan.graph import collectives, trees
 from mlxnan.graph.nodes import Body, Graph, Node, Var
 from mlxnan.graph.walk import walk
-from mlxnan.record import api, calls
+from mlxnan.patch.install import callables
+from mlxnan.record import calls
+from mlxnan.record.patch import handler_for
 from mlxnan.sampling import earlier_draws
-
-T = TypeVar("T")
-
-
-def typed(value: Any, kind: type[T]) -> T:
-    if type(value) is not kind:
-        raise ValueError(f"expected {kind.__name__}, and got {type(value).__name__}")
-    return value
-
-
-def optional(value: Any, kind: type[T]) -> T | None:
-    return None if value is None else typed(value, kind)
-
-
-def several(values: Any, kind: type[T]) -> tuple[T, ...]:
-    return tuple(typed(value, kind) for value in typed(values, list))
-
-
-def count(value: Any, most: int = (1 << 31) - 1) -> int:
-    if not 0 <= typed(value, int) <= most:
-        raise ValueError(f"{value} is out of range")
-    return int(value)
-
-
-def counts(values: Any) -> tuple[int, ...]:
-    return tuple(map(count, typed(values, list)))
-
-
-def one_of(value: Any, *choices: str) -> Any:
-    if typed(value, str) not in choices:
-        raise ValueError(f"{value[:40]!r} is none of {', '.join(choices)}")
-    return value
-
-
-class Table(Generic[T]):
-    """Entries that others refer to by position. Each is read once, when first needed."""
-
-    def __init__(self, entries: Any, read: Callable[[Any], T]) -> None:
-        self._entries, self._read = typed(entries, list), read
-        self._done: dict[int, T] = {}
-        self._open: set[int] = set()
-
-    def __getitem__(self, position: Any) -> T:
-        if count(position, len(self._entries) - 1) not in self._done:
-            if position in self._open:
-                raise ValueError("an entry contains itself")
-            self._open.add(position)
-            self._done[position] = self._read(self._entries[position])
-        return self._done[position]
-
-    def each(self, positions: Any) -> list[T]:
-        return [self[position] for position in typed(positions, list)]
-
-    def get(self, position: Any) -> T | None:
-        return None if position is None else self[position]
-
-
-# The nodes that are no plain op, and the options that each is saved with.
-OPTIONS = {
-    "grad": ("argnums", "argnames"),
-    "value_and_grad": ("argnums", "argnames"),
-    "vmap": ("in_axes", "out_axes"),
-    "custom_function": ("rules",),
-    "compile": ("name", "call", "made_trace"),
-    "opaque": ("name",),
-    **dict.fromkeys(("vjp", "jvp", "checkpoint", "call"), ()),
-}
-
-
-@functools.cache
-def plain_ops() -> frozenset[str]:
-    """Nothing that reads or writes a file, builds a kernel from text, or talks to other ranks."""
-    computing = (calls.op, calls.draw, calls.conversion, calls.iteration)
-    names = {name for name, _, _ in api.callables() if api.handler_for(name) in computing}
-    updates = {f"array.at.{name}" for name in dir(mx.ArrayAt) if not name.startswith("_")}
-    received = {collectives.PREFIX + name for name in collectives.NAMES}  # they replay alone
-    return frozenset({"array", "random.next_key", *names, *updates, *received})
-
 
 # Calls share bodies, so a small file can stand for very many ops.
 MOST_OPS = 5_000_000
 
 
+@functools.cache
+def plain_ops() -> frozenset[str]:
+    """Return the ops that a capture may call: none uses files, kernel source or other ranks."""
+    computing = (calls.op, calls.draw, calls.conversion, calls.iteration)
+    names = {name for name, _, _ in callables() if handler_for(name) in computing}
+    updates = {f"array.at.{name}" for name in dir(mx.ArrayAt) if not name.startswith("_")}
+    received = {collectives.PREFIX + name for name in collectives.NAMES}  # they replay alone
+    return frozenset({"array", "random.next_key", *names, *updates, *received})
+
+
 def check_graph(contents: Contents) -> None:
+    """Raise ValueError unless the graphs of a capture hold together."""
     graph = contents.evaluation.graph
     traces = [*contents.earlier, *contents.retraces.values()]
     graphs = [graph, *(Graph(t.frozen.inputs, t.frozen.nodes + t.body.nodes) for t in traces)]
@@ -129,10 +64,10 @@ def _check_size(nodes: list[Node]) -> None:
 
 
 def _check_inputs(graph: Graph) -> None:
-    for var, held in graph.inputs.items():
-        _require(held.array.dtype == var.dtype)
-        for part in held.provenance:
-            _require((part.mask.shape, part.mask.dtype) == (held.array.shape, mx.bool_))
+    for var, given in graph.inputs.items():
+        _require(given.array.dtype == var.dtype)
+        for part in given.provenance:
+            _require((part.mask.shape, part.mask.dtype) == (given.array.shape, mx.bool_))
 
 
 def _holes(template: Any) -> int:
@@ -161,13 +96,10 @@ def _check_node(node: Node) -> None:
 
 
 def _check_order(graph: Graph, wanted: list[Var]) -> None:
-    """A rule runs long after its node, so this only asks that each value is made somewhere."""
+    """Check that each value is made somewhere. A rule runs long after its node, so not where."""
     nodes = list(dict.fromkeys(walk(graph.nodes)))
     bodies = [body for node in nodes for body in node.bodies]
-    made = {
-        *graph.inputs,
-        *(v for n in nodes for v in n.outputs),
-        *(v for b in bodies for v in b.params),
-    }
+    made = {*graph.inputs, *(v for n in nodes for v in n.outputs)}
+    made.update(v for b in bodies for v in b.params)
     read = [*wanted, *(v for n in nodes for v in n.inputs), *(v for b in bodies for v in b.outputs)]
     _require(made.issuperset(read), "an op reads a value that nothing makes")

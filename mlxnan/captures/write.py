@@ -1,4 +1,4 @@
-"""`Contents` as a JSON document and tensors, in the newest format."""
+"""Turns `Contents` into a JSON document and tensors, in the newest format."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -6,11 +6,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxnan.captures import arrays, constants, origins
-from mlxnan.captures.schema import BIRTH_KINDS, ArrayOfOp, Contents, SavedOp
-from mlxnan.captures.validate import OPTIONS
+from mlxnan.captures import values
+from mlxnan.captures.schema import BIRTH_KINDS, OPTIONS, ArrayOfOp, Contents, SavedOp
 from mlxnan.checks.dtypes import dtype_name
-from mlxnan.core.source import Frame
+from mlxnan.core.source import Frame, Origin, Place
 from mlxnan.graph import devices, trees
 from mlxnan.graph.nodes import Body, Graph, Input, Node, Site, Trace, Var
 from mlxnan.replay import opaque
@@ -18,12 +17,11 @@ from mlxnan.sampling import earlier_draws
 
 _LINES_AROUND = 3
 TABLES = ("arrays", "frames", "sites", "vars", "nodes", "bodies", "traces")
-
-
 _KIND_NAMES = {kind: name for name, kind in BIRTH_KINDS.items()}
 
 
 def encode(contents: Contents) -> tuple[dict[str, Any], dict[str, mx.array]]:
+    """Return the document, and the tensors by name."""
     writer = _Writer(opaque.runs_in(contents.evaluation.graph))
     return writer.document(contents), writer.tensors
 
@@ -52,13 +50,13 @@ class _Writer:
                 [self.trace(old), list(map(list, shapes)), self.trace(new)]
                 for (old, shapes), new in contents.retraces.items()
             ],
-            "witness": contents.witness and self.witness(contents.witness),
-            "fingerprints": [[self.port(p), *found] for p, found in contents.fingerprints.items()],
+            "witness": contents.witness and self.saved_op(contents.witness),
+            "fingerprints": [
+                [self.array_of_op(p), *found] for p, found in contents.fingerprints.items()
+            ],
         }
-        known = [
-            pair for pair in contents.variables.items() if ("vars", pair[0]) in self._positions
-        ]
-        head["variables"] = [[self.var(var), name] for var, name in known]
+        named = contents.variables.items()
+        head["variables"] = [[self.var(v), n] for v, n in named if ("vars", v) in self._positions]
         return head | self._tables | {"sources": self._sources}
 
     def _entry(self, table: str, key: Any, make: Callable[[], Any]) -> int:
@@ -70,7 +68,7 @@ class _Writer:
 
     def array(self, array: mx.array) -> int:
         def make() -> dict[str, Any]:
-            entry, tensor = arrays.encode(array)
+            entry, tensor = values.encode_array(array)
             if tensor is not None:
                 self.tensors[str(len(self._alive))] = tensor
             self._alive.append(array)
@@ -79,7 +77,7 @@ class _Writer:
         return self._entry("arrays", id(array), make)
 
     def constant(self, value: Any) -> Any:
-        return constants.encode(value, self.array)
+        return values.encode_constant(value, self.array)
 
     def var(self, var: Var) -> int:
         return self._entry("vars", var, lambda: dtype_name(var.dtype))
@@ -106,53 +104,69 @@ class _Writer:
         return self._entry("sites", site, make)
 
     def graph(self, graph: Graph) -> dict[str, Any]:
-        inputs = [self.input(var, held) for var, held in graph.inputs.items()]
+        inputs = [self.input(var, given) for var, given in graph.inputs.items()]
         return {"inputs": inputs, "nodes": list(map(self.node, graph.nodes))}
 
-    def input(self, var: Var, held: Input) -> dict[str, Any]:
+    def input(self, var: Var, given: Input) -> dict[str, Any]:
         provenance = [
-            [_KIND_NAMES[part.kind], self.array(part.mask), origins.encode(part.story, self.frame)]
-            for part in held.provenance
+            [_KIND_NAMES[part.kind], self.array(part.mask), self.origin(part.story)]
+            for part in given.provenance
         ]
         return {
             "var": self.var(var),
-            "array": self.array(held.array),
-            "source": held.source,
-            "site": self.site(held.site),
-            "name": held.name,
+            "array": self.array(given.array),
+            "source": given.source,
+            "site": self.site(given.site),
+            "name": given.name,
             "marks": provenance,
+        }
+
+    def origin(self, origin: Origin) -> dict[str, Any]:
+        places = {"origin": origin.place, "nan": origin.nan, "written": origin.written}
+        return {name: place and self.place(place) for name, place in places.items()} | {
+            "title": origin.title,
+            "why": origin.why,
+            "path": [[step.op, step.module, step.value, step.phase] for step in origin.path],
+            "inside_op": origin.inside_op,
+            "unseen": origin.unseen,
+            "time": origin.time,
+        }
+
+    def place(self, place: Place) -> dict[str, Any]:
+        plain = ("op", "kind", "phase", "module", "input", "dtype", "count", "value", "part")
+        return {name: getattr(place, name) for name in plain} | {
+            "stack": list(map(self.frame, place.stack)),
+            "shape": list(place.shape),
+            "index": list(place.index),
+            "operands": list(place.operands),
         }
 
     def node(self, node: Node) -> int:
         return self._entry("nodes", node, lambda: self._node(node))
 
     def _node(self, node: Node) -> dict[str, Any]:
-        options = {
-            name: node.options[name] for name in OPTIONS.get(node.op, ()) if name in node.options
-        }
+        options: dict[str, Any] = dict(node.options)
+        saved = [name for name in OPTIONS.get(node.op, ()) if name in options]
         rare = {
-            "options": {name: self.constant(value) for name, value in options.items()},
+            "options": {name: self.constant(options[name]) for name in saved},
             "weights": [[self.var(var), name] for var, name in node.weights.items()],
             "bodies": list(map(self.body, node.bodies)),
-            "traced_late": node.late_trace is not None and not node.options["is_pure"],
+            "traced_late": node.needs_user_python,
             "runs": [
                 [list(map(self.array, side)) for side in run]
                 for run in self._opaque_runs.get(node, ())
             ],
         }
         holes: Any = (tuple(trees.Hole for _ in node.inputs), {})
-        return (
-            {
-                "op": node.op,
-                "call": self.constant(holes if node.op == "opaque" else node.template),
-                "inputs": self.vars(node.inputs),
-                "outputs": self.vars(node.outputs),
-                "site": self.site(node.site),
-                "device": devices.device_name(node.device),
-            }
-            | {name: value for name, value in rare.items() if value}
-            | ({"trace": self.trace(node.trace)} if node.trace else {})
-        )
+        entry = {
+            "op": node.op,
+            "call": self.constant(holes if node.op == "opaque" else node.template),
+            "inputs": self.vars(node.inputs),
+            "outputs": self.vars(node.outputs),
+            "site": self.site(node.site),
+            "device": devices.device_name(node.device),
+        } | {name: value for name, value in rare.items() if value}
+        return entry | {"trace": self.trace(node.trace)} if node.trace else entry
 
     def body(self, body: Body) -> int:
         def make() -> dict[str, Any]:
@@ -188,13 +202,17 @@ class _Writer:
 
         return self._entry("traces", trace, make)
 
-    def port(self, port: ArrayOfOp) -> list[Any]:
-        return [list(map(self.node, port.nodes)), port.position, list(port.derivative)]
+    def array_of_op(self, array_of_op: ArrayOfOp) -> list[Any]:
+        return [
+            list(map(self.node, array_of_op.nodes)),
+            array_of_op.position,
+            list(array_of_op.derivative),
+        ]
 
-    def witness(self, witness: SavedOp) -> dict[str, Any]:
+    def saved_op(self, saved_op: SavedOp) -> dict[str, Any]:
         return {
-            "port": self.port(witness.port),
-            "operands": list(map(self.array, witness.operands)),
-            "arriving": None if witness.arriving is None else self.array(witness.arriving),
-            "result": self.array(witness.result),
+            "port": self.array_of_op(saved_op.port),
+            "operands": list(map(self.array, saved_op.operands)),
+            "arriving": None if saved_op.arriving is None else self.array(saved_op.arriving),
+            "result": self.array(saved_op.result),
         }

@@ -1,8 +1,18 @@
-"""Counts and ranges of arrays, by Metal kernels, on the CPU, or by plain MLX ops."""
+"""What can be said of arrays alone: which values are not finite, and whether two arrays agree.
 
-from mlxnan.checks.paths import first_out_of_range, nonfinite, scan_path, self_check, statistics
-from mlxnan.checks.selfcheck import SelfCheck
-from mlxnan.checks.summary import Statistics
+In: arrays. Out: flags, masks and `Statistics`. Read `paths.py` first: it picks the Metal kernels,
+the CPU or plain MLX ops for each check.
+"""
+
+from mlxnan.checks.blocks import Statistics
+from mlxnan.checks.paths import (
+    SelfCheck,
+    first_out_of_range,
+    nonfinite,
+    scan_path,
+    self_check,
+    statistics,
+)
 
 __all__ = [
     "SelfCheck",

@@ -13,9 +13,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxnan.checks.blocks import find
+from mlxnan.checks.blocks import Statistics, Tally, find, summarize
 from mlxnan.checks.dtypes import FLOAT32, FORMATS, Format
-from mlxnan.checks.summary import Statistics, Tally, summarize
 
 # Up to this size, copying an array next to others costs less than calling numpy on it.
 GATHER_BYTES = 1 << 15
@@ -29,27 +28,26 @@ _maximum = np.maximum.reduce
 
 
 def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
+    """Return for each array whether it holds a NaN or an Inf."""
     if _all_finite(arrays):
         return [False] * len(arrays)
     return [not _all_finite([array]) for array in arrays]
 
 
 def statistics(array: mx.array) -> Statistics:
+    """Return an array's statistics, reading each broadcast value once."""
     if not array.size:
         return Statistics(0, 0, 0, 0, None, None, None)
     values, form = _stored_values(array), FORMATS.get(array.dtype)
     found = summarize(values, BLOCK, lambda b: _tally(b, form) if form else _integer_tally(b))
     repeats = array.size // values.size
-    return replace(
-        found,
-        size=array.size,
-        nan=found.nan * repeats,
-        posinf=found.posinf * repeats,
-        neginf=found.neginf * repeats,
-    )
+    nan, posinf, neginf = (count * repeats for count in (found.nan, found.posinf, found.neginf))
+    return replace(found, size=array.size, nan=nan, posinf=posinf, neginf=neginf)
 
 
 def first_outside(indices: mx.array, low: int, high: int) -> tuple[int, ...] | None:
+    """Return the position of the first index outside `low <= i <= high`, if any."""
+
     def first_in(block: NDArray[Any]) -> int | None:
         if low <= int(block.min()) and int(block.max()) <= high:
             return None
@@ -59,7 +57,7 @@ def first_outside(indices: mx.array, low: int, high: int) -> tuple[int, ...] | N
 
 
 def _all_finite(arrays: Sequence[mx.array]) -> bool:
-    """The hot path of a guard, which is why the loop makes no call for a small array."""
+    """Return whether all are finite. It is a guard's hot path, so a small array costs no call."""
     gathered: dict[Format, list[memoryview]] = {}
     for array in arrays:
         view = memoryview(array)

@@ -19,7 +19,7 @@ class Format:
     container: np.dtype[Any]
 
     def value(self, bits: int) -> float:
-        """The number that `bits` stands for."""
+        """Return the number that `bits` stands for."""
         width = self.container.itemsize
         aligned = bits << 8 * (width - self.unsigned.itemsize)
         return float(np.array(aligned, f"u{width}").view(self.container))
@@ -45,12 +45,12 @@ FORMATS: dict[mx.Dtype, Format] = {
 
 
 def dtype_name(dtype: mx.Dtype) -> str:
-    """The short name, such as "float32"."""
+    """Return the short name, such as "float32"."""
     return str(dtype).rpartition(".")[2]
 
 
 def to_numpy(array: mx.array) -> np.ndarray:
-    """A copy. numpy has no bfloat16, so that comes as float32, which holds it exactly."""
+    """Copy an array to numpy, with bfloat16 as float32, which holds it exactly."""
     return np.array(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)
 
 
@@ -65,4 +65,5 @@ DTYPES: dict[str, mx.Dtype] = {
 
 
 def dtype_named(name: str) -> mx.Dtype:
+    """Reverse `dtype_name`."""
     return DTYPES[name]

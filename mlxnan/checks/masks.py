@@ -14,6 +14,7 @@ Masks = dict[int, Mask]  # by tap
 
 
 def is_float(array: mx.array) -> bool:
+    """Return whether an array's dtype can hold a NaN."""
     return bool(mx.issubdtype(array.dtype, mx.inexact))
 
 
@@ -22,10 +23,12 @@ def _either_part(test: Callable[[mx.array], Mask], array: mx.array) -> Mask:
 
 
 def nan(array: mx.array) -> Mask:
+    """Return the mask of the NaN elements."""
     return _either_part(partial(mx.isnan, stream=stream_for(array)), array)
 
 
 def bad(array: mx.array) -> Mask:
+    """Return the mask of the NaN and Inf elements."""
     if not is_float(array):
         return nan(array)
     # Half the primitives of a comparison with Inf.
@@ -33,10 +36,12 @@ def bad(array: mx.array) -> Mask:
 
 
 def inf(array: mx.array) -> Mask:
+    """Return the mask of the Inf elements."""
     return bad(array) & ~nan(array)
 
 
 def count(mask: Mask) -> int:
+    """Count a mask's true elements."""
     return int(np.count_nonzero(np.asarray(mask)))
 
 
@@ -47,6 +52,7 @@ def nonempty(masks: Masks) -> Masks:
 
 
 def merge(*several: Masks) -> Masks:
+    """Return the union of the masks of each tap."""
     merged: Masks = {}
     for masks in several:
         for tap, mask in masks.items():
@@ -55,13 +61,14 @@ def merge(*several: Masks) -> Masks:
 
 
 def only(shape: tuple[int, ...], index: tuple[int, ...]) -> Mask:
+    """Make a mask of one element."""
     mask = mx.zeros(shape, mx.bool_)
     mask[index] = True
     return mask
 
 
 def first(mask: Mask, how_many: int) -> tuple[Mask, tuple[int, ...]]:
-    """A mask of only the first few elements, and the index of the last of them."""
+    """Return a mask of only the first few elements, and the index of the last of them."""
     flat: np.ndarray = np.array(mask).reshape(-1)
     last = np.flatnonzero(flat)[how_many - 1]
     flat[last + 1 :] = False

@@ -5,15 +5,16 @@ zero as "nothing seen". Small arrays, empty arrays and 32-bit limits are dealt w
 """
 
 from collections.abc import Sequence
+from functools import cache
+from importlib import resources
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from mlxnan.checks import cpu
-from mlxnan.checks.blocks import blocks, find
+from mlxnan.checks.blocks import Statistics, Tally, blocks, find, summarize
 from mlxnan.checks.dtypes import FORMATS, Format, dtype_name
-from mlxnan.checks.launch import FLAG_SLOTS, launch
-from mlxnan.checks.summary import Statistics, Tally, summarize
 
 FLOAT_DTYPES = (mx.float32, mx.float16, mx.bfloat16, mx.complex64)
 INDEX_DTYPES = (mx.int32, mx.uint32, mx.int64, mx.uint64)
@@ -25,8 +26,22 @@ _NARROW_INTEGERS = (mx.int8, mx.uint8, mx.int16, mx.uint16)
 _ALL_BITS = 0xFFFF_FFFF
 _TOP_BIT = 0x8000_0000
 
+# Metal has 31 buffer slots, and MLX does not check that a custom kernel fits them.
+FLAG_SLOTS = 24
+GROUP_SIZE = 256
+MAX_GROUPS = 1024
+VALUES_PER_THREAD = 16
+
+# For each kernel, the names of its inputs and the length of its output.
+_SIGNATURES = {
+    "flags": ([*(f"values{slot}" for slot in range(FLAG_SLOTS)), "counts"], FLAG_SLOTS),
+    "statistics": (["values", "counts"], 6),
+    "indices": (["values", "limits", "counts"], 1),
+}
+
 
 def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
+    """Do `cpu.nonfinite` on the GPU, with one wait for all the arrays."""
     flags = [False] * len(arrays)
     groups: dict[mx.Dtype, list[tuple[int, mx.array]]] = {dtype: [] for dtype in FLOAT_DTYPES}
     for owner, array in enumerate(arrays):
@@ -48,12 +63,14 @@ def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
 
 
 def statistics(array: mx.array) -> Statistics:
+    """Do `cpu.statistics` on the GPU."""
     if not _suits_kernels(array):
         return cpu.statistics(array)
     return summarize(array, BLOCK, _tally)
 
 
 def first_outside(indices: mx.array, low: int, high: int) -> tuple[int, ...] | None:
+    """Do `cpu.first_outside` on the GPU."""
     if _is_broadcast(indices):
         return cpu.first_outside(indices, low, high)
     dtype = kernel_dtype(indices.dtype)
@@ -67,13 +84,13 @@ def first_outside(indices: mx.array, low: int, high: int) -> tuple[int, ...] | N
 
 
 def kernel_dtype(dtype: mx.Dtype) -> mx.Dtype:
-    """The dtype in which a kernel gets such an array."""
+    """Return the dtype in which a kernel gets such an array."""
     # Narrow indices are rare, and widening them saves building four more kernels.
     return mx.int32 if dtype in _NARROW_INTEGERS else dtype
 
 
 def _suits_kernels(array: mx.array) -> bool:
-    """Metal has no float64, and MLX would expand a broadcast that the CPU reads once."""
+    """Refuse float64, which Metal lacks, and a broadcast, which MLX would expand."""
     return array.dtype in FLOAT_DTYPES and not _is_broadcast(array)
 
 
@@ -124,3 +141,37 @@ def _value(key: int, form: Format) -> float:
     """Undo `mlxnan_key`, and the shift that puts a 16-bit float's sign in the top bit."""
     bits = key ^ (_TOP_BIT if key & _TOP_BIT else _ALL_BITS)
     return form.value(bits >> (32 - 8 * form.unsigned.itemsize))
+
+
+def launch(name: str, inputs: list[mx.array], size: int) -> mx.array:
+    """Return a kernel's lazy output. Its longest loop covers `size` elements, at least one."""
+    groups = min(MAX_GROUPS, -(-size // (GROUP_SIZE * VALUES_PER_THREAD)))
+    (output,) = kernel(name, inputs[0].dtype)(
+        inputs=inputs,
+        grid=(groups * GROUP_SIZE, 1, 1),
+        threadgroup=(GROUP_SIZE, 1, 1),
+        output_shapes=[(_SIGNATURES[name][1],)],
+        output_dtypes=[mx.uint32],
+        init_value=0,
+    )
+    return output
+
+
+@cache
+def kernel(name: str, dtype: mx.Dtype) -> Any:
+    """Build one of the kernels for one dtype."""
+    headers = [f"{dtype_name(dtype)}.h", "classify.h"] if dtype in FORMATS else []
+    return mx.fast.metal_kernel(
+        # Before 0.32, MLX confuses two kernels that share a name but not their dtypes.
+        name=f"mlxnan_{name}_{dtype_name(dtype)}",
+        input_names=_SIGNATURES[name][0],
+        output_names=["result"],
+        header="".join(read_source(header) for header in headers),
+        source=read_source(f"{name}.metal"),
+        atomic_outputs=True,
+    )
+
+
+def read_source(file: str) -> str:
+    """Return the text of a file in `kernels/`."""
+    return (resources.files("mlxnan.checks") / "kernels" / file).read_text(encoding="ascii")

@@ -7,26 +7,28 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan.checks import cpu
-from mlxnan.checks.blocks import blocks, find
+from mlxnan.checks.blocks import Statistics, Tally, blocks, find, summarize
 from mlxnan.checks.dtypes import FORMATS, dtype_name
-from mlxnan.checks.summary import Statistics, Tally, summarize
 
 BLOCK = 1 << 24
 
 
 def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
+    """Do `cpu.nonfinite` with MLX ops."""
     verdicts = [_finite_blocks(array) for array in arrays]
     mx.eval(verdicts)
     return [not all(verdict) for verdict in verdicts]
 
 
 def statistics(array: mx.array) -> Statistics:
+    """Do `cpu.statistics` with MLX ops."""
     if array.dtype == mx.float64:  # no GPU has it
         return cpu.statistics(array)
     return summarize(array, BLOCK, _tally if array.dtype in FORMATS else _integer_tally)
 
 
 def first_outside(indices: mx.array, low: int, high: int) -> tuple[int, ...] | None:
+    """Do `cpu.first_outside` with MLX ops."""
     # Through numpy, because MLX takes no Python int above the int64 range.
     limits = mx.array(np.array([low, high], dtype_name(indices.dtype)))
     return find(indices, BLOCK, lambda block: _first((block < limits[0]) | (block > limits[1])))

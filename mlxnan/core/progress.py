@@ -21,7 +21,7 @@ class _Progress:
 
 @contextmanager
 def tracking() -> Iterator[None]:
-    """Nothing is shown before the first `stage`, so healthy programs stay silent."""
+    """Track one diagnosis. Nothing shows before the first `stage`, so healthy runs stay silent."""
     earlier, _now.progress = getattr(_now, "progress", None), _Progress()
     try:
         yield
@@ -30,13 +30,14 @@ def tracking() -> Iterator[None]:
 
 
 def stage(doing: str) -> None:
+    """Set the words that the next progress lines show."""
     if progress := getattr(_now, "progress", None):
         progress.stage = doing
         waiting()
 
 
 def replaying() -> None:
-    """Call before each replay. Raises `OutOfTime` if a budget is being enforced and is spent."""
+    """Count a replay that is about to run. Raises `OutOfTime` if the budget is spent."""
     budget.check()
     if progress := getattr(_now, "progress", None):
         progress.replays += 1
@@ -44,7 +45,7 @@ def replaying() -> None:
 
 
 def waiting() -> None:
-    """Call often while something else does the work."""
+    """Print a progress line if one is due. Call it often while something else does the work."""
     progress: _Progress | None = getattr(_now, "progress", None)
     now = time.monotonic()
     if progress and progress.stage and now - progress.last_line >= QUIET_SECONDS:

@@ -17,6 +17,8 @@ _JOB = ("MLX_JACCL_COORDINATOR", "NCCL_HOST_IP", "NCCL_PORT", "PMIX_NAMESPACE")
 
 
 class Rank(NamedTuple):
+    """One process of a job of `size` processes."""
+
     number: int
     size: int
     job: str  # the same on all ranks
@@ -24,7 +26,7 @@ class Rank(NamedTuple):
 
 @functools.cache
 def own() -> Rank | None:
-    """None unless this is one of several ranks."""
+    """Return this process's rank, or None unless it is one of several."""
     env = os.environ
     try:
         number = int(env.get("MLX_RANK") or env["OMPI_COMM_WORLD_RANK"])
@@ -37,7 +39,7 @@ def own() -> Rank | None:
 
 
 def own_path(path: Path) -> Path:
-    """`report.json` is `report.rank2.json` on rank 2, and itself in a process that is alone."""
+    """Put this rank into a file name, as in `report.rank2.json`, unless the process is alone."""
     if (rank := own()) is None:
         return path
     return path.with_name(f"{path.stem}.rank{rank.number}{path.suffix}")

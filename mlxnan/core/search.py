@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 def shortest_prefix(length: int, enough: Callable[[int], bool]) -> int:
-    """The least n of at least 1 for which `enough(n)`, given that `enough(length)`."""
+    """Return the least n of at least 1 for which `enough(n)`, given that `enough(length)`."""
     too_few, n = 0, 1
     while n < length and not enough(n):
         too_few, n = n, min(length, max(2, n * n))
@@ -18,7 +18,7 @@ def shortest_prefix(length: int, enough: Callable[[int], bool]) -> int:
 
 
 def earliest_enough(items: list[T], enough: Callable[[list[T]], bool]) -> list[T]:
-    """The earliest items that are enough together, given that all of them are.
+    """Return the earliest items that are enough together, given that all of them are.
 
     Each one returned is needed. There are several when, say, two overflows meet as inf - inf.
     """

@@ -28,14 +28,14 @@ class Frame:
         return (self.qualified_name or self.function).rpartition("<locals>.")[2]
 
     def text(self, offset: int = 0) -> str:
-        """The source line, or one near it. Empty if it is not known."""
+        """Return the source line, or one near it. It is empty if it is not known."""
         if self.excerpt is not None:
             return self.excerpt.get(self.line + offset, "")
         return linecache.getline(self.file, self.line + offset).rstrip()
 
 
 def headline_frame(stack: Sequence[Frame]) -> Frame:
-    """The innermost frame outside MLX itself."""
+    """Return the innermost frame outside MLX itself."""
     return next((frame for frame in reversed(stack) if not frame.in_mlx), stack[-1])
 
 

@@ -16,6 +16,8 @@ import threading
 import time
 from types import SimpleNamespace
 
+# A thread with a frame in one of these packages is inside a call of MLX.
+INTERCEPTING = ("mlxnan.patch.", "mlxnan.record.")
 _MOST_SECONDS = 2.0
 # The system's id of each, by Python's. Python's is used again, but only once its thread is gone.
 _users: dict[int, int] = {}
@@ -58,7 +60,7 @@ def _another_is_in_our_code() -> bool:
     for ident, innermost in sys._current_frames().items():
         frame = None if ident in _parked or ident == _exit.by else innermost
         while frame is not None:
-            if str(frame.f_globals.get("__name__")).startswith("mlxnan.record."):
+            if str(frame.f_globals.get("__name__")).startswith(INTERCEPTING):
                 return True
             frame = frame.f_back
     return False

@@ -28,21 +28,23 @@ _FLOATS = {
 
 
 def name_of(node: Node) -> str | None:
-    """Such as "all_sum". None for any other node."""
+    """Return a collective's name, such as "all_sum", or None for any other node."""
     return node.op.removeprefix(PREFIX) if is_collective(node) else None
 
 
 def is_collective(node: Node) -> bool:
+    """Return whether a node talks to other ranks."""
     return node.op.startswith(PREFIX)
 
 
 def received_kind(result: mx.array) -> tuple[tuple[int, ...], mx.Dtype]:
+    """Return the shape and dtype of what `received` makes of a result."""
     is_float = mx.issubdtype(result.dtype, mx.inexact)
     return (2, *result.shape), _BITS[result.dtype.size] if is_float else result.dtype
 
 
 def received(name: str, result: mx.array, share: mx.array | None = None) -> mx.array:
-    """`share` is from `placed`. Without one, all of the result counts as other ranks'."""
+    """Encode a result. `share` is from `placed`; without one, all of it counts as other ranks'."""
     dtype, code = received_kind(result)[1], mx.full(result.shape, _THEIRS)
     if share is not None:
         same = (mx.isnan(share) & mx.isnan(result)) | (mx.isinf(share) & (share == result))
@@ -53,7 +55,7 @@ def received(name: str, result: mx.array, share: mx.array | None = None) -> mx.a
 
 
 def placed(name: str, share: mx.array, rank: int, size: int) -> mx.array:
-    """This rank's share, in the shape of the result."""
+    """Return this rank's share in the shape of the result."""
     if name == "all_gather":
         part = mx.atleast_1d(share)
         return mx.concatenate([part if r == rank else mx.zeros_like(part) for r in range(size)])
@@ -63,7 +65,7 @@ def placed(name: str, share: mx.array, rank: int, size: int) -> mx.array:
 def replayed(
     name: str, given: mx.array, share: mx.array | None = None, *, dtype: str, rank: int, size: int
 ) -> mx.array:
-    """`dtype` is the result's, by name, so that a replay in a wider dtype leaves it alone."""
+    """Run a collective alone. `dtype` is a name, so that a replay in a wider dtype keeps it."""
     theirs, code = _as(given[0], _FLOATS.get(dtype, given.dtype)), given[1]
     if share is None:
         return theirs

@@ -12,13 +12,13 @@ Shape = tuple[int, ...]
 
 
 def blank(shape: Shape, dtype: mx.Dtype) -> mx.array:
-    """An array that takes no memory, for where only its shape and dtype matter."""
+    """Make an array that takes no memory, for where only its shape and dtype matter."""
     stream = mx.cpu if dtype == mx.float64 else None
     return mx.broadcast_to(mx.zeros((), dtype, stream=stream), shape, stream=stream)
 
 
 def new_node(op: str, inputs: list[Var], outputs: list[Var], like: Node | None = None) -> Node:
-    """A node that the program did not make, with only positional arrays for arguments."""
+    """Make a node whose arguments are only positional arrays."""
     template: Any = (trees.Hole,) * len(inputs), {}
     site, device = (like.site, like.device) if like else (Site(), mx.default_device())
     if any(var.dtype == mx.float64 for var in inputs + outputs):
@@ -27,12 +27,12 @@ def new_node(op: str, inputs: list[Var], outputs: list[Var], like: Node | None =
 
 
 def copy_node(source: Var, target: Var) -> Node:
-    """Gives a value a second name, and adds nothing to MLX's graph."""
+    """Make a node that gives a value a second name, and adds nothing to MLX's graph."""
     return new_node("array.__copy__", [source], [target])
 
 
 def vjp_node(nodes: list[Node], primals: list[Var], cotangents: dict[Var, Var]) -> Node:
-    """`mx.vjp` over some nodes. Its last outputs are the gradients of the primals."""
+    """Make an `mx.vjp` node over some nodes. Its last outputs are the gradients of the primals."""
     values = list(cotangents)
     outputs = [Var(var.dtype) for var in values + primals]
     node = new_node("vjp", [*primals, *cotangents.values()], outputs, nodes[0])
@@ -42,5 +42,5 @@ def vjp_node(nodes: list[Node], primals: list[Var], cotangents: dict[Var, Var]) 
 
 
 def with_body(call: Node, nodes: list[Node]) -> Node:
-    """A copy of a node whose first body has other nodes."""
+    """Copy a node, with other nodes in its first body."""
     return replace(call, bodies=[replace(call.bodies[0], nodes=nodes), *call.bodies[1:]])

@@ -40,10 +40,11 @@ class Dag:
         self.names = [self.makers.pop(name).inputs[0] for name in ends if name not in read]
 
     def is_evaluated(self, position: int) -> bool:
+        """Return whether the array at a position of `arrays` has been computed."""
         return self.names[position] not in self.makers
 
     def nearest(self, name: str, known: Container[str]) -> list[str]:
-        """The arrays among `known` from which `name` is computed with no other of them between."""
+        """Return the arrays among `known` that `name` is computed from with none between."""
         found: list[str] = []
         seen, stack = {name}, [name]
         while stack:
@@ -55,7 +56,7 @@ class Dag:
         return found
 
     def repeated(self, name: str, known: Container[str]) -> str | None:
-        """The nearest array among `known` of which `name` is no more than a new handle."""
+        """Return the nearest array among `known` of which `name` is only a new handle."""
         while (maker := self.makers.get(name)) and maker.label in _HANDLES:
             if len(maker.outputs) > 1:
                 break

@@ -1,5 +1,8 @@
-"""Room for MLX's recursion. Its transforms and its exporter take a C frame for each op of a chain,
-and an ordinary stack ends, with the process, somewhere past 30,000 of them."""
+"""Runs work on a large stack, for MLX's recursion.
+
+Its transforms and its exporter take a C frame for each op of a chain, and an ordinary stack ends,
+with the process, somewhere past 30,000 of them.
+"""
 
 import _thread
 import threading
@@ -18,7 +21,7 @@ CARRIED: list[threading.local] = []
 
 
 def on_a_deep_stack(work: Callable[[], T]) -> T:
-    """Uses a bare thread, which the program's `threading.enumerate` does not list."""
+    """Return `work()`, run on a bare thread that the program's `threading` does not list."""
     results: list[T] = []
     errors: list[BaseException] = []
     states = [(local, dict(vars(local))) for local in CARRIED]

@@ -49,7 +49,7 @@ DEVICES: dict[str, mx.Device] = {"cpu": mx.Device(mx.cpu), "gpu": mx.Device(mx.g
 
 
 def is_device(value: Any) -> bool:
-    """Is it something that a `stream=` argument takes?"""
+    """Return whether a value is something that a `stream=` argument takes."""
     is_stream = type(value).__module__ == mx.__name__ and hasattr(value, "device")
     return isinstance(value, (mx.Device, mx.DeviceType)) or (
         is_stream and not isinstance(value, mx.array)
@@ -57,9 +57,11 @@ def is_device(value: Any) -> bool:
 
 
 def device_name(value: Any) -> str:
+    """Return "cpu" or "gpu" for a device, a device type or a stream."""
     device = getattr(value, "device", value)
     return "gpu" if getattr(device, "type", device) == mx.gpu else "cpu"
 
 
 def device_named(name: str) -> mx.Device:
+    """Reverse `device_name`."""
     return DEVICES[name]

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan.graph import collectives
-from mlxnan.graph.nodes import Node
+from mlxnan.graph.nodes import Node, Options
 from mlxnan.graph.ops import IN_PLACE
 from mlxnan.graph.trees import snapshot
 
@@ -15,12 +15,12 @@ Function = Callable[..., Any]
 
 
 def function_of(node: Node) -> Function:
-    """What runs a node that has no body. An opaque call, or an edit of ours, brings its own."""
+    """Return what runs a node that has no body. An opaque call, or an edit, brings its own."""
     return node.options.get("function") or resolve(node.op)
 
 
 def resolve(op: str) -> Function:
-    """The function that runs an op and returns all of its outputs."""
+    """Return the function that runs an op and gives all of its outputs."""
     if op in _SPECIAL:
         return _SPECIAL[op]
     if op.removeprefix(collectives.PREFIX) in collectives.NAMES:
@@ -33,8 +33,8 @@ def resolve(op: str) -> Function:
     return target.__get__ if isinstance(target, property) else target
 
 
-def transform(op: str, functions: dict[str, Function], options: dict[str, Any]) -> Function:
-    """MLX's own transform of `functions`, which are given by role. Record and replay share it."""
+def transform(op: str, functions: dict[str, Function], options: Options) -> Function:
+    """Apply MLX's own transform to `functions`, given by role. Record and replay share this."""
     if op == "custom_function":
         custom = mx.custom_function(functions["call"])
         for role in options["rules"]:

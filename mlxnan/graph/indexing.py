@@ -32,7 +32,7 @@ class Limit(NamedTuple):
 
 
 def limits(op: str, call: Call) -> list[Limit]:
-    """Nothing, for an op that takes no indices. MLX must have accepted the call."""
+    """Return the range that each index of a call must lie in. MLX must have accepted the call."""
     if op not in _GATHERS:
         return []
     rule, names = _GATHERS[op]
@@ -40,11 +40,12 @@ def limits(op: str, call: Call) -> list[Limit]:
 
 
 def takes_indices(op: str) -> bool:
+    """Return whether an op is a gather or a scatter."""
     return op in _GATHERS
 
 
 def by_name(names: str, call: Call) -> Arguments:
-    """`names` are those of the leading parameters."""
+    """Return a call's arguments by name, given the names of the leading parameters."""
     args, kwargs = call
     found: Arguments = {name: ((1, name), value) for name, value in kwargs.items()}
     for i, (name, value) in enumerate(zip(names.split(), args, strict=False)):
@@ -53,7 +54,7 @@ def by_name(names: str, call: Call) -> Arguments:
 
 
 def clamped(op: str, call: Call) -> Call:
-    """The call with each index moved into its range, so that it is safe to run on any values."""
+    """Return the call with each index moved into its range, so that it is safe on any values."""
     if op not in _GATHERS:
         return call
     try:
@@ -87,6 +88,7 @@ def _clip(indices: Any, limit: Limit) -> Any:
 
 
 def is_array(item: Any) -> bool:
+    """Return whether an argument is an array, or a `Var` that stands for one."""
     return isinstance(item, (mx.array, Var))
 
 

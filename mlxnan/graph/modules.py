@@ -11,7 +11,7 @@ _ROOTS: dict[int, "_Root"] = {}
 
 
 def module_type() -> type | None:
-    """`nn.Module`, or None if the program has not imported it and so has no modules."""
+    """Return `nn.Module`, or None if the program has not imported it and so has no modules."""
     return getattr(sys.modules.get("mlx.nn"), "Module", None)
 
 
@@ -25,7 +25,7 @@ class _Root:
         self._prefix: str | None = None
 
     def prefix(self) -> str:
-        """Its name in the largest live module that holds it. This searches the heap, once."""
+        """Return its name in the largest live module that holds it, by one search of the heap."""
         if self._prefix is None:
             self._prefix = _name_in_largest_owner(self.module())
         return self._prefix
@@ -52,17 +52,17 @@ class ModulePath:
     class_name: str
 
     def name(self, attribute: str = "") -> str:
-        """The dotted path from the top-level model. That model itself is the empty string."""
+        """Return the dotted path from the top-level model, which itself has the empty one."""
         return ".".join(filter(None, (self.root.prefix(), self.relative, attribute)))
 
 
 def path_of(module: Any, outermost: Any) -> ModulePath:
-    """The path of a module that is being called, directly or not, by `outermost`."""
+    """Return the path of a module that is being called, directly or not, by `outermost`."""
     return _root(outermost).path_to(module)
 
 
 def named(name: str, class_name: str) -> ModulePath:
-    """The path of a module that no longer exists, as in a capture."""
+    """Make the path of a module that no longer exists, as in a capture."""
     return ModulePath(name, _NO_ROOT, class_name)
 
 

@@ -5,13 +5,13 @@ from mlxnan.graph.nodes import Graph, Node, Var
 
 
 class Names:
-    """A weight goes by its path in the model. Failing that, an array has its key or argument."""
+    """Names arrays: a weight by its path in the model, and others by their key or argument."""
 
     def __init__(self, graph: Graph) -> None:
         self.weights: dict[Var, tuple[ModulePath, str]] = {}
-        self._others = {var: held.name for var, held in graph.inputs.items() if held.name}
+        self._others = {var: given.name for var, given in graph.inputs.items() if given.name}
         # A dotted key is a path in a model, as data has none.
-        loaded = ((var, held.name) for var, held in graph.inputs.items() if held.source == "file")
+        loaded = ((v, given.name) for v, given in graph.inputs.items() if given.source == "file")
         self.checkpoint = {var: key for var, key in loaded if key and "." in key}
         self._visit(graph.nodes, {})
 
@@ -30,7 +30,7 @@ class Names:
                     self._others.setdefault(outer[param], name)
 
     def of(self, variables: list[Var]) -> tuple[str | None, str | None]:
-        """The best name among several values that are all one array, and its module."""
+        """Return the best name among several values that are all one array, and its module."""
         for var in variables:
             if var in self.weights:
                 module, attribute = self.weights[var]
@@ -40,7 +40,7 @@ class Names:
     def _as_in_its_file(
         self, variables: list[Var], name: str, module: str
     ) -> tuple[str, str | None]:
-        """The key in a checkpoint, if the path only differs by a wrapper or has lost its start.
+        """Prefer the key in a checkpoint, if the path only has a wrapper or has lost its start.
 
         LoRA wraps a layer, and a layer that is quantized has left its model by the time it runs.
         """

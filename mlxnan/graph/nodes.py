@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypedDict
 
 import mlx.core as mx
 
@@ -11,6 +11,9 @@ from mlxnan.graph.modules import ModulePath
 from mlxnan.graph.provenance import Provenance
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # the args and kwargs of an op
+# How an input came about: the program built it from Python values or loaded it, it is older than
+# the recording, an earlier evaluation or an unrecorded call made it, or its record was let go.
+Source = Literal["data", "file", "given", "earlier", "unseen", "dropped"]
 
 
 class Var:
@@ -40,11 +43,11 @@ class Site:
 
     @property
     def module_name(self) -> str | None:
-        """None outside all modules, and for the top-level model, whose path is empty."""
+        """The module's path, or None outside all modules and for the top-level model."""
         return (self.module.name() or None) if self.module else None
 
     def within(self, call: "Site") -> "Site":
-        """This site as reached through one call of its compiled function."""
+        """Return this site as reached through one call of its compiled function."""
         return Site(
             call.stack + self.stack, self.module or call.module, call.allowed or self.allowed
         )
@@ -61,10 +64,25 @@ class Body:
     role: str  # "call", or the rule of a custom function: "vjp", "jvp" or "vmap"
     params: list[Var]
     nodes: list["Node"] = field(default_factory=list)
-    template: Any = None
+    template: Any = None  # what it returned, with a hole for each of `outputs`
     outputs: list[Var] = field(default_factory=list)
     names: dict[Var, str] = field(default_factory=dict)  # of params, as the caller knows them
     calls: int = 0  # of a compiled function's trace
+
+
+class Options(TypedDict, total=False):
+    """What a node needs beyond its arguments. An ordinary op has none."""
+
+    argnums: list[int]  # grad and value_and_grad: the positional arguments to differentiate
+    argnames: set[str]  # and the keyword arguments
+    in_axes: Any  # vmap: the tree of axes that it was given
+    out_axes: Any
+    rules: tuple[str, ...]  # custom_function: the roles that it has a rule for
+    name: str  # of a compiled function, or of the op that `function` stands for
+    function: Callable[..., Any]  # runs in place of the op: an opaque call, or an edit of ours
+    call: int | Any  # compile: the call's number, from 1. None if compiled before the patch.
+    made_trace: bool  # compile: MLX traced the function during this call
+    is_pure: bool  # compile, with a `late_trace`: it is MLX's own Python, so safe to run again
 
 
 @dataclass(eq=False, slots=True)
@@ -78,7 +96,7 @@ class Node:
     device: mx.Device
     outputs: list[Var] = field(default_factory=list)
     weights: dict[Var, str] = field(default_factory=dict)  # inputs that belong to site.module
-    options: dict[str, Any] = field(default_factory=dict)  # what a transform was made with
+    options: Options = field(default_factory=Options)
     bodies: list[Body] = field(default_factory=list)
     trace: "Trace | None" = None  # of a compiled call
     # For a compiled call that MLX traced before recording began: makes a trace, on demand.
@@ -92,15 +110,10 @@ class Node:
 
 @dataclass(eq=False, slots=True)
 class Input:
-    """An array that a graph starts from.
-
-    `source` is "data" if the program built it from Python values, "file" if it loaded it,
-    "given" if it existed before recording, "earlier" if an earlier evaluation computed it,
-    "unseen" if a call that was not recorded made it, and "dropped" if its record was let go.
-    """
+    """An array that a graph starts from."""
 
     array: mx.array
-    source: Literal["data", "file", "given", "earlier", "unseen", "dropped"]
+    source: Source
     site: Site = Site()
     name: str | None = None
     provenance: tuple[Provenance, ...] = ()  # of its non-finite elements, as far as it is known
@@ -130,7 +143,7 @@ class Trace:
     # Runs the Python again, for params of the given shapes. The thread must be recording.
     again: Callable[[list[tuple[int, ...]]], "Trace"] | None = None
     # In a trace made again: how the function reaches a frozen array, or a number, by name.
-    sources: dict[Any, str] = field(default_factory=dict)
+    sources: dict[Var | float, str] = field(default_factory=dict)
     holders: dict[str, str] = field(default_factory=dict)  # the tree that holds each such name
     # The frozen arrays as the program had them. A replay of `frozen` may round otherwise.
     frozen_arrays: dict[Var, mx.array] = field(default_factory=dict)

@@ -1,7 +1,7 @@
-"""All that mlxnan knows about particular ops.
+"""The one table of facts about particular ops.
 
-The search for the origin uses none of it. It serves the wording, the choice of fixes to try, and
-the two alarm rules that name ops: moved data, and the logarithm of zero.
+The origin search uses none of it, because it asks each op by running it. The table serves the
+wording, the choice of fixes, the checks for silent faults, and the alarm rules that name ops.
 """
 
 import math
@@ -13,6 +13,80 @@ from mlxnan.graph.nodes import Node
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
+
+# Transforms and other special calls, by `Node.op`.
+
+GRADS = ("grad", "value_and_grad")  # differentiate a loss
+REVERSE_MODE = (*GRADS, "vjp")  # have a backward pass
+DIFFERENTIATE = (*REVERSE_MODE, "jvp")  # take a derivative of any kind
+INLINE = _names("compile call")  # run their body as it is; "call" is a transform that raised
+HIDE_MLX_OPS = _names("import_function transform custom_function")  # as names of opaque calls
+MAKE_KEYS = _names("random.key random.split random.next_key")  # random, but draw no value
+SAMPLER = "random.categorical"
+ATTENTION = "fast.scaled_dot_product_attention"
+DIFFER_UNDER_GRAD = frozenset({ATTENTION})  # on a GPU, run another kernel when differentiated
+READ_ONLY_A_SHAPE = _names("zeros_like ones_like empty_like full_like")  # of their first operand
+# These change their first operand.
+_UPDATES = _names("add sub mul truediv floordiv mod matmul pow and or xor lshift rshift")
+IN_PLACE = frozenset({"array.__setitem__", *(f"array.__i{name}__" for name in _UPDATES)})
+
+# Ops that move or choose values. From here on, ops go by `display_name`.
+
+# These only place, reshape or cast values.
+MOVES = _names("""
+    array asarray as_strided astype atleast_1d atleast_2d atleast_3d broadcast_arrays broadcast_to
+    concat concatenate contiguous copy depends diag diagonal expand_dims flatten flip from_dlpack
+    full full_like getitem iter matrix_transpose meshgrid moveaxis pad permute_dims positive
+    put_along_axis repeat reshape roll setitem slice slice_update split squeeze stack stop_gradient
+    swapaxes take take_along_axis tile transpose tril triu unflatten unstack view
+""")
+# Each value that these give is a value of their first operand.
+SELECTIONS = _names("""
+    astype atleast_1d atleast_2d broadcast_to contiguous copy expand_dims flatten flip getitem
+    iter max min moveaxis partition repeat reshape roll sort split squeeze stop_gradient swapaxes
+    take take_along_axis tile topk transpose unflatten
+""")
+TRANSPOSES = _names("transpose swapaxes moveaxis matrix_transpose permute_dims")  # reorder axes
+RESHAPES = _names("reshape flatten unflatten")  # keep the order of the elements
+JOINS = _names("concat concatenate stack array")  # put several arrays into one
+LOOKUPS = _names("getitem take")  # read rows of a table, as an embedding does
+GATHERS = LOOKUPS | {"take_along_axis"}  # read only the elements that an index names
+POSITIONS = _names("argmax argmin argsort argpartition") | {SAMPLER}  # give indices along an axis
+# These make the positions, segments and experts that are looked up in tables, as tokens are.
+MAKE_NO_TOKENS = _names("arange add zeros zeros_like argpartition argsort")
+CASTS = _names("astype array asarray full full_like slice_update")  # cast to their output's dtype
+QUANTIZERS = ("quantize", "to_fp8")  # pack floats into integers
+
+# Arithmetic.
+
+# Each element of their result comes from the same element of each operand.
+ELEMENTWISE = _names("""
+    abs add arccos arccosh arcsin arcsinh arctan arctan2 arctanh asinh astype atan atan2 ceil clip
+    cos cosh degrees divide divmod erf erfinv exp expm1 floor floor_divide log log10 log1p log2
+    logaddexp maximum minimum multiply negative power radians reciprocal remainder round rsqrt
+    sigmoid sign sin sinh sqrt square subtract tan tanh where array asarray
+""")
+# Their second operand is a matrix, or a stack of them, that every row of the first goes through.
+PRODUCTS = _names("matmul addmm quantized_matmul gather_mm gather_qmm")
+ROUTED = _names("gather_mm gather_qmm")  # products in which an index picks the matrix
+# Beside the element-wise ones, these are safe to run in float64 on every version's CPU.
+HAVE_FLOAT64 = _names("""
+    addmm cumprod cumsum inner linalg.norm logsumexp matmul max mean min outer prod softmax std
+    sum var
+""")
+WIDEN_THEIR_RESULT = _names("fast.cross_entropy")  # give float32, but may compute in less
+ADD_AN_EPSILON = _names("add maximum clip")  # can keep a value away from 0
+
+# Masks, and Inf that is meant.
+
+# Their -inf is the logarithm of zero.
+LOGARITHMS = _names("""
+    log log2 log10 log1p logcumsumexp logsumexp linalg.slogdet random.gumbel random.laplace
+""")
+RUNNING_BESTS = _names("cummax cummin")  # start from an Inf
+MASKING = _names("multiply and iand logical_and bitwise_and")  # give 0 where an operand is 0
+WRITE_A_CONSTANT = _names("where setitem pad put_along_axis nan_to_num")  # store it as given
+WRITE_A_FLOOR = _names("add subtract maximum clip")  # write a mask with a negative number only
 
 # Python's name for an operator: MLX's name for the op, and its symbol.
 _OPERATORS = {
@@ -31,38 +105,24 @@ _ALIASES = {
     **{"pow": "power", "acos": "arccos", "asin": "arcsin", "acosh": "arccosh", "atanh": "arctanh"},
 }
 
-ELEMENTWISE = _names("""
-    abs add arccos arccosh arcsin arcsinh arctan arctan2 arctanh asinh astype atan atan2 ceil clip
-    cos cosh degrees divide divmod erf erfinv exp expm1 floor floor_divide log log10 log1p log2
-    logaddexp maximum minimum multiply negative power radians reciprocal remainder round rsqrt
-    sigmoid sign sin sinh sqrt square subtract tan tanh where array asarray
-""")
 
-# These only place, reshape or cast values.
-MOVES = _names("""
-    array asarray as_strided astype atleast_1d atleast_2d atleast_3d broadcast_arrays broadcast_to
-    concat concatenate contiguous copy depends diag diagonal expand_dims flatten flip from_dlpack
-    full full_like getitem iter matrix_transpose meshgrid moveaxis pad permute_dims positive
-    put_along_axis repeat reshape roll setitem slice slice_update split squeeze stack stop_gradient
-    swapaxes take take_along_axis tile transpose tril triu unflatten unstack view
-""")
+def display_name(node: Node) -> str:
+    """Return the op as users know it: `a / b`, `a /= b` and `mx.divide` are all "divide"."""
+    if "function" in node.options:
+        return str(node.options["name"])
+    short = node.op.removeprefix("array.").removeprefix("collective.").strip("_")
+    operator = short[1:] if _is_variant(node, "ri") else short
+    return _OPERATORS[operator][0] if operator in _OPERATORS else _ALIASES.get(short, short)
 
-# Beside the element-wise ones, these are safe to run in float64 on every version's CPU.
-HAVE_FLOAT64 = _names("""
-    addmm cumprod cumsum inner linalg.norm logsumexp matmul max mean min outer prod softmax std
-    sum var
-""")
 
-# Their -inf is the logarithm of zero.
-LOGARITHMS = _names("""
-    log log2 log10 log1p logcumsumexp logsumexp linalg.slogdet random.gumbel random.laplace
-""")
+def is_reflected(node: Node) -> bool:
+    """Return whether an op's two operands are in the opposite order, as in `1 / x`."""
+    return _is_variant(node, "r")
 
-# They may compute in their operands' dtype, though they return float32.
-WIDEN_THEIR_RESULT = _names("fast.cross_entropy")
 
-# Their Inf is the value that an empty maximum or minimum starts from.
-RUNNING_BESTS = _names("cummax cummin")
+def _is_variant(node: Node, prefixes: str) -> bool:
+    short = node.op.removeprefix("array.__").removesuffix("__")
+    return short[0] in prefixes and short[1:] in _OPERATORS
 
 
 @dataclass(frozen=True)
@@ -76,6 +136,7 @@ class Domain:
     only_not_zero: bool = False
 
     def holds(self, value: float) -> bool:
+        """Return whether a value of the operand is inside the domain."""
         return value != 0 if self.only_not_zero else self.low < value < self.high
 
 
@@ -92,96 +153,3 @@ DOMAINS = {
     "arccosh": Domain("a number above 1", low=1),
     "reciprocal": Domain("a number other than 0", only_not_zero=True),
 }
-
-
-def display_name(node: Node) -> str:
-    """The op as users know it: `a / b`, `a /= b` and `mx.divide` are all "divide"."""
-    if "function" in node.options:
-        return str(node.options["name"])
-    short = node.op.removeprefix("array.").removeprefix("collective.").strip("_")
-    operator = short[1:] if _is_variant(node, "ri") else short
-    return _OPERATORS[operator][0] if operator in _OPERATORS else _ALIASES.get(short, short)
-
-
-def is_reflected(node: Node) -> bool:
-    """Are its two operands in the opposite order, as in `1 / x`?"""
-    return _is_variant(node, "r")
-
-
-def _is_variant(node: Node, prefixes: str) -> bool:
-    short = node.op.removeprefix("array.__").removesuffix("__")
-    return short[0] in prefixes and short[1:] in _OPERATORS
-
-
-IN_PLACE = frozenset(
-    f"array.__{name}__"
-    for name in (
-        *("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "imatmul"),
-        *("ipow", "iand", "ior", "ixor", "ilshift", "irshift"),
-    )
-)
-
-# Nodes whose body runs as ordinary code: a compiled call, and a transform that raised.
-INLINE = frozenset({"compile", "call"})
-
-
-DIFFERENTIATE = ("grad", "value_and_grad", "vjp", "jvp")
-
-
-# Their second operand is a matrix, or a stack of them, that every row of the first goes through.
-PRODUCTS = frozenset({"matmul", "addmm", "quantized_matmul", "gather_mm", "gather_qmm"})
-ROUTED = frozenset({"gather_mm", "gather_qmm"})
-LOOKUPS = frozenset({"getitem", "take"})
-
-
-ADD_AN_EPSILON = ("add", "maximum", "clip")
-
-GRADS = ("grad", "value_and_grad")
-
-
-SAMPLER = "random.categorical"
-ATTENTION = "fast.scaled_dot_product_attention"
-QUANTIZERS = ("quantize", "to_fp8")
-# With an integer output, these cast their operands.
-CASTS = ("astype", "array", "asarray", "full", "full_like", "slice_update")
-
-
-POSITIONS = ("argmax", "argmin", "argsort", "argpartition", "random.categorical")
-# Each value that these give is a value of their first operand.
-SELECTIONS = frozenset(
-    """astype atleast_1d atleast_2d broadcast_to contiguous copy expand_dims flatten flip getitem
-    iter max min moveaxis partition repeat reshape roll sort split squeeze stop_gradient swapaxes
-    take take_along_axis tile topk transpose unflatten""".split()  # noqa: SIM905
-)
-JOINS = ("concat", "concatenate", "stack", "array")
-
-# These take only a shape and a dtype from their first operand.
-READ_ONLY_A_SHAPE = frozenset({"zeros_like", "ones_like", "empty_like", "full_like"})
-
-
-GATHERS = ("getitem", "take", "take_along_axis")
-MASKING = ("multiply", "and", "iand", "logical_and", "bitwise_and")
-
-WRITE_A_CONSTANT = ("where", "setitem", "pad", "put_along_axis", "nan_to_num")
-WRITE_A_FLOOR = (
-    "add",
-    "subtract",
-    "maximum",
-    "clip",
-)  # these write a mask with a negative number only
-
-DIFFER_UNDER_GRAD = frozenset({"fast.scaled_dot_product_attention"})
-
-HIDE_MLX_OPS = ("import_function", "transform", "custom_function")
-
-REVERSE_MODE = ("grad", "value_and_grad", "vjp")
-
-
-TRANSPOSES = frozenset({"transpose", "swapaxes", "moveaxis", "matrix_transpose", "permute_dims"})
-RESHAPES = frozenset({"reshape", "flatten", "unflatten"})
-
-
-# What makes the positions, segments and experts that are looked up in tables too.
-MAKE_NO_TOKENS = frozenset({"arange", "add", "zeros", "zeros_like", "argpartition", "argsort"})
-
-MAKE_KEYS = ("random.key", "random.split", "random.next_key")

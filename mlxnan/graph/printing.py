@@ -19,7 +19,7 @@ _SYMBOLS = {
     **{"rshift": ">>", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
 }
 _PREFIXES = {"neg": "-", "pos": "+", "invert": "~"}
-_INDENT = "    "
+_RETURN_A_LIST = ("split", "iter", "unstack", "meshgrid", "broadcast_arrays")
 LEAVES = "arrays = lambda tree: [x for _, x in tree_flatten(tree) if isinstance(x, mx.array)]"
 
 
@@ -32,12 +32,14 @@ class Code(str):
 
 
 def literal(value: Any) -> str:
-    """Any constant of a call as an expression. Strings stay strings, whatever they hold."""
+    """Print any constant of a call as an expression. Strings stay strings, whatever they hold."""
     if isinstance(value, Code):
         return value
     if isinstance(value, (list, tuple, set)):
         items = ", ".join(map(literal, value))
-        return f"({items}{',' * (len(value) == 1)})" if isinstance(value, tuple) else f"[{items}]"
+        if not isinstance(value, tuple):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{literal(k)}: {literal(v)}" for k, v in value.items()) + "}"
     if isinstance(value, slice):
@@ -73,7 +75,7 @@ def _arguments(args: Any, kwargs: dict[str, Any]) -> str:
     plain = {name: value for name, value in kwargs.items() if name.isidentifier()}
     words = [*map(literal, args), *(f"{name}={literal(value)}" for name, value in plain.items())]
     rest = {name: value for name, value in kwargs.items() if name not in plain}
-    return ", ".join(words + [f"**{literal(rest)}"] * bool(rest))
+    return ", ".join([*words, f"**{literal(rest)}"] if rest else words)
 
 
 def _operand(value: Any) -> str:
@@ -94,10 +96,12 @@ class Printer:
         self._count = itertools.count(1)
 
     def name(self, var: Var, stem: str = "v") -> str:
+        """Give a value a new variable, and return it."""
         self.names[var] = f"{stem}{next(self._count)}"
         return self.names[var]
 
     def statements(self, nodes: list[Node], wanted: list[Var]) -> list[str]:
+        """Print the lines that run `nodes`, after which each of `wanted` has a variable."""
         lines = []
         for position, node in enumerate(nodes):
             if node.op == "array.__copy__":
@@ -115,9 +119,8 @@ class Printer:
         def named(leaf: Any) -> Any:
             return Code(self._constant(mx.array(leaf))) if isinstance(leaf, np.ndarray) else leaf
 
-        return trees.map_leaves(
-            named, trees.fill(node.template, (Code(self.names[v]) for v in node.inputs))
-        )
+        call = trees.fill(node.template, (Code(self.names[var]) for var in node.inputs))
+        return trees.map_leaves(named, call)
 
     def _op(self, node: Node) -> list[str]:
         if "function" in node.options:
@@ -129,13 +132,7 @@ class Printer:
             change = f"[{_index(args[1])}] =" if short == "setitem" else f" {_SYMBOLS[short[1:]]}="
             return [f"{target} = mx.array({args[0]})", f"{target}{change} {literal(args[-1])}"]
         expression = _expression(node.op, short, args, kwargs)
-        if len(node.outputs) == 1 and short in (
-            "split",
-            "iter",
-            "unstack",
-            "meshgrid",
-            "broadcast_arrays",
-        ):
+        if len(node.outputs) == 1 and short in _RETURN_A_LIST:
             target += ","
         return [f"{target} = {expression}"]
 
@@ -150,12 +147,8 @@ class Printer:
         lines = self._function(name, first, escaping, _is_flat(node))
         for role in node.options.get("rules", ()):
             body = next((body for body in node.bodies if body.role == role), None)
-            rule = (
-                self._function(f"{name}_{role}", body, set(), False)
-                if body
-                else [f"{name}_{role} = print"]
-            )
-            lines += rule
+            rule = f"{name}_{role}"  # one that never ran has no body, and any callable will do
+            lines += self._function(rule, body, set(), False) if body else [f"{rule} = print"]
         self.names.update(outer)
         if self._compiling and node.trace is not None:
             name = f"mx.compile({name})"
@@ -183,7 +176,8 @@ class Printer:
 
 
 def indented(lines: list[str]) -> Iterator[str]:
-    return (_INDENT + line for line in lines)
+    """Indent lines by one level."""
+    return (f"    {line}" for line in lines)
 
 
 def _is_flat(node: Node) -> bool:
@@ -198,7 +192,7 @@ def _applied(node: Node, function: str, lines: list[str]) -> str:
     if node.op in ("vjp", "jvp"):
         return f"mx.{node.op}({function}, "
     if node.op != "custom_function":
-        return f"mx.{node.op}({_arguments([Code(function)], node.options)})("
+        return f"mx.{node.op}({_arguments([Code(function)], dict(node.options))})("
     lines.append(f"{function} = mx.custom_function({function})")
     lines += [f"{function}.{role}({function}_{role})" for role in node.options["rules"]]
     return f"{function}("

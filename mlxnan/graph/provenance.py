@@ -8,6 +8,8 @@ from mlxnan.core.source import Origin
 
 
 class BirthKind(enum.Enum):
+    """How a non-finite value came about, which decides whether it raises an alarm."""
+
     ALLOWED = "made inside `allow`"
     WRITTEN = "an Inf that the program wrote; never an origin"
     BENIGN_INF = "an Inf that does no harm until it becomes NaN or reaches a loss or a gradient"

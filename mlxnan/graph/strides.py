@@ -18,7 +18,7 @@ class Strided(NamedTuple):
 
 
 def layout(array: mx.array) -> Strided | None:
-    """How to make the array again with its strides. None if it is contiguous anyway."""
+    """Return how to make the array again with its strides, or None if it is contiguous."""
     mx.eval(array)
     with memoryview(array) as view:
         if view.c_contiguous or view.strides is None:

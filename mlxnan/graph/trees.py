@@ -20,7 +20,7 @@ class Hole:
 
 
 def arrays(tree: Any) -> list[Array]:
-    """The arrays of a tree."""
+    """Return the arrays of a tree."""
     found: list[Array] = []
     _collect(tree if type(tree) is tuple else (tree,), found)
     return found
@@ -37,7 +37,7 @@ def _collect(items: Iterable[Any], found: list[Array]) -> None:
 
 
 def with_paths(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Array]]:
-    """The arrays of a tree, each with the keys that lead to it."""
+    """Yield the arrays of a tree, each with the keys that lead to it."""
     if isinstance(tree, Array):
         yield path, tree
     elif isinstance(tree, dict):
@@ -49,12 +49,12 @@ def with_paths(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Array]]:
 
 
 def names(tree: Any, *prefix: str) -> list[str]:
-    """A dotted name for each array of a tree."""
+    """Return a dotted name for each array of a tree."""
     return [".".join(map(str, path)) for path, _ in with_paths(tree, prefix)]
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
-    """A copy of a tree in plain containers, with each leaf changed."""
+    """Copy a tree into plain containers, with each leaf changed."""
     if isinstance(tree, tuple):
         items = [map_leaves(change, item) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
@@ -68,19 +68,19 @@ def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def map_arrays(change: Callable[[Array], Any], tree: Any) -> Any:
-    """A copy of a tree with each array changed."""
+    """Copy a tree, with each array changed."""
     return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Array) else leaf, tree)
 
 
 def leaves(tree: Any) -> list[Any]:
-    """Every leaf of a tree, array or not."""
+    """Return every leaf of a tree, array or not."""
     found: list[Any] = []
     map_leaves(found.append, tree)
     return found
 
 
 def split(tree: Any) -> tuple[Any, list[Array]]:
-    """A template of a tree, which nothing can change later, and the arrays that fill it."""
+    """Return a template of a tree, which nothing can change later, and the arrays that fill it."""
     found: list[Array] = []
 
     def take(leaf: Any) -> Any:
@@ -93,13 +93,13 @@ def split(tree: Any) -> tuple[Any, list[Array]]:
 
 
 def fill(template: Any, values: Iterable[Any]) -> Any:
-    """The reverse of `split`."""
+    """Reverse `split`."""
     rest = iter(values)
     return map_leaves(lambda leaf: next(rest) if leaf is Hole else leaf, template)
 
 
 def plain(template: Any) -> Any:
-    """A template without the program's own objects and tuple classes, which MLX only passes on."""
+    """Strip a template of the program's own objects and tuple classes, which MLX only passes on."""
     if isinstance(template, dict):
         return {key: plain(item) for key, item in template.items()}
     if isinstance(template, (list, tuple)):

@@ -1,4 +1,4 @@
-"""How each kind of op is recorded. Every function here runs the real call exactly once."""
+"""The handlers that record each kind of op. Each runs the real call exactly once."""
 
 import ast
 import functools
@@ -10,10 +10,12 @@ import mlx.core as mx
 from mlxnan import compat
 from mlxnan.graph import trees
 from mlxnan.graph.functions import Function
+from mlxnan.graph.nodes import Node, Source
 from mlxnan.graph.ops import IN_PLACE
 from mlxnan.record import sites
-from mlxnan.record.recorder import Recorder, failsafe
-from mlxnan.record.state import active, paused
+from mlxnan.record.lazy import LiveValue
+from mlxnan.record.recorder import Recorder, active, failsafe
+from mlxnan.record.state import paused
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -23,7 +25,7 @@ _ITERATED_AT_ONCE = 32
 
 
 def op(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
-    """An ordinary op: arrays and constants in, arrays out."""
+    """Record an ordinary op: arrays and constants in, arrays out."""
     begun = recorder.begin(name, (args, kwargs))
     result = real(*args, **kwargs)
     in_place = name in IN_PLACE and result is not NotImplemented
@@ -36,21 +38,22 @@ def op(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs
 
 
 def _wraps_an_array(args: Args, kwargs: Kwargs) -> bool:
-    """MLX asks such an operand for its array by running Python, which we may not run again."""
+    """Return whether MLX gets an operand by running its Python, which we may not run again."""
     return any(hasattr(type(item), "__mlx_array__") for item in (*args, *kwargs.values()))
 
 
 @failsafe
-def finish(recorder: Recorder, begun: Any, result: Any) -> None:
+def finish(recorder: Recorder, begun: tuple[Node, list[LiveValue]] | None, result: Any) -> None:
+    """Add the node that `Recorder.begin` described, or forget its outputs if that failed."""
     outputs = trees.arrays(result)
     if begun is None:
         recorder.disown(outputs)
     elif outputs:
-        recorder.finish(begun[0], recorder.step_for(*begun), outputs)
+        recorder.finish(begun[0], recorder.pending_for(*begun), outputs)
 
 
 @failsafe
-def start_record(recorder: Recorder, tree: Any, source: str) -> None:
+def start_record(recorder: Recorder, tree: Any, source: Source) -> None:
     """Make an input of each array in a tree, named by its place there."""
     site = sites.here()[0]
     for name, array in zip(trees.names(tree), trees.arrays(tree), strict=True):
@@ -58,9 +61,9 @@ def start_record(recorder: Recorder, tree: Any, source: str) -> None:
 
 
 def draw(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
-    """A random op. One that was given no key is recorded with the key that it took."""
+    """Record a random op, with the key that it took if it was given none."""
     state = compat.random_key()
-    failsafe(recorder.slot)(state)  # while it can still be told from an unknown array
+    failsafe(recorder.value_of)(state)  # while it can still be told from an unknown array
     result = real(*args, **kwargs)
     if compat.random_key() is not state:
         key = mx.random.split(state)[1]
@@ -73,7 +76,7 @@ def draw(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwar
 
 @failsafe
 def _with_key(real: Function, args: Args, kwargs: Kwargs, key: mx.array) -> tuple[Args, Kwargs]:
-    """The same call with a key, which takes the place of a None that was given by position."""
+    """Return the same call with a key, in place of a None that was given by position."""
     if any(item is None for item in args) and (at := _key_position(real)) < len(args):
         return (*args[:at], key, *args[at + 1 :]), kwargs
     return args, kwargs | {"key": key}
@@ -81,14 +84,14 @@ def _with_key(real: Function, args: Args, kwargs: Kwargs, key: mx.array) -> tupl
 
 @functools.cache
 def _key_position(real: Any) -> int:
-    """`inspect` cannot read the signature of a nanobind function, but it is there as text."""
+    """Find `key` in a signature, from its text: `inspect` cannot read a nanobind function."""
     definition: Any = ast.parse(f"{real.__nb_signature__[0][0]}: ...").body[0]
     names = [parameter.arg for parameter in definition.args.posonlyargs + definition.args.args]
     return names.index("key") if "key" in names else len(names)
 
 
 def conversion(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
-    """`asarray` and the like: an op when given arrays, and otherwise the start of a record."""
+    """Record `asarray` or the like: as an op when given arrays, and otherwise as an input."""
     if _is_computed(args, kwargs):
         return op(recorder, name, real, args, kwargs)
     result = real(*args, **kwargs)
@@ -97,7 +100,7 @@ def conversion(recorder: Recorder, name: str, real: Function, args: Args, kwargs
 
 
 def constructor(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> None:
-    """`mx.array(...)`, which arrives as `__init__` of an array that is not usable yet."""
+    """Record `mx.array(...)`, which arrives as `__init__` of an array that is not usable yet."""
 
     def build(*rest: Any, **keywords: Any) -> mx.array:
         real(args[0], *rest, **keywords)
@@ -107,23 +110,24 @@ def constructor(recorder: Recorder, name: str, real: Function, args: Args, kwarg
 
 
 def _is_computed(args: Args, kwargs: Kwargs) -> bool:
-    """A cast to float16 counts, because a finite number can overflow in it."""
+    """Return whether a conversion is an op. One to float16 is, since a number can overflow."""
     dtypes = [item for item in (*args, *kwargs.values()) if isinstance(item, mx.Dtype)]
     return mx.float16 in dtypes or bool(trees.arrays((args, kwargs)))
 
 
 def copy(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
-    """`__deepcopy__`, whose memo is no operand."""
+    """Record `__deepcopy__` as a copy, without its memo."""
     return op(recorder, "array.__copy__", lambda _: real(*args, **kwargs), args[:1], {})
 
 
 def unpickling(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> None:
+    """Record an unpickled array as an input."""
     real(*args, **kwargs)
     start_record(recorder, args[0], "data")
 
 
 def load(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
-    """`mx.load`: each array starts a record under its name in the file."""
+    """Record each array of `mx.load` as an input, under its name in the file."""
     result = real(*args, **kwargs)
     for part in result if isinstance(result, tuple) else (result,):
         start_record(recorder, part, "file")
@@ -131,6 +135,7 @@ def load(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwar
 
 
 def iteration(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Record iteration over an array as the ops that MLX uses for it."""
     (array,) = args
     rows = real(array)
     if len(array) <= _ITERATED_AT_ONCE:
@@ -148,7 +153,7 @@ def _each_row(array: mx.array, rows: Iterator[mx.array]) -> Iterator[mx.array]:
 
 
 def opaque(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
-    """A call that can be run again but not looked into."""
+    """Record a call that can be run again but not looked into."""
     begun = recorder.begin("opaque", (args, kwargs), function=real, name=name)
     result = real(*args, **kwargs)
     if begun is not None:
@@ -158,5 +163,5 @@ def opaque(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kw
 
 
 def unrecorded(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
-    """An export, which traces the program's Python on stand-ins and computes nothing."""
+    """Run an export without recording it: it traces the program's Python and computes nothing."""
     return real(*args, **kwargs)

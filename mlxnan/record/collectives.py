@@ -10,7 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxnan import checks, compat
+from mlxnan import checks
 from mlxnan.checks.dtypes import dtype_name
 from mlxnan.graph import collectives, trees
 from mlxnan.graph.construct import blank
@@ -40,7 +40,7 @@ _results: weakref.WeakKeyDictionary[Input, mx.array | None] = weakref.WeakKeyDic
 class _Exchange:
     kind: Kind  # of what is received
     site: Site
-    group: Any  # None unless all of its ranks take part
+    group: mx.distributed.Group | None  # None unless all of its ranks take part
 
 
 @dataclass(eq=False)
@@ -57,17 +57,18 @@ class Exchanges:
     returned: list[int] = field(default_factory=list)  # the exchange that each result is of
 
     @property
-    def groups(self) -> list[Any]:
-        """In the order of first use, which is the same on all ranks."""
+    def groups(self) -> list[mx.distributed.Group]:
+        """The groups in the order of first use, which is the same on all ranks."""
         found = {id(e.group): e.group for e in self.listed if e.group is not None}
         return list(found.values())
 
     def take(self) -> list[tuple[_Exchange, mx.array | None]]:
+        """Hand over each exchange with its result in the last call, and keep no result."""
         known, self.results = dict(zip(self.returned, self.results, strict=False)), []
         return [(exchange, known.get(i)) for i, exchange in enumerate(self.listed)]
 
     def take_inputs(self) -> list[Input]:
-        """For the params of the last call, outside any recording."""
+        """Hand over those results as inputs for the params, outside any recording."""
         return [_awaited(exchange, result) for exchange, result in self.take()]
 
 
@@ -75,6 +76,7 @@ _of_traces: weakref.WeakKeyDictionary[PendingNode, Exchanges] = weakref.WeakKeyD
 
 
 def collective(recorder: Recorder, op: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Record a call of `mx.distributed`."""
     result = real(*args, **kwargs)
     _record(recorder, op.rpartition(".")[2], args, kwargs, result)
     return result
@@ -94,35 +96,35 @@ def _record(recorder: Recorder, name: str, args: Args, kwargs: Kwargs, result: m
         finish(recorder, recorder.begin("array.__copy__", (tuple(shares), {})), result)
         return
     kind = collectives.received_kind(result)
-    slot = _receive(_Exchange(kind, sites.here()[0], group if shares else None), result)
-    recorder.registry.bind(given := blank(*kind), slot)
+    live = _receive(_Exchange(kind, sites.here()[0], group if shares else None), result)
+    recorder.registry.bind(given := blank(*kind), live)
     options = {"dtype": dtype_name(result.dtype), "rank": group.rank(), "size": group.size()}
     finish(recorder, recorder.begin(collectives.PREFIX + name, ((given, *shares), options)), result)
 
 
 def _receive(exchange: _Exchange, result: mx.array | None) -> LiveValue:
-    var, step = Var(exchange.kind[1]), thread.step
-    if step is None or step.node is not None:
-        return LiveValue(var, held=_awaited(exchange, result))
-    exchanges = _of_traces.setdefault(step, Exchanges())
+    var, pending = Var(exchange.kind[1]), thread.pending
+    if pending is None or pending.node is not None:
+        return LiveValue(var, input=_awaited(exchange, result))
+    exchanges = _of_traces.setdefault(pending, Exchanges())
     if result is not None:
         exchanges.returned.append(len(exchanges.listed))
         exchanges.results.append(trees.snapshot(result))
     exchanges.listed.append(exchange)
     exchanges.params.append(var)
-    return LiveValue(var, step)
+    return LiveValue(var, pending)
 
 
 def _awaited(exchange: _Exchange, result: mx.array | None) -> Input:
     kind = exchange.kind if result is None else collectives.received_kind(result)
-    held = _Awaited(blank(*kind), "data", exchange.site, "what other ranks sent")
-    _results[held] = None if result is None else trees.snapshot(result)
-    return held
+    input = _Awaited(blank(*kind), "data", exchange.site, "what other ranks sent")
+    _results[input] = None if result is None else trees.snapshot(result)
+    return input
 
 
-def close_trace(step: PendingNode, trace: Trace, outputs: list[mx.array]) -> Exchanges:
-    """Give a trace its further params. `results` are then what it must return as well."""
-    if (exchanges := _of_traces.pop(step, None)) is None:
+def close_trace(pending: PendingNode, trace: Trace, outputs: list[mx.array]) -> Exchanges:
+    """Add a param to a trace for each of its collectives, and return them."""
+    if (exchanges := _of_traces.pop(pending, None)) is None:
         return Exchanges()
     trace.body.params = trace.body.params + exchanges.params
     trace.kinds = trace.kinds + [exchange.kind for exchange in exchanges.listed]
@@ -141,26 +143,13 @@ def close_trace(step: PendingNode, trace: Trace, outputs: list[mx.array]) -> Exc
     return exchanges
 
 
-class Returner:
-    """Gives what each trace of one function returns beside its own outputs."""
-
-    def __init__(self) -> None:
-        self._first: int | None = None
-
-    def __call__(self, exchanges: Exchanges | None) -> list[mx.array]:
-        results = exchanges.results if exchanges else []
-        if self._first is None or compat.outputs_may_vary():
-            self._first = len(results)
-        return results[: self._first] + [mx.array([]) for _ in range(self._first - len(results))]
-
-
 def join(call: Node, exchanges: Exchanges) -> list[LiveValue]:
-    """Give a recorded compiled call its further operands."""
+    """Add an operand to a recorded compiled call for each collective in it."""
     if not exchanges.listed:
         return []
-    slots = [_receive(exchange, result) for exchange, result in exchanges.take()]
-    _add_operands(call, [slot.var for slot in slots])
-    return slots
+    values = [_receive(exchange, result) for exchange, result in exchanges.take()]
+    _add_operands(call, [live.var for live in values])
+    return values
 
 
 def _add_operands(call: Node, operands: list[Var]) -> None:
@@ -179,34 +168,34 @@ def fill_in(graph: Graph) -> None:
             _add_operands(node, list(lost))
     if not _results:
         return
-    awaited = [held for held in with_earlier(graph).inputs.values() if held in _results]
+    awaited = [input for input in with_earlier(graph).inputs.values() if input in _results]
     if any(node.op == "vmap" for node in walk(graph.nodes)):
-        for held in awaited:  # it runs another collective in place of the one that we saw
-            held.source = "unseen"
-    known = {held: result for held in awaited if (result := _results[held]) is not None}
+        for input in awaited:  # it runs another collective in place of the one that we saw
+            input.source = "unseen"
+    known = {input: result for input in awaited if (result := _results[input]) is not None}
     dag = Dag(list(known.values())) if known else None
-    arrived = {held: known[held] for i, held in enumerate(known) if dag and dag.is_evaluated(i)}
-    for held, result in arrived.items():
-        held.array, held.source = collectives.received("", result), "data"
-        del _results[held]
+    arrived = {input: known[input] for i, input in enumerate(known) if dag and dag.is_evaluated(i)}
+    for input, result in arrived.items():
+        input.array, input.source = collectives.received("", result), "data"
+        del _results[input]
     flags = checks.nonfinite(list(arrived.values()))
-    if bad := {held: arrived[held] for held, flag in zip(arrived, flags, strict=True) if flag}:
+    if bad := {input: arrived[input] for input, flag in zip(arrived, flags, strict=True) if flag}:
         _find_own_shares(graph, bad)
-    mx.eval([held.array for held in arrived])
+    mx.eval([input.array for input in arrived])
 
 
 def _find_own_shares(graph: Graph, results: dict[Input, mx.array]) -> None:
-    """A compiled call does not show what it sent, but a replay does."""
-    by_array = {id(held.array): held for held in results}
+    """Find by a replay what this rank sent, which a compiled call does not show."""
+    by_array = {id(input.array): input for input in results}
     found: dict[Input, mx.array] = {}
 
     def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
         (name, (args, options)) = collectives.name_of(visit.node), call
-        if name and len(args) == 2 and (held := by_array.get(id(args[0]))):
+        if name and len(args) == 2 and (input := by_array.get(id(args[0]))):
             share = collectives.placed(name, args[1], options["rank"], options["size"])
-            found[held] = collectives.received(name, results[held], share)
+            found[input] = collectives.received(name, results[input], share)
         return run(call)
 
     replay(graph, [], hook)
-    for held, array in found.items():
-        held.array = array
+    for input, array in found.items():
+        input.array = array

@@ -10,22 +10,21 @@ import mlx.core as mx
 
 from mlxnan.graph import trees
 from mlxnan.graph.functions import Function
-from mlxnan.graph.nodes import Node, Trace
+from mlxnan.graph.nodes import Call, Node, Trace
+from mlxnan.patch.stand_ins import intercepted
 from mlxnan.record import collectives, transform_probe
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.lazy import LiveValue
-from mlxnan.record.recorder import Recorder, failsafe
-from mlxnan.record.retrace import Retracer
-from mlxnan.record.stand_ins import recorded
-from mlxnan.record.state import active, paused
-from mlxnan.record.traces import CompiledFunction, LiveTrace, Tracers, name_of, resumed, trace_once
+from mlxnan.record.recorder import Recorder, active, failsafe
+from mlxnan.record.state import paused
+from mlxnan.record.traces import CompiledFunction, LiveTrace, Retracer, Tracers, name_of, resumed
 
 # MLX shares traces between all live `mx.compile(f)` of one `f`, so we share its stand-in.
 _tracers: Tracers = weakref.WeakValueDictionary()
 
 
 class CompiledStandIn:
-    """`mx.compile(fun, ...)` as it is while MLX is patched."""
+    """What `mx.compile(fun, ...)` returns while MLX is patched."""
 
     def __init__(
         self, fun: Function, inputs: Any = None, outputs: Any = None, shapeless: bool = False
@@ -46,36 +45,25 @@ class CompiledStandIn:
         return getattr(self._mlxnan.function, name)
 
 
-def record_call(
-    compilation: CompiledFunction, recorder: Recorder, args: Args, kwargs: Kwargs
-) -> Any:
+def record_call(compiled: CompiledFunction, recorder: Recorder, args: Args, kwargs: Kwargs) -> Any:
     """Call a compiled function as part of a recording. The thread must be paused."""
-    state = compilation.inputs, compilation.outputs
-    call = CompiledCall(compilation.function, *state, args, kwargs, compilation.calls + 1)
-    return call.record(recorder, lambda: compilation.run(args, kwargs, resumed))
+    state = compiled.inputs, compiled.outputs
+    call = CompiledCall(compiled.function, *state, (args, kwargs), compiled.calls + 1)
+    return call.record(recorder, lambda: compiled.run(args, kwargs, resumed), is_foreign=False)
 
 
 class CompiledCall:
-    """A call that is about to be made, while a program is recorded."""
+    """A call of a compiled function that is about to be made and recorded."""
 
     def __init__(
-        self,
-        function: Function,
-        inputs: Any,
-        outputs: Any,
-        args: Args,
-        kwargs: Kwargs,
-        number: int | None = None,
+        self, function: Function, inputs: Any, outputs: Any, call: Call, number: int | None = None
     ) -> None:
         self.function, self.inputs, self.outputs = function, inputs, outputs
-        self.args, self.kwargs = args, kwargs
+        self.args, self.kwargs = call
         self.options = {"name": name_of(function), "call": number}
 
     def record(
-        self,
-        recorder: Recorder,
-        run: Callable[[], tuple[Any, LiveTrace | None]],
-        is_foreign: bool = False,
+        self, recorder: Recorder, run: Callable[[], tuple[Any, LiveTrace | None]], is_foreign: bool
     ) -> Any:
         """Record the call that `run` makes. The thread must be paused.
 
@@ -85,23 +73,23 @@ class CompiledCall:
         if transform_probe.runs_inline(operands):
             return self._run_inline(recorder)
         begun = recorder.begin("compile", (tuple(operands), {}), **self.options)
-        state = recorder.slots_by_path(self.inputs)
+        state = recorder.values_by_path(self.inputs)
         late = self._late_trace(recorder, operands) if is_foreign else None
-        result, traced = run()
+        result, live_trace = run()
         if begun is not None:
-            if traced is None:
+            if live_trace is None:
                 library = str(getattr(self.function, "__module__", "")).partition(".")[0]
                 begun[0].options["is_pure"] = library in ("mlx", "mlx_lm")
                 begun[0].late_trace = late or self._late_trace(recorder, operands)
-            self._add(recorder, *begun, traced, trees.arrays((result, self.outputs)))
-        recorder.recognise(self.inputs, state)
+            self._add(recorder, *begun, live_trace, trees.arrays((result, self.outputs)))
+        recorder.rebind(self.inputs, state)
         return result
 
     def _run_inline(self, recorder: Recorder) -> Any:
-        """What MLX does inside another transform: run the Python, on new objects."""
+        """Run the Python on new array objects, as MLX does inside another transform."""
         args, kwargs = trees.map_arrays(recorder.alias, (self.args, self.kwargs))
         with resumed():
-            result = recorded(self.function)(*args, **kwargs)
+            result = intercepted(self.function)(*args, **kwargs)
         return trees.map_arrays(recorder.alias, result)
 
     @failsafe
@@ -109,28 +97,28 @@ class CompiledCall:
         self,
         recorder: Recorder,
         node: Node,
-        slots: list[LiveValue],
-        traced: LiveTrace | None,
+        values: list[LiveValue],
+        live_trace: LiveTrace | None,
         outputs: list[mx.array],
     ) -> None:
-        if traced is None:
-            recorder.finish(node, recorder.step_for(node, slots), outputs)
+        if live_trace is None:
+            recorder.finish(node, recorder.pending_for(node, values), outputs)
             return
-        attach(node, traced.trace)
-        slots = slots + collectives.join(node, traced.exchanges)
-        recorder.finish(node, recorder.step_for(node, slots + traced.frozen), outputs)
-        for output, source in traced.passed_through.items():
-            recorder.registry.bind(outputs[output], slots[source])
+        attach(node, live_trace.trace)
+        values = values + collectives.join(node, live_trace.exchanges)
+        recorder.finish(node, recorder.pending_for(node, values + live_trace.frozen), outputs)
+        for output, source in live_trace.passed_through.items():
+            recorder.registry.bind(outputs[output], values[source])
 
     @failsafe
     def _late_trace(self, recorder: Recorder, operands: list[mx.array]) -> Callable[[], Trace]:
-        """All calls of one kind share it, so that the Python runs again only once."""
+        """Return what traces the call on demand. Like calls share it, so the Python runs once."""
         template = trees.split((self.args, self.kwargs))[0]
         key = id(self.function), repr((template, [(x.shape, x.dtype) for x in operands]))
         if key not in recorder.late_traces:
             retracer = Retracer(self.function, self.inputs, self.outputs, self.args, self.kwargs)
             shapes = [array.shape for array in operands]
-            recorder.late_traces[key] = functools.cache(lambda: retracer.trace(trace_once, shapes))
+            recorder.late_traces[key] = functools.cache(lambda: retracer.trace(shapes))
         return recorder.late_traces[key]
 
 

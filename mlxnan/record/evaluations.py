@@ -1,4 +1,4 @@
-"""What happens when the program evaluates: the recording up to there closes as a `Evaluation`."""
+"""Closes the recording so far into an `Evaluation`, each time that the program evaluates."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -25,18 +25,18 @@ _MOST_WAITING = 16
 
 
 def read(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
-    """A call that evaluates its arguments and waits for them."""
+    """Handle a call that evaluates its arguments and waits for them."""
     return evaluate(recorder, trees.arrays((args, kwargs)), lambda: real(*args, **kwargs))
 
 
 def read_later(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
-    """`async_eval`, whose results are looked at when the program next waits."""
+    """Handle `async_eval`, whose results are checked when the program next waits."""
     arrays = trees.arrays((args, kwargs))
     return evaluate(recorder, arrays, lambda: real(*args, **kwargs), blocking=False)
 
 
 def save(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
-    """A write to a file. The check comes first, so that an alarm spares the earlier file."""
+    """Handle a write to a file. The check comes first, so that an alarm spares the earlier file."""
     read(recorder, name, mx.eval, (trees.arrays((args, kwargs)),), {})
     return real(*args, **kwargs)
 
@@ -53,10 +53,10 @@ def evaluate(
     if recorder.listener is None:
         return action()
     roots = _roots(recorder, arrays) or []
-    if thread.step is not None:
+    if thread.pending is not None:
         # A transform is still open, so there is no node to replay yet.
         result = action()
-        thread.step.reads += roots
+        thread.pending.reads += roots
         return result
     opened = _open(recorder, roots)
     result = action()
@@ -66,9 +66,9 @@ def evaluate(
     return result
 
 
-def check_reads(recorder: Recorder, step: PendingNode) -> None:
+def check_reads(recorder: Recorder, pending: PendingNode) -> None:
     """Catch up on what the program evaluated inside a transform that has now ended."""
-    roots, step.reads = step.reads, []
+    roots, pending.reads = pending.reads, []
     if roots:
         _close(recorder, _open(recorder, roots), dict.fromkeys(roots))
         flush(recorder)
@@ -86,76 +86,76 @@ def flush(recorder: Recorder, leave: int = 0) -> None:
 
 @failsafe
 def _roots(recorder: Recorder, arrays: list[mx.array]) -> list[LiveValue]:
-    slots = [recorder.slot(array) for array in arrays]
-    for slot, array in zip(slots, arrays, strict=True):
-        if slot.array is None:
-            slot.array = trees.snapshot(array)
-    _vet_strangers(recorder)
-    return slots
+    values = [recorder.value_of(array) for array in arrays]
+    for live, array in zip(values, arrays, strict=True):
+        if live.array is None:
+            live.array = trees.snapshot(array)
+    _check_unknown_arrays(recorder)
+    return values
 
 
 def _open(recorder: Recorder, roots: list[LiveValue]) -> tuple[Evaluation, Kept] | None:
-    """The evaluation that is about to run, and the values in it that will outlive it."""
+    """Return the evaluation that is about to run, and the values in it that will outlive it."""
     if (found := _behind(roots)) is None:
         return None
-    evaluation, slots, steps = found
-    if recorder.preview is not None and steps:
-        recorder.preview(evaluation, slots)
-    kept = _let_go(recorder, roots, slots, steps)
+    evaluation, values, nodes = found
+    if recorder.preview is not None and nodes:
+        recorder.preview(evaluation, values)
+    kept = _let_go(recorder, roots, values, nodes)
     return None if kept is None else (evaluation, kept)
 
 
 @failsafe
 def _behind(roots: list[LiveValue]) -> tuple[Evaluation, list[LiveValue], list[PendingNode]]:
-    slots, steps = upstream(roots)
-    wanted = list(dict.fromkeys(slot.var for slot in roots))
-    return Evaluation(graph_of(slots, steps), [], wanted), slots, steps
+    values, nodes = upstream(roots)
+    wanted = list(dict.fromkeys(live.var for live in roots))
+    return Evaluation(graph_of(values, nodes), [], wanted), values, nodes
 
 
 @failsafe
 def _let_go(
-    recorder: Recorder, roots: list[LiveValue], slots: list[LiveValue], steps: list[PendingNode]
+    recorder: Recorder, roots: list[LiveValue], values: list[LiveValue], nodes: list[PendingNode]
 ) -> Kept:
     """Keep only what will outlive the evaluation, so that MLX can free the rest as it goes."""
-    reached = Counter(slot.step for slot in slots)
-    spent = Counter(slot for step in steps if _ends_here(step, reached) for slot in step.inputs)
-    idle = _read_only_for_keys(slots, steps, reached)
+    reached = Counter(live.step for live in values)
+    spent = Counter(live for n in nodes if _ends_here(n, reached) for live in n.inputs)
+    idle = _read_only_for_keys(values, nodes, reached)
     wanted, kept = set(roots), {}
-    for slot in slots:
-        if slot.step is not None and slot.array is not None:
-            is_held = recorder.registry.is_held(slot)
-            if slot in wanted or is_held or slot.uses > spent[slot]:
-                kept[slot] = is_held or slot.uses > spent[slot] + idle[slot]
+    for live in values:
+        if live.step is not None and live.array is not None:
+            is_held = recorder.registry.is_held(live)
+            if live in wanted or is_held or live.uses > spent[live]:
+                kept[live] = is_held or live.uses > spent[live] + idle[live]
             else:
-                slot.array = None
-    if partly := [s for s in steps if s.node and s.node.bodies and not _ends_here(s, reached)]:
+                live.array = None
+    if partly := [n for n in nodes if n.node and n.node.bodies and not _ends_here(n, reached)]:
         recorder.unfinished.add(partly)
     return kept
 
 
 def _read_only_for_keys(
-    slots: list[LiveValue], steps: list[PendingNode], reached: Counter[PendingNode | None]
+    values: list[LiveValue], nodes: list[PendingNode], reached: Counter[PendingNode | None]
 ) -> Counter[LiveValue]:
-    """What compiled calls read that have only their random state left to give.
+    """Count the operands of compiled calls that have only their random state left to give.
 
     Their next replay needs it, but nothing can come of it: so it is with a sampler's logits.
     """
-    partly = [s for s in steps if s.node and s.node.op == "compile" and not _ends_here(s, reached)]
-    given = {slot.var for slot in slots} if partly else set()
+    partly = [n for n in nodes if n.node and n.node.op == "compile" and not _ends_here(n, reached)]
+    given = {live.var for live in values} if partly else set()
     return Counter(
-        slot
-        for step in partly
-        if step.node
-        and all(v in given or (v.shape, v.dtype) == ((2,), mx.uint32) for v in step.node.outputs)
-        for slot in step.inputs
+        live
+        for pending in partly
+        if pending.node
+        and all(v in given or (v.shape, v.dtype) == ((2,), mx.uint32) for v in pending.node.outputs)
+        for live in pending.inputs
     )
 
 
-def _ends_here(step: PendingNode, reached: Counter[PendingNode | None]) -> bool:
-    """False if other outputs may be evaluated later, and so still need the step's inputs."""
-    node = step.node
+def _ends_here(pending: PendingNode, reached: Counter[PendingNode | None]) -> bool:
+    """Return False if other outputs may be evaluated later, and so still need the inputs."""
+    node = pending.node
     assert node is not None
-    return reached[step] == len(node.outputs) and (node.op == "compile" or not node.bodies)
+    return reached[pending] == len(node.outputs) and (node.op == "compile" or not node.bodies)
 
 
 @failsafe
@@ -165,41 +165,41 @@ def _close(
     if opened is None:
         return
     evaluation, kept = opened
-    values = [
-        Value(slot.var, slot.input, True, name)
-        for slot, name in roots.items()
-        if slot.input is not None and _may_alarm(slot.input, bool(recorder.waiting))
+    results = [
+        Value(live.var, live.input, True, name)
+        for live, name in roots.items()
+        if live.input is not None and _may_alarm(live.input, bool(recorder.waiting))
     ]
     # An operand need not have been evaluated (`zeros_like` reads only its shape), so ask MLX.
-    others = [slot for slot in kept if slot not in roots]
-    dag = Dag([slot.array for slot in others]) if others else None
-    evaluated = [slot for i, slot in enumerate(others) if dag and dag.is_evaluated(i)]
+    others = [live for live in kept if live not in roots]
+    dag = Dag([live.array for live in others]) if others else None
+    evaluated = [live for i, live in enumerate(others) if dag and dag.is_evaluated(i)]
     made = []
-    for slot in [slot for slot in kept if slot in roots] + evaluated:
-        held = Input(slot.array, "earlier")
-        slot.mark_evaluated(held)
-        made.append(held)
-        if slot in roots or kept[slot]:
-            values.append(Value(slot.var, held, slot in roots, roots.get(slot)))
+    for live in [live for live in kept if live in roots] + evaluated:
+        input = Input(live.array, "earlier")
+        live.mark_evaluated(input)
+        made.append(input)
+        if live in roots or kept[live]:
+            results.append(Value(live.var, input, live in roots, roots.get(live)))
     recorder.recent.add(evaluation.graph, made)
-    if values:
-        recorder.waiting.append(replace(evaluation, values=values))
+    if results:
+        recorder.waiting.append(replace(evaluation, values=results))
         if evaluation.inspection is not None:
             evaluation.inspection.start()
 
 
-def _may_alarm(held: Input, scans_are_due: bool) -> bool:
-    """For an array that no op of this evaluation computes. Plain data never does."""
-    if held.source == "earlier":
-        return bool(held.provenance) or scans_are_due
-    return held.source in ("unseen", "dropped")
+def _may_alarm(input: Input, scans_are_due: bool) -> bool:
+    """Return whether a result that this evaluation does not compute needs a scan."""
+    if input.source == "earlier":
+        return bool(input.provenance) or scans_are_due
+    return input.source in ("unseen", "dropped")
 
 
-def _vet_strangers(recorder: Recorder) -> None:
-    """What another thread hands over is evaluated. A lazy array came from an unseen call."""
-    strangers, recorder.strangers = recorder.strangers, []
-    dag = Dag([slot.array for slot in strangers]) if strangers else None
-    for position, slot in enumerate(strangers):
-        if dag and slot.input is not None and not dag.is_evaluated(position):
-            slot.input.source = "unseen"
-            recorder.note_unseen(slot.input.site)
+def _check_unknown_arrays(recorder: Recorder) -> None:
+    """Mark the lazy ones as unseen: what another thread hands over is already evaluated."""
+    unknown, recorder.unknown = recorder.unknown, []
+    dag = Dag([live.array for live in unknown]) if unknown else None
+    for position, live in enumerate(unknown):
+        if dag and live.input is not None and not dag.is_evaluated(position):
+            live.input.source = "unseen"
+            recorder.note_unseen(live.input.site)

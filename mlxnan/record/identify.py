@@ -15,6 +15,7 @@ from typing import Any
 from mlxnan import compat
 from mlxnan.core import interrupts
 from mlxnan.graph.functions import Function
+from mlxnan.graph.nodes import Options
 
 _ROLES = ("vjp", "jvp", "vmap")
 _noted_roles: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -22,11 +23,12 @@ _noted_roles: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class Recipe:
-    """`mx.<op>(function, **options)` makes the function again."""
+    """How a transformed function was made: `mx.<op>(function, **options)`."""
 
     op: str
     function: Function
-    options: dict[str, Any]
+    options: Options
+    state: tuple[Any, Any] = None, None  # what a compiled function captures: inputs and outputs
 
 
 class _Stopped(Exception):
@@ -56,7 +58,7 @@ class _KeyForOneDict:
 
 
 def recipe(transformed: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recipe | None:
-    """How `transformed` was made, as far as it matters for this call. None if it is unclear."""
+    """Return how `transformed` was made, as far as it matters for this call, or None if unclear."""
     *settings, function = compat.held_by(transformed)
     if settings:
         first, second = settings
@@ -67,7 +69,7 @@ def recipe(transformed: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R
             return Recipe("vmap", function, {"in_axes": first, "out_axes": second})
         except ValueError as error:
             interrupts.pass_on(error)
-            return Recipe("compile", function, {"inputs": first, "outputs": second})
+            return Recipe("compile", function, {}, (first, second))
         return None
     answer = _refusal(transformed, [], {})
     if answer == "rebuilt":
@@ -88,8 +90,8 @@ def _refusal(transformed: Any, args: list[Any], kwargs: dict[str, Any]) -> str:
     return ""
 
 
-def _differentiated(transformed: Any, count: int, keywords: list[str]) -> dict[str, Any] | None:
-    """A differentiated argument may hold only arrays, so it is the one that refuses a None."""
+def _differentiated(transformed: Any, count: int, keywords: list[str]) -> Options | None:
+    """Find the differentiated arguments: they may hold only arrays, so they refuse a None."""
 
     def refuses_none(at: int | str | None) -> bool:
         args: list[Any] = [None if i == at else [] for i in range(count)]
@@ -109,7 +111,7 @@ def note_rule(rule: Any, role: str) -> None:
 
 
 def custom_rules(custom: Any) -> dict[str, Function] | None:
-    """A custom function's body and rules by role, or None if a rule's role is unclear."""
+    """Return a custom function's body and rules by role, or None if a role is unclear."""
     function, *rules = compat.held_by(custom)
     roles = _ROLES if len(rules) == len(_ROLES) else [_role(rule) for rule in rules]
     if None in roles or len(set(roles)) != len(roles):
@@ -118,7 +120,7 @@ def custom_rules(custom: Any) -> dict[str, Function] | None:
 
 
 def _role(rule: Any) -> str | None:
-    """MLX lists only the rules that are set, so the list does not say which they are."""
+    """Work out a rule's role. MLX lists the rules that are set, but not which they are."""
     with contextlib.suppress(TypeError, KeyError):
         return _noted_roles[rule]
     with contextlib.suppress(TypeError, ValueError):

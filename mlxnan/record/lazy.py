@@ -28,81 +28,86 @@ class PendingNode:
         self.dropped_at: Site | None = None
         self.time = next(_clock)
         self.inputs: dict[LiveValue, None] = {}
-        self.reads: list[LiveValue] = []  # what the program evaluated while the step was open
+        self.reads: list[LiveValue] = []  # what the program evaluated while the node was open
 
     def drop(self) -> None:
         """Let go of all that it read. Its pending outputs can no longer be replayed."""
         if self.node is not None:
             self.dropped_at, self.node, self.inputs = self.node.site, None, {}
 
-    def use(self, slot: "LiveValue") -> None:
-        if slot.step is not self and slot not in self.inputs:
-            self.inputs[slot] = None
-            slot.uses += 1
+    def use(self, live: "LiveValue") -> None:
+        """Note that this node reads a value."""
+        if live.step is not self and live not in self.inputs:
+            self.inputs[live] = None
+            live.uses += 1
 
 
 class LiveValue:
-    """One value of the program: pending with a `step`, or settled as an `input`."""
+    """One value of the program: pending while it has a `step`, and then an `input`."""
 
-    __slots__ = ("array", "input", "owners", "step", "time", "uses", "var")
+    __slots__ = ("array", "input", "owners", "step", "uses", "var")
 
     def __init__(
-        self, var: Var, step: PendingNode | None = None, held: Input | None = None
+        self, var: Var, step: PendingNode | None = None, input: Input | None = None
     ) -> None:
         self.var = var
-        self.step = step
-        self.input = held
-        self.time = next(_clock)
-        # A snapshot, from when another step first reads it. A lazy array costs no memory.
-        self.array: mx.array | None = held.array if held else None
+        self.step = step  # the node that makes it, until it is evaluated
+        self.input = input
+        # A snapshot, from when another node first reads it. A lazy array costs no memory.
+        self.array: mx.array | None = input.array if input else None
         self.owners: list[int] = []  # the ids of Python objects that have had this value
-        self.uses = 0  # steps that read it
+        self.uses = 0  # the number of pending nodes that read it
 
-    def mark_evaluated(self, held: Input) -> None:
-        """Forget how it was made."""
-        self.step, self.input = None, held
+    def mark_evaluated(self, input: Input) -> None:
+        """Make it an input of later graphs, and forget how it was made."""
+        self.step, self.input = None, input
 
 
 class _Owner(weakref.ref):  # type: ignore[type-arg]
-    __slots__ = ("slot",)
-    slot: LiveValue
+    __slots__ = ("live",)
+    live: LiveValue
 
 
 class Registry:
-    """The slot of each Python array. Arrays take weak references but no attributes."""
+    """Maps each Python array to its `LiveValue`. Arrays take weak references but no attributes."""
 
     def __init__(self) -> None:
         self._owners: dict[int, _Owner] = {}
 
     def get(self, array: mx.array) -> LiveValue | None:
+        """Return an array's value, if it is known."""
         owner = self._owners.get(id(array))
-        return None if owner is None else owner.slot
+        return None if owner is None else owner.live
 
-    def bind(self, array: mx.array, slot: LiveValue) -> LiveValue:
+    def bind(self, array: mx.array, live: LiveValue) -> LiveValue:
+        """Give an array a value until it is freed or bound again, and return that value."""
         key = id(array)
         # The callback runs no Python, in which an exception from a signal handler would be lost.
         owner = _Owner(array, partial(self._owners.pop, key))
-        owner.slot = slot
-        slot.owners = [*self._holders(slot), key] if slot.owners else [key]
+        owner.live = live
+        live.owners = [*self._holders(live), key] if live.owners else [key]
         self._owners[key] = owner
-        return slot
+        return live
 
     def unbind(self, array: mx.array) -> None:
+        """Forget an array's value."""
         self._owners.pop(id(array), None)
 
-    def is_held(self, slot: LiveValue) -> bool:
+    def is_held(self, live: LiveValue) -> bool:
         """Return whether a Python object of the program's has this value now."""
-        return bool(self._holders(slot))
+        return bool(self._holders(live))
 
-    def _holders(self, slot: LiveValue) -> list[int]:
+    def _holders(self, live: LiveValue) -> list[int]:
         find = self._owners.get
-        return [key for key in slot.owners if (owner := find(key)) and owner.slot is slot]
+        return [key for key in live.owners if (owner := find(key)) and owner.live is live]
 
     def live(self) -> list[tuple[mx.array, LiveValue]]:
-        pairs = [(owner(), owner.slot) for owner in list(self._owners.values())]
-        return [(array, slot) for array, slot in pairs if array is not None]
+        """Return each known array that still exists, with its value."""
+        pairs = [(owner(), owner.live) for owner in list(self._owners.values())]
+        return [(array, live) for array, live in pairs if array is not None]
 
     def clear(self) -> None:
+        """Forget all arrays."""
         self._owners.clear()
 
 
@@ -113,50 +118,50 @@ COUNTING = frozenset(
 _LONGEST_COUNT = 64
 
 
-def cut_a_long_count(step: PendingNode, slot: LiveValue, array: mx.array) -> None:
-    """Sums of integers can hide no fault, so how they were made is not needed."""
-    if not mx.issubdtype(slot.var.dtype, mx.integer):
+def cut_a_long_count(pending: PendingNode, live: LiveValue, array: mx.array) -> None:
+    """Make an input of a long chain of integer sums, which can hide no fault."""
+    if not mx.issubdtype(live.var.dtype, mx.integer):
         return
-    earlier = [source.step for source in step.inputs if source.step is not None]
+    earlier = [source.step for source in pending.inputs if source.step is not None]
     if all(other.count for other in earlier):
-        step.count = 1 + max((other.count for other in earlier), default=0)
-    if step.count >= _LONGEST_COUNT and step.node is not None:
-        slot.array = snapshot(array)
-        slot.mark_evaluated(Input(slot.array, "data", step.node.site))
+        pending.count = 1 + max((other.count for other in earlier), default=0)
+    if pending.count >= _LONGEST_COUNT and pending.node is not None:
+        live.array = snapshot(array)
+        live.mark_evaluated(Input(live.array, "data", pending.node.site))
 
 
 def upstream(roots: Iterable[LiveValue]) -> tuple[list[LiveValue], list[PendingNode]]:
-    """The roots and every slot that they are made from, and the steps between, in order."""
-    slots = dict.fromkeys(roots)
-    steps: set[PendingNode] = set()
-    stack = list(slots)
+    """Return the roots with all that they are made from, and the nodes between, in order."""
+    values = dict.fromkeys(roots)
+    nodes: set[PendingNode] = set()
+    stack = list(values)
     while stack:
-        slot = stack.pop()
-        step = slot.step
-        if step is not None and step.dropped_at is not None:
-            slot.mark_evaluated(Input(slot.array, "dropped", step.dropped_at))
-        elif step is not None and step.node is None:
+        live = stack.pop()
+        pending = live.step
+        if pending is not None and pending.dropped_at is not None:
+            live.mark_evaluated(Input(live.array, "dropped", pending.dropped_at))
+        elif pending is not None and pending.node is None:
             # It left a compile trace by a side effect, so it is made of that trace's constants.
-            slot.mark_evaluated(Input(slot.array, "data"))
-        elif step is not None and step not in steps:
-            steps.add(step)
-            new = [source for source in step.inputs if source not in slots]
-            slots.update(dict.fromkeys(new))
+            live.mark_evaluated(Input(live.array, "data"))
+        elif pending is not None and pending not in nodes:
+            nodes.add(pending)
+            new = [source for source in pending.inputs if source not in values]
+            values.update(dict.fromkeys(new))
             stack += new
-    return list(slots), sorted(steps, key=lambda step: step.time)
+    return list(values), sorted(nodes, key=lambda pending: pending.time)
 
 
-def graph_of(slots: list[LiveValue], steps: list[PendingNode]) -> Graph:
-    """The graph of what `upstream` found."""
-    inputs = {slot.var: slot.input for slot in slots if slot.input is not None}
-    return Graph(inputs, [step.node for step in steps if step.node is not None])
+def graph_of(values: list[LiveValue], nodes: list[PendingNode]) -> Graph:
+    """Build the graph of what `upstream` found."""
+    inputs = {live.var: live.input for live in values if live.input is not None}
+    return Graph(inputs, [pending.node for pending in nodes if pending.node is not None])
 
 
 class Unfinished:
     """Transforms of which the program has evaluated only some outputs.
 
     A loss that is kept for later is next to nothing in MLX's graph. But to replay it we would
-    need the weights of its step, so only so many are kept.
+    need the weights of its training step, so only so many are kept.
     """
 
     MOST_BYTES = 64 << 20
@@ -166,19 +171,18 @@ class Unfinished:
     def __init__(self) -> None:
         self._evaluations: list[tuple[list[weakref.ref[PendingNode]], int]] = []
 
-    def add(self, steps: list[PendingNode]) -> None:
-        held = {slot for step in steps for slot in step.inputs}
-        size = sum(slot.array.nbytes for slot in held if slot.array is not None)
-        kept = [w for w in self._evaluations if any(step() for step in w[0])]
-        kept.append(([weakref.ref(step) for step in steps], size))
+    def add(self, nodes: list[PendingNode]) -> None:
+        """Keep those of one evaluation, and drop the oldest that no longer fit."""
+        operands = {live for pending in nodes for live in pending.inputs}
+        size = sum(live.array.nbytes for live in operands if live.array is not None)
+        kept = [(refs, size) for refs, size in self._evaluations if any(ref() for ref in refs)]
+        kept.append(([weakref.ref(pending) for pending in nodes], size))
         total = sum(size for _, size in kept)
-        while len(kept) > self.ALWAYS and (
-            total > self.MOST_BYTES or len(kept) > self.MOST_EVALUATIONS
-        ):
+        while len(kept) > (self.ALWAYS if total > self.MOST_BYTES else self.MOST_EVALUATIONS):
             oldest, size = kept.pop(0)
             total -= size
-            for step in filter(None, (reference() for reference in oldest)):
-                step.drop()
+            for pending in filter(None, (reference() for reference in oldest)):
+                pending.drop()
         self._evaluations = kept
 
 
@@ -187,24 +191,26 @@ _MOST_RECENT = 16
 
 
 class EarlierGraphs:
+    """The last few small graphs that called a compiled function, for `Input.made_by`."""
+
     def __init__(self) -> None:
         self._evaluations: deque[tuple[list[Input], int]] = deque()
         self._bytes = 0
 
     def add(self, graph: Graph, made: list[Input]) -> None:
         """Link the arrays that an evaluation made to its graph, until later ones need the room."""
-        inherits = any(held.made_by for held in graph.inputs.values())
+        inherits = any(input.made_by for input in graph.inputs.values())
         if not made or not (inherits or any(node.trace for node in graph.nodes)):
             return
-        size = sum(held.array.nbytes for held in (*graph.inputs.values(), *made))
+        size = sum(input.array.nbytes for input in (*graph.inputs.values(), *made))
         if size > _MOST_RECENT_BYTES or any(node.late_trace for node in graph.nodes):
             return
-        for held in made:
-            held.made_by = graph
+        for input in made:
+            input.made_by = graph
         self._evaluations.append((made, size))
         self._bytes += size
         while self._bytes > _MOST_RECENT_BYTES or len(self._evaluations) > _MOST_RECENT:
             oldest, size = self._evaluations.popleft()
             self._bytes -= size
-            for held in oldest:
-                held.made_by = None
+            for input in oldest:
+                input.made_by = None

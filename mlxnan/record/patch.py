@@ -1,80 +1,172 @@
-"""Puts the stand-ins into MLX for as long as anything records, and takes them out again."""
+"""Starts a recording, and sends each name of MLX's API to the handler that records it.
 
-import functools
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+A name that is not listed here is recorded as an ordinary op, so new ops need no change.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from mlxnan.failures import warn_once
-from mlxnan.record import api, bindings, kernel_objects, type_slots
-from mlxnan.record.recorder import Recorder
-from mlxnan.record.stand_ins import STAND_INS
-from mlxnan.record.state import ThreadState, setting
+import mlx.core as mx
 
-_lock = threading.RLock()
-_users = 0
-_installed = ExitStack()
-_ABSENT = object()
+from mlxnan.graph.functions import Function
+from mlxnan.patch import stand_ins
+from mlxnan.patch.install import Interceptor, patched
+from mlxnan.patch.stand_ins import StandIn
+from mlxnan.record import calls, collectives, evaluations, transforms
+from mlxnan.record.calls import Args, Kwargs
+from mlxnan.record.compiled import CompiledStandIn
+from mlxnan.record.recorder import Recorder, active
+from mlxnan.record.state import ThreadState, paused, setting, thread, unrecorded
 
+# These neither make nor evaluate an array.
+IRRELEVANT = frozenset(
+    """
+    broadcast_shapes can_cast einsum_path isdtype issubdtype result_type export_to_dot
+    clear_cache clear_streams default_device default_stream device_count device_info is_available
+    new_stream new_thread_local_stream new_thread_unsafe_stream set_default_device
+    set_default_stream stream disable_compile enable_compile
+    get_active_memory get_array_buffer_size get_cache_memory get_memory_limit get_peak_memory
+    reset_peak_memory set_cache_limit set_memory_limit set_wired_limit
+    get_printoptions printoptions set_printoptions
+    random.seed distributed.init distributed.is_available
+    array.dtype array.itemsize array.nbytes array.ndim array.shape array.size array.__len__
+    array.__array_namespace__ array.__dlpack_device__ array.__buffer__ array.__release_buffer__
+    """.split()  # noqa: SIM905
+)
 
-@functools.cache
-def _replacements() -> list[tuple[Any, str, Any]]:
-    return list(api.replacements())
+# These are recorded when the function that they return is called, wherever it was made.
+RECORDED_WHEN_CALLED = frozenset({"grad", "value_and_grad", "vmap", "checkpoint"})
 
-
-def _install(undo: ExitStack) -> None:
-    replacements = _replacements()
-    # First, so that it does not find the originals that we keep below.
-    try:
-        undo.callback(bindings.rebind(list(STAND_INS.values())))
-    except Exception as error:  # their calls will count as unseen
-        warn_once("finding functions that were imported from MLX", error)
-    undo.enter_context(type_slots.mutable(owner for owner, _, _ in replacements))
-    for owner, attribute, stand_in in replacements:
-        if type_slots.is_immutable(owner):  # its calls will count as unseen, with the warning below
-            continue
-        if (current := vars(owner).get(attribute, _ABSENT)) is not stand_in:
-            undo.callback(_put, owner, attribute, current)
-            setattr(owner, attribute, stand_in)
-    try:
-        undo.callback(type_slots.install())
-    except RuntimeError as error:
-        warn_once("watching mx.array() and numpy", error)
-    try:
-        undo.enter_context(kernel_objects.recorded())
-    except Exception as error:  # their calls will count as unseen
-        warn_once("finding custom kernels", error)
+Handler = Callable[[Recorder, str, Function, Args, Kwargs], Any]
 
 
-def _put(owner: Any, attribute: str, value: Any) -> None:
-    if value is _ABSENT:
-        delattr(owner, attribute)
-    else:
-        setattr(owner, attribute, value)
+def _dispatching(handler: Handler) -> stand_ins.Handler:
+    """Wrap a handler so that it runs paused, and only for the calls of a thread that records."""
+
+    def dispatch(op: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+        recorder = thread.recorder
+        if recorder is None or thread.paused:
+            unrecorded.calls += not thread.paused
+            return real(*args, **kwargs)
+        thread.paused = True
+        try:
+            return handler(recorder, op, real, args, kwargs)  # type: ignore[arg-type]
+        finally:
+            thread.paused = False
+
+    return dispatch
 
 
-@contextmanager
-def _patched() -> Iterator[None]:
-    global _users
-    try:
-        with _lock:
-            _users += 1
-            if _users == 1:
-                _install(_installed)
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if _users == 0:
-                _installed.close()
+_OP, _OPAQUE = _dispatching(calls.op), _dispatching(calls.opaque)
+_REAL_AT = vars(mx.array)["at"]
+
+
+def _compile(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    return CompiledStandIn(*args, **kwargs)
+
+
+def _makes_opaque(recorder: object, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Wrap the function that a factory makes, whose insides are not MLX's Python API."""
+    made = real(*args, **kwargs)
+    if thread.paused:
+        return made
+    if isinstance(made, tuple):  # with its metadata
+        return (StandIn(name, made[0], _OPAQUE), *made[1:])
+    return StandIn(name, made, _OPAQUE)
+
+
+def _at(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    return _At(recorder.alias(args[0]))
+
+
+class _At:
+    """Replaces `array.at`, which keeps its array and index where we cannot read them."""
+
+    def __init__(self, array: mx.array, *index: Any) -> None:
+        self._array, self._index = array, index
+
+    def __getitem__(self, index: Any) -> "_At":
+        return _At(self._array, index)
+
+    def __getattr__(self, name: str) -> Function:
+        getattr(mx.ArrayAt, name)  # for the AttributeError
+        if not self._index:  # for MLX's own refusal
+            return getattr(_REAL_AT.__get__(self._array), name)  # type: ignore[no-any-return]
+
+        def update(array: mx.array, index: Any, value: Any) -> Any:
+            return getattr(_REAL_AT.__get__(array)[index], name)(value)
+
+        return lambda value: _OP(f"array.at.{name}", update, (self._array, *self._index, value), {})
+
+
+_HANDLERS: dict[Handler, str] = {
+    evaluations.read: """eval synchronize array.item array.tolist array.__bool__ array.__int__
+        array.__float__ array.__complex__ array.__index__ array.__repr__ array.__format__
+        array.__bytes__ array.__dlpack__ array.__getstate__ array.__array__""",
+    evaluations.read_later: "async_eval",
+    evaluations.save: "save save_gguf save_safetensors savez savez_compressed",
+    calls.constructor: "array.__init__",
+    calls.conversion: "asarray from_dlpack",
+    calls.unpickling: "array.__setstate__",
+    calls.load: "load",
+    calls.iteration: "array.__iter__",
+    calls.copy: "array.__deepcopy__",
+    calls.opaque: "fast.precompiled_cuda_kernel",
+    calls.unrecorded: "export_function exporter FunctionExporter.__call__",
+    transforms.immediate: "vjp jvp",
+    transforms.custom_call: "custom_function.__call__",
+    transforms.custom_rule: "custom_function.vjp custom_function.jvp custom_function.vmap",
+    _compile: "compile",
+    _makes_opaque: "import_function fast.metal_kernel fast.cuda_kernel",
+    _at: "array.at",
+}
+_BY_NAME = {name: handler for handler, names in _HANDLERS.items() for name in names.split()}
+_BY_NAMESPACE: dict[str, Handler] = {"random": calls.draw, "distributed": collectives.collective}
+
+
+def handler_for(name: str) -> Handler | None:
+    """Return the handler that records a name, or None if the name is left alone."""
+    if name in IRRELEVANT or name in RECORDED_WHEN_CALLED:
+        return None
+    return _BY_NAME.get(name) or _BY_NAMESPACE.get(name.partition(".")[0], calls.op)
+
+
+def _dispatch_for(name: str) -> stand_ins.Handler | None:
+    handler = handler_for(name)
+    if handler is _makes_opaque:  # on any thread, since one that records may call what it makes
+        return partial(_makes_opaque, None)
+    return None if handler is None else _dispatching(handler)
+
+
+def _kernel_call(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
+    return calls.opaque(recorder, name, args[0], args[1:], kwargs)
+
+
+def _before_read(array: mx.array) -> None:
+    if (recorder := active()) is not None:
+        with paused():
+            evaluations.evaluate(recorder, [array], lambda: mx.eval(array))
+
+
+_INTERCEPTOR = Interceptor(
+    handler_for=_dispatch_for,
+    transformed_call=_dispatching(transforms.transformed_call),
+    kernel_call=_dispatching(_kernel_call),
+    before_read=_before_read,
+    is_active=active,
+)
 
 
 @contextmanager
 def recording(recorder: Recorder) -> Iterator[None]:
     """Record this thread's MLX calls for a block."""
     try:
-        with _patched(), setting(recorder=recorder, paused=False, step=None, nodes=None):
+        with (
+            patched(_INTERCEPTOR),
+            setting(recorder=recorder, paused=False, pending=None, nodes=None),
+        ):
             recorder.note_existing()
             yield
     finally:
@@ -84,7 +176,7 @@ def recording(recorder: Recorder) -> Iterator[None]:
 @contextmanager
 def recording_everywhere(recorder: Recorder) -> Iterator[None]:
     """Record the MLX calls of every thread, those started later included."""
-    with _patched():
+    with patched(_INTERCEPTOR):
         ThreadState.recorder = recorder
         try:
             yield

@@ -12,13 +12,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan import compat
+from mlxnan.core.source import is_own_module
 
 _MOST_OBJECTS = 200_000
 _ABSENT = object()
 
 
 class ReachableState:
-    """A breadth-first walk, so that each object gets its shortest name."""
+    """What a function can reach now. The walk is breadth-first, for the shortest names."""
 
     def __init__(self, function: Any) -> None:
         self.arrays: list[tuple[str, mx.array]] = []
@@ -54,10 +55,10 @@ class ReachableState:
             yield from ((name, value.func), (f"{name}.args", value.args), *value.keywords.items())
         elif kind in (compat.transformed_type(), mx.custom_function):
             yield from ((name, part) for part in reversed(compat.held_by(value)))
-        elif not issubclass(kind, (type, ModuleType)) and not _is_ours(kind):
-            yield from self._contents(name, value)
-        elif _is_ours(kind):
+        elif is_own_module(kind.__module__):
             yield name, getattr(value, "__wrapped__", None)
+        elif not issubclass(kind, (type, ModuleType)):
+            yield from self._contents(name, value)
 
     def _save_generator(self, source: Any) -> None:
         if isinstance(source, np.random.Generator):
@@ -89,16 +90,13 @@ class ReachableState:
             yield name, inspect.getattr_static(kind, "__call__", None)
 
     def _variables(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+        code, namespace = function.__code__, function.__globals__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._cells.append((cell, _contents_of(cell)))
             yield name, self._cells[-1][1]
-        if "site-packages" not in function.__code__.co_filename:  # a library's globals are its own
-            for name in _names(function.__code__):
-                self._globals.append(
-                    (function.__globals__, name, function.__globals__.get(name, _ABSENT))
-                )
+        if "site-packages" not in code.co_filename:  # a library's globals are its own
+            for name in _names(code):
+                self._globals.append((namespace, name, namespace.get(name, _ABSENT)))
                 yield name, self._globals[-1][2]
 
     def restore(self) -> None:
@@ -106,7 +104,7 @@ class ReachableState:
         for rewind in self._rewinds:
             rewind()
         for now, then in self._containers:
-            if not _same(now, then):
+            if list(map(id, _copy(now))) != list(map(id, then)):
                 _refill(now, then)
         for cell, value in self._cells:
             if value is not _ABSENT and _contents_of(cell) is not value:
@@ -116,10 +114,6 @@ class ReachableState:
                 namespace.pop(name, None)
             else:
                 namespace[name] = value
-
-
-def _is_ours(kind: type) -> bool:
-    return str(kind.__module__).startswith("mlxnan.")
 
 
 def _contents_of(cell: CellType) -> Any:
@@ -137,15 +131,9 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 def _copy(container: Any) -> list[Any]:
-    return (
-        [*dict.keys(container), *dict.values(container)]
-        if isinstance(container, dict)
-        else [*container]
-    )
-
-
-def _same(container: Any, then: list[Any]) -> bool:
-    return list(map(id, _copy(container))) == list(map(id, then))
+    if isinstance(container, dict):
+        return [*dict.keys(container), *dict.values(container)]
+    return [*container]
 
 
 def _refill(container: Any, then: list[Any]) -> None:

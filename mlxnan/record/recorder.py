@@ -1,4 +1,4 @@
-"""Turns calls into nodes, and Python arrays into the slots that link them."""
+"""Turns calls into nodes, and Python arrays into the values that link them."""
 
 import functools
 import gc
@@ -14,17 +14,9 @@ from mlxnan import compat
 from mlxnan.core.source import Frame
 from mlxnan.failures import warn_once
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Body, Evaluation, Input, Node, Site, Trace, Var
-from mlxnan.record import sites, transform_probe
-from mlxnan.record.lazy import (
-    COUNTING,
-    EarlierGraphs,
-    LiveValue,
-    PendingNode,
-    Registry,
-    Unfinished,
-    cut_a_long_count,
-)
+from mlxnan.graph.nodes import Body, Call, Evaluation, Input, Node, Site, Source, Trace, Var
+from mlxnan.record import lazy, sites, transform_probe
+from mlxnan.record.lazy import LiveValue, PendingNode
 from mlxnan.record.state import setting, thread, unrecorded
 
 P = ParamSpec("P")
@@ -34,7 +26,7 @@ _FEW = 1000  # Python 3.12 freezes a few hundred objects of its own
 
 
 def failsafe(bookkeeping: Callable[P, T]) -> Callable[P, T | None]:
-    """A fault of ours must not stop the program. What it left unrecorded turns up as unseen."""
+    """Make a function warn and return None if it fails. What it missed turns up as unseen."""
 
     @functools.wraps(bookkeeping)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
@@ -63,17 +55,15 @@ class Recorder:
         # Gets each evaluation before it runs, with the program's lazy arrays in it. It may raise.
         self.preview: Callable[[Evaluation, list[LiveValue]], None] | None = None
         self.from_start = from_start
-        self.registry = Registry()
+        self.registry = lazy.Registry()
         self.waiting: list[Evaluation] = []  # from `async_eval`, until the next blocking read
-        self.strangers: list[
-            LiveValue
-        ] = []  # taken as given, until the next evaluation looks closer
+        self.unknown: list[LiveValue] = []  # taken as given until the next evaluation
         self._older: dict[int, weakref.ref[mx.array]] | None = None  # than the recording
         self._unrecorded_calls = unrecorded.calls
         self.unseen: dict[Frame, None] = {}
-        self.late_traces: dict[Any, Callable[[], Trace]] = {}
-        self.unfinished = Unfinished()
-        self.recent = EarlierGraphs()
+        self.late_traces: dict[tuple[int, str], Callable[[], Trace]] = {}
+        self.unfinished = lazy.Unfinished()
+        self.recent = lazy.EarlierGraphs()
         self.ops = 0
         self.failed = False
 
@@ -91,122 +81,131 @@ class Recorder:
             self.registry.unbind(array)
             (self._older or {}).pop(id(array), None)
 
-    def slot(self, array: mx.array) -> LiveValue:
-        """The slot of an array that is about to be read."""
-        slot = self.registry.get(array) or self._stranger(array)
-        if slot.array is None and slot.step is not thread.step:
-            slot.array = trees.snapshot(array)
-        return slot
+    def value_of(self, array: mx.array) -> LiveValue:
+        """Return the value of an array that is about to be read."""
+        live = self.registry.get(array) or self._add_unknown(array)
+        if live.array is None and live.step is not thread.pending:
+            live.array = trees.snapshot(array)
+        return live
 
     def alias(self, array: mx.array) -> mx.array:
-        """A new Python object for the same value."""
+        """Return a new Python object for the same value."""
         copy = trees.snapshot(array)
         self._link(copy, array)
         return copy
 
     @failsafe
     def _link(self, copy: mx.array, array: mx.array) -> None:
-        self.registry.bind(copy, self.slot(array))
+        self.registry.bind(copy, self.value_of(array))
 
     def add_input(
-        self, array: mx.array, source: Any, site: Site, name: str | None = None
+        self, array: mx.array, source: Source, site: Site, name: str | None = None
     ) -> LiveValue:
         """Start the record of an array here."""
         if source == "unseen":
             self.note_unseen(site)
-        held = Input(trees.snapshot(array), source, site, name)
-        return self.registry.bind(array, LiveValue(Var(array.dtype, array.shape), held=held))
+        input = Input(trees.snapshot(array), source, site, name)
+        return self.registry.bind(array, LiveValue(Var(array.dtype, array.shape), input=input))
 
     def note_unseen(self, site: Site) -> None:
+        """Remember the line of a call that could not be seen into."""
         if frame := site.frame:
             self.unseen[frame] = None
 
-    def _stranger(self, array: mx.array) -> LiveValue:
+    def _add_unknown(self, array: mx.array) -> LiveValue:
         # Asking for the key gives this thread a random state, and a thread that still holds one
         # when Python exits can abort the process. So we ask only about what may be a key.
         if (array.shape, array.dtype) == ((2,), mx.uint32) and array is compat.random_key():
             return self.add_input(array, "data", Site(), "mx.random.state")
         site = sites.here()[0]
         if self._older is None:
-            unseen = self.from_start or (
-                thread.step is not None and transform_probe.is_tracer(array)
-            )
+            in_transform = thread.pending is not None
+            unseen = self.from_start or (in_transform and transform_probe.is_tracer(array))
             return self.add_input(array, "unseen" if unseen else "given", site)
         older = self._older.get(id(array))
         if older is not None and older() is array:
             return self.add_input(array, "given", site)
         if not self._may_be_from_elsewhere():
             return self.add_input(array, "unseen", site)
-        self.strangers.append(slot := self.add_input(array, "given", site))
-        return slot
+        self.unknown.append(live := self.add_input(array, "given", site))
+        return live
 
     def _may_be_from_elsewhere(self) -> bool:
-        """Another thread may have made it, or `gc.freeze` may have hidden that it existed."""
+        """Return whether another thread, or `gc.freeze`, may have hidden an array from us."""
         return unrecorded.calls != self._unrecorded_calls or gc.get_freeze_count() > _FEW
 
     @failsafe
-    def begin(self, op: str, call: Any, /, **options: Any) -> tuple[Node, list[LiveValue]]:
+    def begin(self, op: str, call: Call, /, **options: Any) -> tuple[Node, list[LiveValue]]:
         """Describe a call before it runs, because it may change its operands."""
         template, operands = trees.split(call)
-        slots = [self.slot(array) for array in operands]
+        values = [self.value_of(array) for array in operands]
         site, module = sites.here()
-        node = Node(op, template, [slot.var for slot in slots], site, mx.default_device())
-        node.options = options
+        node = Node(op, template, [live.var for live in values], site, mx.default_device())
+        node.options = options  # type: ignore[assignment]  # `Unpack` needs Python 3.11
         if module is not None:
             attributes = {id(value): name for name, value in dict.items(module)}
             for array, var in zip(operands, node.inputs, strict=True):
                 if id(array) in attributes:
                     node.weights[var] = attributes[id(array)]
-        return node, slots
+        return node, values
 
-    def step_for(self, node: Node, slots: list[LiveValue]) -> PendingNode:
-        """The open step, or a new one for a top-level node, now reading `slots`."""
-        step = thread.step or PendingNode(node)
-        for slot in slots:
-            step.use(slot)
-        return step
+    def pending_for(self, node: Node, values: list[LiveValue]) -> PendingNode:
+        """Return the open pending node, or a new one at the top level, now reading `values`."""
+        pending = thread.pending or PendingNode(node)
+        for live in values:
+            pending.use(live)
+        return pending
 
     @failsafe
-    def finish(self, node: Node, step: PendingNode, outputs: list[mx.array]) -> None:
+    def finish(self, node: Node, pending: PendingNode, outputs: list[mx.array]) -> None:
         """Add a node that has run."""
         self.ops += 1
-        node.outputs = self._bind(outputs, step)
+        node.outputs = self._bind(outputs, pending)
         if thread.nodes is not None:
             thread.nodes.append(node)
-        elif node.op in COUNTING and (slot := self.registry.get(outputs[0])):
-            cut_a_long_count(step, slot, outputs[0])
+        elif node.op in lazy.COUNTING and (live := self.registry.get(outputs[0])):
+            lazy.cut_a_long_count(pending, live, outputs[0])
 
-    def _bind(self, arrays: list[mx.array], step: PendingNode) -> list[Var]:
+    def _bind(self, arrays: list[mx.array], pending: PendingNode) -> list[Var]:
         bind = self.registry.bind
-        return [bind(array, LiveValue(Var(array.dtype, array.shape), step)).var for array in arrays]
+        return [
+            bind(array, LiveValue(Var(array.dtype, array.shape), pending)).var for array in arrays
+        ]
 
     @contextmanager
     def body(self, role: str, params: list[mx.array]) -> Iterator[Body]:
-        """Record the program's Python while a transform of the open step calls it."""
-        assert thread.step is not None
-        bound = failsafe(self._bind)(params, thread.step)
+        """Record the program's Python while a transform calls it."""
+        assert thread.pending is not None
+        bound = failsafe(self._bind)(params, thread.pending)
         body = Body(role, bound or [Var(array.dtype) for array in params])
         with setting(nodes=body.nodes, paused=False):
             yield body
 
     @failsafe
     def close_body(self, body: Body, returned: Any) -> None:
-        assert thread.step is not None
+        """Note what a body returned."""
+        assert thread.pending is not None
         body.template, outputs = trees.split(returned)
-        for slot in map(self.slot, outputs):
-            thread.step.use(slot)
-            body.outputs.append(slot.var)
+        for live in map(self.value_of, outputs):
+            thread.pending.use(live)
+            body.outputs.append(live.var)
 
-    def slots_by_path(self, tree: Any) -> dict[trees.Path, LiveValue]:
+    def values_by_path(self, tree: Any) -> dict[trees.Path, LiveValue]:
+        """Return the known values of a tree's arrays, for `rebind`."""
         found = {path: self.registry.get(array) for path, array in trees.with_paths(tree)}
-        return {path: slot for path, slot in found.items() if slot is not None}
+        return {path: live for path, live in found.items() if live is not None}
 
     @failsafe
-    def recognise(self, tree: Any, slots: dict[trees.Path, LiveValue]) -> None:
-        """Transforms put new Python objects for the same arrays into the trees they are given."""
+    def rebind(self, tree: Any, values: dict[trees.Path, LiveValue]) -> None:
+        """Bind the new objects that a transform has put into a tree for the same arrays."""
         for path, array in trees.with_paths(tree):
-            if path in slots and self.registry.get(array) is None:
-                self.registry.bind(array, slots[path])
+            if path in values and self.registry.get(array) is None:
+                self.registry.bind(array, values[path])
+
+
+def active() -> Recorder | None:
+    """Return the recorder that should see this thread's next call, if any."""
+    return None if thread.paused else thread.recorder  # type: ignore[return-value]
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from mlxnan.core import threads
-from mlxnan.core.source import Frame
+from mlxnan.core.source import Frame, is_own_module
 from mlxnan.graph.modules import module_type, path_of
 from mlxnan.graph.nodes import Site
 from mlxnan.record.state import thread
@@ -17,7 +17,7 @@ _KNOWN: dict[tuple[int, int], tuple[Frame | None, bool, CodeType]] = {}
 
 
 def here() -> tuple[Site, Any]:
-    """The site of the MLX call being recorded, and the innermost module on the stack."""
+    """Return the site of the MLX call being recorded, and the innermost module on the stack."""
     threads.note_use()
     stack, methods = [], []
     boundary = thread.boundary
@@ -36,7 +36,7 @@ def here() -> tuple[Site, Any]:
 
 
 def _first_module(methods: list[FrameType]) -> Any:
-    """Reading a frame's locals is slow, so the frames in the middle are never asked."""
+    """Return the first `self` that is a module. Reading locals is slow, so it stops there."""
     base = module_type()
     for frame in methods if base else ():
         # Not isinstance, which would run the `__class__` of a proxy or a lazy module.
@@ -48,7 +48,7 @@ def _first_module(methods: list[FrameType]) -> Any:
 def _describe(frame: FrameType) -> tuple[Frame | None, bool, CodeType]:
     code = frame.f_code
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    if package in ("mlxnan", "runpy"):
+    if is_own_module(package) or package == "runpy":
         return None, False, code
     line, end_line, column, end_column = _position(frame)
     shown = Frame(

@@ -1,29 +1,32 @@
 """What each thread is doing, as far as recording goes."""
 
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType, SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from mlxnan.core.interrupts import entered_without_signals
 from mlxnan.graph import deep_stack
+from mlxnan.graph.nodes import Evaluation, Node
+from mlxnan.record.lazy import PendingNode
 
-if TYPE_CHECKING:
-    from mlxnan.graph.nodes import Node
-    from mlxnan.record.lazy import PendingNode
-    from mlxnan.record.recorder import Recorder
+
+class Recording(Protocol):
+    """What a thread's state shows of its `Recorder`. `recorder.active` gives all of it."""
+
+    listener: Callable[[Evaluation], None] | None
+    failed: bool
 
 
 class ThreadState(threading.local):
-    """Setting an attribute on the class sets it for every thread."""
+    """One thread's recording state. Setting an attribute on the class sets it for all."""
 
-    recorder: "Recorder | None" = None
+    recorder: Recording | None = None
     paused = False  # MLX or mlxnan is running, not the program
     allowed = False  # inside `mlxnan.allow()`
-    step: "PendingNode | None" = (
-        None  # the outermost open transform, or the innermost compile trace
-    )
-    nodes: "list[Node] | None" = None  # of the innermost open body
+    pending: PendingNode | None = None  # the outermost open transform, or the innermost trace
+    nodes: list[Node] | None = None  # of the innermost open body
     boundary: FrameType | None = None  # recorded stacks end here
 
 
@@ -33,8 +36,8 @@ deep_stack.CARRIED.append(thread)
 unrecorded = SimpleNamespace(calls=0)
 
 
-def active() -> "Recorder | None":
-    """The recorder that should see this thread's next call, if any."""
+def active() -> Any:
+    """Return the recorder that should see this thread's next call, if any."""
     return None if thread.paused else thread.recorder
 
 

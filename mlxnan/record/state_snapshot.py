@@ -17,17 +17,17 @@ class Snapshot:
     """What each list and dict of some trees holds now. It copies no array."""
 
     def __init__(self, *trees: Any) -> None:
-        """A caller that takes many gives `StateView` for a tree, which spares the walk."""
+        """Take trees, or a `StateView` of each, which spares the walk when many are taken."""
         self._dicts: list[dict[Any, Any]] = []
         self._lists: list[list[Any]] = []
         self._random_key: mx.array | None = None
         self.arrays: list[mx.array] = []  # of the first tree, in MLX's order
         for tree in reversed({id(tree): tree for tree in trees}.values()):
-            cells = tree if type(tree) is StateView else StateView(tree)
-            self.arrays = cells.arrays()
-            self._dicts += cells.dicts
-            self._lists += cells.lists
-            if cells.has_random_state:
+            view = tree if type(tree) is StateView else StateView(tree)
+            self.arrays = view.arrays()
+            self._dicts += view.dicts
+            self._lists += view.lists
+            if view.has_random_state:
                 self._random_key = compat.random_key()
         self._copies: list[Any] = [*map(dict.copy, self._dicts), *map(list.copy, self._lists)]
 
@@ -60,7 +60,7 @@ class Snapshot:
         return bool(grown)
 
     def restore_but_for_random_stream(self) -> bool:
-        """As `restore`. The next draws are those that follow the undone ones."""
+        """Do as `restore`, but let the next draws follow the undone ones."""
         if self._random_key is None:
             return self.restore()
         key, shrank = compat.random_key(), self.restore()
@@ -69,7 +69,7 @@ class Snapshot:
 
 
 def _restart_optimizers(states: list[Any]) -> None:
-    """An optimizer fills its state in its first update, and must now do so again."""
+    """Make the optimizers that own these states fill them again in their next update."""
     base = getattr(sys.modules.get("mlx.optimizers"), "Optimizer", None)
     everything: list[Any] = gc.get_objects() if base else []
     for item in everything:
@@ -85,14 +85,15 @@ class StateView:
         self._learn()
 
     def peek(self) -> list[Any]:
-        """All that the known lists and dicts hold now. If none of it changes, nothing has."""
+        """Return all that the known lists and dicts hold. If none of it changes, nothing has."""
         return reduce(iadd, self._views, [])
 
     def arrays_in(self, peeked: list[Any]) -> list[mx.array]:
+        """Pick the arrays out of what `peek` returned."""
         return list(map(peeked.__getitem__, self._arrays_at))
 
     def arrays(self) -> list[mx.array]:
-        """As `trees.arrays`."""
+        """Return the tree's arrays, as `trees.arrays` would."""
         values = self.peek()
         inner = map(values.__getitem__, self._inner_at)
         if list(map(type, values)) != self._types or not all(map(is_, inner, self._inner)):

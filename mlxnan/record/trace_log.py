@@ -11,10 +11,10 @@ traces: deque[Trace] = deque(maxlen=MOST_TRACES)
 
 
 def remember(trace: Trace) -> None:
-    """Keeps neither the function nor its data. Only one-element constants shape a kernel."""
+    """Log a trace without its function or data. Only one-element constants shape a kernel."""
     inputs = {
-        var: held if held.array.size == 1 else Input(blank(held.array.shape, var.dtype), "given")
-        for var, held in trace.frozen.inputs.items()
+        var: input if input.array.size == 1 else Input(blank(input.array.shape, var.dtype), "given")
+        for var, input in trace.frozen.inputs.items()
     }
     frozen = Graph(inputs, trace.frozen.nodes)
     traces.append(replace(trace, frozen=frozen, frozen_arrays={}, again=None))

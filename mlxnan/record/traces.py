@@ -1,7 +1,9 @@
 """Records the Python of a compiled function once, during MLX's own trace."""
 
+import contextlib
 import functools
 import inspect
+import io
 import itertools
 import math
 import threading
@@ -15,24 +17,26 @@ import mlx.core as mx
 
 from mlxnan import compat
 from mlxnan.graph import trees
+from mlxnan.graph.construct import Shape, blank
 from mlxnan.graph.functions import Function
 from mlxnan.graph.nodes import Body, Graph, Trace
+from mlxnan.patch.stand_ins import intercepted
 from mlxnan.record import collectives, sites, trace_log, transform_probe
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.lazy import LiveValue, PendingNode, graph_of, upstream
-from mlxnan.record.recorder import failsafe, stacks_end_at_caller
-from mlxnan.record.retrace import Retracer
-from mlxnan.record.stand_ins import recorded
-from mlxnan.record.state import active, paused, setting
+from mlxnan.record.reachable_state import ReachableState
+from mlxnan.record.recorder import Recorder, active, failsafe, stacks_end_at_caller
+from mlxnan.record.state import paused, setting, thread
+from mlxnan.record.state_snapshot import Snapshot
 
 _compile = mx.compile
 Recording = Callable[[], AbstractContextManager[Any]]
-_UNRECORDED, _UNCOMPILED, _FIRST_TICKET = range(3)
+_UNRECORDED, _UNCOMPILED, _FIRST_ID = range(3)
 
 
 @dataclass(eq=False)
 class LiveTrace:
-    """A trace, and the slots of its frozen arrays, which every recorded call reads."""
+    """A trace, and the live values of its frozen arrays, which every recorded call reads."""
 
     trace: Trace
     frozen: list[LiveValue]
@@ -70,7 +74,7 @@ class LiveTrace:
 class _TracedFunction:
     """What MLX compiles in place of the program's function.
 
-    It returns a ticket beside the function's outputs. MLX keeps it with each cached trace, so
+    It returns a trace id beside the function's outputs. MLX keeps it with each cached trace, so
     every later call tells which trace it used.
     """
 
@@ -80,28 +84,41 @@ class _TracedFunction:
         self.function = function
         self.traces: dict[int, LiveTrace] = {}
         self.users: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
-        self._tickets = itertools.count(_FIRST_TICKET)
-        self._returner = collectives.Returner()
+        self._trace_ids = itertools.count(_FIRST_ID)
+        self._received_count: int | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, list[mx.array]]:
         owner, recording, spared = self._calling.now
         # When a user is collected MLX erases these traces, and before 0.32 even one in progress.
         spared += self.users
         with recording():
-            result, traced = owner.trace(args, kwargs)
+            result, live_trace = owner.trace(args, kwargs)
         with paused():
-            number = _UNRECORDED if traced is None else self._keep(traced, owner.is_the_programs)
-            return compat.to_ticket(number), result, self._returner(traced and traced.exchanges)
+            trace_id = (
+                _UNRECORDED if live_trace is None else self._keep(live_trace, owner.is_the_programs)
+            )
+            return (
+                compat.encode_trace_id(trace_id),
+                result,
+                self._received(live_trace),
+            )
 
-    def _keep(self, traced: LiveTrace, is_the_programs: bool) -> int:
+    def _received(self, live_trace: LiveTrace | None) -> list[mx.array]:
+        """Return the results of a trace's collectives, as many as the first's where MLX insists."""
+        results = live_trace.exchanges.results if live_trace else []
+        if (count := self._received_count) is None or compat.outputs_may_vary():
+            count = self._received_count = len(results)
+        return results[:count] + [mx.array([]) for _ in range(count - len(results))]
+
+    def _keep(self, live_trace: LiveTrace, is_the_programs: bool) -> int:
         # With compile disabled every call is a trace, and only the last is needed.
-        number = _UNCOMPILED if transform_probe.compile_is_disabled() else next(self._tickets)
-        if number == _UNCOMPILED:
-            traced.trace.again = None
+        trace_id = _UNCOMPILED if transform_probe.compile_is_disabled() else next(self._trace_ids)
+        if trace_id == _UNCOMPILED:
+            live_trace.trace.again = None
         elif is_the_programs:
-            failsafe(trace_log.remember)(traced.trace)
-        self.traces[number] = traced
-        return number
+            failsafe(trace_log.remember)(live_trace.trace)
+        self.traces[trace_id] = live_trace
+        return trace_id
 
 
 Tracers = MutableMapping[int, _TracedFunction]
@@ -130,6 +147,7 @@ class CompiledFunction:
         self._compiled = _compile(tracer, self.inputs, self.outputs, self.shapeless)
 
     def forget_traces(self) -> None:
+        """Make the next call trace the function again."""
         self._use(_TracedFunction(self.function))
 
     def run(self, args: Args, kwargs: Kwargs, recording: Recording) -> tuple[Any, LiveTrace | None]:
@@ -139,32 +157,33 @@ class CompiledFunction:
         spared: list[CompiledFunction] = []  # a local too, because a nested call replaces `now`
         calling.now = self, recording, spared
         try:
-            ticket, result, received = self._compiled(*args, **kwargs)
+            given, result, received = self._compiled(*args, **kwargs)
         finally:
             calling.now = None
-        number = ticket if type(ticket) is int else compat.from_ticket(ticket)  # spares a call
-        self.last = traced = self._tracer.traces.get(number)
-        if traced is not None:
-            traced.trace.body.calls += 1
-            traced.exchanges.results = received
-        return result, traced
+        # The test spares a call on the versions that need no decoding.
+        trace_id = given if type(given) is int else compat.decode_trace_id(given)
+        self.last = live_trace = self._tracer.traces.get(trace_id)
+        if live_trace is not None:
+            live_trace.trace.body.calls += 1
+            live_trace.exchanges.results = received
+        return result, live_trace
 
     def trace(self, args: Args, kwargs: Kwargs) -> tuple[Any, LiveTrace | None]:
         """Run the function for MLX's trace, and record it if this thread is recording."""
         recorder = active()
         if recorder is None:
             return self.function(*args, **kwargs), None
-        step = PendingNode()
+        pending = PendingNode()
         with paused():
             if (started := self._start_trace(args, kwargs)) is None:
                 return self.function(*args, **kwargs), None
         params, names, trace = started
-        with setting(step=step, allowed=False, paused=True):
+        with setting(pending=pending, allowed=False, paused=True):
             with recorder.body("call", params) as body, stacks_end_at_caller():
-                result = recorded(self.function)(*args, **kwargs)
+                result = intercepted(self.function)(*args, **kwargs)
             recorder.close_body(body, trees.arrays((result, self.outputs)))
             body.names = dict(zip(body.params, names, strict=True))
-            return result, self._end_trace(replace(trace, body=body), step, result)
+            return result, self._end_trace(replace(trace, body=body), pending, result)
 
     @failsafe
     def _start_trace(self, args: Args, kwargs: Kwargs) -> tuple[list[mx.array], list[str], Trace]:
@@ -173,41 +192,32 @@ class CompiledFunction:
         kinds = [(array.shape, array.dtype) for array in params]
         site, empty = sites.here()[0], Graph({}, [])
         trace = Trace(self.name, Body("call", []), empty, kinds, self.shapeless, [], site)
-        retracer = Retracer(self.function, self.inputs, self.outputs, args, kwargs)
-        trace.again = functools.partial(retracer.trace, trace_once)
+        trace.again = Retracer(self.function, self.inputs, self.outputs, args, kwargs).trace
         return params, names, trace
 
     @failsafe
-    def _end_trace(self, trace: Trace, step: PendingNode, result: Any) -> LiveTrace:
+    def _end_trace(self, trace: Trace, pending: PendingNode, result: Any) -> LiveTrace:
         trace.output_names = trees.names(result, "output") + trees.names(self.outputs, "state")
-        trace.frozen = graph_of(*upstream(step.inputs))
-        trace.frozen_arrays = {s.var: s.array for s in step.inputs if s.array is not None}
+        trace.frozen = graph_of(*upstream(pending.inputs))
+        trace.frozen_arrays = {s.var: s.array for s in pending.inputs if s.array is not None}
         outputs = trees.arrays((result, self.outputs))
         size = sum(array.nbytes for array in outputs)
-        exchanges = collectives.close_trace(step, trace, outputs)
-        return LiveTrace(trace, list(step.inputs), size, exchanges)
-
-
-def trace_once(function: Function, inputs: Any, outputs: Any, args: Args, kwargs: Kwargs) -> Trace:
-    """A new trace, apart from those that the program uses."""
-    fresh = CompiledFunction(function, inputs, outputs, False, {})
-    fresh.is_the_programs = False
-    traced = fresh.run(args, kwargs, resumed)[1]
-    assert traced is not None
-    traced.trace.again = None
-    return traced.trace
+        exchanges = collectives.close_trace(pending, trace, outputs)
+        return LiveTrace(trace, list(pending.inputs), size, exchanges)
 
 
 def name_of(function: Function) -> str:
+    """Return a function's name, or that of its class."""
     return str(getattr(function, "__name__", type(function).__name__))
 
 
 def resumed() -> AbstractContextManager[None]:
+    """Record a block's MLX calls, inside one that is paused."""
     return setting(paused=False)
 
 
 def argument_names(function: Function, args: Args, kwargs: Kwargs) -> list[str]:
-    """A name for each array in a call, from the function's signature where it has one."""
+    """Name each array in a call, from the function's signature where it has one."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
@@ -215,3 +225,53 @@ def argument_names(function: Function, args: Args, kwargs: Kwargs) -> list[str]:
     known = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     labels = known[: len(args)] + [f"args.{i}" for i in range(len(known), len(args))]
     return trees.names(dict(zip(labels, args, strict=True))) + trees.names(kwargs)
+
+
+class Retracer:
+    """Runs a compiled function's Python again after an alarm, and undoes its side effects.
+
+    It remembers the form of one call, and none of its data.
+    """
+
+    def __init__(
+        self, function: Function, inputs: Any, outputs: Any, args: Args, kwargs: Kwargs
+    ) -> None:
+        self._function, self._inputs, self._outputs = function, inputs, outputs
+        self._template, given = trees.split((args, kwargs))
+        self._dtypes = [array.dtype for array in given]
+        self._state = Snapshot(inputs, outputs)
+        self._state.drop_values()
+
+    def trace(self, shapes: list[Shape]) -> Trace:
+        """Make a new trace, on a thread that records. `shapes` start with the arguments'."""
+        with paused(), contextlib.redirect_stdout(io.StringIO()):
+            args, kwargs = trees.fill(self._template, map(blank, shapes, self._dtypes))
+            now = Snapshot(self._inputs, self._outputs, mx.random.state)
+            reach = ReachableState(self._function)
+            before = [trees.snapshot(array) for _, array in reach.arrays]
+            assert isinstance(thread.recorder, Recorder)
+            live_value = thread.recorder.registry.get
+            try:
+                self._state.restore()
+                trace = self._trace_apart(args, kwargs)
+                trace.sources = {number: name for name, number in reversed(reach.numbers)}
+                for name, array in reach.arrays:
+                    if (live := live_value(array)) is not None:
+                        trace.sources.setdefault(live.var, name)
+                names = trace.sources.values()
+                trace.holders = {n: reach.holders[n] for n in names if n in reach.holders}
+            finally:
+                now.restore()
+                reach.restore()
+                for (_, array), value in zip(reach.arrays, before, strict=True):
+                    if (live := live_value(array)) and live.step:  # it was updated in place
+                        array[None] = value  # `...` is refused for a scalar by older versions
+        return trace
+
+    def _trace_apart(self, args: Args, kwargs: Kwargs) -> Trace:
+        fresh = CompiledFunction(self._function, self._inputs, self._outputs, False, {})
+        fresh.is_the_programs = False
+        live_trace = fresh.run(args, kwargs, resumed)[1]
+        assert live_trace is not None
+        live_trace.trace.again = None
+        return live_trace.trace

@@ -2,7 +2,7 @@
 
 MLX has no call for either. But a compiled function that is given a tracer runs its Python
 instead of its cached trace, and that shows. Where MLX finds no C++ compiler it never compiles, and
-the answers are coarser.
+the answers are coarser. Ask while the thread is paused.
 """
 
 import threading
@@ -41,12 +41,12 @@ class _Probe:
         self.runs += 1
 
     def _leak(self, tracer: mx.array) -> Any:
-        """A tracer that left its transform counts as one again whenever a transform runs."""
+        """Keep a tracer, which counts as one again whenever a transform runs."""
         self.tracer = tracer
 
 
 def _ready() -> _Probe:
-    """MLX's compile cache is per thread, and so is the probe."""
+    """Return this thread's probe. MLX's compile cache is per thread too."""
     if not hasattr(_per_thread, "probe"):
         threads.note_use()
         with paused():
@@ -55,7 +55,7 @@ def _ready() -> _Probe:
 
 
 def runs_inline(arrays: Sequence[mx.array]) -> bool:
-    """Would a compiled function just run its Python on these? Call it while paused."""
+    """Return whether a compiled function would just run its Python on these arrays."""
     probe = _ready()
     for _ in range(2):  # the first call may be a trace
         before = probe.runs
@@ -66,12 +66,12 @@ def runs_inline(arrays: Sequence[mx.array]) -> bool:
 
 
 def compile_is_disabled() -> bool:
-    """Call it while paused."""
+    """Return whether MLX runs every compiled function as plain Python."""
     return runs_inline([_ready().plain])
 
 
 def is_tracer(array: mx.array) -> bool:
-    """Does a running transform trace this array? Call it while paused."""
+    """Return whether a running transform traces this array."""
     if not runs_inline([array]):
         return False
     if not compile_is_disabled():
@@ -86,7 +86,7 @@ def is_tracer(array: mx.array) -> bool:
 
 
 def inside_transform() -> bool:
-    """Is a transform running? Call it while paused."""
+    """Return whether a transform is running."""
     probe = getattr(_per_thread, "probe", None) or _ready()
     runs = probe.runs
     probe.compiled(probe.tracer)  # a guard asks at every call, and this is the usual answer

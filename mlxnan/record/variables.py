@@ -9,6 +9,7 @@ import mlx.core as mx
 
 from mlxnan.core.source import is_own_frame
 from mlxnan.graph.nodes import Var
+from mlxnan.record.recorder import Recorder
 from mlxnan.record.state import thread
 
 # A batch may be a tuple or a dict of arrays. Anything longer is more likely the data set.
@@ -16,14 +17,14 @@ _LONGEST = 32
 
 
 def names() -> dict[Var, str]:
-    """Inner frames win. The thread must be paused."""
+    """Name values by the innermost variable that holds each. The thread must be paused."""
     found: dict[Var, str] = {}
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (recorder := thread.recorder) is not None:
+    while frame is not None and isinstance(recorder := thread.recorder, Recorder):
         if not is_own_frame(frame):
             for name, array in _arrays(dict(frame.f_locals)):
-                if (slot := recorder.registry.get(array)) is not None:
-                    found.setdefault(slot.var, name)
+                if (live := recorder.registry.get(array)) is not None:
+                    found.setdefault(live.var, name)
         frame = frame.f_back
     return found
 

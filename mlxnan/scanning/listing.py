@@ -19,19 +19,21 @@ _SHARD = re.compile(r"(?P<head>.*-)(?P<number>\d+)(?P<tail>-of-(?P<count>0*\d{1,
 
 @dataclass
 class Listing:
+    """The files under a scan's targets by kind, and why some cannot be read."""
+
     files: list[Path] = field(default_factory=list)
     indexes: list[Path] = field(default_factory=list)
     other_formats: list[Path] = field(default_factory=list)
     errors: dict[Path, str] = field(default_factory=dict)
 
     def inputs(self) -> set[Path]:
-        """What a report must not overwrite."""
+        """Return the paths that a report must not overwrite."""
         configs = {file.parent / CONFIG for file in self.files}
         return {*self.files, *self.indexes, *self.other_formats, *self.errors, *configs}
 
 
 def list_files(targets: Sequence[Path]) -> Listing:
-    """The files to read, each once. A shard that is missing from its folder is an error."""
+    """List the files to read, each once. A shard that is missing from its folder is an error."""
     listing = Listing()
     for target in targets:
         if os.path.isdir(target):
@@ -70,10 +72,10 @@ def _note_missing_shards(listing: Listing) -> None:
                 listing.errors.setdefault(path, f"missing, but {shards[0].string} calls for it")
 
 
-def _walk(folder: Path, listing: Listing, tapped: set[Path]) -> Iterator[Path]:
-    if folder.resolve() in tapped:  # links may form a loop
+def _walk(folder: Path, listing: Listing, visited: set[Path]) -> Iterator[Path]:
+    if folder.resolve() in visited:  # links may form a loop
         return
-    tapped.add(folder.resolve())
+    visited.add(folder.resolve())
     try:
         paths = sorted(folder.iterdir())
     except OSError as error:
@@ -84,7 +86,7 @@ def _walk(folder: Path, listing: Listing, tapped: set[Path]) -> Iterator[Path]:
             if not path.name.startswith("._"):  # macOS keeps a file's attributes in these
                 yield path
         elif not path.name.startswith("."):
-            yield from _walk(path, listing, tapped)
+            yield from _walk(path, listing, visited)
 
 
 def _is_index(path: Path) -> bool:

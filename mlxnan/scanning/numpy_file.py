@@ -12,7 +12,7 @@ from zipfile import ZipFile
 import numpy as np
 from numpy.lib import format as npy
 
-from mlxnan.scanning import small_floats
+from mlxnan.scanning import tensors
 from mlxnan.scanning.tensors import Encoding, Skipped, Tensor, Unreadable, Values, runs_of
 
 Opener = Callable[[], IO[bytes]]
@@ -21,10 +21,12 @@ _BFLOAT16 = np.dtype("V2")  # as MLX saves it
 
 
 def npy_contents(path: Path) -> list[Tensor | Skipped]:
+    """List the array of an npy file, or the fields of its records."""
     return list(_array(path.stem, lambda: path.open("rb"), os.path.getsize(path)))
 
 
 def npz_contents(archive: ZipFile) -> list[Tensor | Skipped]:
+    """List the arrays of an npz archive."""
     found: list[Tensor | Skipped] = []
     for member in archive.infolist():
         if member.filename.endswith(".npy"):
@@ -94,4 +96,4 @@ def _runs(opener: Opener, keys: tuple[int, ...], length: int) -> Iterator[Values
 
 
 def _bfloat16_runs(opener: Opener, keys: tuple[int, ...], length: int) -> Iterator[Values]:
-    return (small_floats.bfloat16(run.view("<u2")) for run in _runs(opener, keys, length))
+    return (tensors.bfloat16(run.view("<u2")) for run in _runs(opener, keys, length))

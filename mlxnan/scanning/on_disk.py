@@ -1,4 +1,4 @@
-"""Scanning files, one tensor after another."""
+"""Scans files, one tensor after another."""
 
 import re
 from collections import ChainMap
@@ -9,8 +9,8 @@ from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
 from mlxnan.scanning import gguf_file, numpy_file, safetensors_file
+from mlxnan.scanning.in_memory import measure_runs
 from mlxnan.scanning.listing import SUFFIXES
-from mlxnan.scanning.measuring import measure_runs
 from mlxnan.scanning.quantized import Config, as_computed
 from mlxnan.scanning.results import ArrayScan
 from mlxnan.scanning.tensors import RUN, Skipped, Tensor, Unreadable
@@ -20,20 +20,22 @@ _LFS_POINTER = b"version https://git-lfs"
 
 @dataclass(frozen=True)
 class Scanned:
+    """The result for one tensor of a file."""
+
     name: str
     array: ArrayScan
     caveat: str | None
 
 
 class FileScanner:
-    """Remembers the last set of shards, because a weight's scales may be in another of them."""
+    """Scans files. It remembers the last set of shards, since scales may be in another of them."""
 
     def __init__(self) -> None:
         self._family: tuple[Path, str] | None = None
         self._relatives: dict[str, Tensor] = {}
 
     def scan(self, path: Path) -> Iterator[Scanned | Skipped]:
-        """Raises `Unreadable`, perhaps after some tensors."""
+        """Yield a result for each tensor of a file. Raises `Unreadable`, perhaps after some."""
         try:
             with ExitStack() as stack:
                 yield from self._scan_all(path, _contents(path, stack))

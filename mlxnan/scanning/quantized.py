@@ -10,8 +10,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxnan.scanning.small_floats import E4M3, E8M0, float4_pairs
-from mlxnan.scanning.tensors import Decode, Tensor, Values
+from mlxnan.scanning.tensors import E4M3, E8M0, Decode, Tensor, Values, float4_pairs
 
 CONFIG = "config.json"
 
@@ -39,6 +38,7 @@ class Config:
         return json.loads(self._path.read_bytes())
 
     def group_size_and_bits(self, layer: str) -> tuple[int, int]:
+        """Return a layer's own settings, or else the model's."""
         try:
             settings = self._fields.get("quantization") or self._fields["quantization_config"]
             if isinstance(settings.get(layer), dict):
@@ -51,7 +51,7 @@ class Config:
 
 
 def as_computed(tensor: Tensor, others: Mapping[str, Tensor], config: Config) -> Tensor:
-    """`tensor` dequantized if `others` has its scales, and else as it is."""
+    """Return `tensor` dequantized if `others` has its scales, and else as it is."""
     try:
         decoded = _dequantized(tensor, others, config)
     except _Undecodable as error:

@@ -66,14 +66,17 @@ class Scan(Mapping[str, ArrayScan]):
 
 
 def is_notable(array: ArrayScan) -> bool:
+    """Return whether an array needs a look: it is not finite, or would overflow float16."""
     return array.first_bad is not None or array.overflows_float16
 
 
 def line(name: str, array: ArrayScan) -> str:
+    """Describe one array in a line."""
     return f"{name}: {array}" if name else str(array)
 
 
 def summary(arrays: Sequence[ArrayScan], noun: str) -> str:
+    """Sum up a scan in a line, which calls each array a `noun`."""
     bad = sum(array.first_bad is not None for array in arrays)
     large = sum(array.overflows_float16 for array in arrays)
     total = counted(len(arrays), noun)

@@ -12,7 +12,7 @@ import pytest
 from support import bisect, bits, python, write
 
 import mlxnan
-from mlxnan.captures import arrays, constants
+from mlxnan.captures import values
 from mlxnan.checks import dtypes
 from mlxnan.checks.dtypes import to_numpy
 from mlxnan.graph import trees
@@ -107,6 +107,19 @@ def test_noise_from_an_earlier_evaluation_can_be_drawn_again(captured):
     assert not all(mlxnan.load(report.capture).replay(seed=seed).found for seed in range(3))
 
 
+def test_each_seed_draws_that_noise_anew(captured):
+    def late(key):
+        noise = mx.random.uniform(key=key)
+        mx.eval(noise)
+        return mx.log(noise - 1)
+
+    report = captured(late, mx.random.key(99))
+    capture = mlxnan.load(report.capture)
+    assert capture.replay().origin.operands == report.origin.operands
+    drawn = {capture.replay(seed=seed).origin.operands for seed in range(3)}
+    assert len(drawn - {report.origin.operands}) == 3
+
+
 def test_a_training_step_with_its_state(tmp_path, uncompiled):
     model, optimizer = nn.Sequential(nn.Linear(3, 2), nn.Dropout(0.1)), optim.Adam(0.1)
     state = [model.state, optimizer.state, mx.random.state]
@@ -142,14 +155,14 @@ def test_arrays_keep_their_bits_and_layout(name):
             base[:0],
             mx.broadcast_to(base[0], (3, 6)),
         ):
-            entry, tensor = arrays.encode(array)
-            again = arrays.decode(json.loads(json.dumps(entry)), tensor)
+            entry, tensor = values.encode_array(array)
+            again = values.decode_array(json.loads(json.dumps(entry)), tensor)
             assert (again.dtype, again.shape, to_numpy(again).tolist()) == (
                 array.dtype,
                 array.shape,
                 to_numpy(array).tolist(),
             )
-            assert arrays.encode(again)[0] == entry
+            assert values.encode_array(again)[0] == entry
 
 
 def test_constants_keep_their_types():
@@ -160,9 +173,10 @@ def test_constants_keep_their_types():
     )
     stored = []
     text = json.dumps(
-        constants.encode(value, lambda x: stored.append(x) or len(stored) - 1), allow_nan=False
+        values.encode_constant(value, lambda x: stored.append(x) or len(stored) - 1),
+        allow_nan=False,
     )
-    assert repr(constants.decode(json.loads(text), stored.__getitem__)) == repr(value)
+    assert repr(values.decode_constant(json.loads(text), stored.__getitem__)) == repr(value)
 
 
 def test_a_call_that_cannot_be_seen_into_is_saved_as_its_outputs(captured, tmp_path):
@@ -230,8 +244,8 @@ def test_a_capture_that_does_not_fail_again_says_so(captured, monkeypatch):
         entry, tensor = encode(array)
         return entry, tensor + 1
 
-    encode = arrays.encode
-    monkeypatch.setattr(arrays, "encode", healed)
+    encode = values.encode_array
+    monkeypatch.setattr(values, "encode_array", healed)
     assert "does not fail" in captured(lambda x: x / x, X).notes[0]
 
 

@@ -2,7 +2,7 @@ import mlx.core as mx
 import pytest
 from checks.emulator import Emulator, why_unavailable
 
-from mlxnan.checks import cpu, launch, metal, paths, plain, selfcheck
+from mlxnan.checks import cpu, metal, paths, plain
 
 
 @pytest.fixture(scope="session")
@@ -18,9 +18,9 @@ def emulator(shared_emulator, monkeypatch):
     monkeypatch.setattr(mx.fast, "metal_kernel", shared_emulator.metal_kernel)
     shared_emulator.launched.clear()
     shared_emulator.copied_bytes = 0
-    launch.kernel.cache_clear()
+    metal.kernel.cache_clear()
     yield shared_emulator
-    launch.kernel.cache_clear()
+    metal.kernel.cache_clear()
 
 
 @pytest.fixture
@@ -28,12 +28,12 @@ def plant(emulator, monkeypatch):
     """A function that changes one piece of text in a kernel's source."""
 
     def plant(file, right, wrong):
-        read = launch.read_source
+        read = metal.read_source
         assert right in read(file)
         monkeypatch.setattr(
-            launch, "read_source", lambda f: read(f).replace(right, wrong) if f == file else read(f)
+            metal, "read_source", lambda f: read(f).replace(right, wrong) if f == file else read(f)
         )
-        launch.kernel.cache_clear()
+        metal.kernel.cache_clear()
 
     return plant
 
@@ -49,7 +49,7 @@ def kernels(request):
 def first_use_on_metal(kernels, monkeypatch):
     monkeypatch.setattr(paths, "_device_path", lambda: metal)
     monkeypatch.setattr(paths, "_metal_path", metal)
-    monkeypatch.setattr(paths, "_unchecked", set(selfcheck.KERNELS))
+    monkeypatch.setattr(paths, "_unchecked", set(paths.KERNELS))
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from checks.building import KernelError
 from checks.lint import text_problems
 from checks.reference import expected_out_of_range, expected_statistics
 
-from mlxnan.checks import launch, metal
+from mlxnan.checks import metal
 
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 COUNT = "const uint count = counts[0];"
@@ -58,14 +58,14 @@ def agrees_with_numpy(size=9000):
     )
 
 
-@pytest.mark.parametrize("max_groups", [1, 2, launch.MAX_GROUPS])
+@pytest.mark.parametrize("max_groups", [1, 2, metal.MAX_GROUPS])
 def test_any_grid_covers_the_array(kernels, monkeypatch, max_groups):
-    monkeypatch.setattr(launch, "MAX_GROUPS", max_groups)
+    monkeypatch.setattr(metal, "MAX_GROUPS", max_groups)
     assert agrees_with_numpy()
 
 
 def test_many_arrays_share_a_launch(emulator):
-    arrays = [mx.ones(i + 1) for i in range(2 * launch.FLAG_SLOTS)]
+    arrays = [mx.ones(i + 1) for i in range(2 * metal.FLAG_SLOTS)]
     assert metal.nonfinite([*arrays, mx.zeros(0), mx.arange(9)]) == [False] * (len(arrays) + 2)
     assert len(emulator.launched) == 2
 

@@ -10,7 +10,7 @@ from record.api_examples import EXAMPLES, run
 from record.comparing import MLX_IS_OLDER, Replayer, bits
 
 from mlxnan.graph.functions import resolve
-from mlxnan.record import api
+from mlxnan.record import patch
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 
@@ -38,12 +38,12 @@ def public_names():
 
 
 def test_every_public_callable_is_accounted_for():
-    known = {op for op, _ in EXAMPLES}.union(api.IRRELEVANT, *TESTED_ELSEWHERE.values())
+    known = {op for op, _ in EXAMPLES}.union(patch.IRRELEVANT, *TESTED_ELSEWHERE.values())
     assert set(public_names()) - known == {"array.at"}  # whose methods are listed one by one
 
 
 def test_nothing_that_makes_an_array_is_called_irrelevant():
-    assert not api.IRRELEVANT & {op for op, _ in EXAMPLES}
+    assert not patch.IRRELEVANT & {op for op, _ in EXAMPLES}
 
 
 def _or_error(function, *args):

@@ -32,7 +32,7 @@ def broken(*args, **kwargs):
         (identify, "recipe"),
         (identify, "custom_rules"),
         (evaluations, "upstream"),
-        (evaluations, "Window"),
+        (evaluations, "Evaluation"),
     ],
     ids=lambda part: getattr(part, "__name__", part),
 )

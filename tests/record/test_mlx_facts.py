@@ -1,6 +1,7 @@
-"""What `identify`, `tracing`, `type_slots` and `compat` rely on, and MLX does not promise."""
+"""What `identify`, `transform_probe`, `type_slots` and `compat` rely on in MLX."""
 
 import gc
+import threading
 import weakref
 from contextlib import ExitStack
 
@@ -11,7 +12,8 @@ from record.comparing import ROOT
 from support import python
 
 from mlxnan import compat
-from mlxnan.record import identify, transform_probe, type_slots
+from mlxnan.patch import type_slots
+from mlxnan.record import identify, transform_probe
 from mlxnan.record.state import paused
 
 
@@ -36,7 +38,10 @@ def test_transformed_function_tells_how_it_was_made(op, options):
     transformed = getattr(mx, op)(never_run, **options)
     assert type(transformed) is compat.transformed_type()
     made = identify.recipe(transformed, (1, 2, 3), {"scale": 4, "other": 5})
-    assert made == identify.Recipe(op, never_run, options)
+    if op == "compile":
+        assert made == identify.Recipe(op, never_run, {}, (options["inputs"], options["outputs"]))
+    else:
+        assert made == identify.Recipe(op, never_run, options)
 
 
 def test_call_without_the_differentiated_argument_has_no_recipe():
@@ -109,7 +114,7 @@ def test_slots_send_calls_through_the_methods_that_we_replace():
         undo.callback(monkeypatch.undo)
         count(mx.array, "__init__")
         count(compat.transformed_type(), "__call__")
-        undo.callback(type_slots.install())
+        undo.callback(type_slots.install(lambda: False, lambda array: None))
         assert np.array(mx.vmap(mx.negative)(mx.array([1, 2]))).tolist() == [-1, -2]
     assert calls == ["__init__", "__call__"]
 
@@ -140,3 +145,16 @@ def test_random_stream_can_be_set_back():
 
 def test_random_state_is_a_list_or_recognised():
     assert compat.is_random_state(mx.random.state) != isinstance(mx.random.state, list)
+
+
+def test_the_probe_of_a_thread_ends_with_it():
+    """MLX can abort at exit if a compiled function outlives the thread that traced it."""
+    probes = []
+    worker = threading.Thread(target=lambda: probes.append(weakref.ref(transform_probe._ready())))
+    gc.disable()
+    try:
+        worker.start()
+        worker.join()
+        assert probes[0]() is None
+    finally:
+        gc.enable()

@@ -13,7 +13,7 @@ from record.comparing import ROOT, Replayer, bits
 from support import python
 
 import mlxnan
-from mlxnan.record import patch, type_slots
+from mlxnan.patch import type_slots
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 
@@ -64,11 +64,11 @@ def test_all_is_restored_however_nested_watches_end(ending):
 
 
 def test_all_is_restored_after_ctrl_c_while_it_is_put_in(monkeypatch):
-    def interrupt():
+    def interrupt(*hooks):
         raise KeyboardInterrupt
 
     before = identities()
-    monkeypatch.setattr(patch.type_slots, "install", interrupt)
+    monkeypatch.setattr(type_slots, "install", interrupt)
     with pytest.raises(KeyboardInterrupt), mlxnan.watch():
         pass
     assert identities() == before
@@ -178,3 +178,23 @@ def test_models_can_be_cloned(clone):
     assert "tanh" in seen.ops
     assert "unseen" not in seen.sources
     assert seen.results[-1:] == plain == bits(cloned(mx.ones(2)))
+
+
+def test_a_function_held_by_a_subclass_of_array_is_recorded():
+    class Tensor(mx.array):
+        root = mx.sqrt
+
+    assert mlxnan.explain(lambda x: Tensor.root(x), (-mx.ones(2),)).origin.op == "sqrt"
+    assert Tensor.root is mx.sqrt
+
+
+def test_code_that_python_has_specialised_is_recorded_and_the_flags_come_back():
+    def hot(x):
+        return mx.array([x[0] - 2.0, x.sum()]).T.sqrt()
+
+    flags, x = mx.array.__flags__ & 0xFFFF, mx.ones(2)
+    for _ in range(5000):
+        hot(x)
+    report = mlxnan.explain(hot, (x,))
+    assert (report.origin.op, report.unseen) == ("sqrt", ())
+    assert mx.array.__flags__ & 0xFFFF == flags

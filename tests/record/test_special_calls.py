@@ -12,7 +12,7 @@ from record.comparing import Replayer, bits
 from support import needs_mlx
 
 import mlxnan
-from mlxnan.record import api, calls, collectives
+from mlxnan.record import calls, collectives, patch
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 
@@ -20,7 +20,7 @@ from mlxnan.record.recorder import Recorder
 extension = staticmethod(mx.log)
 
 
-def window_of(function):
+def evaluation_of(function):
     evaluations = []
     with recording(recorder := Recorder(evaluations.append)):
         mx.eval(function())
@@ -28,7 +28,7 @@ def window_of(function):
 
 
 def sources(function):
-    evaluation, _ = window_of(function)
+    evaluation, _ = evaluation_of(function)
     return [held.source for held in evaluation.graph.inputs.values()]
 
 
@@ -41,7 +41,7 @@ def exported(tmp_path):
 
 def test_loaded_array_keeps_its_name(tmp_path):
     mx.save_safetensors(file := str(tmp_path / "w.safetensors"), {"layer.w": mx.ones(2)})
-    evaluation, _ = window_of(lambda: mx.load(file)["layer.w"] * 2)
+    evaluation, _ = evaluation_of(lambda: mx.load(file)["layer.w"] * 2)
     (held,) = evaluation.graph.inputs.values()
     assert (held.source, held.name) == ("file", "layer.w")
 
@@ -59,7 +59,7 @@ def test_unpickled_array_is_data():
 
 
 def test_deep_copy_stays_linked_to_its_original():
-    evaluation, _ = window_of(lambda: copy.deepcopy([mx.ones(2)])[0] * 2)
+    evaluation, _ = evaluation_of(lambda: copy.deepcopy([mx.ones(2)])[0] * 2)
     assert [node.op for node in evaluation.graph.nodes] == [
         "ones",
         "array.__copy__",
@@ -79,13 +79,13 @@ def test_collective_of_one_rank_replays_as_a_copy(name):
 
 @pytest.mark.parametrize("name", ["send", "recv", "recv_like"])
 def test_messages_between_ranks_are_handled_as_collectives(name):
-    assert api.handler_for(f"distributed.{name}") is collectives.collective
+    assert patch.handler_for(f"distributed.{name}") is collectives.collective
 
 
 @pytest.mark.parametrize("name", ["metal_kernel", "cuda_kernel", "precompiled_cuda_kernel"])
 def test_custom_kernels_are_handled_as_opaque(name):
     """They need a GPU, and `import_function` takes the same path without one."""
-    assert api.handler_for(f"fast.{name}") in (api.handler_for("import_function"), calls.opaque)
+    assert patch.handler_for(f"fast.{name}") in (patch.handler_for("import_function"), calls.opaque)
 
 
 def test_export_is_left_out_of_the_record(tmp_path):
@@ -144,7 +144,7 @@ HIDDEN = {
 
 @pytest.mark.parametrize("function", HIDDEN.values(), ids=HIDDEN)
 def test_result_of_a_hidden_op_is_unseen(function):
-    evaluation, recorder = window_of(function)
+    evaluation, recorder = evaluation_of(function)
     assert [held.source for held in evaluation.graph.inputs.values()] == ["unseen"]
     assert {frame.file for frame in recorder.unseen} == {__file__}
 
@@ -153,7 +153,7 @@ def test_nan_from_a_hidden_op_is_not_blamed_on_an_input():
     report = mlxnan.explain(lambda x: extension.__func__(x * -1) + 1, (mx.ones(2),))
     assert report.found
     assert report.unseen
-    assert report.origin is None or report.origin.kind != "input"
+    assert report.origin is None
 
 
 def test_lazy_array_from_before_the_recording_is_given():

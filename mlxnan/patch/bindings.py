@@ -12,7 +12,7 @@ from types import CellType, FunctionType, WrapperDescriptorType
 from typing import Any
 
 from mlxnan.core.source import is_own_module
-from mlxnan.record.stand_ins import StandIn
+from mlxnan.patch.stand_ins import StandIn
 
 Setter = Callable[[Any], None]
 
@@ -59,7 +59,7 @@ def _changes(stand_ins: list[StandIn]) -> list[_Rebinding]:
 
 
 def _widely_held(stand_ins: list[StandIn]) -> list[Any]:
-    """A heap search takes time for each function, and most have only the holders that all have."""
+    """Return the functions with more holders than the rest, since a heap search is slow."""
     counts = [sys.getrefcount(stand_in.real) for stand_in in stand_ins]
     fewest = min(counts)
     return [s.real for s, count in zip(stand_ins, counts, strict=True) if count > fewest]
@@ -73,14 +73,14 @@ def _holders(items: list[Any], ignored: set[int]) -> list[Any]:
 
 
 def _classes_by_dict(holders: list[Any]) -> dict[int, type]:
-    """A class caches its attributes, so its dict may be changed only through it."""
+    """Find the classes whose dicts are among `holders`: they cache attributes, so must be told."""
     dicts = [holder for holder in holders if type(holder) is dict and "__module__" in holder]
     classes = [owner for owner in _holders(dicts, set()) if issubclass(type(owner), type)]
     return {id(gc.get_referents(type.__dict__["__dict__"].__get__(c))[0]): c for c in classes}
 
 
 def _places(holder: Any) -> Iterator[tuple[Callable[[], Any], Setter]]:
-    """A getter and a setter for each reference that `holder` keeps."""
+    """Yield a getter and a setter for each reference that `holder` keeps."""
     bind = functools.partial
     kind = type(holder)
     if issubclass(kind, dict):
@@ -119,7 +119,7 @@ def _attribute(holder: Any, name: str) -> Any:
 
 
 def _set_attribute(holder: Any, name: str, value: Any) -> None:
-    """Skips a `__setattr__` written in Python. Python allows only the nearest one written in C."""
+    """Set an attribute through the nearest `__setattr__` written in C, skipping any in Python."""
     setters = (vars(base).get("__setattr__") for base in type(holder).__mro__)
     next(s for s in setters if isinstance(s, WrapperDescriptorType))(holder, name, value)
 
