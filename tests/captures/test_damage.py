@@ -104,8 +104,10 @@ def test_source_comes_from_the_capture_and_stays_text(path, tmp_path):
             frame["file"], frame["function"], frame["qualified_name"] = str(private), "\x1b[2J", ""
 
     rewrite(path, point_elsewhere)
-    text = str(mlxnan.load(path).report)
-    assert "local secret" not in text and "\x1b" not in text and "\\x1b[2J" in text
+    report = mlxnan.load(path).report
+    for text in (str(report), report.text(verbose=True)):
+        assert "local secret" not in text and "\x1b" not in text
+    assert "\\x1b[2J" in report.text(verbose=True)
 
 
 def test_mutated_documents_open_or_are_refused(path):
