@@ -40,6 +40,13 @@ def explain(function, *args):
     return mlxnan.explain(function, args)
 
 
+def alarm(function, *args):
+    """The report of the `NonFiniteError` that a call must raise."""
+    with pytest.raises(mlxnan.NonFiniteError) as caught:
+        function(*args)
+    return caught.value.report
+
+
 def bytes_of(array):
     """On the CPU's stream, which also takes float64."""
     return np.array(array.flatten(stream=mx.cpu).view(mx.uint8, stream=mx.cpu)).tobytes()

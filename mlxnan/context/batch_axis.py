@@ -1,6 +1,6 @@
 """Finds the batch: the arrays that enter a graph with one row for each example.
 
-Signals are grouped where an op hands the first axis of an operand on to its output. A group that
+Taps are grouped where an op hands the first axis of an operand on to its output. A group that
 starts from data is a batch. This only chooses what to try: replays decide what is reported.
 """
 
@@ -11,13 +11,14 @@ import mlx.core as mx
 
 from mlxnan.context.weights import weight_taps
 from mlxnan.graph import ops, trees
-from mlxnan.graph.ops import LOOKUPS, PRODUCTS, RESHAPES, TRANSPOSES
 from mlxnan.origin.births import BirthAnalysis
 from mlxnan.replay.tapped_run import op_name, operands
 
 
 @dataclass(frozen=True)
 class BatchAxis:
+    """A batch of `size` rows, and the taps that hold them."""
+
     size: int
     sources: list[int]  # the taps at which the rows enter: x, y, lengths, a cache, noise
     given: list[int]  # those of them that are no masks, ranges or noise of the model's own
@@ -34,16 +35,12 @@ class _Group:
 
 
 def find(analysis: BirthAnalysis, origin: int) -> BatchAxis | None:
-    """The batch that the origin depends on, if it has more than one row."""
+    """Return the batch that the origin depends on, if it has more than one row."""
     axes, tapped = _Axes(analysis, origin), analysis.tapped
     upstream = tapped.ancestors([origin], tapped.values)
     groups = [group for group in axes.groups() if axes.may_be_data(group)]
-    behind = [
-        group
-        for group in groups
-        if any(i in upstream and axes.is_given(i) for i in group.sources)
-        and any(tapped.values[i].ndim > 1 for i in group.members)
-    ]
+    behind = [g for g in groups if any(i in upstream and axes.is_given(i) for i in g.sources)]
+    behind = [g for g in behind if any(tapped.values[i].ndim > 1 for i in g.members)]
     if not behind:
         return None
     at_origin = [origin, *operands(tapped, origin)]
@@ -70,9 +67,7 @@ class _Axes:
         weights = set(weight_taps(analysis))
         self.learned = tapped.descendants(weights | self._differentiated(), tapped.values)
         self.initialisers = tapped.ancestors(weights, tapped.values.keys() - self.learned) | weights
-        starts = [
-            i for i in tapped.values if tapped.taps[i].visit is None and not tapped.parents[i]
-        ]
+        starts = [i for i in tapped.values if not tapped.taps[i].visit and not tapped.parents[i]]
         starts += [i for i in tapped.values if self._writes_some_rows(i)]
         self.varying = tapped.descendants(starts, tapped.values)  # more than masks and ranges
 
@@ -81,7 +76,7 @@ class _Axes:
         return shape[0] if shape else 0
 
     def _differentiated(self) -> set[int]:
-        """Plain arrays are weights too where the program takes their gradient."""
+        """Return the plain arrays whose gradient the program takes, which count as weights."""
         tapped = self.tapped
         ports = {(s.visit, s.position) for s in tapped.taps if s.side == "operand" and s.backward}
         uses = ((i, tapped.taps[i]) for i in tapped.values)
@@ -109,20 +104,19 @@ class _Axes:
         return list(dict.fromkeys(group_of.values()))
 
     def _carriers(self, i: int) -> list[int]:
-        """The taps whose first axis becomes that of this one."""
+        """Return the taps whose first axis becomes that of this one."""
         tapped, tap, name = self.tapped, self.tapped.taps[i], op_name(self.tapped.taps[i])
         if tap.derivative or tap.visit is None:
             return []
         if tap.side == "operand":
-            return [
-                j for j in tapped.parents[i] if tapped.values[j].shape == tapped.values[i].shape
-            ]
+            shape = tapped.values[i].shape
+            return [j for j in tapped.parents[i] if tapped.values[j].shape == shape]
         if not tap.is_computed:
             return []
         given = [j for j in operands(tapped, i) if self.rows(j)]
         if tap.batch:
             return [j for j in given if tapped.taps[j].batch]
-        if name in RESHAPES:
+        if name in ops.RESHAPES:
             merges = given and self.rows(i) % self.rows(given[0]) == 0
             return given if merges or i in self.learned else []
         if self._writes_some_rows(i) and i not in self.learned:
@@ -134,13 +128,13 @@ class _Axes:
         same_rank = [j for j in given if values[j].ndim == values[i].ndim]
         if name in ops.ELEMENTWISE:
             return same_rank
-        if name in TRANSPOSES:
+        if name in ops.TRANSPOSES:
             return given if values[i].ndim > 2 else []
-        if name in LOOKUPS:
+        if name in ops.LOOKUPS:
             return given[1:] if len(given) == 2 else given
         if name == "addmm":
             return given[1:2]
-        if name.startswith("conv") or (name in {*PRODUCTS, "einsum"} and values[i].ndim < 3):
+        if name.startswith("conv") or (name in {*ops.PRODUCTS, "einsum"} and values[i].ndim < 3):
             return given[:1]
         return given[:1] + same_rank
 
@@ -158,15 +152,15 @@ class _Axes:
         return first is not Ellipsis and not (isinstance(first, slice) and first == slice(None))
 
     def _is_source(self, i: int) -> bool:
-        """Is it data, a draw or a selection from data, as opposed to something computed?"""
+        """Return whether it is data, a draw or a selection from data, and nothing computed."""
         tap, name = self.tapped.taps[i], op_name(self.tapped.taps[i])
         if i in self.learned or tap.derivative or tap.side not in ("input", "output"):
             return False
-        selects = name in ops.MOVES - TRANSPOSES or self._writes_some_rows(i)
+        selects = name in ops.MOVES - ops.TRANSPOSES or self._writes_some_rows(i)
         return selects or name == "input" or name.startswith("random.") or i not in self.varying
 
     def is_given(self, i: int) -> bool:
-        """False for the ranges, masks and noise that the failing code makes for itself."""
+        """Return False for the ranges, masks and noise that the failing code makes for itself."""
         visit = self.tapped.taps[i].visit
         if visit is None:
             return True
@@ -182,13 +176,13 @@ class _Axes:
             if tap.side != "output" or tap.derivative:
                 continue
             given = operands(tapped, i)
-            if name in LOOKUPS and len(given) == 2:
+            if name in ops.LOOKUPS and len(given) == 2:
                 group_of[given[0]].right = True
             elif name not in ops.MOVES:
                 for j in given if name in ops.ELEMENTWISE or name == "addmm" else given[1:]:
                     group_of[j].shared |= tapped.values[j].ndim < output.ndim or name == "einsum"
             factors = given[1:] if name == "addmm" else given
-            if (name in PRODUCTS or name.startswith("conv")) and len(factors) > 1:
+            if (name in ops.PRODUCTS or name.startswith("conv")) and len(factors) > 1:
                 self._note_product(group_of, factors[0], factors[1], is_batched=name == "matmul")
 
     def _note_product(
@@ -202,10 +196,10 @@ class _Axes:
 
     def _before_transpose(self, operand: int) -> list[int]:
         made = self.tapped.parents[operand]
-        is_transposed = made and op_name(self.tapped.taps[made[0]]) in TRANSPOSES
+        is_transposed = made and op_name(self.tapped.taps[made[0]]) in ops.TRANSPOSES
         return operands(self.tapped, made[0]) if is_transposed else []
 
     def may_be_data(self, group: _Group) -> bool:
-        """An optimizer's moments meet gradients, and plain weights are what data goes through."""
+        """Return False for moments, which meet gradients, and for the matrices of products."""
         has_gradient = any(self.tapped.taps[i].objective == "gradient" for i in group.members)
         return bool(group.sources) and not has_gradient and (group.left or not group.right)

@@ -1,17 +1,18 @@
-"""The origin in a model's terms. They are read off the graph, and need no library's names."""
+"""Places the origin in a model: its layer, weight, expert, training step and token.
+
+Each is read off the graph by one function below, and needs no library's names.
+"""
 
 import math
 import re
 from dataclasses import replace
 from itertools import dropwhile
-from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from mlxnan.checks import masks
-from mlxnan.context import zero_weights
-from mlxnan.context.weights import weight_behind, weight_taps
+from mlxnan.context.weights import failing_zero_weights, weight_behind, weight_taps
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph, Node
 from mlxnan.graph.ops import GRADS, LOOKUPS, MAKE_NO_TOKENS, ROUTED
@@ -30,18 +31,19 @@ _EXPERT = re.compile(r"(?:^|\.)\w*experts?\.(?:layers\.)?(\d+)(?=\.|$)")
 
 
 def add_terms(fault: ReplayedFault, report: Report) -> Report:
+    """Return the report with the origin's place in the model."""
     if report.origin is None:
         return report
     place, causal_path = report.origin, fault.causal_path
-    terms = ModelLocation(weight=place.input if place.module else None)
+    where = ModelLocation(weight=place.input if place.module else None)
     if causal_path is not None and not report.compile_only:
-        terms = _of_finding(fault, causal_path, terms, place.kind == "input")
-    return _with_path(report, terms)
+        where = _along_path(fault, causal_path, where, place.kind == "input")
+    return _with_layer(report, where)
 
 
 def add_index_terms(graph: Graph, visit: Visit, report: Report) -> Report:
-    """For an index out of range, where nothing can be replayed. Ids and labels have positions."""
-    place, terms = report.origin, ModelLocation(step=_step(graph, visit))
+    """Do the same for an index out of range, where nothing can be replayed."""
+    place, where = report.origin, ModelLocation(step=_step(graph, visit))
     assert place is not None
     module = visit.site.module
     is_id = module is not None and module.class_name.endswith("Embedding")
@@ -50,60 +52,53 @@ def add_index_terms(graph: Graph, visit: Visit, report: Report) -> Report:
     is_label = is_gathered or place.op == "fast.cross_entropy"
     if len(place.shape) == 2 + is_gathered and (is_id or is_label):
         row, position = (place.index[axis] if place.shape[axis] > 1 else None for axis in (0, 1))
-        terms = replace(terms, row=row, position=position, token=int(place.value))
-    return _with_path(report, terms)
+        where = replace(where, row=row, position=position, token=int(place.value))
+    return _with_layer(report, where)
 
 
-def _with_path(report: Report, terms: ModelLocation) -> Report:
-    path = terms.weight or (report.origin and report.origin.module) or ""
+def _with_layer(report: Report, where: ModelLocation) -> Report:
+    path = where.weight or (report.origin and report.origin.module) or ""
     layer, expert = _LAYER.search(_EXPERT.sub("", path)), _EXPERT.search(path)
-    terms = replace(
-        terms,
-        layer=int(layer[2]) if layer else None,
-        expert=int(expert[1]) if expert else terms.expert,
-    )
-    return report.with_section(None if terms == ModelLocation() else terms)
+    where = replace(where, layer=int(layer[2]) if layer else None)
+    where = replace(where, expert=int(expert[1])) if expert else where
+    return report.with_section(None if where == ModelLocation() else where)
 
 
-def _of_finding(
-    fault: ReplayedFault, causal_path: CausalPath, terms: ModelLocation, is_input: bool
+def _along_path(
+    fault: ReplayedFault, causal_path: CausalPath, where: ModelLocation, is_input: bool
 ) -> ModelLocation:
     tapped, origin = fault.analysis.tapped, causal_path.origin
     if origin.birth.story is not None and not is_input:
-        return terms  # the step and the tokens of this evaluation are not those of the birth
+        return where  # the step and the tokens of this evaluation are not those of the birth
     weights = weight_taps(fault.analysis)
     weight = _weight(tapped, weights, causal_path)
     first = next(filter(None, (tapped.taps[i].visit for i in causal_path.path)), None)
-    terms = replace(
-        terms,
-        weight=terms.weight if weight is None else weights[weight],
+    where = replace(
+        where,
+        weight=where.weight if weight is None else weights[weight],
         expert=_stacked_expert(tapped, weights, weight, origin),
         step=_step(fault.evaluation.graph, first) if first else None,
-        zero_weights=tuple(zero_weights.guilty_weights(tapped, weights, origin)),
+        zero_weights=tuple(failing_zero_weights(tapped, weights, origin)),
     )
-    if terms.expert is None:
-        terms = replace(terms, expert=_routed_expert(tapped, origin))
-    if (token := _find_token(fault.analysis, causal_path, weights)) is None:
-        return terms
-    return replace(terms, row=token.row, position=token.position, token=token.id)
+    if where.expert is None:
+        where = replace(where, expert=_routed_expert(tapped, origin))
+    return _with_token(where, fault.analysis, causal_path, weights)
 
 
 def _weight(tapped: TappedRun, weights: dict[int, str], causal_path: CausalPath) -> int | None:
-    """The weight that the origin is, that its op reads, or that an optimizer is updating."""
+    """Return the weight that the origin is, that its op reads, or that an optimizer updates."""
     start = causal_path.origin.birth.tap
     if (itself := weight_behind(tapped, weights, start)) is not None:
         return itself
     visit, shape = tapped.taps[start].visit, tapped.values[start].shape
     if visit is None or not weights:
         return None
-    updates = visit.site.module is None and any(
-        tapped.taps[i].objective == "gradient" for i in tapped.ancestors([start], tapped.values)
-    )
+    before = tapped.ancestors([start], tapped.values) if visit.site.module is None else set()
+    updates = any(tapped.taps[i].objective == "gradient" for i in before)
     for i in causal_path.path if updates else [start]:
         found = [weight_behind(tapped, weights, j) for j in operands(tapped, i)]
-        read = [
-            j for j in found if j is not None and (not updates or tapped.values[j].shape == shape)
-        ]
+        read = [j for j in found if j is not None]
+        read = [j for j in read if not updates or tapped.values[j].shape == shape]
         if read:  # a matrix rather than its bias, and packed numbers rather than their scales
             return max(read, key=lambda j: tapped.values[j].size)
     return None
@@ -112,25 +107,23 @@ def _weight(tapped: TappedRun, weights: dict[int, str], causal_path: CausalPath)
 def _stacked_expert(
     tapped: TappedRun, weights: dict[int, str], weight: int | None, origin: BadElement
 ) -> int | None:
-    """For an origin with the shape of a weight that holds one matrix for each expert."""
+    """Return the expert, if the origin is shaped like a weight with one matrix for each."""
     array = tapped.values[origin.birth.tap]
     if weight is None or array.ndim != 3 or _stacked(array) != _stacked(tapped.values[weight]):
         return None
-    routed = [i for i in tapped.values if op_name(tapped.taps[i]) in ROUTED]
-    is_stack = "expert" in weights[weight] or any(
-        tapped.taps[i].side == "operand" and weight_behind(tapped, weights, i) == weight
-        for i in routed
-    )
+    routed = (i for i in tapped.values if op_name(tapped.taps[i]) in ROUTED)
+    read = (weight_behind(tapped, weights, i) for i in routed if tapped.taps[i].side == "operand")
+    is_stack = "expert" in weights[weight] or weight in read
     return origin.index[0] if is_stack else None
 
 
 def _stacked(array: mx.array) -> list[int]:
-    """The shape, whether or not each matrix is transposed."""
+    """Return the shape, whether or not each matrix is transposed."""
     return [*array.shape[:1], *sorted(array.shape[1:])]
 
 
 def _routed_expert(tapped: TappedRun, origin: BadElement) -> int | None:
-    """For an origin in or after a `gather_mm`, while its array has one row for each choice."""
+    """Return the expert, if the origin has one row for each choice of a `gather_mm`."""
     start = origin.birth.tap
     choices = tuple(tapped.values[start].shape[:-2])
     rank = tapped.values[start].ndim
@@ -141,9 +134,8 @@ def _routed_expert(tapped: TappedRun, origin: BadElement) -> int | None:
         if visit is None or op_name(tapped.taps[i]) not in ROUTED:
             continue
         given = {tapped.taps[j].position: tapped.values[j] for j in operands(tapped, i)}
-        args, kwargs = trees.fill(
-            visit.node.template, map(given.get, range(len(visit.node.inputs)))
-        )
+        arrays = map(given.get, range(len(visit.node.inputs)))
+        args, kwargs = trees.fill(visit.node.template, arrays)
         at = 3 if visit.node.op == "gather_mm" else 5
         chosen = kwargs.get("rhs_indices", args[at] if len(args) > at else None)
         if chosen is not None and chosen.shape == choices:
@@ -152,7 +144,7 @@ def _routed_expert(tapped: TappedRun, origin: BadElement) -> int | None:
 
 
 def _step(graph: Graph, visit: Visit) -> int | None:
-    """The call of a compiled training step, or else the count that the optimizer keeps."""
+    """Return the call of a compiled training step, or else the count that the optimizer keeps."""
     top = visit.top
     trains = (node.op in GRADS or _counts_steps(node) for node in walk([top]))
     if top.op == "compile" and any(trains):
@@ -163,29 +155,21 @@ def _step(graph: Graph, visit: Visit) -> int | None:
 
 
 def _counts_steps(node: Node) -> bool:
-    """Is it the `step + 1` of one of MLX's optimizers?"""
+    """Return whether it is the `step + 1` of one of MLX's optimizers."""
     frame = node.site.stack[-1] if node.site.stack else None
     in_optimizer = frame is not None and frame.in_mlx and frame.function == "apply_gradients"
     return in_optimizer and [var.dtype for var in node.outputs] == [mx.uint64]
 
 
-class Token(NamedTuple):
-    row: int | None  # if there are several
-    position: int | None
-    id: int
-
-
-def _find_token(
-    analysis: BirthAnalysis, causal_path: CausalPath, weights: dict[int, str]
-) -> Token | None:
-    """None unless the model looks up tokens, and the element belongs to just one of them."""
-    tapped = analysis.tapped
-    path = list(
-        dropwhile(lambda i: weight_behind(tapped, weights, i) is not None, causal_path.path)
-    )
+def _with_token(
+    where: ModelLocation, analysis: BirthAnalysis, causal_path: CausalPath, weights: dict[int, str]
+) -> ModelLocation:
+    """Add the token, if the model looks tokens up and the element belongs to just one."""
+    tapped, path = analysis.tapped, causal_path.path
+    path = list(dropwhile(lambda i: weight_behind(tapped, weights, i) is not None, path))
     lookup = _embedding(tapped, weights, path[0]) if path else None
     if lookup is None:
-        return None
+        return where
     tokens = tapped.values[operands(tapped, lookup)[1]]
     # A weight's gradient and its update may have the shape of the tokens too, by chance.
     forward = {i for i in tapped.values if not tapped.taps[i].backward}
@@ -193,16 +177,16 @@ def _find_token(
     path = [i for i in path if value_of(tapped, i) in activations]
     at = _first_token_reached(analysis, causal_path.origin, path, tuple(tokens.shape))
     if at is None:
-        return None
+        return where
     row = at[0] if tokens.ndim == 2 and len(tokens) > 1 else None
     before = _tokens_before(tapped, lookup, row or 0)
     # Fed one token and no offset, a model with a cache may be anywhere in its sequence.
     position = None if before is None and tokens.shape[-1] == 1 else (before or 0) + at[-1]
-    return Token(row, position, tokens[at].item())
+    return replace(where, row=row, position=position, token=tokens[at].item())
 
 
 def _embedding(tapped: TappedRun, weights: dict[int, str], start: int) -> int | None:
-    """The last lookup of token ids before `start`, in the largest table of weights."""
+    """Return the last lookup of token ids before `start`, in the largest table of weights."""
     found = []
     for i in tapped.ancestors([start], tapped.values):
         tap = tapped.taps[i]
@@ -211,17 +195,10 @@ def _embedding(tapped: TappedRun, weights: dict[int, str], start: int) -> int | 
         given = operands(tapped, i)
         if len(given) == 2 and weight_behind(tapped, weights, given[0]) is not None:
             table, ids = (tapped.values[j] for j in given)
-            if (
-                table.ndim == 2
-                and ids.ndim in (1, 2)
-                and _maker(tapped, given[1]) not in MAKE_NO_TOKENS
-            ):
+            maker = op_name(tapped.taps[list(unmoved(tapped, given[1]))[-1]])
+            if table.ndim == 2 and ids.ndim in (1, 2) and maker not in MAKE_NO_TOKENS:
                 found.append((len(table), i))
     return max(found)[1] if found else None
-
-
-def _maker(tapped: TappedRun, i: int) -> str:
-    return op_name(tapped.taps[list(unmoved(tapped, i))[-1]])
 
 
 def _first_token_reached(
@@ -240,8 +217,8 @@ def _first_token_reached(
     per_token = starting_with(shape) or starting_with((math.prod(shape),))
     if not per_token:
         return None
-    spoiled = len(_tokens_in(masks.bad(tapped.values[per_token[0]]), shape))
-    if spoiled > max(1, math.prod(shape) // 2):
+    bad_tokens = len(_tokens_in(masks.bad(tapped.values[per_token[0]]), shape))
+    if bad_tokens > max(1, math.prod(shape) // 2):
         return None  # to name one would say that it is special
     reached = mx.zeros(origin.birth.mask.shape, mx.bool_)
     reached[origin.index] = True
@@ -257,7 +234,7 @@ def _tokens_in(mask: mx.array, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _tokens_before(tapped: TappedRun, lookup: int, row: int) -> int | None:
-    """How many tokens a cache already holds, as the model tells its rotary embedding."""
+    """Return how many tokens a cache already holds, as the model tells its rotary embedding."""
     for i in tapped.values:
         tap = tapped.taps[i]
         if i > lookup and tap.side == "output" and op_name(tap) == "fast.rope":

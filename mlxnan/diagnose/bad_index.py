@@ -16,7 +16,7 @@ from mlxnan.silent.inspection import BadIndex, Inspection
 
 
 def find(graph: Graph, wanted: list[Var], when: str) -> Fault | None:
-    """Look for one by a replay that runs no gather before its indices have passed."""
+    """Return the fault of a bad index, by a replay that runs no gather before it is checked."""
     inspection = Inspection(graph, wanted)
     found = inspection.bad_index or inspection.late_bad_index()
     return found and describe(graph, found, when)
@@ -53,10 +53,9 @@ def compile_only(graph: Graph) -> bool | None:
 
 def place_of(visit: Visit, **facts: Any) -> Place:
     """Return the place of a visit's op, with `facts` on what is wrong in its operand."""
-    site, name = visit.site, ops.display_name(visit.node)
-    return Place(
-        name, phase=visit.phase, module=site.module_name, input=None, stack=site.stack, **facts
-    )
+    site, op = visit.site, ops.display_name(visit.node)
+    module = site.module_name
+    return Place(op, phase=visit.phase, module=module, input=None, stack=site.stack, **facts)
 
 
 def _why(graph: Graph, found: BadIndex, value: int) -> str:

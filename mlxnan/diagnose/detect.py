@@ -19,8 +19,7 @@ from mlxnan.graph.nodes import Evaluation, Value, Var
 from mlxnan.graph.walk import calls_compiled, walk
 from mlxnan.origin import rules, search
 from mlxnan.origin.births import BirthAnalysis
-from mlxnan.origin.description import describe_origin
-from mlxnan.origin.provenance import ProvenanceWriter
+from mlxnan.origin.description import ProvenanceWriter, describe_origin
 from mlxnan.origin.replayed_fault import ReplayedFault
 from mlxnan.replay.limits import TooLarge
 from mlxnan.report import wording
@@ -52,7 +51,7 @@ def bad_values(evaluation: Evaluation) -> list[Value]:
 
 
 def _is_too_soon_to_trace(evaluation: Evaluation, bad: list[Value]) -> bool:
-    """A replay would run the program's Python again, and that must wait for a likely alarm."""
+    """Return whether a replay would run the program's Python again, with no alarm in sight."""
     late = [node for node in walk(evaluation.graph.nodes) if node.needs_user_python]
     counts = {value: checks.statistics(value.held.array) for value in bad} if late else {}
     suspect = [value for value, found in counts.items() if found.nan or found.posinf]
@@ -105,7 +104,7 @@ def _apply_rules(evaluation: Evaluation, bad: list[Value], when: str) -> Fault |
     if alarming:
         progress.stage("searching for the origin")
     causal_path = search.locate(analysis, reproduced)
-    provenance = ProvenanceWriter(analysis, by_the_rules).mark_all(causal_path)
+    provenance = ProvenanceWriter(analysis, by_the_rules).assign(causal_path)
     for value in bad:
         value.held.provenance = tuple(provenance[tapped.results[value.var]])
     if not alarming:
@@ -126,7 +125,7 @@ def _describe(replayed: ReplayedFault, when: str) -> Fault:
     if any(node.needs_user_python for node in walk(graph.nodes)):
         fault = replace(fault, notes=(wording.TRACED_LATE,))
     if not replayed.reproduces:
-        lacks_inputs = any(held.source == "unseen" for held in graph.inputs.values())
+        lacks_inputs = any(given.source == "unseen" for given in graph.inputs.values())
         blames_compile = True if compiled and not lacks_inputs else None
         unknown = why_not_reproduced(compiled, bool(fault.unseen))
         return replace(fault, unknown=unknown, compile_only=blames_compile)
@@ -149,7 +148,7 @@ def why_not_reproduced(is_compiled: bool, has_unseen_calls: bool) -> Unknown:
 def _without_replay(
     evaluation: Evaluation, bad: list[Value], when: str, error: Exception
 ) -> Fault | None:
-    """Without a replay nothing tells a mask from an overflow, so only NaN raises the alarm."""
+    """Return the fault of a NaN. Without a replay nothing tells a mask from an overflow."""
     if isinstance(error, TooLarge):
         unknown = Unknown.TOO_LARGE
     elif unseen_in(evaluation.graph):  # such a call often cannot be replayed either

@@ -62,12 +62,8 @@ def without_origin(
 ) -> Fault:
     """Return a fault that names only the bad results of an evaluation."""
     graph = evaluation.graph
-    names = {
-        var: name
-        for node in graph.nodes
-        if node.trace is not None
-        for var, name in zip(node.outputs, node.trace.output_names, strict=True)
-    }
+    traced = ((node.outputs, node.trace.output_names) for node in graph.nodes if node.trace)
+    names = {var: name for both in traced for var, name in zip(*both, strict=True)}
     results = tuple(
         _bad_result(value, alarming[value.var], value.name or names.get(value.var))
         for value in evaluation.values

@@ -23,12 +23,14 @@ from mlxnan.report.report import Report
 from mlxnan.report.sections.figures import CELL_KINDS, FINITE, ElementMap, Figures, axis_across
 from mlxnan.report.sections.headroom import Part
 
-_MOST_TAPS = 100_000
-_MOST_LAYERS = 2000
+_MOST_TAPS, _MOST_LAYERS = 100_000, 2000
 _MOST_CELLS = 32, 64
+_MOST_TRACES, _MOST_KERNELS = 4, 500
+_MOST_OPS = 10_000  # in one function
 
 
 def add_figures(fault: ReplayedFault, report: Report) -> Report:
+    """Return the report with maps of the bad elements, and each layer's magnitudes."""
     figures = Figures(maps=tuple(_maps(fault, report)))
     if len(fault.analysis.tapped.values) > _MOST_TAPS:
         reason = f"Magnitudes were not measured: the step has over {_MOST_TAPS:,} arrays."
@@ -41,35 +43,29 @@ def _with_layers(figures: Figures, fault: ReplayedFault) -> Figures:
     PeakReader(peaks, tapped.graph, tapped.taps, tapped.parents, tapped.values).run()
     path = fault.causal_path.path if fault.causal_path else []
     reached = tapped.descendants(tapped.bad.intersection(path), tapped.bad)
-    spoiled: dict[tuple[str, Part], None] = {
+    bad: dict[tuple[str, Part], None] = {
         (layer_name(tap.visit.site), "gradient" if tap.backward else "activation"): None
         for tap in (tapped.taps[i] for i in sorted(reached))
         if tap.is_computed and tap.visit is not None
     }
-    names = {name for name, _ in spoiled}
+    names = {name for name, _ in bad}
     layers = [layer for layer in peaks.layers.values() if layer.peaks or layer.name in names]
     if len(layers) > _MOST_LAYERS:
         reason = f"Magnitudes are not shown: the step has over {_MOST_LAYERS:,} layers."
         return replace(figures, left_out=(reason,))
-    return replace(figures, layers=tuple(layers), spoiled=tuple(spoiled))
+    return replace(figures, layers=tuple(layers), spoiled=tuple(bad))
 
 
 def _maps(fault: ReplayedFault, report: Report) -> Iterator[ElementMap]:
-    """Of the origin, of the place where it became NaN, and of the first bad result."""
+    """Yield maps of the origin, of the place where it became NaN, and of the first bad result."""
     tapped, causal_path = fault.analysis.tapped, fault.causal_path
-    bad_elements = (
-        {c.birth.tap: c for c in (causal_path.origin, causal_path.nan) if c} if causal_path else {}
-    )
-    arrays: list[tuple[str, mx.array, Index | None]] = [
-        (_name(fault, i), tapped.values[i], bad_element.index)
-        for i, bad_element in bad_elements.items()
-    ]
+    born = (causal_path.origin, causal_path.nan) if causal_path else ()
+    indices = {bad.birth.tap: bad.index for bad in born if bad}
+    arrays: list[tuple[str, mx.array, Index | None]]
+    arrays = [(_name(fault, i), tapped.values[i], index) for i, index in indices.items()]
     results = [v.held.array for v in fault.evaluation.values if v.var in fault.alarming]
-    arrays += [
-        (f"result: {result.name}", array, None)
-        for result, array in zip(report.results, results, strict=False)
-        if array.size > 1
-    ][:1]
+    named = zip(report.results, results, strict=False)
+    arrays += [(f"result: {result.name}", x, None) for result, x in named if x.size > 1][:1]
     return (element_map(name, array, index) for name, array, index in arrays if array.size > 1)
 
 
@@ -77,11 +73,12 @@ def _name(fault: ReplayedFault, i: int) -> str:
     tap = fault.analysis.tapped.taps[i]
     if tap.visit is None:
         return fault.analysis.names.of([tap.var])[0] or "an input"
-    op = "gradient of " * tap.backward + ops.display_name(tap.visit.node)
-    return f"{op} in {layer_name(tap.visit.site)}"
+    name = f"{ops.display_name(tap.visit.node)} in {layer_name(tap.visit.site)}"
+    return f"gradient of {name}" if tap.backward else name
 
 
 def element_map(name: str, array: mx.array, index: Index | None = None) -> ElementMap:
+    """Return a grid of where an array is not finite, with the cell of `index` marked."""
     width = array.shape[axis_across(array.shape)]
     size = array.size // width, width
     step = math.ceil(size[0] / _MOST_CELLS[0]), math.ceil(size[1] / _MOST_CELLS[1])
@@ -93,9 +90,8 @@ def element_map(name: str, array: mx.array, index: Index | None = None) -> Eleme
     infinite = masks.inf(array)
     negative = infinite & (mx.real(array) < 0)
     cells, counts = np.full((len(down), len(across)), FINITE), []
-    for letter, kind in zip(
-        CELL_KINDS, (negative, infinite & ~negative, masks.nan(array)), strict=True
-    ):
+    kinds = negative, infinite & ~negative, masks.nan(array)
+    for letter, kind in zip(CELL_KINDS, kinds, strict=True):
         mask = np.asarray(kind).reshape(size)
         counts.append(int(np.count_nonzero(mask)))
         if counts[-1]:
@@ -109,13 +105,8 @@ def element_map(name: str, array: mx.array, index: Index | None = None) -> Eleme
     return ElementMap(name, dtype, tuple(array.shape), rows, step, tuple(counts), marked)
 
 
-_MOST_TRACES = 4
-_MOST_OPS = 10_000  # in one function
-_MOST_KERNELS = 500
-
-
 def add_kernels(fault: ReplayedFault, report: Report) -> Report:
-    """This traces the recorded ops, and builds no kernel."""
+    """Return the report with its fused kernels, from the recorded ops. It builds none of them."""
     figures = report.figures or Figures()
     taps = fault.analysis.tapped.taps
     path = [taps[i] for i in fault.causal_path.path] if fault.causal_path else []
@@ -130,8 +121,8 @@ def add_kernels(fault: ReplayedFault, report: Report) -> Report:
         for fused in kernel_map.kernels(without_data(trace)):
             kernel = description.describe_kernel(fused, trace, traces[trace].site)
             holds = any(p.visit and (p.visit.node, p.backward) in passed for p in fused.parts)
-            is_guilty = report.kernel is not None and kernel == report.kernel.real
-            (on_path if holds or is_guilty else others).append(kernel)
+            is_blamed = report.kernel is not None and kernel == report.kernel.real
+            (on_path if holds or is_blamed else others).append(kernel)
     left_out = figures.left_out
     if len(mapped) < len(traces) or max(len(on_path), len(others)) > _MOST_KERNELS:
         left_out += ("Not all kernels are listed. `mlxnan kernels` lists them all.",)
@@ -141,14 +132,14 @@ def add_kernels(fault: ReplayedFault, report: Report) -> Report:
 
 
 def _blamed_calls(fault: ReplayedFault, report: Report) -> list[Node]:
-    """There is no path where the uncompiled ops are healthy."""
+    """Return the compiled calls to map when there is no path, as with a wrong kernel."""
     calls = [node for node in fault.evaluation.graph.nodes if node.trace]
     name = report.kernel.region.function if report.kernel else None
     return [call for call in calls if call.trace and call.trace.name == name] or calls
 
 
 def _first_calls(nodes: list[Node]) -> dict[Trace, Node]:
-    """Each with its first call."""
+    """Return each trace with its first call."""
     found: dict[Trace, Node] = {}
     for node in nodes:
         if node.trace is not None:

@@ -49,7 +49,7 @@ def _headline(fault: Fault) -> str:
 
 
 def _from_another_rank(report: Report) -> Report:
-    """No cause that a replay of this rank's ops found would hold for it."""
+    """Return the report without its cause, which a replay of this rank's ops cannot know."""
     place = report.origin
     assert place is not None
     headline, why = wording.from_another_rank(place, place.op in collectives.SUMS)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 
-from mlxnan.checks import masks
 from mlxnan.checks.dtypes import dtype_name
 from mlxnan.containment import contained, suppressed
 from mlxnan.core.budget import OutOfTime
@@ -30,11 +29,13 @@ _STAGE = "measuring headroom"
 
 
 def computes(evaluation: Evaluation) -> bool:
-    """Has it run, and was there more to it than reading an array?"""
+    """Return whether an evaluation has run, and did more than read an array."""
     return bool(evaluation.values and evaluation.graph.nodes)
 
 
 class HeadroomMeter:
+    """Gathers the peaks of evaluations, and notes on non-finite values that reach no result."""
+
     def __init__(self) -> None:
         self._peaks = Peaks()
         self._evaluations = self._measured = 0
@@ -42,10 +43,11 @@ class HeadroomMeter:
         self._looked_into: set[object] = set()
 
     def skip(self) -> None:
+        """Count an evaluation without measuring it."""
         self._evaluations += 1
 
     def measure(self, evaluation: Evaluation) -> None:
-        """The thread must be paused."""
+        """Replay an evaluation and add its peaks. The thread must be paused."""
         self._evaluations += 1
         wanted = list(dict.fromkeys(value.var for value in evaluation.values))
         expected = limits.TooLarge, OutOfTime
@@ -54,31 +56,29 @@ class HeadroomMeter:
         with guard, suppressed(*expected) as measuring, limits.bearable_budget(math.inf).enforced():
             limits.check_length(evaluation.graph)
             with preparation.replayable(evaluation.graph):
-                survey = self._survey(evaluation.graph, wanted)
-                survey.run()
-                survey.read_inputs()
+                reader = self._reader(evaluation.graph, wanted)
+                reader.run()
+                reader.read_inputs()
                 self._measured += 1
-                self._notes |= dict.fromkeys(self._harmless_births(survey, wanted))
+                self._notes |= dict.fromkeys(self._harmless_births(reader, wanted))
         if isinstance(measuring.error, OutOfTime):
             self._notes["An evaluation was not measured, for other ranks could not wait."] = None
         elif measuring.error is not None:
             self._notes[f"An evaluation was not measured. {measuring.error}"] = None
 
     def headroom(self) -> Headroom:
+        """Return the report section for all evaluations so far."""
         peaks = self._peaks
-        return Headroom(
-            tuple(layer for layer in peaks.layers.values() if layer.peaks),
-            tuple(peaks.overflows.items()),
-            tuple(peaks.inputs.items()),
-            tuple(peaks.masks.values()),
-            self._measured,
-            self._evaluations,
-        )
+        layers = tuple(layer for layer in peaks.layers.values() if layer.peaks)
+        overflows, inputs = tuple(peaks.overflows.items()), tuple(peaks.inputs.items())
+        masks = tuple(peaks.masks.values())
+        return Headroom(layers, overflows, inputs, masks, self._measured, self._evaluations)
 
     def added_to(self, healthy: Report) -> Report:
+        """Return a healthy run's report with that section and the notes."""
         return healthy.with_section(self.headroom()).with_notes(*self._notes)
 
-    def _survey(self, graph: Graph, wanted: list[Var]) -> PeakReader:
+    def _reader(self, graph: Graph, wanted: list[Var]) -> PeakReader:
         lazy = LazyTaps(graph, wanted)
         try:
             arrays = dict(enumerate(lazy.arrays))
@@ -86,21 +86,21 @@ class HeadroomMeter:
         finally:
             lazy.close()
 
-    def _harmless_births(self, survey: PeakReader, wanted: list[Var]) -> Iterator[str]:
-        """A note for each line that made a non-finite value which reached no result."""
-        bad = [i for i, reading in survey.readings.items() if not reading.is_finite]
-        kinds = {_kind(survey, i) for i in bad}
+    def _harmless_births(self, reader: PeakReader, wanted: list[Var]) -> Iterator[str]:
+        """Yield a note for each line that made a non-finite value which reached no result."""
+        bad = [i for i, reading in reader.readings.items() if not reading.is_finite]
+        kinds = {_kind(reader, i) for i in bad}
         if kinds <= self._looked_into:
             return iter(())
         self._looked_into |= kinds
-        if survey.bytes > _MOST_BYTES_HELD:
-            return _births_from_finite_arrays(survey, bad)
-        return _births_by_element(survey.graph, wanted)
+        if reader.bytes > _MOST_BYTES_HELD:
+            return _births_from_finite_arrays(reader, bad)
+        return _births_by_element(reader.graph, wanted)
 
 
-def _kind(survey: PeakReader, i: int) -> object:
-    """The same for the masks of every step, which need no second look."""
-    tap, found = survey.taps[i], survey.readings[i].found
+def _kind(reader: PeakReader, i: int) -> object:
+    """Return a key that is the same for the masks of every step, which need no second look."""
+    tap, found = reader.taps[i], reader.readings[i].found
     stack = tap.visit.site.stack if tap.visit else ()
     return stack, tap.backward, bool(found.nan), bool(found.posinf), bool(found.neginf)
 
@@ -109,29 +109,24 @@ def _births_by_element(graph: Graph, wanted: list[Var]) -> Iterator[str]:
     analysis = BirthAnalysis(graph, wanted)
     for birth in analysis.of_kind(BirthKind.FAULT):
         if birth.story is None:
-            place = description.describe_place(
-                analysis, BadElement(birth, masks.first(birth.mask, 1)[1]), False
-            )
+            place = description.describe_place(analysis, BadElement.first_of(birth), False)
             if place.frame is not None:
-                backward = place.phase == "backward"
-                yield _note(place.op, place.frame, place.value, place.dtype, backward)
+                yield _note(place.op, place.frame, place.value, place.dtype, place.phase)
 
 
-def _births_from_finite_arrays(survey: PeakReader, bad: list[int]) -> Iterator[str]:
+def _births_from_finite_arrays(reader: PeakReader, bad: list[int]) -> Iterator[str]:
     for i in bad:
-        tap, found = survey.taps[i], survey.readings[i].found
+        tap, found = reader.taps[i], reader.readings[i].found
         if tap.visit is None or not tap.is_computed:
             continue
         node, site = tap.visit.node, tap.visit.site
-        meant = site.allowed or (may_write_inf(node) and not tap.derivative and not found.nan)
-        if site.frame and not meant and all(operand.is_finite for operand in survey.operands(i)):
+        is_harmless = site.allowed or (may_write_inf(node) and not tap.derivative and not found.nan)
+        if site.frame and not is_harmless and all(x.is_finite for x in reader.operands(i)):
             value = "nan" if found.nan else "+inf" if found.posinf else "-inf"
             frame, dtype = site.frame, dtype_name(tap.var.dtype)
-            yield _note(ops.display_name(node), frame, value, dtype, tap.backward)
+            yield _note(ops.display_name(node), frame, value, dtype, tap.phase)
 
 
-def _note(op: str, frame: Frame, value: str, dtype: str, backward: bool) -> str:
-    return (
-        f"{op} at {location(frame)} gives {spelled(value)} in {dtype}"
-        f"{' in the backward pass' * backward}, which reaches no result."
-    )
+def _note(op: str, frame: Frame, value: str, dtype: str, phase: str) -> str:
+    where = f"{dtype} in the backward pass" if phase == "backward" else dtype
+    return f"{op} at {location(frame)} gives {spelled(value)} in {where}, which reaches no result."

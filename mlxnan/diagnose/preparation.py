@@ -39,6 +39,7 @@ class ProgramRaised(Exception):
 
 
 def retrace(trace: Trace, shapes: list[Shape]) -> Trace:
+    """Trace a function again for these shapes. Raise `ProgramRaised` if its Python does."""
     assert trace.again is not None
     try:
         with recording(Recorder()):

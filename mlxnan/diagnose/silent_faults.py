@@ -63,7 +63,7 @@ def detect_silent(inspection: Inspection | None, when: str) -> Fault | None:
 
 
 def _of_bad_index(graph: Graph, found: BadIndex, when: str) -> Fault:
-    """An index that was cast from a NaN is only the symptom."""
+    """Return the fault of the index, or that of the NaN which it was cast from."""
     fault = replace(bad_index.describe(graph, found, when), unseen=unseen_in(graph))
     if (indices := found.variables.get(found.limit.path)) is None:
         return fault
@@ -142,7 +142,7 @@ class _SwallowSearch:
         return replace(self._fault, unknown=Unknown.NO_SINGLE_BIRTH)
 
     def _is_padding(self, analysis: BirthAnalysis, causal_path: CausalPath) -> bool:
-        """MLX sorts NaN last, so a masked median writes it over what is to be left out."""
+        """Return whether the NaN was written to be sorted last, as a masked median does."""
         visit = analysis.tapped.taps[(causal_path.nan or causal_path.origin).birth.tap].visit
         if self._place.op not in ("sort", "argsort") or visit is None or visit.node.op != "where":
             return False
@@ -167,7 +167,7 @@ class _SwallowSearch:
         )
 
     def _masked_row(self, analysis: BirthAnalysis) -> Fault:
-        """A written Inf is never the origin, so the op that gets the row is."""
+        """Return the fault at the op that gets the row, since a written Inf is never the origin."""
         tapped = analysis.tapped
         upstream = tapped.ancestors([tapped.results[self._var]], tapped.bad)
         masked = analysis.of_kind(BirthKind.WRITTEN, BirthKind.ALLOWED)
@@ -179,7 +179,7 @@ class _SwallowSearch:
         return replace(self._fault, origin=origin, compile_only=compile_only, is_at_silent_op=True)
 
     def _only_in_the_real_run(self) -> Fault | None:
-        """As when a fused kernel made the NaN. The operand is then a bad result like any other."""
+        """Treat the operand as a bad result, since the replay lacks a NaN that a kernel made."""
         if self._operand.visit.parent is not None or self._is_a_row:
             compiled = any(node.trace for node in self._whole.nodes)
             unknown = why_not_reproduced(compiled, bool(self._fault.unseen))

@@ -10,52 +10,48 @@ from mlxnan.checks import Statistics
 from mlxnan.checks.dtypes import dtype_name
 from mlxnan.graph import ops, trees
 from mlxnan.graph.nodes import Node
-from mlxnan.graph.ops import WRITE_A_CONSTANT, WRITE_A_FLOOR
 from mlxnan.report.sections.headroom import LIMITS
 
-SMALLEST = 9_000  # BERT's mask is -10,000, which bfloat16 rounds to -9,984
+_SMALLEST = 9_000  # BERT's mask is -10,000, which bfloat16 rounds to -9,984
 # Masked scores may be scaled down on their way to the softmax.
 _SHRINKS_BY = 64
 
 
 def ends(found: Statistics) -> list[float]:
-    """Those ends of an array's finite range that are large enough to be a sentinel."""
-    return [end for end in (found.finite_min, found.finite_max) if end and abs(end) >= SMALLEST]
+    """Return the ends of an array's finite range that are large enough to be a mask constant."""
+    return [end for end in (found.finite_min, found.finite_max) if end and abs(end) >= _SMALLEST]
 
 
 def constants(node: Node) -> list[float]:
-    """The large finite numbers that are written in a call."""
+    """Return the large finite numbers that are written in a call."""
     leaves = trees.leaves(node.template)
     numbers = [float(x) for x in leaves if isinstance(x, (int, float, np.floating))]
     tables = [x for x in leaves if isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.size]
     numbers += [float(table.min()) for table in tables]
-    return [number for number in numbers if SMALLEST <= abs(number) < math.inf]
+    return [number for number in numbers if _SMALLEST <= abs(number) < math.inf]
 
 
 def written(node: Node, given: list[float], array: mx.array, found: Statistics) -> float | None:
-    """The sentinel that an op put into its output, of the large numbers that it was `given`."""
+    """Return the mask constant that an op put into its output, of the numbers it was `given`."""
     name = ops.display_name(node)
     if name == "nan_to_num":  # which writes the dtype's limit unless it is given a number
         given = [*given, LIMITS[dtype_name(array.dtype)]]
     for end in ends(found):
-        if _is_among(abs(end), map(abs, given)) and (
-            name in WRITE_A_CONSTANT
-            or (end < 0 and name in WRITE_A_FLOOR)
-            or _is_zero_or(end, array, found)
-        ):
+        writes = name in ops.WRITE_A_CONSTANT or (end < 0 and name in ops.WRITE_A_FLOOR)
+        if _is_among(abs(end), map(abs, given)) and (writes or _is_zero_or(end, array, found)):
             return end
     return None
 
 
 def unused(node: Node, given: list[float], found: Statistics) -> float | None:
-    """The sentinel of a mask that hides nothing in this batch."""
+    """Return the constant of a mask that hides nothing in this batch."""
     name, all_zero = ops.display_name(node), found.finite_min == found.finite_max == 0
     masking = name == "where" or (name == "multiply" and all_zero)
     return next((number for number in given if number < 0 and masking), None)
 
 
 def in_data(array: mx.array, found: Statistics, known: Iterable[float]) -> float | None:
-    """The sentinel in an array that was not computed here. Earlier evaluations wrote `known`."""
+    """Return the mask constant in an input. Earlier evaluations wrote those in `known`."""
     least = -LIMITS[dtype_name(array.dtype)]
     for end in ends(found):
         if end == least or _is_among(end, known) or _is_zero_or(end, array, found):
@@ -63,19 +59,19 @@ def in_data(array: mx.array, found: Statistics, known: Iterable[float]) -> float
     return None
 
 
-def carried(sentinels: list[float], found: Statistics) -> float | None:
-    """What has become of the operands' sentinels, if the output still holds them."""
-    if not sentinels:
+def carried(arriving: list[float], found: Statistics) -> float | None:
+    """Return what has become of the operands' mask constants, if the output still holds them."""
+    if not arriving:
         return None
-    nearest = min(sentinels, key=abs)
-    held = [end for end in ends(found) if abs(end) >= abs(nearest) / _SHRINKS_BY]
-    return max(held, key=lambda end: end * nearest > 0, default=None)
+    nearest = min(arriving, key=abs)
+    kept = [end for end in ends(found) if abs(end) >= abs(nearest) / _SHRINKS_BY]
+    return max(kept, key=lambda end: end * nearest > 0, default=None)
 
 
-def without(sentinel: float, array: mx.array) -> mx.array:
-    """The array with 0 for each masked element."""
-    edge = max(abs(sentinel) / _SHRINKS_BY, SMALLEST / 2)
-    return mx.where(array <= -edge if sentinel < 0 else array >= edge, 0, array)
+def without(constant: float, array: mx.array) -> mx.array:
+    """Return the array with 0 for each masked element."""
+    edge = max(abs(constant) / _SHRINKS_BY, _SMALLEST / 2)
+    return mx.where(array <= -edge if constant < 0 else array >= edge, 0, array)
 
 
 def _is_among(value: float, numbers: Iterable[float]) -> bool:
@@ -83,7 +79,7 @@ def _is_among(value: float, numbers: Iterable[float]) -> bool:
 
 
 def _is_zero_or(end: float, array: mx.array, found: Statistics) -> bool:
-    """An array that is one positive number throughout is a scale or a test's input, and no mask."""
+    """Return whether it holds only 0 and `end`. One positive number throughout is no mask."""
     if end > 0 and found.finite_min != 0:
         return False
     return bool(((array == 0) | (array == end)).all())

@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.checks import Statistics, masks
-from mlxnan.checks.dtypes import dtype_name
+from mlxnan.checks.dtypes import NARROW, dtype_name
 from mlxnan.core.source import Frame
 from mlxnan.graph import ops
 from mlxnan.graph.names import Names
@@ -19,8 +19,6 @@ from mlxnan.replay.taps import Tap
 from mlxnan.report.sections.headroom import FLOAT16_OVERFLOWS_AT, Layer, MaskConstant, Part, Peak
 from mlxnan.report.words import location
 
-_HALVES = (mx.float16, mx.bfloat16)
-
 
 class Peaks:
     """What all replays so far have shown. It holds no array."""
@@ -30,13 +28,11 @@ class Peaks:
         self.overflows: dict[str, Part] = {}
         self.inputs: dict[str, float] = {}  # weights and data that float16 cannot hold
         self.masks: dict[object, MaskConstant] = {}
-        self.sentinels: set[float] = set()  # a later evaluation may start from masked values
+        self.constants: set[float] = set()  # a later evaluation may start from masked values
         self.model_is_half = False  # the last that ran; then what is float32 is so on purpose
 
-    def put_last(self, name: str) -> None:
-        self.layers[name] = self.layers.pop(name, Layer(name))
-
     def add(self, name: str, part: Part, peak: Peak) -> None:
+        """Keep a peak if it is the layer's highest so far."""
         layer = self.layers[name]
         known = layer.peaks.get(part)
         if known is None or peak.rank > known.rank:
@@ -44,11 +40,8 @@ class Peaks:
         if peak.overflows_float16:
             self.overflows.setdefault(name, part)
 
-    def add_input(self, name: str, value: float) -> None:
-        if value >= FLOAT16_OVERFLOWS_AT:
-            self.inputs[name] = max(value, self.inputs.get(name, 0))
-
     def add_mask(self, value: float, frame: Frame | None, name: str | None = None) -> None:
+        """Keep a mask constant if float16 cannot hold it."""
         if abs(value) >= FLOAT16_OVERFLOWS_AT:
             key = (frame.file, frame.line) if frame else name
             self.masks.setdefault(key, MaskConstant(value, frame, name))
@@ -56,8 +49,10 @@ class Peaks:
 
 @dataclass(frozen=True, slots=True)
 class Reading:
+    """The statistics of one array."""
+
     found: Statistics
-    sentinel: float | None = None  # the most extreme of its masked elements
+    constant: float | None = None  # the most extreme of its masked elements
 
     @property
     def is_finite(self) -> bool:
@@ -73,21 +68,21 @@ class PeakReader:
 
     def __init__(
         self,
-        ledger: Peaks,
+        peaks: Peaks,
         graph: Graph,
         taps: Sequence[Tap],
         parents: Mapping[int, Sequence[int]],
         arrays: Mapping[int, mx.array],
     ) -> None:
-        self.ledger, self.graph, self.taps, self.parents = ledger, graph, taps, parents
+        self.peaks, self.graph, self.taps, self.parents = peaks, graph, taps, parents
         self.readings: dict[int, Reading] = {}
         self.bytes = 0  # of all that was read
         self._weights = Names(graph).weights
         if self._weights:
-            ledger.model_is_half = any(var.dtype in _HALVES for var in self._weights)
+            peaks.model_is_half = any(var.dtype in NARROW for var in self._weights)
         data = () if self._weights else graph.inputs
-        self._in_half = ledger.model_is_half or any(var.dtype in _HALVES for var in data)
-        self._placed = set(ledger.layers)
+        self._in_half = peaks.model_is_half or any(var.dtype in NARROW for var in data)
+        self._placed = set(peaks.layers)
         self._same_as: dict[int, int] = {}
         self._unread: dict[int, mx.array] = {}
         for i in sorted(parents):
@@ -99,6 +94,7 @@ class PeakReader:
                 self._unread[i] = arrays[i]
 
     def run(self) -> None:
+        """Evaluate each array, and add it to the peaks."""
         for piece in eval_in_batches(self._unread):
             for i in list(piece):
                 self._read(i, piece.pop(i))
@@ -111,7 +107,7 @@ class PeakReader:
                 self._read_input(i)
 
     def operands(self, i: int) -> list[Reading]:
-        """Weights and other inputs are large, so they are read only when asked for."""
+        """Return the readings of a tap's operands. Inputs are large, so they are read only now."""
         sources = [self._same_as.get(parent, parent) for parent in self.parents[i]]
         for source in sources:
             if self.taps[source].side == "input":
@@ -119,7 +115,7 @@ class PeakReader:
         return [self.readings[source] for source in sources if source in self.readings]
 
     def _is_repeat(self, i: int, arrays: Mapping[int, mx.array]) -> bool:
-        """Is it an array that has its own tap, or a weight that is only transposed or cast?"""
+        """Return whether it has another tap, or is a weight that is only transposed or cast."""
         tap = self.taps[i]
         if len(self.parents[i]) != 1 or tap.derivative:
             return False
@@ -131,29 +127,26 @@ class PeakReader:
 
     def _read_input(self, i: int) -> None:
         var = self.taps[i].var
-        held = self.graph.inputs[var]
-        if i in self.readings or not masks.is_float(held.array):
+        given = self.graph.inputs[var]
+        if i in self.readings or not masks.is_float(given.array):
             return
-        found = checks.statistics(held.array)
-        sentinel = mask_constants.in_data(held.array, found, self.ledger.sentinels)
-        self.readings[i] = Reading(found, sentinel)
+        found = checks.statistics(given.array)
+        constant = mask_constants.in_data(given.array, found, self.peaks.constants)
+        self.readings[i] = Reading(found, constant)
         module, attribute = self._weights.get(var, (None, ""))
-        # What an earlier evaluation computed was measured then.
-        if (
-            found.size == 1
-            or not mask_constants.ends(found)
-            or (held.source == "earlier" and not module)
-        ):
+        was_measured = given.source == "earlier" and not module  # when it was computed
+        if found.size == 1 or was_measured or not (ends := mask_constants.ends(found)):
             return
-        name, frame = module.name(attribute) if module else held.name, held.site.frame
-        if sentinel is not None:
-            self.ledger.add_mask(sentinel, None if name else frame, name)
+        name, frame = module.name(attribute) if module else given.name, given.site.frame
+        if constant is not None:
+            self.peaks.add_mask(constant, None if name else frame, name)
         elif not self._stays_wide(var.dtype) and not attribute.startswith("_"):  # no parameter
             name = name or (f"the data at {location(frame)}" if frame else "an input")
-            self.ledger.add_input(name, max(map(abs, mask_constants.ends(found))))
+            if (size := max(map(abs, ends))) >= FLOAT16_OVERFLOWS_AT:
+                self.peaks.inputs[name] = max(size, self.peaks.inputs.get(name, 0))
 
     def _stays_wide(self, dtype: mx.Dtype) -> bool:
-        return dtype not in _HALVES and (self._in_half or dtype != mx.float32)
+        return dtype not in NARROW and (self._in_half or dtype != mx.float32)
 
     def _read(self, i: int, array: mx.array) -> None:
         tap, found = self.taps[i], checks.statistics(array)
@@ -165,50 +158,45 @@ class PeakReader:
         name = layer_name(site)
         self._place(name, tap)
         if not tap.backward and tap.is_computed and array.dtype != mx.complex64:
-            self.readings[i] = Reading(found, self._sentinel(i, array, found))
-        if (sentinel := self.readings[i].sentinel) is not None:
-            self.ledger.sentinels.add(float(f"{sentinel:.3g}"))
-            found = checks.statistics(mask_constants.without(sentinel, array))
+            self.readings[i] = Reading(found, self._mask_constant(i, array, found))
+        if (constant := self.readings[i].constant) is not None:
+            self.peaks.constants.add(float(f"{constant:.3g}"))
+            found = checks.statistics(mask_constants.without(constant, array))
         if found.finite_min is None or found.finite_max is None or _builds_a_model(site):
             return
-        peak = Peak(
-            max(abs(found.finite_min), abs(found.finite_max)),
-            dtype_name(array.dtype),
-            ops.display_name(tap.visit.node),
-            site.frame,
-            self._stays_wide(array.dtype),
-        )
-        self.ledger.add(name, "gradient" if tap.backward else "activation", peak)
+        size, op = max(abs(found.finite_min), abs(found.finite_max)), tap.visit.node
+        stays_wide = self._stays_wide(array.dtype)
+        peak = Peak(size, dtype_name(array.dtype), ops.display_name(op), site.frame, stays_wide)
+        self.peaks.add(name, "gradient" if tap.backward else "activation", peak)
 
     def _place(self, name: str, tap: Tap) -> None:
-        """A layer goes where it first finishes, so a block comes after its parts."""
+        """Order a layer by where it first finishes, so that a block comes after its parts."""
         if name not in self._placed:
-            self.ledger.put_last(name)
-        if tap.backward and len(self._placed) < len(self.ledger.layers):
-            self._placed.update(self.ledger.layers)  # a checkpoint will run them again
+            self.peaks.layers[name] = self.peaks.layers.pop(name, Layer(name))
+        if tap.backward and len(self._placed) < len(self.peaks.layers):
+            self._placed.update(self.peaks.layers)  # a checkpoint will run them again
 
-    def _sentinel(self, i: int, array: mx.array, found: Statistics) -> float | None:
+    def _mask_constant(self, i: int, array: mx.array, found: Statistics) -> float | None:
         visit = self.taps[i].visit
         assert visit is not None
         given = mask_constants.constants(visit.node)
         if not mask_constants.ends(found):
             if given and (idle := mask_constants.unused(visit.node, given, found)):
-                self.ledger.add_mask(idle, visit.site.frame)
+                self.peaks.add_mask(idle, visit.site.frame)
             return None
         operands = self.operands(i)
-        given += [
-            end for r in operands if r.found.size == 1 for end in mask_constants.ends(r.found)
-        ]
-        arriving = [r.sentinel for r in operands if r.sentinel and r.found.size > 1]
-        sentinel = mask_constants.written(visit.node, given, array, found)
-        if sentinel is None:
+        scalars = [r.found for r in operands if r.found.size == 1]
+        given += [end for scalar in scalars for end in mask_constants.ends(scalar)]
+        arriving = [r.constant for r in operands if r.constant and r.found.size > 1]
+        constant = mask_constants.written(visit.node, given, array, found)
+        if constant is None:
             return mask_constants.carried(arriving, found)
-        self.ledger.add_mask(sentinel, visit.site.frame)
-        return sentinel
+        self.peaks.add_mask(constant, visit.site.frame)
+        return constant
 
 
 def layer_name(site: Site) -> str:
-    """A module's path, or the function and line where there is no module."""
+    """Return a module's path, or the function and line where there is no module."""
     if site.module is not None:
         return site.module.name() or site.module.class_name
     if (frame := site.frame) is None:
@@ -218,5 +206,5 @@ def layer_name(site: Site) -> str:
 
 
 def _builds_a_model(site: Site) -> bool:
-    """Initial weights are no activations."""
+    """Return whether the op makes initial weights, which are no activations."""
     return site.module is None and any(frame.function == "__init__" for frame in site.stack[-2:])

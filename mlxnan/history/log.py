@@ -27,6 +27,8 @@ _FACTOR, _LARGE = 30, 1000
 
 
 class HistoryLog:
+    """The scalars of recent calls, and the magnitudes of ever sparser older ones."""
+
     def __init__(self, unit: Literal["call", "evaluation"] = "call") -> None:
         self._unit = unit
         self._recent: deque[tuple[int, list[str], list[Any]]] = deque(maxlen=_RECENT)
@@ -61,12 +63,10 @@ class HistoryLog:
             del self._samples[_most_crowded([sample.at for sample in self._samples])]
 
     def add_to(self, report: Report, at: int, before: Callable[[], Named]) -> Report:
-        """The report of call `at` with its history. `before` gives what the call started from."""
+        """Add the history to the report of call `at`. `before` gives what that started from."""
         with contained("the history"):
-            points = self._points(at, before)
-            if len(points) < 2:
-                return report
-            return report.with_section(self._history(at, points))
+            if len(points := self._points(at, before)) > 1:
+                return report.with_section(self._history(at, points))
         return report
 
     def _points(self, failed_at: int, before: Callable[[], Named]) -> list[Point]:
@@ -90,18 +90,15 @@ class HistoryLog:
         largest = sorted(series, key=lambda name: -series[name][-1][1])
         arrays = [name for name in [g.name for g in growth] + largest if name not in scalars]
         shown = list(dict.fromkeys(arrays))[:_MOST_ARRAYS]
-        points = [
-            replace(
-                p, magnitudes={name: p.magnitudes[name] for name in shown if name in p.magnitudes}
-            )
-            for p in points
-        ]
-        # The first array and the first scalar tell the story. The rest follow from them.
+        kept = ({n: p.magnitudes[n] for n in shown if n in p.magnitudes} for p in points)
+        points = [replace(p, magnitudes=some) for p, some in zip(points, kept, strict=True)]
+        # The first array and the first scalar to grow are reported. The rest follow from them.
         first = {g.name in scalars: g for g in reversed(growth)}.values()
         return replace(whole, points=tuple(points), growth=tuple(g for g in growth if g in first))
 
 
 def is_scalar(array: mx.array) -> bool:
+    """Return whether an array is one float, as a loss is."""
     return bool(array.size == 1 and mx.issubdtype(array.dtype, mx.floating))
 
 
@@ -119,7 +116,7 @@ def _magnitudes(arrays: Named) -> dict[str, float]:
 
 
 def _most_crowded(times: list[int]) -> int:
-    """The position whose loss leaves the smallest gap for its age. Both ends stay."""
+    """Return the position whose removal leaves the smallest gap for its age. Both ends stay."""
     inner = range(1, len(times) - 1)
     return min(inner, key=lambda i: (times[i + 1] - times[i - 1]) / (times[-1] - times[i] + 1))
 

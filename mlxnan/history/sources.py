@@ -1,4 +1,4 @@
-"""What goes into a `HistoryLog`: the calls of a guard, or the evaluations of a watcher."""
+"""What goes into a `HistoryLog`: the calls of a guard, or the evaluations of a monitor."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ _MOST_FUNCTIONS = 16
 
 
 class CallHistory:
-    """Of one compiled function. Arrays go by their place in its output and its state."""
+    """The history of one compiled function. Arrays go by their place in its output and state."""
 
     def __init__(self) -> None:
         self._log = HistoryLog()
@@ -25,7 +25,7 @@ class CallHistory:
         self._names: list[str] = []
 
     def note(self, number: int, trace: Trace, outputs: list[mx.array]) -> None:
-        """The outputs are evaluated. This is on the hot path of a guard."""
+        """Log a call whose outputs are evaluated. This is on the hot path of a guard."""
         try:
             if trace.body is not self._body:
                 self._find_scalars(trace, outputs)
@@ -36,6 +36,7 @@ class CallHistory:
             warn_once("the history", error)
 
     def add_to(self, report: Report, number: int, trace: Trace, operands: list[mx.array]) -> Report:
+        """Return the report of call `number` with its history."""
         return self._log.add_to(report, number, lambda: _state(trace, operands))
 
     def _find_scalars(self, trace: Trace, outputs: list[mx.array]) -> None:
@@ -52,7 +53,7 @@ def _computed(trace: Trace) -> list[int]:
 
 
 def _state(trace: Trace, operands: Sequence[mx.array | None]) -> Named:
-    """Those of a call's operands that it replaces, which the call before left there."""
+    """Return the operands that a call replaces, which the call before left there."""
     changing = {trace.output_names[i] for i in _computed(trace)}
     named = zip(trace.body.names.values(), operands, strict=False)
     return [(name, array) for name, array in named if name in changing and array is not None]
@@ -63,7 +64,7 @@ def _is_float(var: Var) -> bool:
 
 
 class EvaluationHistory:
-    """Of the evaluations under `watch` or `bisect`. It reads only what is evaluated already.
+    """The history under `watch` or `bisect`. It reads only what is evaluated already.
 
     A compiled function whose own outputs are results is followed by call. In other evaluations a
     scalar goes by the line that computed it, and the arrays are the weights being trained.
@@ -74,6 +75,7 @@ class EvaluationHistory:
         self._compiled: dict[str, HistoryLog] = {}
 
     def note(self, evaluation: Evaluation, number: int) -> None:
+        """Log an evaluation that has run."""
         try:
             if (call := _main_call(evaluation)) is not None:
                 self._note_call(call, evaluation)
@@ -83,6 +85,7 @@ class EvaluationHistory:
             warn_once("the history", error)
 
     def add_to(self, report: Report, evaluation: Evaluation, number: int) -> Report:
+        """Return the report of evaluation `number` with its history."""
         if (call := _main_call(evaluation)) is None:
             return self._eager.add_to(report, number, lambda: _trained_weights(evaluation.graph))
         if (log := self._compiled.get(call.options["name"])) is None:
@@ -141,5 +144,5 @@ def _trained_weights(graph: Graph) -> Named:
 
 
 def _evaluated(graph: Graph, var: Var) -> mx.array | None:
-    held = graph.inputs.get(var)
-    return held.array if held is not None and held.source == "earlier" else None
+    given = graph.inputs.get(var)
+    return given.array if given is not None and given.source == "earlier" else None

@@ -40,9 +40,9 @@ def of(array: mx.array) -> tuple[Provenance, ...]:
     return provenance if now == then else ()
 
 
-def share(array: mx.array, twin: mx.array) -> None:
+def share(array: mx.array, original: mx.array) -> None:
     """Give an array the provenance of another with the same values."""
-    attach(array, of(twin))
+    attach(array, of(original))
 
 
 def copies(arrays: Sequence[mx.array]) -> list[mx.array]:

@@ -15,7 +15,7 @@ from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinit
 from mlxnan.monitor.every_n import UncheckedCalls
 from mlxnan.monitor.monitor import Monitor
 from mlxnan.monitor.policy import Policy
-from mlxnan.monitor.skip import SkipPolicy, excuse, voided
+from mlxnan.monitor.skip import SkipPolicy, mark_as_data, placeholder_for
 from mlxnan.record import evaluations
 from mlxnan.record.calls import start_record
 from mlxnan.record.state_snapshot import Snapshot
@@ -31,8 +31,8 @@ class _MustNotRun(Exception):
 class CallChecker:
     """Checks calls that are made but not evaluated. Each `check_*` gives what the call returns."""
 
-    def __init__(self, compilation: CompiledFunction, policy: Policy) -> None:
-        self._compilation, self.policy = compilation, policy
+    def __init__(self, compiled: CompiledFunction, policy: Policy) -> None:
+        self._compiled, self.policy = compiled, policy
         self.skipping = policy if isinstance(policy, SkipPolicy) else None
         self.history = CallHistory()
 
@@ -43,28 +43,28 @@ class CallChecker:
         if self.policy.strict:
             return self._check_strictly(call, result, before)
         if any_nonfinite(call.changed() + (unchecked.results if unchecked else [])):
-            self._look_closer(call, before, unchecked)
+            self._diagnose(call, before, unchecked)
         if self.skipping is None or not self._skips(before):
             self.history.note(call.number, call.traced.trace, call.outputs)
         return result
 
     def check_unrecorded(self, result: Any, before: Snapshot) -> Any:
         """Check a call with no trace. A NaN is sure to be a fault if the state had none."""
-        compilation = self._compilation
-        outputs = trees.arrays((result, compilation.outputs))
+        compiled = self._compiled
+        outputs = trees.arrays((result, compiled.outputs))
         devices.evaluate(outputs)
         with self._rollback_on_error(before.restore):
             if any_nonfinite(outputs) and not any(masks.nan(x).any() for x in before.arrays):
-                names = trees.names(result, "output") + trees.names(compilation.outputs, "state")
-                when = when_of(compilation, compilation.calls)
+                names = trees.names(result, "output") + trees.names(compiled.outputs, "state")
+                when = when_of(compiled, compiled.calls)
                 sound(alarm_for_nan(names, outputs, when, Unknown.NOT_RECORDED), [self.policy])
         self._skips(before)
         return result
 
-    def _look_closer(
+    def _diagnose(
         self, call: CheckedCall, before: Snapshot, unchecked: UncheckedCalls | None
     ) -> bool:
-        """Return whether it gave a report of this call."""
+        """Raise the alarms of a call and of the unchecked ones. Return whether this one had any."""
         if unchecked is not None:
             with self._rollback_on_error(unchecked.undo):
                 for alarm in unchecked.alarms(call, self.history):
@@ -84,9 +84,9 @@ class CallChecker:
             if has_bad_index := bool(inspection and inspection.bad_index):
                 self._sound_silent(call, replace(evaluation, values=[]), inspection)
         if self._skips(before, has_run=False):
-            return voided(result)
+            return placeholder_for(result)
         is_bad = any_nonfinite(call.changed())
-        if not has_bad_index and not (is_bad and self._look_closer(call, before, None)):
+        if not has_bad_index and not (is_bad and self._diagnose(call, before, None)):
             with self._rollback_on_error(before.restore):
                 self._sound_silent(call, evaluation, inspection)
         if not self._skips(before):
@@ -108,7 +108,7 @@ class CallChecker:
 
     def check_watched(self, monitor: Monitor, result: Any, before: Snapshot) -> Any:
         """Check a call inside `watch` or `bisect`, whose recording reaches back before the call."""
-        recorder, state = monitor.recorder, self._compilation.outputs
+        recorder, state = monitor.recorder, self._compiled.outputs
         outputs = trees.arrays((result, state))
         names = trees.names(result, "output") + trees.names(state, "state")
 
@@ -122,16 +122,17 @@ class CallChecker:
             with self._rollback_on_error(before.restore), monitor.under(self.policy):
                 evaluations.evaluate(recorder, outputs, run, names=names)
         except _MustNotRun:
-            start_record(recorder, result := voided(result), "data")
+            start_record(recorder, result := placeholder_for(result), "data")
             return result
         if self._skips(before):
-            excuse(recorder, trees.arrays(result))
+            mark_as_data(recorder, trees.arrays(result))
         return result
 
     def _skips(self, before: Snapshot, has_run: bool = True) -> bool:
+        """Undo the call if `on_nan="skip"` must, and return whether it did."""
         if self.skipping is None:
             return False
-        traced = self._compilation.last
+        traced = self._compiled.last
         try:
             if not self.skipping.must_skip(traced.exchanges.groups if traced else [], has_run):
                 return False
@@ -155,4 +156,4 @@ class CallChecker:
         if self.skipping is not None:
             self.skipping.start_call()
         if restore():
-            self._compilation.forget_traces()
+            self._compiled.forget_traces()

@@ -42,32 +42,37 @@ class ValueLookup:
         return dict(self._evaluated(lambda graph: lookup.inputs(graph, self._variables)))
 
     def values(self, *where: Where, op: str | None = None) -> list[mx.array]:
-        """The output of each op at a place, in order. Several places narrow it down.
+        """Return the output of each op at a place, in the order that they ran.
 
-        A place is "train.py:41", a line number, or a module path such as "layers.3.mlp".
+        Args:
+            where: "train.py:41", a line number or a module path. Several narrow it down.
+            op: Only ops of this name, such as "matmul".
+
+        Example:
+            >>> capture.values("layers.3.mlp", op="matmul")  # doctest: +SKIP
         """
         return list(self._evaluated(lambda graph: lookup.values(graph, where, op)))
 
     def value(self, *where: Where, op: str | None = None) -> mx.array:
-        """The last of `values`: what the line or the module gave, the last time it ran."""
+        """Return the last of `values(*where, op=op)`, as in `capture.value("train.py:41")`."""
         return self._evaluated(lambda graph: lookup.values(graph, where, op)[-1])
 
     def gradients(self, *where: Where, op: str | None = None) -> list[mx.array]:
-        """The gradient of each of `values` that has one."""
+        """Return the gradient of each of `values(*where, op=op)` that has one."""
         return list(self._evaluated(lambda graph: lookup.gradients(graph, where, op)))
 
     def gradient(self, *where: Where, op: str | None = None) -> mx.array:
-        """The last of `gradients`, or the gradient of a weight such as "layers.3.wo.weight"."""
+        """Return the last of `gradients`, or a weight's, as in `capture.gradient("wo.weight")`."""
         return self._evaluated(lambda graph: lookup.gradients(graph, where, op)[-1])
 
 
 class Capture(ValueLookup):
-    """A failing evaluation that was saved. It needs neither its script nor its files any more."""
+    """A saved failing evaluation, from `mlxnan.load`. It needs neither its script nor its files."""
 
-    def __init__(self, path: Path, fresh: LoadCopy) -> None:
-        contents = what_if.apply_what_if(fresh, WhatIfOptions()).contents
+    def __init__(self, path: Path, load_copy: LoadCopy) -> None:
+        contents = what_if.apply_what_if(load_copy, WhatIfOptions()).contents
         super().__init__(contents.evaluation, contents.variables)
-        self.path, self.versions, self._fresh = path, contents.versions, fresh
+        self.path, self.versions, self._load_copy = path, contents.versions, load_copy
 
     def __repr__(self) -> str:
         return f"<Capture {str(self.path)!r}>"
@@ -85,16 +90,28 @@ class Capture(ValueLookup):
         compile: bool = True,
         seed: int | None = None,
     ) -> Report:
-        """The diagnosis with something changed. `found` says whether there is still a fault."""
+        """Diagnose it again with something changed. `found` says whether there is still a fault.
+
+        Args:
+            dtype: The float dtype to compute in.
+            device: "cpu" or "gpu".
+            compile: False runs its compiled functions op by op.
+            seed: Gives every random draw other noise.
+
+        Example:
+            >>> capture.replay(dtype=mx.float32).found  # doctest: +SKIP
+            False
+        """
         with paused():
             changes = changes_from(dtype, device, compile, seed)
-            return what_if.diagnose_capture(self._fresh, changes, DiagnosisOptions())[0]
+            return what_if.diagnose_capture(self._load_copy, changes, DiagnosisOptions())[0]
 
 
 Capture.__module__ = "mlxnan"
 
 
 def changes_from(dtype: Any, device: Any, compile: bool, seed: Any) -> WhatIfOptions:
+    """Return the arguments of `Capture.replay` as options. Raise `ValueError` for a bad one."""
     name = dtype_name(dtype) if isinstance(dtype, mx.Dtype) else dtype
     if name not in (None, *FLOAT_NAMES):
         raise ValueError(f"dtype must be one of {', '.join(FLOAT_NAMES)}, and got {dtype!r}")
@@ -107,6 +124,19 @@ def changes_from(dtype: Any, device: Any, compile: bool, seed: Any) -> WhatIfOpt
 
 
 def load(path: str | os.PathLike[str]) -> Capture:
-    """Open a capture. It runs no code from it. Raises `ValueError` if it is damaged or too new."""
+    """Open a capture, running no code from it. Raise `ValueError` if it is damaged or too new.
+
+    Args:
+        path: A capture that `capture=` or `--capture` saved, as `report.capture` names it.
+
+    Example:
+        >>> import tempfile
+        >>> reports, folder = [], tempfile.TemporaryDirectory()
+        >>> step = mlxnan.compile(lambda x: mx.log(x), on_nan=reports.append, capture=folder.name)
+        >>> _ = step(mx.array(-1.0))
+        >>> mlxnan.load(reports[0].capture).inputs["x"].item()
+        -1.0
+        >>> folder.cleanup()
+    """
     with paused():
         return Capture(Path(path), files.read(Path(path)))

@@ -25,6 +25,8 @@ from mlxnan.report.wording import Unknown
 
 
 class CheckedCall(NamedTuple):
+    """One call, with the arrays that went in and the lazy ones that came out."""
+
     compilation: CompiledFunction
     number: int
     traced: LiveTrace
@@ -34,7 +36,7 @@ class CheckedCall(NamedTuple):
     received: Sequence[Input] = ()  # by its collectives
 
     def changed(self) -> list[mx.array]:
-        """Evaluates the call. Only what it computed can have become bad."""
+        """Evaluate the call, and return the outputs that it computed and so may have spoiled."""
         outputs = self.outputs
         (devices.evaluate if self.traced.has_float64 else mx.eval)(outputs)
         return [outputs[i] for i in self.traced.changed]
@@ -60,19 +62,20 @@ class CheckedCall(NamedTuple):
         return Alarm(fault, evaluation, add_history)
 
     def carry_provenance(self) -> None:
-        """Pass it on to state that the call does not change, which comes back as new objects."""
+        """Pass provenance on to state that the call leaves alone, but returns as new objects."""
         if array_provenance.is_in_use():
             for output, source in self.traced.passed_through.items():
                 array_provenance.share(self.outputs[output], self.operands[source])
 
     def evaluation(self) -> Evaluation:
+        """Return the call as an evaluation of one `compile` node."""
         here, trace = failsafe(sites.here)(), self.traced.trace
         site = here[0] if here else Site()
         inputs = {
             Var(x.dtype, x.shape): Input(x, "given", site, provenance=array_provenance.of(x))
             for x in self.operands
         }
-        inputs |= {Var(held.array.dtype): held for held in self.received}
+        inputs |= {Var(given.array.dtype): given for given in self.received}
         node = new_node("compile", list(inputs), [Var(x.dtype) for x in self.outputs])
         node.site, node.options = site, {"name": trace.name, "call": self.number}
         attach(node, trace)
@@ -86,6 +89,7 @@ class CheckedCall(NamedTuple):
 
 
 def when_of(compilation: CompiledFunction, number: int) -> str:
+    """Return words such as "call 3 of step()"."""
     return f"call {number:,} of {compilation.name}()"
 
 
@@ -102,6 +106,7 @@ def alarm_for_nan(
 
 
 def any_nonfinite(arrays: list[mx.array]) -> bool:
+    """Return whether an array holds a NaN or an Inf. If the scan fails, warn and return False."""
     try:
         return True in checks.nonfinite(arrays)
     except Exception as error:

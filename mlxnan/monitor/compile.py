@@ -13,11 +13,12 @@ from mlxnan.core import ranks
 from mlxnan.failures import forget_warnings, warn
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Input
-from mlxnan.monitor import monitor, no_inputs
+from mlxnan.monitor import monitor
 from mlxnan.monitor.alarm import sound
 from mlxnan.monitor.call_checker import CallChecker
 from mlxnan.monitor.checked_call import CheckedCall
 from mlxnan.monitor.every_n import UncheckedCalls
+from mlxnan.monitor.no_inputs import NoInputsChecker
 from mlxnan.monitor.policy import Folder, OnNan, Policy
 from mlxnan.monitor.skip import SkipPolicy
 from mlxnan.record import transform_probe
@@ -108,144 +109,134 @@ def compile(
 
     def guard(function: Callable[..., Any]) -> GuardedFunction:
         policy = shared or SkipPolicy(capture, strict, has_state=outputs is not None)
-        compilation = CompiledFunction(function, inputs, outputs, shapeless, _tracers)
-        return GuardedFunction(compilation, policy, 1 if strict else int(every), keep_inputs)
+        compiled = CompiledFunction(function, inputs, outputs, shapeless, _tracers)
+        return GuardedFunction(compiled, policy, 1 if strict else int(every), keep_inputs)
 
     return guard if fun is None else guard(fun)
 
 
 class GuardedFunction:
-    """Like MLX's compiled functions, it does not bind `self` and has its function's attributes."""
+    """What `compile` returns. Like MLX's, it has its function's attributes and binds no `self`."""
 
     def __init__(
-        self, compilation: CompiledFunction, policy: Policy, every: int, keep_inputs: bool
+        self, compiled: CompiledFunction, policy: Policy, every: int, keep_inputs: bool
     ) -> None:
         forget_warnings()
-        functools.update_wrapper(self, compilation.function, updated=())
-        self._compilation, self._checker = compilation, CallChecker(compilation, policy)
+        functools.update_wrapper(self, compiled.function, updated=())
+        self._compiled, self._checker = compiled, CallChecker(compiled, policy)
         # Among several ranks the first call is checked, as it may turn out to hold a collective.
-        self._every, self._unchecked = every, every - 1 if ranks.own() and keep_inputs else 0
-        self._stretch: UncheckedCalls | None = None
-        self._unheld = None if keep_inputs else no_inputs.NoInputsChecker(compilation)
-        # `StateView` hold on to the tuples of the state, and so to the arrays in them.
-        inputs, outputs = compilation.inputs, compilation.outputs
-        self._inputs = StateView(inputs if keep_inputs else None)
-        self._outputs = (
-            StateView(outputs) if keep_inputs and outputs is not inputs else self._inputs
-        )
+        self._every, self._since_check = every, every - 1 if ranks.own() and keep_inputs else 0
+        self._unchecked: UncheckedCalls | None = None
+        self._no_inputs = None if keep_inputs else NoInputsChecker(compiled)
+        # A `StateView` holds on to the tuples of the state, and so to the arrays in them.
+        self._inputs = StateView(compiled.inputs if keep_inputs else None)
+        has_own_outputs = keep_inputs and compiled.outputs is not compiled.inputs
+        self._outputs = StateView(compiled.outputs) if has_own_outputs else self._inputs
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_compilation":
+        if name == "_compiled":
             raise AttributeError(name)
-        return getattr(self._compilation.function, name)
+        return getattr(self._compiled.function, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if thread.recorder is not None:
-            self._stretch = None
+            self._unchecked = None
             if (recorder := active()) is None:
-                return self._compilation.run(args, kwargs, nullcontext)[0]
+                return self._compiled.run(args, kwargs, nullcontext)[0]
             with paused():
                 return self._recorded(recorder, args, kwargs)
         if thread.allowed or transform_probe.inside_transform():
             return self._passed_through(args, kwargs)
-        self._unchecked = (self._unchecked + 1) % self._every
-        if self._unheld is not None:
-            return self._without_inputs(self._unheld, args, kwargs)
-        if not self._unchecked:
+        self._since_check = (self._since_check + 1) % self._every
+        if self._no_inputs is not None:
+            return self._without_inputs(self._no_inputs, args, kwargs)
+        if not self._since_check:
             return self._checked(args, kwargs)
-        if self._stretch is None:
-            self._stretch = UncheckedCalls(
-                self._compilation, self._inputs, self._outputs, _own_recording
+        if self._unchecked is None:
+            self._unchecked = UncheckedCalls(
+                self._compiled, self._inputs, self._outputs, _own_recording
             )
-        return self._stretch.call(args, kwargs)
+        return self._unchecked.call(args, kwargs)
 
     def _passed_through(self, args: Args, kwargs: Kwargs) -> Any:
-        """Nothing is evaluated here. But a trace that MLX keeps will serve later calls."""
-        compilation = self._compilation
-        operands = trees.arrays((args, kwargs, compilation.inputs))
+        """Call without a check. A trace that MLX keeps is still recorded, for later calls."""
+        compiled = self._compiled
+        operands = trees.arrays((args, kwargs, compiled.inputs))
         inline = transform_probe.inside_transform() and transform_probe.runs_inline(operands)
-        return compilation.run(args, kwargs, nullcontext if inline else _own_recording)[0]
+        return compiled.run(args, kwargs, nullcontext if inline else _own_recording)[0]
 
     def _checked(self, args: Args, kwargs: Kwargs) -> Any:
-        stretch, before = self._stretch, Snapshot(self._inputs, self._outputs)
+        unchecked, before = self._unchecked, Snapshot(self._inputs, self._outputs)
         result, call = self._call(args, kwargs, before, self._outputs)
-        self._stretch = None
+        self._unchecked = None
         if call is None:
             return self._checker.check_unrecorded(result, before)
         call.carry_provenance()
-        result = self._checker.check(call, result, before, stretch)
+        result = self._checker.check(call, result, before, unchecked)
         if call.made_trace:
-            self._mind_the_memory(call)
+            self._warn_of_memory(call)
         return result
 
     def _call(
         self, args: Args, kwargs: Kwargs, before: Snapshot, state: StateView
     ) -> tuple[Any, CheckedCall | None]:
-        compilation, operands = self._compilation, trees.arrays((args, kwargs)) + before.arrays
-        result, traced = compilation.run(args, kwargs, _own_recording)
+        compiled, operands = self._compiled, trees.arrays((args, kwargs)) + before.arrays
+        result, traced = compiled.run(args, kwargs, _own_recording)
         if traced is None:
             return result, None
-        outputs, made_trace = trees.arrays(result) + state.arrays(), traced.trace.body.calls == 1
-        received = self._mind_the_ranks(traced) if traced.exchanges.listed else ()
-        number = compilation.calls
-        return result, CheckedCall(
-            compilation, number, traced, operands, outputs, made_trace, received
-        )
+        outputs, is_new = trees.arrays(result) + state.arrays(), traced.trace.body.calls == 1
+        received = self._take_received(traced) if traced.exchanges.listed else ()
+        call = CheckedCall(compiled, compiled.calls, traced, operands, outputs, is_new, received)
+        return result, call
 
-    def _mind_the_ranks(self, traced: LiveTrace) -> list[Input]:
-        """A replay of many calls would need what the collectives of each one gave."""
+    def _take_received(self, traced: LiveTrace) -> list[Input]:
+        """Return what collectives gave. From now on check each call, since a replay needs that."""
         if self._every > 1:
             self._every = 1
-            warn(f"{self._compilation.name}() holds a collective, so every call is checked.")
+            warn(f"{self._compiled.name}() holds a collective, so every call is checked.")
         return traced.exchanges.take_inputs()
 
-    def _mind_the_memory(self, call: CheckedCall) -> None:
+    def _warn_of_memory(self, call: CheckedCall) -> None:
         """Warn if the inputs, which are still held, are what takes a call past the limit."""
-        used, held = mx.get_active_memory(), call.traced.changed_bytes
-        if used - held <= memory.limit() < used:
+        used, kept = mx.get_active_memory(), call.traced.changed_bytes
+        if used - kept <= memory.limit() < used:
             warn(
-                f"keeping the inputs of {self._compilation.name}() takes {held / 1e6:,.0f} MB, "
+                f"keeping the inputs of {self._compiled.name}() takes {kept / 1e6:,.0f} MB, "
                 "which passes the memory limit. keep_inputs=False would free that, but then an "
                 "alarm has no origin and no rollback."
             )
 
-    def _without_inputs(
-        self, checker: no_inputs.NoInputsChecker, args: Args, kwargs: Kwargs
-    ) -> Any:
+    def _without_inputs(self, checker: NoInputsChecker, args: Args, kwargs: Kwargs) -> Any:
         checker.look_at_inputs(args, kwargs)
-        compilation, policy, history = (
-            self._compilation,
-            self._checker.policy,
-            self._checker.history,
-        )
+        compiled, policy, history = self._compiled, self._checker.policy, self._checker.history
         if policy.strict:
-            result, traced = self._run_strictly(args, kwargs), compilation.last
+            result, traced = self._run_strictly(args, kwargs), compiled.last
         else:
-            result, traced = compilation.run(args, kwargs, _own_recording)
-        outputs = trees.arrays((result, compilation.outputs))
+            result, traced = compiled.run(args, kwargs, _own_recording)
+        outputs = trees.arrays((result, compiled.outputs))
         checker.expect(outputs)
         if traced is not None:
             traced.exchanges.results = []
-        if traced is not None and not self._unchecked:
+        if traced is not None and not self._since_check:
             sound(checker.detect(traced, outputs, history), [policy])
-            history.note(compilation.calls, traced.trace, outputs)
+            history.note(compiled.calls, traced.trace, outputs)
         return result
 
     def _run_strictly(self, args: Args, kwargs: Kwargs) -> Any:
-        """Holds the inputs only until it returns, which is before the call is evaluated."""
-        before = Snapshot(self._compilation.inputs, self._compilation.outputs)
-        result, call = self._call(args, kwargs, before, StateView(self._compilation.outputs))
+        """Check by replay, holding the inputs only until the call is made but not evaluated."""
+        before = Snapshot(self._compiled.inputs, self._compiled.outputs)
+        result, call = self._call(args, kwargs, before, StateView(self._compiled.outputs))
         if call is not None:
             self._checker.inspect_by_replay(call, before)
         return result
 
     def _recorded(self, recorder: Recorder, args: Args, kwargs: Kwargs) -> Any:
-        compilation, checking = self._compilation, monitor.current()
+        compiled, checking = self._compiled, monitor.current()
         if checking is None or transform_probe.inside_transform():
-            return record_call(compilation, recorder, args, kwargs)
+            return record_call(compiled, recorder, args, kwargs)
         checking.catch_up()
-        before = Snapshot(compilation.inputs, compilation.outputs)
-        result = record_call(compilation, recorder, args, kwargs)
+        before = Snapshot(compiled.inputs, compiled.outputs)
+        result = record_call(compiled, recorder, args, kwargs)
         return self._checker.check_watched(checking, result, before)
 
 

@@ -53,7 +53,7 @@ def explain(
         The report of the first fault. For a healthy call, that of each layer's headroom.
 
     Example:
-        >>> mlxnan.explain(mx.sqrt, (mx.array([4.0, -1.0]),)).why
+        >>> mlxnan.explain(lambda x: mx.sqrt(x), (mx.array([4.0, -1.0]),)).why
         'sqrt(-1) is NaN: sqrt needs a number that is not negative.'
     """
     if not isinstance(args, (tuple, list)):
@@ -77,17 +77,17 @@ def explain(
 
 def _evaluate(recorder: Recorder, fun: Any, result: Any, given: Any) -> None:
     with paused():
-        arrays = trees.arrays(result) + _left_behind(recorder, fun, (result, *given))
+        arrays = trees.arrays(result) + _stored_arrays(recorder, fun, (result, *given))
         names = trees.names(result, "output")
         evaluations.evaluate(recorder, arrays, lambda: devices.evaluate(arrays), names=names)
 
 
-def _left_behind(recorder: Recorder, fun: Any, data: Any) -> list[mx.array]:
-    """What the call computed and put into a model, an optimizer or an object that it returns."""
+def _stored_arrays(recorder: Recorder, fun: Any, data: Any) -> list[mx.array]:
+    """Return what the call computed and put into a model, an optimizer or a returned object."""
     found = []
     for _, array in ReachableState((fun, data)).arrays:
-        slot = recorder.registry.get(array)
-        node = slot.step.node if slot and slot.step else None
-        if slot and node and slot.var in node.outputs:  # not what escaped from a transform
+        live = recorder.registry.get(array)
+        node = live.step.node if live and live.step else None
+        if live and node and live.var in node.outputs:  # not what escaped from a transform
             found.append(array)
     return found

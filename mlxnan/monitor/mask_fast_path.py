@@ -23,16 +23,19 @@ _PATIENCE = 64  # evaluations without an Inf, after which nothing is kept
 
 
 class MaskFastPath:
+    """Keeps the last nodes of each evaluation while a loop writes Infs, and replays only those."""
+
     def __init__(self) -> None:
         self._length = _SHORTEST
-        self._windows_left = 0
+        self._evaluations_left = 0
 
     @property
     def is_wanted(self) -> bool:
-        return self._windows_left > 0 and self._length <= _LONGEST
+        """Whether a recent evaluation wrote an Inf near its end."""
+        return self._evaluations_left > 0 and self._length <= _LONGEST
 
     def cut(self, graph: Graph, known: Mapping[Var, mx.array]) -> Graph | None:
-        """Before the graph runs: its last nodes, starting from the program's own arrays."""
+        """Return the last nodes of a graph that has yet to run, on the program's own arrays."""
         if not self.is_wanted or len(graph.nodes) < 2 * self._length:
             return None
         nodes = graph.nodes[-self._length :]
@@ -43,46 +46,43 @@ class MaskFastPath:
         return Graph({v: graph.inputs.get(v) or Input(known[v], "earlier") for v in taken}, nodes)
 
     def explains(self, evaluation: Evaluation) -> bool:
-        """Are all its bad values Infs that its last nodes wrote? They are then marked as such."""
-        ending, evaluation.ending = evaluation.ending, None
-        if ending is None:
+        """Return whether its last nodes wrote all its bad values, and give them provenance."""
+        last_ops, evaluation.ending = evaluation.ending, None
+        if last_ops is None:
             return False
-        self._windows_left -= 1
+        self._evaluations_left -= 1
         with contained("replaying the end of an evaluation"):
             bad = detect.bad_values(evaluation)
             if not bad:
                 return True
             if any(checks.statistics(value.held.array).nan for value in bad):
                 return False
-            if not _holds_the_start(ending, evaluation.graph, bad):
+            if not _starts_finite(last_ops, evaluation.graph, bad):
                 self._length *= 2
                 return False
-            detect.detect(Evaluation(ending, bad), "")
+            detect.detect(Evaluation(last_ops, bad), "")
             return all(map(_is_written, bad))
         return False
 
     def note(self, evaluation: Evaluation) -> None:
-        """After the evaluation has been examined."""
+        """Switch on if an evaluation that was checked holds a written Inf."""
         provenance = (part for value in evaluation.values for part in value.held.provenance)
-        if len(evaluation.graph.nodes) >= 2 * _SHORTEST and any(
-            m.kind is BirthKind.WRITTEN for m in provenance
-        ):
-            self._windows_left = _PATIENCE
+        is_long = len(evaluation.graph.nodes) >= 2 * _SHORTEST
+        if is_long and any(part.kind is BirthKind.WRITTEN for part in provenance):
+            self._evaluations_left = _PATIENCE
 
 
-def _holds_the_start(ending: Graph, whole: Graph, bad: list[Value]) -> bool:
-    made = {var for node in ending.nodes for var in node.outputs}
+def _starts_finite(last_ops: Graph, whole: Graph, bad: list[Value]) -> bool:
+    """Return whether the last nodes make all the bad values, from finite computed arrays."""
+    made = {var for node in last_ops.nodes for var in node.outputs}
     if not all(value.var in made for value in bad):
         return False
-    arrays = [held.array for var, held in ending.inputs.items() if var not in whole.inputs]
+    arrays = [given.array for var, given in last_ops.inputs.items() if var not in whole.inputs]
     dag = Dag(arrays)  # an op may have read only the shape of one
     return all(map(dag.is_evaluated, range(len(arrays)))) and not any(checks.nonfinite(arrays))
 
 
 def _is_written(value: Value) -> bool:
-    written = [
-        part.mask
-        for part in value.held.provenance
-        if part.kind in (BirthKind.WRITTEN, BirthKind.ALLOWED)
-    ]
+    kinds = BirthKind.WRITTEN, BirthKind.ALLOWED
+    written = [part.mask for part in value.held.provenance if part.kind in kinds]
     return sum(map(masks.count, written)) == masks.count(masks.bad(value.held.array))

@@ -49,7 +49,7 @@ class Listener(Protocol):
 class Monitor:
     """Checks each evaluation of a recording. Inner blocks may take over its policy for a while.
 
-    With `sees_all`, its own policy hears of every alarm first, whatever inner blocks do with it.
+    With `sees_all`, its own policy gets every alarm first, whatever inner blocks do with it.
     """
 
     # May it run the Python of a function that was compiled before the recording, with no alarm?
@@ -100,9 +100,7 @@ class Monitor:
             return False
 
         def add_history(report: Report) -> Report:
-            report = self._with_what_listeners_know(
-                self._history.add_to(report, evaluation, number)
-            )
+            report = self._with_listeners(self._history.add_to(report, evaluation, number))
             self._listeners = ()
             return report
 
@@ -113,37 +111,36 @@ class Monitor:
             self.faulty = None
 
     def _policies(self) -> list[Policy]:
-        """An inner block's policy replaces ours, unless we see all."""
+        """Return the policies for an alarm. An inner block's replaces ours, unless we see all."""
         if (inner := getattr(self._inner, "policy", None)) is None:
             return [self.policy]
         return [self.policy, inner] if self._sees_all else [inner]
 
-    def _with_what_listeners_know(self, report: Report) -> Report:
+    def _with_listeners(self, report: Report) -> Report:
         for listener in self._listeners:
             report = listener.add_to(report)
         return report
 
-    def _preview(self, evaluation: Evaluation, slots: list[LiveValue]) -> None:
-        """Strictness is never given up to an inner block."""
+    def _preview(self, evaluation: Evaluation, live: list[LiveValue]) -> None:
+        """Prepare the checks of an evaluation before it runs. An inner block may add `strict`."""
         inner: Policy | None = getattr(self._inner, "policy", None)
         strict = self.policy.strict or (inner is not None and inner.strict)
         if not strict and not self._fast_path.is_wanted:
             return
-        known = {slot.var: slot.array for slot in slots if slot.array is not None}
+        known = {value.var: value.array for value in live if value.array is not None}
         evaluation.ending = self._fast_path.cut(evaluation.graph, known)
         if strict:
             self._check_indices(evaluation, known | self._trace_late(evaluation.graph))
 
     def _check_indices(self, evaluation: Evaluation, known: dict[Var, mx.array]) -> None:
-        inspection = evaluation.inspection = silent_faults.inspect(
-            evaluation.graph, evaluation.wanted, known
-        )
+        inspection = silent_faults.inspect(evaluation.graph, evaluation.wanted, known)
+        evaluation.inspection = inspection
         if inspection is not None and inspection.bad_index:
             evaluations.flush(self.recorder)  # an earlier fault comes first
             self(replace(evaluation, ending=None))
 
     def _trace_late(self, graph: Graph) -> dict[Var, mx.array]:
-        """Looks into calls that were compiled before the recording. Gives what they had frozen."""
+        """Trace the calls that were compiled before the recording. Return their frozen arrays."""
         late = [node for node in walk(graph.nodes) if node.late_trace is not None]
         allowed = [node for node in late if not node.needs_user_python or self.traces_again]
         for name in {node.options["name"] for node in set(late) - set(allowed)} - self._unchecked:
@@ -153,11 +150,11 @@ class Monitor:
         with contained("tracing again"):
             preparation.add_missing_traces(part)
         graph.inputs.update(part.inputs)
-        return {var: held.array for var, held in part.inputs.items()}
+        return {var: given.array for var, given in part.inputs.items()}
 
     @contextmanager
     def under(self, policy: Policy) -> Iterator[None]:
-        """Alarms in this block, on this thread, go to `policy`."""
+        """Send this thread's alarms to `policy` for a block."""
         self.catch_up()
         earlier = getattr(self._inner, "policy", None)
         self._inner.policy = policy
@@ -176,7 +173,7 @@ class Monitor:
         if self.recorder.failed:
             text += ", but part of the recording failed"
         report = Report(False, text + caveat, unseen=tuple(self.recorder.unseen))
-        return self._with_what_listeners_know(report)
+        return self._with_listeners(report)
 
     def catch_up(self) -> None:
         """Check what `async_eval` has started."""

@@ -1,4 +1,4 @@
-"""What a rank owes the others: a report that says whose it is, and time to write theirs.
+"""Lets each rank of a distributed job label its report, and wait while the others write theirs.
 
 The launcher kills all ranks once one has failed. Ranks cannot settle that with a collective,
 because those that saw no fault are in one of the program's. So each leaves a note in a folder for
@@ -29,7 +29,7 @@ _STARTED = time.time()  # an older note is of an earlier job
 
 
 def labelled(report: Report) -> Report:
-    """The report as that of this rank, if there are several."""
+    """Return the report with this rank's number, if there are several ranks."""
     if (rank := ranks.own()) is None:
         return report
     section = report.ranks or Ranks()
@@ -41,14 +41,14 @@ def labelled(report: Report) -> Report:
 
 
 def any_of(groups: list[Any], failed: bool) -> bool:
-    """Has any rank failed? All ranks of each group must ask, at the same point of the program."""
+    """Return whether any rank failed. All ranks of each group must ask at the same point."""
     for group in groups:
         failed = bool(mx.distributed.all_sum(mx.array([int(failed)]), group=group))
     return failed
 
 
 def leave() -> None:
-    """For a rank that found nothing. It may have ended because another did."""
+    """Post that this rank found nothing, and point to the reports of those that did."""
     if (rank := ranks.own()) is not None:
         _post(rank, None)
         _point_to_origins(rank)
@@ -63,7 +63,7 @@ def _post(rank: ranks.Rank, report: Report | None) -> None:
 
 
 def wait_at_exit(report: Report, took: float) -> None:
-    """For an error that may end the process. Python prints it before the exit handlers run."""
+    """Wait at exit, in case an error ends the process. Python prints the error first."""
     if ranks.own() is not None:
         atexit.unregister(wait)
         atexit.register(wait, report, took)

@@ -28,7 +28,7 @@ _ELSEWHERE = Report(True, "a call failed on another rank, though not on this one
 
 
 class SkipPolicy(Policy):
-    """Only takes note while a call is checked. The guard then asks `must_skip`."""
+    """Only notes a fault while a call is checked. The guard then asks `must_skip`."""
 
     def __init__(self, capture: Folder, strict: bool, has_state: bool) -> None:
         super().__init__("warn", capture, strict)
@@ -71,23 +71,23 @@ class SkipPolicy(Policy):
         return failed
 
 
-def excuse(recorder: Recorder, returned: list[mx.array]) -> None:
-    """What a skipped call returns counts as data: it may be read, but not computed with."""
-    for slot in filter(None, map(recorder.registry.get, returned)):
-        if (held := slot.input) is not None:
-            held.provenance = tuple(
+def mark_as_data(recorder: Recorder, returned: list[mx.array]) -> None:
+    """Make what a skipped call returns count as data: it may be read, but not computed with."""
+    for live in filter(None, map(recorder.registry.get, returned)):
+        if (given := live.input) is not None:
+            given.provenance = tuple(
                 replace(part, kind=BirthKind.DATA) if part.kind is BirthKind.FAULT else part
-                for part in held.provenance
+                for part in given.provenance
             )
 
 
-def voided(result: Any) -> Any:
-    """What a call returns that must not run: NaN for its floats, and zero for the rest."""
+def placeholder_for(result: Any) -> Any:
+    """Return the result of a call that must not run: NaN for its floats, and zero for the rest."""
 
-    def void(array: mx.array) -> mx.array:
+    def placeholder(array: mx.array) -> mx.array:
         is_float = mx.issubdtype(array.dtype, mx.inexact)
         return mx.full(array.shape, mx.nan if is_float else 0, array.dtype)
 
-    result = trees.map_arrays(void, result)
+    result = trees.map_arrays(placeholder, result)
     mx.eval(trees.arrays(result))
     return result

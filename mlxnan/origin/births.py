@@ -28,11 +28,12 @@ class Birth:
     tap: int
     mask: Mask
     kind: BirthKind
-    story: Origin | None = None  # from the mark, if an earlier evaluation made them
+    story: Origin | None = None  # from the provenance, if an earlier evaluation made them
     from_written: bool = False  # they are NaN that this op made of a written Inf
 
 
 def sources(births: Iterable[Birth]) -> Masks:
+    """Return the elements of some births, by tap."""
     return masks.merge(*({birth.tap: birth.mask} for birth in births))
 
 
@@ -46,29 +47,27 @@ class BirthAnalysis:
         found = [b for i, mask in self.propagator.born.items() for b in self._classify(i, mask)]
         self.births = [birth for birth in found if masks.count(birth.mask)]
         # A written Inf is part of the program, and stays in every replay.
-        self.written = masks.nonempty(
-            {
-                i: mask & masks.inf(self.tapped.values[i])
-                for i, mask in sources(self.of_kind(BirthKind.WRITTEN, BirthKind.ALLOWED)).items()
-            }
-        )
+        written = sources(self.of_kind(BirthKind.WRITTEN, BirthKind.ALLOWED))
+        infs = {i: mask & masks.inf(self.tapped.values[i]) for i, mask in written.items()}
+        self.written = masks.nonempty(infs)
         self._add_conversions()
         self.births.sort(key=self._time)
 
     def of_kind(self, *kinds: BirthKind) -> list[Birth]:
+        """Return the births of the given kinds."""
         return [birth for birth in self.births if birth.kind in kinds]
 
     @property
     def suspects(self) -> list[Birth]:
+        """The births that can be an origin."""
         return self.of_kind(BirthKind.BENIGN_INF, BirthKind.DATA, BirthKind.FAULT)
 
     def propagate(
         self, births: Iterable[Birth], barriers: Masks | None = None, keep: Container[int] = ()
     ) -> Propagation:
-        """What these births reach, when all others are healed. See `Propagation` for `keep`."""
-        return self.propagator.propagate(
-            masks.merge(self.written, sources(births)), barriers, keep=keep
-        )
+        """Return what these births and the written Infs reach, when all others are healed."""
+        tainted = masks.merge(self.written, sources(births))
+        return self.propagator.propagate(tainted, barriers, keep=keep)
 
     @cached_property
     def baseline(self) -> Propagation:
@@ -76,7 +75,7 @@ class BirthAnalysis:
         return self.propagate([], keep=self.tapped.bad)
 
     def reached(self, propagation: Propagation, tap: int) -> Mask:
-        """The elements that are as bad as observed, and not just for a written Inf."""
+        """Return the elements that are as bad as observed, and not just for a written Inf."""
         value, now = self.tapped.values[tap], propagation[tap]
         infinite = masks.bad(now) & masks.inf(value)
         if self.written:
@@ -84,7 +83,7 @@ class BirthAnalysis:
         return masks.nan(now) | infinite
 
     def without_birth(self, tap: int) -> "BirthAnalysis":
-        """As if the op of this tap made nothing non-finite by itself."""
+        """Return the analysis as if the op of this tap made nothing non-finite by itself."""
         other = copy.copy(self)
         vars(other).pop("baseline", None)
         other.propagator = self.propagator.without_birth(tap)
@@ -92,10 +91,12 @@ class BirthAnalysis:
         return other
 
     def site(self, i: int) -> Site:
+        """Return where in the program a tap's array was made or used."""
         tap = self.tapped.taps[i]
         return tap.visit.site if tap.visit else self.tapped.graph.inputs[tap.var].site
 
     def _add_conversions(self) -> None:
+        """Add the places where a written Inf becomes NaN, and where any Inf does inside `allow`."""
         converted = self.propagator.conversions(self.written)
         for i, mask in converted.items():
             kind = BirthKind.ALLOWED if self.site(i).allowed else BirthKind.FAULT
@@ -103,13 +104,10 @@ class BirthAnalysis:
         self.propagator.born = masks.merge(self.propagator.born, converted)
         if any(self.site(i).allowed for i in self.tapped.bad if self.tapped.taps[i].visit):
             every_inf = masks.merge(self.written, sources(self.suspects))
-            meant = {
-                i: mask
-                for i, mask in self.propagator.conversions(every_inf).items()
-                if self.site(i).allowed
-            }
-            self.births += [Birth(i, mask, BirthKind.ALLOWED) for i, mask in meant.items()]
-            self.propagator.born = masks.merge(self.propagator.born, meant)
+            converted = self.propagator.conversions(every_inf)
+            allowed = {i: mask for i, mask in converted.items() if self.site(i).allowed}
+            self.births += [Birth(i, mask, BirthKind.ALLOWED) for i, mask in allowed.items()]
+            self.propagator.born = masks.merge(self.propagator.born, allowed)
 
     def _time(self, birth: Birth) -> tuple[int, int]:
         if birth.story is not None:
@@ -121,11 +119,11 @@ class BirthAnalysis:
     def _classify(self, i: int, mask: Mask) -> Iterator[Birth]:
         tap, value = self.tapped.taps[i], self.tapped.values[i]
         if tap.visit is None:
-            held = self.tapped.graph.inputs[tap.var]
-            for part in held.provenance:
+            given = self.tapped.graph.inputs[tap.var]
+            for part in given.provenance:
                 yield Birth(i, mask & part.mask, part.kind, part.story)
                 mask = mask & ~part.mask
-            kinds = _of_input(held, value, tap.var in self.names.weights)
+            kinds = _of_input(given, value, tap.var in self.names.weights)
         elif tap.derivative or not tap.is_computed:
             kinds = BirthKind.FAULT, BirthKind.FAULT, BirthKind.FAULT
         else:
@@ -142,25 +140,22 @@ class BirthAnalysis:
 Kinds = tuple[BirthKind, BirthKind, BirthKind]  # of NaN, of +inf and of -inf
 
 
-def _of_input(held: Input, value: mx.array, is_weight: bool) -> Kinds:
-    if held.source in ("unseen", "dropped"):
+def _of_input(given: Input, value: mx.array, is_weight: bool) -> Kinds:
+    if given.source in ("unseen", "dropped"):
         return BirthKind.FAULT, BirthKind.FAULT, BirthKind.BENIGN_INF
-    if (held.source == "file" or is_weight) and not _looks_like_a_mask(value):
+    if (given.source == "file" or is_weight) and not _looks_like_a_mask(value):
         return BirthKind.DATA, BirthKind.DATA, BirthKind.DATA
     return _of_data(value)
 
 
 def _of_data(value: mx.array) -> Kinds:
-    """Programs write -inf among other numbers all the time. Among data, +inf may be either."""
-    return (
-        BirthKind.DATA,
-        BirthKind.WRITTEN if _looks_like_a_mask(value) else BirthKind.BENIGN_INF,
-        BirthKind.WRITTEN,
-    )
+    """Classify data. Programs write -inf among other numbers all the time, but seldom +inf."""
+    positive = BirthKind.WRITTEN if _looks_like_a_mask(value) else BirthKind.BENIGN_INF
+    return BirthKind.DATA, positive, BirthKind.WRITTEN
 
 
 def _looks_like_a_mask(value: mx.array) -> bool:
-    """Are its finite values, if it has any, all the same?"""
+    """Return whether its finite values, if it has any, are all the same."""
     finite, real = ~masks.bad(value), mx.real(value)
     return bool(mx.where(finite, real, -mx.inf).max() <= mx.where(finite, real, mx.inf).min())
 
@@ -169,18 +164,11 @@ def _of_op(node: Node, value: mx.array) -> Kinds:
     name = ops.display_name(node)
     nan = BirthKind.DATA if name in ops.MOVES else BirthKind.FAULT
     if _writes_inf(node):
-        return (
-            _of_data(value)
-            if name in ("array", "asarray")
-            else (nan, BirthKind.WRITTEN, BirthKind.WRITTEN)
-        )
-    if name in collectives.NAMES and name not in collectives.SUMS:
-        return (
-            nan,
-            BirthKind.BENIGN_INF,
-            BirthKind.BENIGN_INF,
-        )  # its sender judges an Inf, which may be a mask
-    if _gives_quiet_inf(node):
+        is_data = name in ("array", "asarray")
+        return _of_data(value) if is_data else (nan, BirthKind.WRITTEN, BirthKind.WRITTEN)
+    if name in collectives.NAMES and name not in collectives.SUMS:  # the sender judges an Inf
+        return nan, BirthKind.BENIGN_INF, BirthKind.BENIGN_INF
+    if _gives_benign_inf(node):
         return nan, BirthKind.FAULT, BirthKind.BENIGN_INF
     return nan, BirthKind.FAULT, BirthKind.FAULT
 
@@ -190,14 +178,14 @@ def _writes_inf(node: Node) -> bool:
     return any(map(_holds_inf, constants)) or ops.display_name(node) in ops.RUNNING_BESTS
 
 
-def _gives_quiet_inf(node: Node) -> bool:
+def _gives_benign_inf(node: Node) -> bool:
     name = ops.display_name(node)
     return name in ops.LOGARITHMS or name in collectives.NAMES or node.op == "opaque"
 
 
 def may_write_inf(node: Node) -> bool:
-    """Can it start an Inf that is no fault?"""
-    return _writes_inf(node) or _gives_quiet_inf(node)
+    """Return whether an op can start an Inf that is no fault."""
+    return _writes_inf(node) or _gives_benign_inf(node)
 
 
 def _holds_inf(constant: Any) -> bool:

@@ -1,4 +1,9 @@
-"""One sentence on why an element is not finite. Each cause is a function that may decline."""
+"""Says in one sentence why an element is not finite.
+
+To add a cause, edit only this file: write a function that takes the `OpAtIndex` and returns a
+`Cause`, or None if it does not apply, and list it in `_CAUSES`. The first that applies is
+reported. Gradients and tangents have their causes in `_of_derivative`.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,13 +16,12 @@ from mlxnan.checks import masks
 from mlxnan.checks.dtypes import dtype_name
 from mlxnan.graph import ops, trees
 from mlxnan.graph.devices import SMALLEST_NORMAL
-from mlxnan.graph.ops import ADD_AN_EPSILON
 from mlxnan.origin import inside_op
-from mlxnan.replay.one_op import OpAtIndex
+from mlxnan.replay.one_op import Index, OpAtIndex, element
 from mlxnan.replay.tapped_run import TappedRun, op_name, operands, unmoved
 from mlxnan.report.words import number
 
-FLUSHED = f"The GPU treats values under {SMALLEST_NORMAL:.2g} as 0."
+_FLUSHED = f"The GPU treats values under {SMALLEST_NORMAL:.2g} as 0."
 
 
 class Cause(NamedTuple):
@@ -26,138 +30,145 @@ class Cause(NamedTuple):
     title: str
     why: str
     names_op: bool = False  # the title does, so that the headline gives the line
+    inside_op: bool | None = False  # see `inside_op.is_inside`
 
 
-def cause(element: OpAtIndex) -> Cause:
-    if element.derivative:
-        found = _of_derivative(element)
+def cause(tapped: TappedRun, tap: int, index: Index) -> Cause:
+    """Return why an element that was born at a tap is not finite."""
+    if (op := element(tapped, tap, index)) is None:
+        return _of_summed_gradients(tapped, tap, index)
+    if op.derivative and (found := _derivative_overflows(op, _tangents(tapped, tap, index))):
+        return found
+    is_inside = inside_op.is_inside(op)
+    if op.derivative:
+        found = _of_derivative(op, is_inside)
     else:
-        found = next(filter(None, (explain(element) for explain in _CAUSES)))
-    if inside_op.fails_for_a_subnormal(element):
-        return found._replace(why=f"{found.why} {FLUSHED}")
-    return found
+        found = next(filter(None, (explain(op) for explain in _CAUSES)))
+    flushed = _FLUSHED if inside_op.fails_for_a_subnormal(op) else None
+    why = " ".join(filter(None, (found.why, flushed, _lost_epsilon(tapped, tap, op))))
+    return found._replace(why=why, inside_op=is_inside)
 
 
-def overflowing_constant(element: OpAtIndex) -> float | None:
-    """A finite Python number among the op's arguments that its dtype cannot hold."""
-    limit = mx.finfo(element.array.dtype).max
-    numbers = [n for n in trees.leaves(element.call) if isinstance(n, (int, float))]
-    takes_values = element.name in ops.ELEMENTWISE | {"full", "full_like", "setitem", "pad"}
+def overflowing_constant(op: OpAtIndex) -> float | None:
+    """Return a finite Python number among the op's arguments that its dtype cannot hold."""
+    limit = mx.finfo(op.array.dtype).max
+    numbers = [n for n in trees.leaves(op.call) if isinstance(n, (int, float))]
+    takes_values = op.name in ops.ELEMENTWISE | {"full", "full_like", "setitem", "pad"}
     return next((n for n in numbers if takes_values and limit < abs(n) < math.inf), None)
 
 
-def _limit(element: OpAtIndex) -> str:
-    dtype = element.dtype
+def _limit(dtype: mx.Dtype) -> str:
     return f"{dtype_name(dtype)} ends at {number(mx.finfo(dtype).max)}"
 
 
-def _expression(element: OpAtIndex) -> str | None:
-    numbers = element.numbers()
-    if numbers is None:
+def _expression(op: OpAtIndex) -> str | None:
+    numbers = op.numbers()
+    if numbers is None or len(trees.arrays(op.call)) < len(op.node.inputs):
         return None
     spelled = [number(value) for value in numbers]
-    if element.name == "power" and spelled[0].startswith("-"):
+    if op.name == "power" and spelled[0].startswith("-"):
         spelled[0] = f"({spelled[0]})"
-    if element.name in ops.SYMBOLS:
-        return f" {ops.SYMBOLS[element.name]} ".join(spelled)
-    return f"{element.name}({', '.join(spelled)})"
+    if op.name in ops.SYMBOLS:
+        return f" {ops.SYMBOLS[op.name]} ".join(spelled)
+    return f"{op.name}({', '.join(spelled)})"
 
 
-def outside_domain(element: OpAtIndex) -> ops.Domain | None:
-    domain, numbers = ops.DOMAINS.get(element.name), element.numbers()
+def outside_domain(op: OpAtIndex) -> ops.Domain | None:
+    """Return the op's domain, if its finite operand lies outside it."""
+    domain, numbers = ops.DOMAINS.get(op.name), op.numbers()
     if domain is None or numbers is None or len(numbers) <= domain.operand:
         return None
-    value = element.as_the_device_reads(numbers[domain.operand])
+    value = op.as_the_device_reads(numbers[domain.operand])
     if isinstance(value, complex) or not math.isfinite(value):
         return None
-    if element.name == "power" and value < 0 and numbers[1] == round(numbers[1]):
-        return None
+    if op.name == "power" and value < 0 and not abs(numbers[1]) % 1 > 0:
+        return None  # the exponent is whole, or is not finite itself
     return None if domain.holds(value) else domain
 
 
-def _constant_overflows(element: OpAtIndex) -> Cause | None:
-    if (constant := overflowing_constant(element)) is None:
+def _constant_overflows(op: OpAtIndex) -> Cause | None:
+    if (constant := overflowing_constant(op)) is None:
         return None
     becomes = number(math.copysign(math.inf, constant))
-    why = f"{_limit(element)}, so the constant {number(constant)} acts as {becomes}."
-    return Cause(f"{dtype_name(element.array.dtype)} overflow of a constant", why)
+    why = f"{_limit(op.dtype)}, so the constant {number(constant)} acts as {becomes}."
+    return Cause(f"{dtype_name(op.array.dtype)} overflow of a constant", why)
 
 
-def _nan_constant(element: OpAtIndex) -> Cause | None:
+def _nan_constant(op: OpAtIndex) -> Cause | None:
     kinds = (float, np.ndarray, np.floating)
-    constants = [leaf for leaf in trees.leaves(element.call) if isinstance(leaf, kinds)]
-    if not math.isnan(abs(element.value)) or not any(np.isnan(c).any() for c in constants):
+    constants = [leaf for leaf in trees.leaves(op.call) if isinstance(leaf, kinds)]
+    if not math.isnan(abs(op.value)) or not any(np.isnan(c).any() for c in constants):
         return None
-    return Cause("NaN", f"{element.name} was given the NaN as a Python number or a numpy array.")
+    return Cause("NaN", f"{op.name} was given the NaN as a Python number or a numpy array.")
 
 
-def _domain(element: OpAtIndex) -> Cause | None:
-    if (domain := outside_domain(element)) is None:
+def _domain(op: OpAtIndex) -> Cause | None:
+    if (domain := outside_domain(op)) is None:
         return None
-    why = f"{_expression(element)} is {number(element.value)}: {element.name} needs {domain.needs}."
+    why = f"{_expression(op)} is {number(op.value)}: {op.name} needs {domain.needs}."
     if domain.only_not_zero:
         return Cause("division by zero", why, names_op=True)
-    at_zero = element.name in ops.LOGARITHMS and not math.isnan(element.value)
-    return Cause("log of zero" if at_zero else number(element.value), why, names_op=at_zero)
+    at_zero = op.name in ops.LOGARITHMS and not math.isnan(op.value)
+    return Cause("log of zero" if at_zero else number(op.value), why, names_op=at_zero)
 
 
-def _masked_label(element: OpAtIndex) -> Cause | None:
-    """The one op of a GPU, or the subtraction that the CPU has in its place."""
-    inner = element.node.site.stack[-1] if element.node.site.stack else None
+def _masked_label(op: OpAtIndex) -> Cause | None:
+    """Explain the +inf of `cross_entropy`: one op on a GPU, and a subtraction on the CPU."""
+    inner = op.node.site.stack[-1] if op.node.site.stack else None
     in_the_loss = inner is not None and inner.in_mlx and inner.function == "cross_entropy"
-    if element.name == "fast.cross_entropy" and len(element.operands) == 2:
-        logits, labels = element.operands
-        logit = logits[element.index][labels[element.index]].item()
-    elif in_the_loss and element.name == "subtract" and (numbers := element.numbers()):
+    if op.name == "fast.cross_entropy" and len(op.operands) == 2:
+        logits, labels = op.operands
+        label = labels[op.index].item() if labels.shape == op.array.shape else None
+        is_class = isinstance(label, int) and 0 <= label < logits.shape[-1]
+        logit = logits[op.index][label].item() if is_class else None
+    elif in_the_loss and op.name == "subtract" and (numbers := op.numbers()):
         logit = numbers[1]
     else:
         return None
-    if (logit, element.value) != (-math.inf, math.inf):
+    if (logit, op.value) != (-math.inf, math.inf):
         return None
     return Cause("+inf", "The logit of the label is -inf, so its probability is 0.")
 
 
-def _from_inf(element: OpAtIndex) -> Cause | None:
-    numbers, value = element.numbers(), number(element.value)
+def _from_inf(op: OpAtIndex) -> Cause | None:
+    numbers, value = op.numbers(), number(op.value)
     if numbers is not None:
         if all(math.isfinite(abs(n)) for n in numbers):
             return None
-        return Cause(value, f"{_expression(element)} is {value}.")
-    infinite = [x for x in element.operands if isinstance(x, mx.array) and masks.inf(x).any()]
+        return Cause(value, f"{_expression(op)} is {value}.")
+    infinite = [x for x in op.operands if isinstance(x, mx.array) and masks.inf(x).any()]
     if not infinite:
         return None
     first = infinite[0]
-    row = first[element.index[:-1]] if first.shape == element.array.shape else first
-    if "softmax" in element.name and (row == -mx.inf).all():
-        return Cause(value, f"A whole row is -inf, which leaves {element.name} nothing to weigh.")
-    return Cause(value, f"{element.name} makes {value} of the Inf that it is given.")
+    row = first[op.index[:-1]] if first.shape == op.array.shape else first
+    if "softmax" in op.name and (row == -mx.inf).all():
+        return Cause(value, f"A whole row is -inf, which leaves {op.name} nothing to weigh.")
+    return Cause(value, f"{op.name} makes {value} of the Inf that it is given.")
 
 
-def _random_tail(element: OpAtIndex) -> Cause | None:
-    if not element.node.op.startswith("random.") or element.name not in ops.LOGARITHMS:
+def _random_tail(op: OpAtIndex) -> Cause | None:
+    if not op.node.op.startswith("random.") or op.name not in ops.LOGARITHMS:
         return None
-    why = f"{element.name} takes the log of a uniform draw, and this draw was at the very end."
-    return Cause(f"{number(element.value)} noise", why)
+    why = f"{op.name} takes the log of a uniform draw, and this draw was at the very end."
+    return Cause(f"{number(op.value)} noise", why)
 
 
-def _overflow(element: OpAtIndex) -> Cause | None:
-    if inside_op.fails_for_a_subnormal(element):
+def _overflow(op: OpAtIndex) -> Cause | None:
+    if (wider := inside_op.wider(op)) is None:
         return None
-    wider, dtype = inside_op.wider(element), element.dtype
-    if wider is None or not math.isfinite(abs(wider[1])):
-        return None
+    dtype = op.dtype
     exact = f"In {wider[0]} this value is {number(wider[1])}"
     if abs(wider[1]) > mx.finfo(dtype).max:
-        return Cause(f"{dtype_name(dtype)} overflow", f"{exact}, but {_limit(element)}.")
-    why = f"{exact}, which fits {dtype_name(dtype)}: a step inside {element.name} does not."
-    return Cause(number(element.value), why)
+        return Cause(f"{dtype_name(dtype)} overflow", f"{exact}, but {_limit(op.dtype)}.")
+    why = f"{exact}, which fits {dtype_name(dtype)}: a step inside {op.name} does not."
+    return Cause(number(op.value), why)
 
 
-def _plain(element: OpAtIndex) -> Cause:
-    value = number(element.value)
-    if expression := _expression(element):
-        return Cause(value, f"{expression} is {value} in {dtype_name(element.array.dtype)}.")
-    return Cause(value, f"{element.name} gives {value} here with no NaN or Inf to pass on.")
+def _plain(op: OpAtIndex) -> Cause:
+    value = number(op.value)
+    if expression := _expression(op):
+        return Cause(value, f"{expression} is {value} in {dtype_name(op.array.dtype)}.")
+    return Cause(value, f"{op.name} gives {value} here with no NaN or Inf to pass on.")
 
 
 _CAUSES: tuple[Callable[[OpAtIndex], Cause | None], ...] = (
@@ -172,27 +183,62 @@ _CAUSES: tuple[Callable[[OpAtIndex], Cause | None], ...] = (
 )
 
 
-def _of_derivative(element: OpAtIndex) -> Cause:
-    value, at = number(element.value), _expression(element)
-    noun = "gradient" if "vjp" in element.derivative else "tangent"
-    forward = element.at(element.output)
+def _noun(op: OpAtIndex) -> str:
+    return "gradient" if "vjp" in op.derivative else "tangent"
+
+
+def _too_large(noun: str, dtype: mx.Dtype, exact: str) -> Cause:
+    return Cause(f"{dtype_name(dtype)} overflow of a {noun}", f"{exact}, but {_limit(dtype)}.")
+
+
+def _derivative_overflows(op: OpAtIndex, tangents: dict[int, mx.array]) -> Cause | None:
+    wider = inside_op.wider_derivative(op, tangents)
+    if wider is None or abs(wider[1]) <= mx.finfo(op.dtype).max:
+        return None
+    exact = f"In {wider[0]} the {_noun(op)} of {op.name} is {number(wider[1])}"
+    return _too_large(_noun(op), op.dtype, exact)
+
+
+def _tangents(tapped: TappedRun, tap: int, index: Index) -> dict[int, mx.array]:
+    """Return the tangents of the operands by position, if the tap is a first tangent."""
+    own = tapped.taps[tap]
+    return {
+        other.position: tapped.values[j][index[: other.batch]]
+        for j in tapped.parents[tap]
+        if (other := tapped.taps[j]).derivative == own.derivative == ("jvp",)
+    }
+
+
+def _of_summed_gradients(tapped: TappedRun, tap: int, index: Index) -> Cause:
+    array, uses = tapped.values[tap], [tapped.values[j] for j in tapped.parents[tap]]
+    value, text = number(array[index].item()), "The gradients from several uses of this value"
+    total = sum(x[index].item() for x in uses if x.shape == array.shape)
+    if mx.finfo(array.dtype).max < abs(total) < math.inf:
+        return _too_large("gradient", array.dtype, f"{text} add up to {number(total)}")
+    return Cause(f"{value} gradient", f"{text} add up to {value} in {dtype_name(array.dtype)}.")
+
+
+def _of_derivative(op: OpAtIndex, is_inside: bool | None) -> Cause:
+    """Explain a derivative that is no overflow. MLX is blamed only if the exact one fits."""
+    value, at, noun, forward = number(op.value), _expression(op), _noun(op), op.at(op.output)
+    subject = f"MLX's rule for {at or 'it'}" if is_inside else "computing it"
     if forward is not None and not math.isfinite(abs(forward)):
-        reason = f"{at or element.name} was already {number(forward)} in the forward pass"
-    elif outside_domain(element):
-        reason = f"{at} has no finite derivative there"
-    elif zeros := [x for x in element.operands if isinstance(x, mx.array) and not x.any()]:
-        reason = f"MLX's rule for it fails on this input, which is {'all ' * (zeros[0].size > 1)}0"
-    elif at is None and element.output is not None and not element.output.all():
-        reason = "its result holds a 0, and MLX's rule for it fails here"
+        reason = f"{at or op.name} was already {number(forward)} in the forward pass"
+    elif outside_domain(op) and not is_inside:
+        reason = f"{at or 'it'} has no finite derivative there"
+    elif zeros := [x for x in op.operands if isinstance(x, mx.array) and not x.any()]:
+        reason = f"{subject} fails on this input, which is {'all 0' if zeros[0].size > 1 else 0}"
+    elif at is None and op.output is not None and not op.output.all():
+        reason = f"its result holds a 0, and {subject} fails here"
     else:
-        reason = f"MLX's rule for {at or 'it'} gives that in {dtype_name(element.array.dtype)}"
-    if element.at(element.arriving) == 0:
+        reason = f"{subject} gives that in {dtype_name(op.array.dtype)}"
+    if op.at(op.arriving) == 0:
         reason += ", and a gradient of 0 does not cancel that"
-    return Cause(f"{value} {noun}", f"The {noun} of {element.name} is {value}: {reason}.")
+    return Cause(f"{value} {noun}", f"The {noun} of {op.name} is {value}: {reason}.")
 
 
-def lost_epsilon(tapped: TappedRun, tap: int, found: OpAtIndex) -> str:
-    """A sentence to follow the cause of the element, with a space before it, or nothing."""
+def _lost_epsilon(tapped: TappedRun, tap: int, found: OpAtIndex) -> str:
+    """Return a sentence on an epsilon that was meant to keep the operand from 0, or ""."""
     domain, numbers = ops.DOMAINS.get(found.name), found.numbers()
     if domain is None or numbers is None:
         return ""
@@ -203,17 +249,12 @@ def lost_epsilon(tapped: TappedRun, tap: int, found: OpAtIndex) -> str:
     if op_name(tapped.taps[maker]) == "sqrt" and (inner := operands(tapped, maker)):
         maker = list(unmoved(tapped, inner[0]))[-1]
     visit, array = tapped.taps[maker].visit, tapped.values[maker]
-    if (
-        visit is None
-        or ops.display_name(visit.node) not in ADD_AN_EPSILON
-        or not masks.is_float(array)
-    ):
+    adds_one = op_name(tapped.taps[maker]) in ops.ADD_AN_EPSILON
+    if visit is None or not adds_one or not masks.is_float(array):
         return ""
     for leaf in trees.leaves(visit.node.template):
         if isinstance(leaf, float) and leaf and not mx.array(leaf, array.dtype):
-            return f" The epsilon {number(leaf)} before it is 0 in {dtype_name(array.dtype)}."
+            return f"The epsilon {number(leaf)} before it is 0 in {dtype_name(array.dtype)}."
         if isinstance(leaf, float) and leaf and not found.as_the_device_reads(leaf):
-            return (
-                f" The epsilon {number(leaf)} before it is 0 on the GPU, which has no subnormals."
-            )
+            return f"The epsilon {number(leaf)} before it is 0 on the GPU, which has no subnormals."
     return ""

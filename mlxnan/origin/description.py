@@ -1,4 +1,4 @@
-"""Turns a finding, which speaks of taps, into a story in the user's terms."""
+"""Turns a causal path into an `Origin` in the user's terms, and into provenance for later use."""
 
 from dataclasses import replace
 from itertools import takewhile
@@ -8,53 +8,54 @@ import mlx.core as mx
 
 from mlxnan.checks import masks
 from mlxnan.checks.dtypes import dtype_name
+from mlxnan.checks.masks import Masks
 from mlxnan.core.source import Origin, PathStep, Place
 from mlxnan.graph import ops
-from mlxnan.graph.provenance import BirthKind
-from mlxnan.origin import causes, inside_op
-from mlxnan.origin.births import Birth, BirthAnalysis
+from mlxnan.graph.provenance import BirthKind, Provenance
+from mlxnan.origin import causes, search
+from mlxnan.origin.births import Birth, BirthAnalysis, sources
 from mlxnan.origin.search import BadElement, CausalPath
 from mlxnan.replay.one_op import element
 from mlxnan.replay.tapped_run import op_name
 from mlxnan.replay.taps import Tap
 from mlxnan.report.words import spelled
 
+# A value can stay in a program's state for ever, and its path must not grow with it.
+_LONGEST_PATH = 100_000
+# Elements with yet another origin get no provenance, and a later report calls them an input.
+_MOST_ORIGINS = 8
+
 
 def describe_origin(analysis: BirthAnalysis, causal_path: CausalPath) -> Origin:
-    origin = causal_path.origin
-    story = origin.birth.story or _beginning(analysis, origin)
-    if story.place.kind == "input":
-        story = _with_input_name(analysis, story, causal_path.path)
-    if causal_path.nan is None:
-        story = replace(story, nan=None)
-    elif causal_path.nan is not origin:
-        story = replace(
-            story, nan=causal_path.nan.birth.story.nan if causal_path.nan.birth.story else None
-        )
-        story = replace(story, nan=story.nan or describe_place(analysis, causal_path.nan))
-    elif origin.birth.story is None:
-        story = replace(story, nan=story.place)
+    """Return the origin of a causal path, which may continue one from an earlier evaluation."""
+    first, nan = causal_path.origin, causal_path.nan
+    origin = first.birth.story or _new_origin(analysis, first)
+    if origin.place.kind == "input":
+        origin = _with_input_name(analysis, origin, causal_path.path)
+    if nan is None:
+        origin = replace(origin, nan=None)
+    elif nan is not first:
+        earlier = nan.birth.story.nan if nan.birth.story else None
+        origin = replace(origin, nan=earlier or describe_place(analysis, nan))
+    elif first.birth.story is None:
+        origin = replace(origin, nan=origin.place)
     if causal_path.written is not None:
-        story = replace(story, written=written_place(analysis, causal_path.written))
-    return replace(story, path=(story.path + _steps(analysis, causal_path))[:_LONGEST_PATH])
-
-
-# A value can stay in a program's state for ever, and its story must not grow with it.
-_LONGEST_PATH = 100_000
+        origin = replace(origin, written=written_place(analysis, causal_path.written))
+    return replace(origin, path=(origin.path + _steps(analysis, causal_path))[:_LONGEST_PATH])
 
 
 def written_place(analysis: BirthAnalysis, birth: Birth) -> Place:
+    """Return where the program wrote the Inf of a birth."""
     if birth.story is not None:
         return birth.story.place
-    found = describe_place(
-        analysis, BadElement(birth, masks.first(birth.mask, 1)[1]), with_operands=False
-    )
+    found = describe_place(analysis, BadElement.first_of(birth), with_operands=False)
     return replace(found, input=analysis.names.of([analysis.tapped.taps[birth.tap].var])[0])
 
 
 def describe_place(
     analysis: BirthAnalysis, bad_element: BadElement, with_operands: bool = True
 ) -> Place:
+    """Return the op, the source line and the value of a bad element."""
     i = bad_element.birth.tap
     tap, array, site = analysis.tapped.taps[i], analysis.tapped.values[i], analysis.site(i)
     value = _spell(array[bad_element.index])
@@ -62,9 +63,8 @@ def describe_place(
     is_input = tap.visit is None or bad_element.birth.kind is BirthKind.DATA
     # The operand of an edit of ours is the value that it replaces, which would mislead.
     with_operands &= tap.visit is not None and tap.visit.node.op != "edit"
-    found = (
-        element(analysis.tapped, i, bad_element.index) if with_operands and not is_input else None
-    )
+    with_operands &= not is_input
+    found = element(analysis.tapped, i, bad_element.index) if with_operands else None
     return Place(
         op=op_name(tap),
         kind="input" if is_input else "nan" if value == "nan" else "inf",
@@ -92,60 +92,47 @@ def _spell(value: mx.array) -> str:
     return "nan" if masks.nan(value) else "-inf" if mx.real(value) < 0 else "+inf"
 
 
-def _beginning(analysis: BirthAnalysis, bad_element: BadElement) -> Origin:
+def _new_origin(analysis: BirthAnalysis, bad_element: BadElement) -> Origin:
     tapped, i = analysis.tapped, bad_element.birth.tap
     tap, where = tapped.taps[i], describe_place(analysis, bad_element)
     value = spelled(where.value)
-    if tap.visit is None and tapped.graph.inputs[tap.var].source == "dropped":
+    source = tap.visit.node.op if tap.visit else tapped.graph.inputs[tap.var].source
+    if source == "dropped":
         why = f"The {value} was evaluated so long after its step that the step's inputs were gone."
         return Origin(where, value, why, inside_op=None, unseen=True)
-    if _is_unseen(analysis, tap):
+    if source in ("opaque", "unseen"):
         why = f"The {value} came out of a call that mlxnan could not see into."
         return Origin(where, value, why, inside_op=None, unseen=True)
     if where.kind == "input":
         return Origin(where, value, f"The {value} was already in the data: no op here computed it.")
-    if found := element(tapped, i, bad_element.index):
-        cause, is_inside = causes.cause(found), inside_op.is_inside(found)
-        why = cause.why + causes.lost_epsilon(tapped, i, found)
-        return Origin(
-            where, cause.title, why, inside_op=is_inside, title_names_the_op=cause.names_op
-        )
-    why = f"The gradients from several uses of this value add up to {value} in {where.dtype}."
-    return Origin(where, f"{value} gradient", why)
-
-
-def _is_unseen(analysis: BirthAnalysis, tap: Tap) -> bool:
-    if tap.visit is not None:
-        return tap.visit.node.op == "opaque"
-    return analysis.tapped.graph.inputs[tap.var].source == "unseen"
+    title, why, names_op, is_inside = causes.cause(tapped, i, bad_element.index)
+    return Origin(where, title, why, inside_op=is_inside, title_names_the_op=names_op)
 
 
 def only_moves(tap: Tap) -> bool:
-    """Does nothing happen to a value here, beyond being placed, reshaped or cast?"""
+    """Return whether nothing happens to a value here, beyond being placed, reshaped or cast."""
     if tap.derivative or tap.objective:
         return False
     node = tap.visit.node if tap.visit and tap.is_computed else None
     return node is None or ops.display_name(node) in ops.MOVES
 
 
-def _with_input_name(analysis: BirthAnalysis, story: Origin, path: list[int]) -> Origin:
-    """Data may be cast or moved before it becomes a weight, so look along the path."""
-    if any(step.op not in ops.MOVES for step in story.path[1:]):
-        return story
+def _with_input_name(analysis: BirthAnalysis, origin: Origin, path: list[int]) -> Origin:
+    """Name the input. Data may be cast or moved before it becomes a weight, so follow the path."""
+    if any(step.op not in ops.MOVES for step in origin.path[1:]):
+        return origin
     moved = takewhile(only_moves, (analysis.tapped.taps[i] for i in path))
     variables = [tap.var for tap in moved]
     name, module = analysis.names.of(variables)
-    if name is None or (story.place.input and analysis.names.weights.keys().isdisjoint(variables)):
-        return story
-    named = replace(story.place, input=name, module=module or story.place.module)
-    return replace(story, place=named, nan=named if story.nan == story.place else story.nan)
+    if name is None or (origin.place.input and analysis.names.weights.keys().isdisjoint(variables)):
+        return origin
+    named = replace(origin.place, input=name, module=module or origin.place.module)
+    return replace(origin, place=named, nan=named if origin.nan == origin.place else origin.nan)
 
 
 def _steps(analysis: BirthAnalysis, causal_path: CausalPath) -> tuple[PathStep, ...]:
-    tapped = analysis.tapped
-    changes = {
-        c.birth.tap: c for c in (causal_path.origin, causal_path.nan) if c and not c.birth.story
-    }
+    tapped, born = analysis.tapped, (causal_path.origin, causal_path.nan)
+    changes = {bad.birth.tap: bad for bad in born if bad and not bad.birth.story}
     steps, was_bad = [], True
     for i in causal_path.path:
         tap = tapped.taps[i]
@@ -158,3 +145,64 @@ def _steps(analysis: BirthAnalysis, causal_path: CausalPath) -> tuple[PathStep, 
         in_rule = tap.backward and "vjp" not in tap.derivative
         steps.append(PathStep(op_name(tap), module, value, tap.phase, in_rule))
     return tuple(steps)
+
+
+class ProvenanceWriter:
+    """Finds the origin of each bad element of the wanted values, for the evaluations to come."""
+
+    def __init__(self, analysis: BirthAnalysis, alarming: Masks) -> None:
+        self.analysis, self.alarming = analysis, alarming
+        tapped = analysis.tapped
+        results = tapped.results.values()
+        self.provenance: dict[int, list[Provenance]] = {i: [] for i in results}
+        self.left = {i: masks.bad(tapped.values[i]) for i in results if i in tapped.bad}
+
+    def assign(self, known: CausalPath | None) -> dict[int, list[Provenance]]:
+        """Return the provenance of each result's tap. `known` is the alarm's path, if any."""
+        for kind in (BirthKind.ALLOWED, BirthKind.WRITTEN):
+            self._add_harmless(kind)
+        for _ in range(_MOST_ORIGINS):
+            causal_path = known or (search.find(self.analysis, self.left) if self.left else None)
+            if causal_path is None:
+                break
+            self._add_path(causal_path)
+            known = None
+        return self.provenance
+
+    def _add(self, i: int, kind: BirthKind, mask: mx.array, origin: Origin) -> None:
+        mask = mask & self.left[i]
+        if masks.count(mask):
+            self.provenance[i].append(Provenance(kind, mask, origin))
+            self.left[i] = self.left[i] & ~mask  # `&=` would change the analysis's own mask
+
+    def _add_harmless(self, kind: BirthKind) -> None:
+        analysis, tapped = self.analysis, self.analysis.tapped
+        births = analysis.of_kind(kind)
+        if not births or not self.left:
+            return
+        passed = analysis.propagator.propagate(sources(births))
+        unclaimed = set(tapped.bad)
+        for birth in births:  # each value goes to the earliest birth that it comes from
+            if birth.tap not in unclaimed:
+                continue
+            unclaimed -= (reached := tapped.descendants([birth.tap], unclaimed))
+            if ends := [i for i in reached if i in self.left]:
+                origin = Origin(written_place(analysis, birth))
+            for i in ends:
+                harmless = masks.bad(passed[i]) & ~self.alarming.get(i, mx.array(False))
+                self._add(i, kind, harmless, origin)
+        self.left = masks.nonempty(self.left)
+
+    def _add_path(self, causal_path: CausalPath) -> None:
+        analysis, carriers = self.analysis, causal_path.carriers
+        propagation = analysis.propagate(carriers)
+        origin = describe_origin(analysis, causal_path)
+        kind = carriers[0].kind if carriers else BirthKind.FAULT
+        for i in list(self.left):
+            mask = analysis.reached(propagation, i) if carriers else masks.bad(propagation[i])
+            alarming = self.alarming.get(i, mx.array(False))
+            # The path was followed to one value only.
+            own = origin if causal_path.path[-1] == i else replace(origin, path=origin.path[:1])
+            self._add(i, BirthKind.FAULT, mask & alarming, own)
+            self._add(i, kind, mask & ~alarming, own)
+        self.left = masks.nonempty(self.left)

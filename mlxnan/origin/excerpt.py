@@ -30,9 +30,8 @@ class _Builder:
         node = _again(element.node, inputs)
         output = node.outputs[element.position if element.arriving is None else 0]
         if element.arriving is not None:
-            node = vjp_node(
-                [node], [inputs[element.position]], {output: self.argument(element.arriving)}
-            )
+            cotangents = {output: self.argument(element.arriving)}
+            node = vjp_node([node], [inputs[element.position]], cotangents)
             output = node.outputs[-1]
         nodes = [*self.nodes, node]
         if element.under_grad and element.arriving is None:
@@ -41,53 +40,43 @@ class _Builder:
 
 
 def _again(node: Node, inputs: list[Var]) -> Node:
-    """One node may have run many times, so each use of it gets values of its own."""
+    """Copy a node with new outputs, since one node may have run many times."""
     return replace(node, inputs=inputs, outputs=[Var(var.dtype) for var in node.outputs])
 
 
 def alone(element: OpAtIndex) -> Program:
-    """Just the op, on its operands."""
+    """Return the program of just the op, on its operands."""
     builder = _Builder()
     return builder.finish(element, list(map(builder.argument, trees.arrays(element.call))))
 
 
 def leading_to(tapped: TappedRun, tap: int, element: OpAtIndex) -> Program | None:
-    """The op and the nearest forward ops before it. None if it cannot run by itself."""
+    """Return the op and the nearest forward ops before it. None if it cannot run by itself."""
     if len(trees.arrays(element.call)) != len(element.node.inputs):
         return None
     if element.derivative and not inside_op.can_run(element):
         return None
     if tapped.taps[tap].batch:
         return alone(element)
-    builder, made, left = _Builder(), {}, [_OPS_BEFORE]
+    builder, made, ops_left = _Builder(), {}, _OPS_BEFORE
 
-    def operands(i: int) -> list[int]:
-        ports = [j for j in tapped.by_visit[tapped.taps[i].visit] if _is_operand(tapped, j)]
-        return [tapped.parents[j][0] if len(tapped.parents[j]) == 1 else j for j in ports]
+    def sources(i: int) -> list[int]:
+        taps = ((j, tapped.taps[j]) for j in tapped.by_visit[tapped.taps[i].visit])
+        given = [j for j, each in taps if each.side == "operand" and not each.derivative]
+        return [tapped.parents[j][0] if len(tapped.parents[j]) == 1 else j for j in given]
 
     def value(i: int) -> Var:
-        source = tapped.taps[i]
+        nonlocal ops_left
         if i not in made:
-            node = (
-                source.visit.node
-                if source.visit and source.is_computed and not source.derivative
-                else None
-            )
-            if (
-                node
-                and left[0]
-                and len(operands(i)) == len(node.inputs)
-                and "function" not in node.options
-            ):
-                left[0] -= 1
-                builder.nodes.append(again := _again(node, list(map(value, operands(i)))))
-                made[i] = again.outputs[source.position]
+            own = tapped.taps[i]
+            node = own.visit.node if own.visit and own.is_computed and not own.derivative else None
+            is_complete = node is not None and len(sources(i)) == len(node.inputs)
+            if node and ops_left and is_complete and "function" not in node.options:
+                ops_left -= 1
+                builder.nodes.append(again := _again(node, list(map(value, sources(i)))))
+                made[i] = again.outputs[own.position]
             else:
                 made[i] = builder.argument(tapped.values[i])
         return made[i]
 
-    return builder.finish(element, list(map(value, operands(tap))))
-
-
-def _is_operand(tapped: TappedRun, i: int) -> bool:
-    return tapped.taps[i].side == "operand" and not tapped.taps[i].derivative
+    return builder.finish(element, list(map(value, sources(tap))))

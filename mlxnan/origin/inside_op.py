@@ -1,4 +1,8 @@
-"""Second opinions on one bad element: is it the op's own fault, or is the exact answer bad too?"""
+"""Runs one failing op again by itself, to tell whether it is at fault or its exact result is bad.
+
+`run` is the one way to do so. `wider`, `is_inside` and `cross_check` vary the dtype, the device
+and the library. `shrink_operands` varies the shapes, to find the smallest call that fails.
+"""
 
 import math
 import operator
@@ -6,7 +10,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -26,28 +29,37 @@ from mlxnan.replay.one_op import OpAtIndex
 from mlxnan.report.model import Opinion
 from mlxnan.report.words import number
 
+Axes = list[tuple[int, int]]  # which operand, and which of its axes
+Tangents = dict[int, mx.array] | None  # by the position of their operand
+
 _FLOATS = [mx.float16, mx.bfloat16, mx.float32]
 # With what numpy raises for other arguments than its own, and for an op that it lacks.
 _REFUSALS = (*REFUSALS, IndexError, AttributeError, np.linalg.LinAlgError)
 
 
-def run(element: OpAtIndex, call: Call, on_the_cpu: bool = False) -> mx.array:
-    """The array that holds the element, from these arguments."""
+def run(
+    element: OpAtIndex, call: Call, on_the_cpu: bool = False, tangents: Tangents = None
+) -> mx.array:
+    """Return the array that holds the element, computed from these arguments."""
     node, (template, operands) = element.node, trees.split(call)
     function = _cpu_function(node) if on_the_cpu else functions.function_of(node)
+    varied = list(tangents or ([] if element.arriving is None else [element.position]))
 
-    def forward(*arrays: mx.array) -> list[mx.array]:
-        return safety.run(node.op, function, trees.fill(template, arrays))
+    def forward(*primals: mx.array) -> list[mx.array]:
+        arrays = dict(enumerate(operands)) | dict(zip(varied, primals, strict=False))
+        return safety.run(node.op, function, trees.fill(template, arrays.values()))
 
     with nullcontext() if on_the_cpu else devices.made_default(node.device):
-        compute = partial(forward, *operands)
-        outputs = grad_mode.call(compute) if element.under_grad else compute()
+        outputs = grad_mode.call(forward) if element.under_grad else forward()
+        # A transform would copy them on its own stream.
+        primals = [mx.stop_gradient(operands[n], stream=mx.cpu) for n in varied]
+        if tangents:
+            given = [x.astype(operands[n].dtype, stream=mx.cpu) for n, x in tangents.items()]
+            return mx.jvp(forward, primals, given)[1][element.position]
         if element.arriving is None:
             return outputs[element.position]
-        before, (own, *after) = operands[: element.position], operands[element.position :]
         arriving = element.arriving.astype(outputs[0].dtype, stream=mx.cpu)
-        own = mx.stop_gradient(own, stream=mx.cpu)  # `vjp` copies it on its own stream
-        return mx.vjp(lambda x: forward(*before, x, *after)[0], [own], [arriving])[1][0]
+        return mx.vjp(lambda x: forward(x)[0], primals, [arriving])[1][0]
 
 
 def _cpu_function(node: Node) -> functions.Function:
@@ -62,15 +74,16 @@ def _cpu_function(node: Node) -> functions.Function:
     return on_the_cpu
 
 
-def can_run(element: OpAtIndex) -> bool:
-    """A draw has no exact answer, and we ask no op for more than its first gradient."""
+def can_run(element: OpAtIndex, tangents: Tangents = None) -> bool:
+    """Return whether `run` can compute the element: no draw, and no second derivative."""
     complete = len(trees.arrays(element.call)) == len(element.node.inputs)
     known = "function" not in element.node.options and not element.node.op.startswith("random.")
     first_order = element.derivative == ("vjp",) and element.arriving is not None
-    return complete and known and (first_order or not element.derivative)
+    return complete and known and (first_order or bool(tangents) or not element.derivative)
 
 
 def _attempt(element: OpAtIndex, compute: Callable[[], Any]) -> Any:
+    """Return the element of what `compute` gives, or None if that is refused."""
     with suppressed(*_REFUSALS):
         array = compute()
         if isinstance(array, mx.array):
@@ -80,12 +93,12 @@ def _attempt(element: OpAtIndex, compute: Callable[[], Any]) -> Any:
     return None
 
 
-def _in(element: OpAtIndex, dtype: mx.Dtype, call: Call) -> Any:
+def _in(element: OpAtIndex, dtype: mx.Dtype, call: Call, tangents: Tangents = None) -> Any:
     # Older versions of MLX abort, rather than raise, on some ops that lack float64.
     if dtype == mx.float64 and element.name not in ELEMENTWISE | HAVE_FLOAT64:
         return None
     wide = trees.map_leaves(widener(_FLOATS, dtype), call)
-    return _attempt(element, lambda: run(element, wide, on_the_cpu=dtype == mx.float64))
+    return _attempt(element, lambda: run(element, wide, dtype == mx.float64, tangents))
 
 
 def _wider_dtypes(element: OpAtIndex) -> list[mx.Dtype]:
@@ -94,16 +107,33 @@ def _wider_dtypes(element: OpAtIndex) -> list[mx.Dtype]:
     return [mx.float64] if element.dtype == mx.float32 else [mx.float32, mx.float64]
 
 
-def wider(element: OpAtIndex) -> tuple[str, Any] | None:
-    """The element in the narrowest wider dtype in which it is finite, and that dtype's name."""
-    for dtype in _wider_dtypes(element) if can_run(element) else ():
-        if (value := _in(element, dtype, element.call)) is not None and math.isfinite(abs(value)):
+def wider(element: OpAtIndex, tangents: Tangents = None) -> tuple[str, Any] | None:
+    """Return the narrowest wider dtype in which the element is finite, and its value there."""
+    if not can_run(element, tangents) or fails_for_a_subnormal(element):
+        return None
+    for dtype in _wider_dtypes(element):
+        value = _in(element, dtype, element.call, tangents)
+        if value is not None and math.isfinite(abs(value)):
             return dtype_name(dtype), value
     return None
 
 
+def wider_derivative(element: OpAtIndex, tangents: Tangents) -> tuple[str, Any] | None:
+    """Return `wider` for a derivative. Ones stand in for the operands that it did not read."""
+    node, known = element.node, tangents or {element.position: element.array}
+    leaves = zip(trees.leaves(node.template), trees.leaves(element.call), strict=True)
+    operands = [leaf for hole, leaf in leaves if hole is trees.Hole]
+    for n, var in enumerate(node.inputs):
+        if operands[n] is None:
+            operands[n] = mx.ones(known.get(n, var).shape or (), var.dtype, stream=mx.cpu)
+    whole = replace(element, call=trees.fill(node.template, operands))
+    found = wider(whole, tangents)
+    again = found and _attempt(whole, lambda: run(whole, whole.call, tangents=tangents))
+    return None if again is None or math.isfinite(abs(again)) else found
+
+
 def _as_the_op_sees_it(element: OpAtIndex) -> Call:
-    """A Python number is rounded to the arrays' dtype first. That is not the op's doing."""
+    """Return the call with Python numbers rounded to its dtype, as MLX does before the op."""
 
     def rounded(leaf: Any) -> Any:
         return mx.array(leaf, element.array.dtype).item() if type(leaf) in (int, float) else leaf
@@ -125,11 +155,10 @@ def _in_numpy(element: OpAtIndex, call: Call) -> Any:
             function = getattr(function, part)
         args, kwargs = trees.map_leaves(widest, call)
         kwargs.pop("stream", None)
+        args = args[::-1] if is_reflected(element.node) else args
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return np.asarray(
-                function(*(args[::-1] if is_reflected(element.node) else args), **kwargs)
-            )
+            return np.asarray(function(*args, **kwargs))
 
     # Past the second, numpy's positional arguments are not MLX's.
     applies = not element.derivative and len(call[0]) <= 2 and element.name not in MOVES
@@ -137,7 +166,7 @@ def _in_numpy(element: OpAtIndex, call: Call) -> Any:
 
 
 def _by_differences(element: OpAtIndex, call: Call) -> Any:
-    """The gradient of an element-wise op, if its slopes from both sides agree."""
+    """Return an element-wise op's gradient by finite differences, or NaN if the sides disagree."""
     if element.arriving is None or element.numbers() is None or element.array.dtype == mx.complex64:
         return None
     forward = replace(element, arriving=None, derivative=(), position=0)
@@ -154,14 +183,12 @@ def _by_differences(element: OpAtIndex, call: Call) -> Any:
     if None in values.values() or not math.isfinite(abs(element.at(element.output) or 0)):
         return None
     slopes = [(values[step] - values[0]) / step for step in values if step]
-    agree = all(
-        math.isclose(slope, slopes[0], rel_tol=1e-3, abs_tol=1e-9 / scale) for slope in slopes
-    )
+    agree = all(math.isclose(x, slopes[0], rel_tol=1e-3, abs_tol=1e-9 / scale) for x in slopes)
     return slopes[0] * element.at(element.arriving) if agree else math.nan
 
 
 def _exact(element: OpAtIndex) -> Iterator[tuple[str, Any]]:
-    """From the least trusted to the most."""
+    """Yield estimates of the exact result, from the least trusted to the most."""
     call = _as_the_op_sees_it(element)
     for dtype in _wider_dtypes(element):
         yield f"in {dtype_name(dtype)}", _in(element, dtype, call)
@@ -170,22 +197,19 @@ def _exact(element: OpAtIndex) -> Iterator[tuple[str, Any]]:
 
 
 def _repeated(element: OpAtIndex) -> Iterator[tuple[str, Any]]:
-    call = element.call
+    call, copies = element.call, trees.map_arrays(mx.contiguous, element.call)
     yield "again", _attempt(element, lambda: run(element, call))
-    yield (
-        "on contiguous copies",
-        _attempt(element, lambda: run(element, trees.map_arrays(mx.contiguous, call))),
-    )
+    yield "on contiguous copies", _attempt(element, lambda: run(element, copies))
     if element.node.device != mx.Device(mx.cpu):
         yield "on the CPU", _attempt(element, lambda: run(element, call, on_the_cpu=True))
 
 
 def _has_finite_operands(element: OpAtIndex) -> bool:
-    tapped = replace(element, call=_as_the_op_sees_it(element))
-    numbers = tapped.numbers()
+    rounded = replace(element, call=_as_the_op_sees_it(element))
+    numbers = rounded.numbers()
     if numbers is not None:
-        return all(math.isfinite(abs(n)) for n in [*numbers, tapped.at(tapped.arriving) or 0])
-    arrays = [x for x in (*tapped.operands, tapped.arriving) if x is not None]
+        return all(math.isfinite(abs(n)) for n in [*numbers, rounded.at(rounded.arriving) or 0])
+    arrays = [x for x in (*rounded.operands, rounded.arriving) if x is not None]
     return not any(masks.bad(mx.array(x)).any() for x in arrays)
 
 
@@ -201,17 +225,15 @@ def fails_for_a_subnormal(element: OpAtIndex) -> bool:
     flushed = trees.map_leaves(element.as_the_device_reads, element.call)
     if all(map(operator.is_, trees.leaves(flushed), trees.leaves(element.call))):
         return False
-    as_given, as_read = (
-        _attempt(element, partial(run, element, call, on_the_cpu=True))
-        for call in (element.call, flushed)
-    )
+    as_given = _attempt(element, lambda: run(element, element.call, on_the_cpu=True))
+    as_read = _attempt(element, lambda: run(element, flushed, on_the_cpu=True))
     if as_given is None or as_read is None:
         return False
     return math.isfinite(abs(as_given)) and not math.isfinite(abs(as_read))
 
 
 def is_inside(element: OpAtIndex) -> bool | None:
-    """Are the operands finite, and does the exact result fit the dtype? None if nothing tells."""
+    """Return whether the operands are finite and the exact result fits. None if nothing tells."""
     if not can_run(element):
         return None
     if not _has_finite_operands(element) or fails_for_a_subnormal(element):
@@ -228,11 +250,9 @@ def is_inside(element: OpAtIndex) -> bool | None:
 
 
 def cross_check(element: OpAtIndex) -> tuple[Opinion, ...]:
+    """Return the element's value from each other way of computing it."""
     found = (*_repeated(element), *_exact(element))
     return tuple(Opinion(how, number(value)) for how, value in found if value is not None)
-
-
-Axes = list[tuple[int, int]]  # which operand, and which of its axes
 
 
 def shrink_operands(element: OpAtIndex) -> OpAtIndex:
@@ -249,14 +269,13 @@ def _arrays(element: OpAtIndex) -> list[mx.array]:
 
 
 def _groups(element: OpAtIndex) -> list[Axes]:
-    """Axes of one length may have to shrink together, as in a product. Then each tries alone."""
+    """Return axes to cut together, as those of a product must be, and then each axis alone."""
     arrays = _arrays(element)
     axes = [(i, axis) for i, array in enumerate(arrays) for axis in range(-array.ndim, 0)]
     lengths = {axis: arrays[axis[0]].shape[axis[1]] for axis in axes}
     by_length = [[a for a in axes if lengths[a] == n] for n in sorted(set(lengths.values()))]
-    by_place = [
-        [a for a in axes if a[1] == place and lengths[a] > 1] for place in {a[1] for a in axes}
-    ]
+    long = [a for a in axes if lengths[a] > 1]
+    by_place = [[a for a in long if a[1] == place] for place in {a[1] for a in axes}]
     inner = [[(0, -1), (1, -2)]] if (1, -2) in lengths else []
     return [group for group in [*by_length, *by_place, *inner, *([a] for a in axes)] if group]
 
@@ -267,11 +286,9 @@ def _shortest(element: OpAtIndex, axes: Axes, from_start: bool) -> OpAtIndex:
     found = {length: element}
 
     def fails(n: int) -> bool:
-        cut = list(arrays)
+        cut, kept = list(arrays), slice(-n, None) if from_start else slice(n)
         for i, axis in axes:
-            cut[i] = cut[i][
-                (..., slice(-n, None) if from_start else slice(n), *[slice(None)] * (-axis - 1))
-            ]
+            cut[i] = cut[i][(..., kept, *[slice(None)] * (-axis - 1))]
         if (smaller := _still_failing(element, cut)) is not None:
             found[n] = smaller
         return smaller is not None

@@ -1,8 +1,12 @@
-"""Replays that follow chosen non-finite elements, and no others, through the graph.
+"""Taint tracking that asks each op what passes through it, and so needs no rule for any op.
 
-Every tap is pinned to the array that was observed, with its non-finite elements healed. Only
-where the op makes an element non-finite again does that element stay so. Each op thus answers for
-itself what passes through it, and a healed value never travels further than one op.
+To *heal* an element is to put a finite value in its place. The invariant of every replay here:
+each tap holds the array that was observed, and each of its bad elements is healed unless it is a
+chosen source, or the op makes it bad again from the operands that it got in this replay. So a
+healed value travels through one op at most, and cannot start a fault of its own further on.
+
+With no source, what an op still makes bad was *born* there. With some births as the sources,
+what stays bad is what they cause.
 """
 
 import copy
@@ -10,12 +14,45 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
+import numpy as np
 
 from mlxnan.checks import masks
 from mlxnan.checks.masks import Masks
-from mlxnan.origin.healing import SCALES, Healer
 from mlxnan.replay.limits import eval_in_batches
 from mlxnan.replay.tapped_run import TappedRun
+
+# Healed values are first near 0.5. The others are for ops that fail on that, such as `arccosh`.
+_SCALES = (1.0, 4.0, 1e-3)
+
+
+class _Healer:
+    """Gives finite values in place of bad ones, as views of a few shared buffers."""
+
+    def __init__(self, tapped: TappedRun) -> None:
+        self._tapped = tapped
+        self._buffers: dict[tuple[mx.Dtype, float], mx.array] = {}
+        self._fillers: dict[tuple[tuple[int, ...], mx.Dtype, float], mx.array] = {}
+
+    def healed(self, i: int, scale: float) -> mx.array:
+        value = self._tapped.values[i]
+        filler = self._filler(value, scale)
+        return filler if i in self._tapped.all_nan else mx.where(masks.bad(value), filler, value)
+
+    def replaced(self, i: int, scale: float) -> mx.array:
+        """Return the tap's array with its finite elements healed as well."""
+        value = self._tapped.values[i]
+        return self._filler(value, scale) if masks.is_float(value) else value
+
+    def _filler(self, like: mx.array, scale: float) -> mx.array:
+        """Return uneven values, so that a healed matrix is not singular, nor a row constant."""
+        key = tuple(like.shape), like.dtype, scale
+        if key not in self._fillers:
+            if key[1:] not in self._buffers or self._buffers[key[1:]].size < like.size:
+                noise = np.random.default_rng(0).uniform(0.3, 0.7, 1021).astype(np.float32)
+                tile = (mx.array(noise) * scale).astype(like.dtype)
+                self._buffers[key[1:]] = mx.tile(tile, like.size // tile.size + 1)
+            self._fillers[key] = self._buffers[key[1:]][: like.size].reshape(like.shape)
+        return self._fillers[key]
 
 
 @dataclass(frozen=True)
@@ -39,11 +76,12 @@ class Propagation:
     `keep`, so a question about any further one costs a second replay.
     """
 
-    def __init__(self, tapped: TappedRun, healer: Healer, rules: _Rules, keep: Container[int] = ()):
+    def __init__(
+        self, tapped: TappedRun, healer: _Healer, rules: _Rules, keep: Container[int] = ()
+    ):
         self._tapped, self._healer, self._rules, self._keep = tapped, healer, rules, keep
-        self._reached = {
-            i for i in tapped.descendants(rules.sources, tapped.bad) if i not in rules.stop
-        }
+        downstream = tapped.descendants(rules.sources, tapped.bad)
+        self._reached = {i for i in downstream if i not in rules.stop}
         self._whole = self._as_observed()
         self._same: dict[int, int] = {}  # taps that only repeat another, and the first of them
         edited = rules.sources, rules.closed, rules.scales, rules.replaced, rules.stop
@@ -64,14 +102,14 @@ class Propagation:
         return self._kept[source]
 
     def carrying(self, taps: Iterable[int]) -> set[int]:
-        """Those of the taps that have a non-finite element."""
+        """Return those of the taps that have a non-finite element."""
         sources = {i: self._same.get(i, i) for i in taps}
         if self._carrying is None and any(map(self._needs_replay, sources.values())):
             self._follow(self._keep)
         return {i for i, s in sources.items() if s in self._whole or s in (self._carrying or ())}
 
     def given(self, taps: Iterable[int]) -> Iterator[tuple[int, mx.array]]:
-        """What the ops gave for these taps, where that is not finite."""
+        """Yield what the ops gave for these taps before any healing, where that is not finite."""
         return self._nonfinite(self._replay(set(taps), as_given=True))
 
     def _as_observed(self) -> set[int]:
@@ -91,9 +129,8 @@ class Propagation:
         results = set(self._tapped.results.values())
         kept = {self._same.get(i, i) for i in self._reached if i in keep or i in results}
         carrying = set()
-        for i, array in self._nonfinite(
-            self._replay(set(filter(self._needs_replay, self._reached)))
-        ):
+        pending = self._replay(set(filter(self._needs_replay, self._reached)))
+        for i, array in self._nonfinite(pending):
             carrying.add(i)
             if i in kept:
                 self._kept[i] = array
@@ -119,9 +156,10 @@ class Propagation:
         return found
 
     def _pinned(self, i: int, given: mx.array) -> mx.array:
+        """Return the array that the invariant puts at a tap whose op gave `given`."""
         rules, value = self._rules, self._tapped.values[i]
         heal = self._healer.replaced if i in rules.replaced else self._healer.healed
-        array = heal(i, rules.scales.get(i, SCALES[0]))
+        array = heal(i, rules.scales.get(i, _SCALES[0]))
         if i not in self._reached:
             return array
         passes = masks.inf(given) if rules.only_inf else masks.bad(given)
@@ -136,11 +174,11 @@ class Propagation:
 
 
 class Propagator:
-    """`born` holds the elements that are non-finite even when all before them are healed."""
+    """Makes propagations. `born` holds the elements that are bad even with healed operands."""
 
     def __init__(self, tapped: TappedRun) -> None:
         self.tapped = tapped
-        self._healer = Healer(tapped)
+        self._healer = _Healer(tapped)
         self._rules = _Rules()
         self.born = self._find_births()
 
@@ -158,14 +196,14 @@ class Propagator:
         return Propagation(self.tapped, self._healer, rules, keep)
 
     def without_birth(self, i: int) -> "Propagator":
-        """One in which the op of a tap has tame operands, and so can only pass values on."""
+        """Return a copy in which a tap's op has harmless operands, and can only pass values on."""
         other = copy.copy(self)
         other.born = {j: mask for j, mask in self.born.items() if j != i}
         other._rules = replace(self._rules, replaced=frozenset(self.tapped.parents[i]))
         return other
 
     def conversions(self, sources: Masks) -> Masks:
-        """The elements at which an Inf from `sources` becomes NaN."""
+        """Return the elements at which an Inf from `sources` becomes NaN."""
         tapped = self.tapped
         if not tapped.with_nan:
             return {}
@@ -187,7 +225,7 @@ class Propagator:
         possible = list(filter(self._can_be_born, tapped.bad))
         mixed = [i for i in possible if not tapped.bad.isdisjoint(tapped.parents[i])]
         own, spurious = self._ask(mixed, {})
-        for scale in SCALES[1:]:
+        for scale in _SCALES[1:]:
             if fewer := self._fewer_with(scale, own):
                 self._rules = _Rules(scales=self._rescaled(fewer, scale))
                 own, spurious = self._ask(mixed, self._rules.scales)
@@ -195,21 +233,19 @@ class Propagator:
         return own | {i: masks.bad(tapped.values[i]) for i in set(possible).difference(mixed)}
 
     def _ask(self, taps: list[int], scales: dict[int, float]) -> tuple[Masks, Masks]:
-        """Given healed operands: the elements that stay as bad as they were, and spurious Inf."""
+        """Heal the taps' operands. Return the elements that stay as bad, and spurious Infs."""
         own: Masks = {}
         spurious: Masks = {}
-        if taps:
-            for i, given in Propagation(self.tapped, self._healer, _Rules(scales=scales)).given(
-                taps
-            ):
-                value = self.tapped.values[i]
-                as_bad = masks.bad(value) & masks.nan(given) | masks.inf(value) & masks.bad(given)
-                own |= masks.nonempty({i: as_bad})
-                spurious |= masks.nonempty({i: masks.inf(given) & masks.nan(value)})
+        healed = Propagation(self.tapped, self._healer, _Rules(scales=scales))
+        for i, given in healed.given(taps) if taps else ():
+            value = self.tapped.values[i]
+            as_bad = masks.bad(value) & masks.nan(given) | masks.inf(value) & masks.bad(given)
+            own |= masks.nonempty({i: as_bad})
+            spurious |= masks.nonempty({i: masks.inf(given) & masks.nan(value)})
         return own, spurious
 
     def _fewer_with(self, scale: float, own: Masks) -> list[int]:
-        """The births that other healed values show to be the fault of the first ones."""
+        """Return the births that shrink with other healed values, and so came from the healing."""
         again = self._ask(list(own), self._rescaled(own, scale))[0]
         return [i for i in own if i not in again or masks.count(again[i]) < masks.count(own[i])]
 

@@ -1,4 +1,4 @@
-"""The alarm rules: which non-finite elements of a result are a fault. See docs/alarms.md."""
+"""The alarm rules: which non-finite elements of a result are a fault."""
 
 import mlx.core as mx
 
@@ -10,18 +10,18 @@ from mlxnan.origin.description import only_moves
 
 
 def alarming(analysis: BirthAnalysis) -> Masks:
-    """For each wanted value, the elements that would raise an alarm if it were a result."""
+    """Return the elements of each wanted value that would raise an alarm if it were a result."""
     tapped = analysis.tapped
     computed = _computed(analysis)
     found = {i: masks.bad(tapped.values[i]) for i in tapped.results.values() if i in computed}
-    for excuse in (_harmless_infs, _meant):
-        if found and (excused := excuse(analysis, list(found))):
-            found = masks.nonempty({i: mask & ~excused[i] for i, mask in found.items()})
+    for exemption in (_harmless_infs, _allowed):
+        if found and (exempt := exemption(analysis, list(found))):
+            found = masks.nonempty({i: mask & ~exempt[i] for i, mask in found.items()})
     return found
 
 
 def _computed(analysis: BirthAnalysis) -> set[int]:
-    """The bad taps that are more than data which was loaded, reshaped or cast."""
+    """Return the bad taps that are more than data which was loaded, reshaped or cast."""
     tapped = analysis.tapped
     starts = [birth.tap for birth in analysis.of_kind(BirthKind.FAULT)]
     starts += [i for i in tapped.bad if not only_moves(tapped.taps[i])]
@@ -29,7 +29,7 @@ def _computed(analysis: BirthAnalysis) -> set[int]:
 
 
 def _harmless_infs(analysis: BirthAnalysis, taps: list[int]) -> Masks:
-    """Written Infs and the log of zero, except by way of a loss or a gradient."""
+    """Return written Infs and logs of zero, unless they came by way of a loss or a gradient."""
     tapped = analysis.tapped
     births = analysis.of_kind(BirthKind.WRITTEN, BirthKind.BENIGN_INF)
     objectives = {i for i in tapped.bad if tapped.taps[i].objective}
@@ -40,10 +40,10 @@ def _harmless_infs(analysis: BirthAnalysis, taps: list[int]) -> Masks:
     return {i: infs[i] & masks.inf(passed[i]) if i in infs else mx.array(False) for i in taps}
 
 
-def _meant(analysis: BirthAnalysis, taps: list[int]) -> Masks:
-    """What `allow` blocks made, unless a fault elsewhere reaches the same element."""
+def _allowed(analysis: BirthAnalysis, taps: list[int]) -> Masks:
+    """Return what `allow` blocks made, unless a fault elsewhere reaches the same element."""
     if not (births := analysis.of_kind(BirthKind.ALLOWED)):
         return {}
-    meant = analysis.propagator.propagate(sources(births))
+    allowed = analysis.propagator.propagate(sources(births))
     faults = analysis.propagate(analysis.suspects)
-    return {i: masks.bad(meant[i]) & ~analysis.reached(faults, i) for i in taps}
+    return {i: masks.bad(allowed[i]) & ~analysis.reached(faults, i) for i in taps}

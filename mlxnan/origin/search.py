@@ -1,4 +1,4 @@
-"""Finds which birth is to blame for some bad elements, and which element of that birth."""
+"""Finds which birth, and which element of it, causes some bad elements: delta debugging."""
 
 from dataclasses import dataclass, replace
 
@@ -21,13 +21,18 @@ class BadElement:
     birth: Birth
     index: Index
 
+    @classmethod
+    def first_of(cls, birth: Birth) -> "BadElement":
+        """Return the first element of a birth."""
+        return cls(birth, masks.first(birth.mask, 1)[1])
+
 
 @dataclass(frozen=True)
 class CausalPath:
     """The causal path from an origin to a target, in terms of one graph's taps."""
 
     origin: BadElement
-    nan: BadElement | None
+    nan: BadElement | None  # where it became NaN
     written: Birth | None  # the written Inf, if one is part of it
     path: list[int]
     carriers: list[Birth]  # the births whose non-finite values arrive at the target
@@ -42,31 +47,25 @@ def locate(analysis: BirthAnalysis, elements: dict[Var, Mask]) -> CausalPath | N
 
 
 def find(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
-    """The origin of the target's elements. None if no replay shows one."""
-    causal_path = _follow(analysis, target) or _written_objective(analysis, target)
-    while causal_path is not None and (earlier := _also_passed_on(analysis, causal_path.origin)):
-        nan = (
-            (earlier.nan or causal_path.nan)
-            if causal_path.nan is causal_path.origin
-            else causal_path.nan
-        )
-        path = earlier.path + causal_path.path[1:]
-        causal_path = replace(earlier, nan=nan, path=path, carriers=causal_path.carriers)
-    while causal_path is not None and (
-        hidden := _behind_finite_values(analysis, causal_path.origin)
-    ):
-        earlier = _follow(analysis, hidden)
-        if earlier is None:
+    """Return the causal path to the target's elements, or None if no replay shows one."""
+    found = _follow(analysis, target) or _written_objective(analysis, target)
+    if found is None:
+        return None
+    while earlier := _also_passed_on(analysis, found.origin):
+        nan = (earlier.nan or found.nan) if found.nan is found.origin else found.nan
+        path = earlier.path + found.path[1:]
+        found = replace(earlier, nan=nan, path=path, carriers=found.carriers)
+    while hidden := _behind_finite_values(analysis, found.origin):
+        if (earlier := _follow(analysis, hidden)) is None:
             break
         between = analysis.tapped.descendants(hidden, analysis.tapped.values)
-        bridge = analysis.tapped.path_to(causal_path.path[0], between)
-        path = earlier.path + bridge[1:-1] + causal_path.path
-        causal_path = replace(causal_path, origin=earlier.origin, path=path)
-    return causal_path
+        bridge = analysis.tapped.path_to(found.path[0], between)
+        found = replace(found, origin=earlier.origin, path=earlier.path + bridge[1:-1] + found.path)
+    return found
 
 
 def another(analysis: BirthAnalysis, target: Masks, causal_path: CausalPath) -> BadElement | None:
-    """A birth on another line that makes the target bad without the one that was found."""
+    """Return a birth on another line that makes the target bad without the one that was found."""
 
     def source(birth: Birth) -> object:
         visit = analysis.tapped.taps[birth.tap].visit
@@ -74,7 +73,7 @@ def another(analysis: BirthAnalysis, target: Masks, causal_path: CausalPath) -> 
 
     known = {source(birth) for birth in (causal_path.origin.birth, *causal_path.carriers[:1])}
     others = [birth for birth in analysis.suspects if source(birth) not in known]
-    blamed = _Trial(analysis, target, []).blame(others)
+    blamed = _Trial(analysis, target, [], {}).blame(others)
     return blamed[0] if blamed else None
 
 
@@ -82,11 +81,7 @@ class _Trial:
     """Asks whether some births, with all others healed, still make the target bad."""
 
     def __init__(
-        self,
-        analysis: BirthAnalysis,
-        target: Masks,
-        fixed: list[Birth],
-        barriers: Masks | None = None,
+        self, analysis: BirthAnalysis, target: Masks, fixed: list[Birth], barriers: Masks
     ) -> None:
         self.analysis, self.target = analysis, target
         self._fixed, self._barriers = fixed, barriers
@@ -96,19 +91,16 @@ class _Trial:
     def hits(self, births: list[Birth]) -> Masks:
         key = frozenset(births)
         if key not in self._answers:
-            propagation = self.analysis.propagate(
-                self._fixed + births, self._barriers, keep=self.target
-            )
-            hits = {
-                i: mask & self.analysis.reached(propagation, i) for i, mask in self.target.items()
-            }
+            analysis, target = self.analysis, self.target
+            propagation = analysis.propagate(self._fixed + births, self._barriers, keep=target)
+            hits = {i: mask & analysis.reached(propagation, i) for i, mask in target.items()}
             self._answers[key] = masks.nonempty(hits)
             if self._answers[key]:
                 self.propagation = propagation
         return self._answers[key]
 
     def blame(self, candidates: list[Birth]) -> tuple[BadElement, list[Birth]] | None:
-        """The earliest guilty birth with an element of it, and all that is needed with it."""
+        """Return an element of the earliest birth that is needed, and all the needed births."""
         if not candidates or not self.hits(candidates):
             return None
         first, *others = earliest_enough(candidates, lambda some: bool(self.hits(some)))
@@ -124,7 +116,7 @@ def _follow(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
     """Follow non-finite values back from the target, as far as they go."""
     tapped = analysis.tapped
     upstream = tapped.ancestors(target, tapped.bad)
-    trial = _Trial(analysis, target, [])
+    trial = _Trial(analysis, target, [], {})
     blamed = trial.blame([birth for birth in analysis.suspects if birth.tap in upstream])
     if blamed is None:
         return None
@@ -133,13 +125,15 @@ def _follow(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
     if not masks.nan(tapped.values[origin.birth.tap][origin.index]):
         nan, trial = _became_nan(analysis, trial, needed)
     path = _path(analysis, trial, [origin] if nan is None else [origin, nan])
-    return CausalPath(origin, nan, _written_behind(analysis, origin.birth), path, needed)
+    before = _written_path(analysis, origin.birth.tap) if origin.birth.from_written else []
+    written = _written_at(analysis, before[0]) if before else None
+    return CausalPath(origin, nan, written, path, needed)
 
 
 def _became_nan(
     analysis: BirthAnalysis, trial: _Trial, needed: list[Birth]
 ) -> tuple[BadElement | None, _Trial]:
-    """Where the needed Infs turn into the NaN of the target. Those places are births too."""
+    """Find where the needed Infs turn into the target's NaN, by the same search as for births."""
     values = analysis.tapped.values
     target = masks.nonempty({i: m & masks.nan(values[i]) for i, m in trial.target.items()})
     if not target:
@@ -151,7 +145,7 @@ def _became_nan(
 
 
 def _path(analysis: BirthAnalysis, trial: _Trial, stops: list[BadElement]) -> list[int]:
-    """From the first stop to the target, by way of the others."""
+    """Return the taps from the first stop to the target, by way of the other stops."""
     tapped = analysis.tapped
     hits = {i: m & analysis.reached(trial.propagation, i) for i, m in trial.target.items()}
     taps = [stop.birth.tap for stop in stops]
@@ -175,14 +169,8 @@ def _written_at(analysis: BirthAnalysis, tap: int) -> Birth | None:
     return next((birth for birth in written if birth.tap == tap), None)
 
 
-def _written_behind(analysis: BirthAnalysis, birth: Birth) -> Birth | None:
-    if not birth.from_written:
-        return None
-    return _written_at(analysis, _written_path(analysis, birth.tap)[0])
-
-
 def _written_objective(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
-    """A written Inf that reaches a loss or a gradient and never becomes NaN.
+    """Return the path of a written Inf that reaches a loss or a gradient and never becomes NaN.
 
     The line that wrote it is not at fault. We blame the op that makes +inf of a -inf mask, as the
     negative log-likelihood of a masked label does, or else the last op on the way.
@@ -199,14 +187,12 @@ def _written_objective(analysis: BirthAnalysis, target: Masks) -> CausalPath | N
     positive = masks.nonempty({i: (mx.real(passed[i]) == mx.inf).any() for i in path})
     blamed = next((i for i in computed if i in positive and path[0] not in positive), computed[-1])
     birth = Birth(blamed, masks.bad(passed[blamed]), BirthKind.FAULT, from_written=True)
-    bad_element = BadElement(birth, masks.first(birth.mask, 1)[1])
-    return CausalPath(
-        bad_element, None, _written_at(analysis, path[0]), path[path.index(blamed) :], []
-    )
+    written = _written_at(analysis, path[0])
+    return CausalPath(BadElement.first_of(birth), None, written, path[path.index(blamed) :], [])
 
 
 def _also_passed_on(analysis: BirthAnalysis, bad_element: BadElement) -> CausalPath | None:
-    """An earlier birth that arrives at an element which its op would have spoiled anyway.
+    """Return the path of an earlier birth that arrives at an element which is a birth too.
 
     A mean of huge values overflows, but if one of them is Inf already, that came first.
     """
@@ -221,9 +207,9 @@ def _also_passed_on(analysis: BirthAnalysis, bad_element: BadElement) -> CausalP
 
 
 def _behind_finite_values(analysis: BirthAnalysis, bad_element: BadElement) -> Masks:
-    """Earlier non-finite elements whose healing cures the culprit, though they ended as finite.
+    """Return an earlier bad element that ended as finite, but whose healing cures this one.
 
-    These replays run free, because here it is the finite values that must change.
+    These replays pin no tap, because here it is the finite values that must change.
     """
     tapped, birth = analysis.tapped, bad_element.birth
     upstream = tapped.ancestors([birth.tap], tapped.values) - {birth.tap}
@@ -253,14 +239,13 @@ def _behind_finite_values(analysis: BirthAnalysis, bad_element: BadElement) -> M
         return {}
     n = shortest_prefix(len(earlier), lambda n: cured(first(n)))
     tap, mask = earlier[n - 1], healable[earlier[n - 1]]
-    enough = shortest_prefix(
-        masks.count(mask), lambda k: cured(first(n - 1) | {tap: masks.first(mask, k)[0]})
-    )
+    before, count = first(n - 1), masks.count(mask)
+    enough = shortest_prefix(count, lambda k: cured(before | {tap: masks.first(mask, k)[0]}))
     return {tap: masks.only(mask.shape, masks.first(mask, enough)[1])}
 
 
 def _large_but_finite(array: mx.array) -> mx.array:
-    """Near enough to Inf that `1 / x` is still about 0, and far enough to be summed and squared."""
+    """Replace Inf so that `1 / x` is still about 0, but `x` can be summed and squared."""
     if array.dtype == mx.complex64:
         return mx.where(masks.bad(array), 0.5, array)
     large = mx.finfo(array.dtype).max ** 0.4

@@ -17,18 +17,18 @@ Source = tuple[str, Frame | None]
 
 
 def is_draw(node: Node) -> bool:
-    """Does it turn a key into noise?"""
+    """Return whether an op turns a key into noise."""
     is_random = node.op.startswith("random.") and node.op not in MAKE_KEYS
     return is_random and any(var.dtype == mx.uint32 for var in node.inputs)
 
 
 def draws(graph: Graph) -> list[Node]:
-    """In the order they ran. One in a compiled function is listed once, however often called."""
+    """Return the draws in the order they ran. One in a compiled function is listed once."""
     return list(dict.fromkeys(filter(is_draw, walk(graph.nodes))))
 
 
 def key_position(draw: Node) -> int:
-    """Among the draw's inputs. By position, no array can follow the key."""
+    """Return the key's position among a draw's inputs. No positional array can follow it."""
     kwargs = trees.fill(draw.template, range(len(draw.inputs)))[1]
     if kwargs.get("key") is not None:
         return int(kwargs["key"])
@@ -36,12 +36,12 @@ def key_position(draw: Node) -> int:
 
 
 def salt(seed: int) -> int:
-    """What a seed flips in each word of a key. Never 0, and small enough for any MLX to take."""
+    """Return the bits that a seed flips in each word of a key: never 0, and few enough for MLX."""
     return random.Random(f"mlxnan {seed}").randrange(1, 1 << 31)
 
 
 def reseeded(graph: Graph, seed: int) -> Graph:
-    """The graph with other noise, eager or compiled. It has the same inputs and values.
+    """Return the graph with other noise, eager or compiled, and the same inputs and values.
 
     Each key is changed just before its draw. That reaches frozen and explicit keys too, and draws
     that shared a key still do.
@@ -61,11 +61,11 @@ def reseeded(graph: Graph, seed: int) -> Graph:
 
 
 def is_noise(node: Node) -> bool:
-    """Any draw but those with which MLX's own layers make their first weights."""
+    """Return whether it is a draw, other than those for the first weights of MLX's layers."""
     stack = node.site.stack
     return is_draw(node) and not any(f.in_mlx and f.function == "__init__" for f in stack)
 
 
 def source_of(visit: Visit) -> Source:
-    """What all runs of one piece of source have in common, in every layer and call."""
+    """Return what all runs of one piece of source have in common, in every layer and call."""
     return visit.node.op, visit.site.frame

@@ -48,10 +48,10 @@ def link(held: Input, nodes: list[Node], graph: Graph) -> None:
 
 
 def links(graph: Graph) -> dict[Var, Graph]:
-    """How inputs were drawn. A line that also draws in this graph is counted there only."""
+    """Return how inputs were drawn. A line that also draws in this graph is counted there only."""
     found = {var: held.drawn_by for var, held in graph.inputs.items() if held.drawn_by}
     here = _sources(graph) if found else set()
-    return {var: past for var, past in found.items() if not _sources(past) <= here}
+    return {var: earlier for var, earlier in found.items() if not _sources(earlier) <= here}
 
 
 def _sources(graph: Graph) -> set[Source]:
@@ -59,12 +59,12 @@ def _sources(graph: Graph) -> set[Source]:
 
 
 def with_draws(graph: Graph) -> Graph:
-    """The graph, starting from the draws behind its inputs."""
+    """Return the graph, starting from the draws behind its inputs."""
     if not (linked := links(graph)):
         return graph
     parts = [*linked.values(), graph]
     inputs = {var: held for part in parts for var, held in part.inputs.items()}
     # An input that another link starts from keeps its value until its own link has run.
-    needed = {var for past in linked.values() for var in past.inputs}
+    needed = {var for earlier in linked.values() for var in earlier.inputs}
     inputs = {var: held for var, held in inputs.items() if var not in linked or var in needed}
     return Graph(inputs, list(dict.fromkeys(node for part in parts for node in part.nodes)))

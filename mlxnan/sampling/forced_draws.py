@@ -16,81 +16,89 @@ from mlxnan.sampling.oracle import Oracle
 from mlxnan.sampling.overrides import DRAWN, DrawOverride
 from mlxnan.sampling.quantiles import Extreme
 
+Probability = np.ndarray | float  # a tail probability for each element, or one for all
+
 
 class ForcedDraws:
-    """Draws that have the same key give the same noise, and so share their elements."""
+    """The chosen draws of a graph. Those with the same key share their noise and their elements."""
 
     def __init__(self, oracle: Oracle, is_chosen: Callable[[Visit], bool]) -> None:
-        dials: list[DrawOverride] = []
+        overrides: list[DrawOverride] = []
 
         def edit(visit: Visit) -> Node:
             if not draws.is_draw(visit.node) or not is_chosen(visit):
                 return visit.node
-            dials.append(DrawOverride(visit))
-            return run_by(visit.node, dials[-1])
+            overrides.append(DrawOverride(visit))
+            return run_by(visit.node, overrides[-1])
 
         self.oracle, self.graph = oracle, per_visit(oracle.graph, edit)
         replay(self.graph, [])
         self.starts: dict[DrawOverride, int] = {}
         self.keys: dict[DrawOverride, np.ndarray] = {}
         self.size = 0
-        self._lay_out([dial for dial in dials if dial.key is not None and dial.size])
+        self._lay_out([each for each in overrides if each.key is not None and each.size])
 
     @cached_property
     def _above(self) -> np.ndarray:
-        """The side from which each element nears a pole that has two."""
+        """The side from which each element nears an extreme that has two."""
         return np.random.default_rng(0).integers(2, size=self.size, dtype=bool)
 
-    def _lay_out(self, dials: list[DrawOverride]) -> None:
+    def _lay_out(self, overrides: list[DrawOverride]) -> None:
         known: dict[object, int] = {}
-        for dial in dials:
-            assert dial.key is not None
+        for override in overrides:
+            assert override.key is not None
             with suppressed(ValueError, RuntimeError):
-                self.keys[dial] = np.array(dial.key.tolist(), np.uint32)
-            if dial not in self.keys:  # it is inside `vmap`, and no result depends on it
+                self.keys[override] = np.array(override.key.tolist(), np.uint32)
+            if override not in self.keys:  # it is inside `vmap`, and no result depends on it
                 continue
-            noise = dial.op, dial.shape, self.keys[dial].tobytes()
+            noise = override.op, override.shape, self.keys[override].tobytes()
             if noise not in known:
                 known[noise] = self.size
-                self.size += dial.size
-            self.starts[dial] = known[noise]
+                self.size += override.size
+            self.starts[override] = known[noise]
 
     @property
     def first(self) -> DrawOverride:
-        """It stands for all runs of its line."""
+        """The first draw, which stands for all runs of its line."""
         return next(iter(self.starts))
 
     def on(self, graph: Graph) -> "ForcedDraws":
-        """The same dials in an edited copy of this bench's graph."""
+        """Return the same overrides in an edited copy of the graph."""
         other = copy(self)
         other.graph = graph
         return other
 
     def set(
-        self, rungs: np.ndarray | None = None, seed: int | None = None, order: str = ""
+        self, indices: np.ndarray | None = None, seed: int | None = None, order: str = ""
     ) -> None:
-        for dial, start in self.starts.items():
-            dial.seed, dial.order = seed, order
-            dial.rungs = None if rungs is None else rungs[start : start + dial.size]
+        """Give each element a quantile index, and the draws another seed. None leaves them."""
+        for override, start in self.starts.items():
+            override.seed, override.order = seed, order
+            override.indices = None if indices is None else indices[start : start + override.size]
 
-    def force(self, pole: Extreme, elements: np.ndarray, depths: np.ndarray | float) -> None:
-        """Some elements at their depths, and the others as the program drew them."""
-        rungs = np.full(self.size, DRAWN, np.int32)
-        rungs[elements] = self.rungs(pole, elements, depths)
-        self.set(rungs, order=pole.order)
+    def force(self, extreme: Extreme, elements: np.ndarray, probability: Probability) -> None:
+        """Put some elements at a tail probability, and leave the others as they were drawn."""
+        indices = np.full(self.size, DRAWN, np.int32)
+        indices[elements] = self.indices(extreme, elements, probability)
+        self.set(indices, order=extreme.order)
 
-    def rungs(self, pole: Extreme, elements: np.ndarray, depths: np.ndarray | float) -> np.ndarray:
-        return pole.rungs(np.asarray(depths), self._above[elements])
+    def indices(
+        self, extreme: Extreme, elements: np.ndarray, probability: Probability
+    ) -> np.ndarray:
+        """Return the quantile indices that put some elements at a tail probability."""
+        return extreme.rungs(np.asarray(probability), self._above[elements])
 
     def fails(self) -> bool:
+        """Return whether the step fails with the draws as they are set."""
         return self.oracle.fails(self.graph)
 
-    def fails_with(self, pole: Extreme, elements: np.ndarray, depth: float) -> bool:
-        self.force(pole, elements, depth)
+    def fails_with(self, extreme: Extreme, elements: np.ndarray, probability: float) -> bool:
+        """Force some elements, and return whether the step fails."""
+        self.force(extreme, elements, probability)
         return self.fails()
 
     def failing_seeds(self, seeds: range) -> list[int]:
-        """Those with which the step fails, when the draws take other keys."""
+        """Return the seeds with which the step fails, when the draws take other keys."""
 
         def fails(seed: int) -> bool:
             self.set(seed=seed)
@@ -99,6 +107,7 @@ class ForcedDraws:
         return list(filter(fails, seeds))
 
     def locate(self, element: int) -> tuple[DrawOverride, tuple[int, ...]]:
-        dial = next(d for d, start in self.starts.items() if start <= element < start + d.size)
-        index = np.unravel_index(element - self.starts[dial], dial.shape)
-        return dial, tuple(map(int, index))
+        """Return the draw that holds an element of the row, and its index there."""
+        override = next(o for o, at in self.starts.items() if at <= element < at + o.size)
+        index = np.unravel_index(element - self.starts[override], override.shape)
+        return override, tuple(map(int, index))

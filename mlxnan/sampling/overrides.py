@@ -14,7 +14,7 @@ from mlxnan.graph.walk import Visit
 from mlxnan.sampling import draws
 from mlxnan.sampling.quantiles import FIRST, LAST, WORDS, Extreme, ladder
 
-# In place of a rung: the element as the trial's key gives it, and as the program drew it.
+# In place of a quantile index: the element as the trial's key gives it, and as the program drew it.
 DRAWN, ORIGINAL = -1, -2
 
 _CATEGORICAL = "random.categorical"
@@ -29,7 +29,7 @@ _PARAMETERS = {
     _CATEGORICAL: ("logits", "axis", "shape", "num_samples"),
 }
 _PLAIN_BOUNDS = {"low": 0, "high": 100, "lower": -1, "upper": 1}
-# Which element, of a draw of how many, is made from a rung's word. Older MLX takes 16 bits for
+# Which element, of a draw of how many, is made from a key's word. Older MLX takes 16 bits for
 # a 16-bit float, and then the word's upper half goes to the second element.
 _LAYOUTS = ((2, 0), (4, 1))
 # float32 Gumbel noise spans about 20, so a class that is less likely than this is never picked.
@@ -39,16 +39,19 @@ Parameters = dict[str, Any]
 
 
 class DrawOverride:
-    """A first replay fills in `shape` and `key`. Under `vmap` both lead with the batch."""
+    """Replaces the function of one draw, and gives each element the quantile in `indices`.
+
+    A first replay fills in `shape` and `key`. Under `vmap` both lead with the batch.
+    """
 
     def __init__(self, visit: Visit) -> None:
         self.visit, self.op, self.dtype = visit, visit.node.op, visit.node.outputs[0].dtype
         self.shape: tuple[int, ...] = ()
         self.key: mx.array | None = None
         self.original: mx.array  # what the program drew
-        self.values: mx.array | None = None  # at each rung, if that is the same for all elements
+        self.values: mx.array | None = None  # by quantile index, if alike for all elements
         self.seed: int | None = None
-        self.rungs: np.ndarray | None = None
+        self.indices: np.ndarray | None = None
         self.order = ""
         self._key_at = draws.key_position(visit.node)
 
@@ -68,20 +71,20 @@ class DrawOverride:
             arrays[self._key_at] = key ^ draws.salt(self.seed)
             args, kwargs = trees.fill(template, arrays)
             drawn = functions.resolve(self.op)(*args, **kwargs)
-        if self.key is not None and self.rungs is None:
+        if self.key is not None and self.indices is None:
             return drawn
         parameters = self._parameters(args, kwargs)
         if self.key is None and self.can_force and not trees.arrays(parameters):
-            self.values = _at_every_rung(self.op, tuple(parameters.items()))
-        rungs = _batched(mx.stop_gradient(key), functools.partial(self._batch, drawn.shape))
-        if self.rungs is None:
+            self.values = _at_every_index(self.op, tuple(parameters.items()))
+        indices = _batched(mx.stop_gradient(key), functools.partial(self._batch, drawn.shape))
+        if self.indices is None:
             # `vmap` maps only what its outputs depend on, so neither of these may be dropped.
             kept = _batched(mx.stop_gradient(original), self._keep)
-            return mx.where(rungs == DRAWN, original, kept)
-        if self.rungs.max() >= 0:
-            forced = self._forced(parameters, mx.maximum(rungs, 0)).astype(drawn.dtype)
-            drawn = mx.where(rungs >= 0, forced, drawn)
-        return mx.where(rungs == ORIGINAL, original, drawn)
+            return mx.where(indices == DRAWN, original, kept)
+        if self.indices.max() >= 0:
+            forced = self._forced(parameters, mx.maximum(indices, 0)).astype(drawn.dtype)
+            drawn = mx.where(indices >= 0, forced, drawn)
+        return mx.where(indices == ORIGINAL, original, drawn)
 
     def _keep(self, original: mx.array) -> mx.array:
         self.original = original
@@ -89,10 +92,10 @@ class DrawOverride:
 
     def _batch(self, shape: tuple[int, ...], key: mx.array) -> mx.array:
         shape = (*key.shape[:-1], *shape)
-        if self.rungs is None:
+        if self.indices is None:
             self.key, self.shape = key, shape
         elif shape == self.shape:
-            return mx.array(self.rungs.reshape(shape))
+            return mx.array(self.indices.reshape(shape))
         return mx.full(shape, DRAWN, mx.int32)
 
     def _parameters(self, args: tuple[Any, ...], kwargs: Parameters) -> Parameters:
@@ -103,27 +106,28 @@ class DrawOverride:
             if name not in ("key", "stream", "shape") and value is not None
         }
 
-    def _forced(self, parameters: Parameters, rungs: mx.array) -> mx.array:
+    def _forced(self, parameters: Parameters, indices: mx.array) -> mx.array:
         if self.op == _CATEGORICAL:
-            return _classes(parameters, rungs, self.order)
+            return _classes(parameters, indices, self.order)
         arrays = {name: x for name, x in parameters.items() if isinstance(x, mx.array)}
         if not arrays:
-            return _at_every_rung(self.op, tuple(parameters.items()))[rungs]
+            return _at_every_index(self.op, tuple(parameters.items()))[indices]
 
         def one(key: mx.array, own: Parameters) -> mx.array:
             return _element(self.op, parameters | own, key)
 
-        flat = {name: mx.broadcast_to(x, rungs.shape).flatten() for name, x in arrays.items()}
-        return mx.vmap(one)(mx.array(ladder().keys)[rungs.flatten()], flat).reshape(rungs.shape)
+        flat = {name: mx.broadcast_to(x, indices.shape).flatten() for name, x in arrays.items()}
+        return mx.vmap(one)(mx.array(ladder().keys)[indices.flatten()], flat).reshape(indices.shape)
 
     @property
     def can_force(self) -> bool:
+        """Whether the draw's elements can be set to a quantile."""
         if self.op not in _PARAMETERS or self.dtype == mx.complex64:
             return False
         return self.op == _CATEGORICAL or _layout(self.op, self.dtype) is not None
 
-    def poles(self) -> list[Extreme]:
-        """Both ends, and zero for a float that changes sign, because programs divide by noise."""
+    def extremes(self) -> list[Extreme]:
+        """Return both ends, and zero if the draw changes sign, since programs divide by noise."""
         if self.op == _CATEGORICAL:
             return [Extreme(0, order) for order in ("rarest", "first", "last")]
         if not self.can_force:
@@ -135,7 +139,7 @@ class DrawOverride:
 
 
 def _batched(array: mx.array, make: Callable[[mx.array], mx.array]) -> mx.array:
-    """`make(array)`, and again with the whole batch for each `vmap` that maps over the array."""
+    """Return `make(array)`, and call it again with the whole batch of each enclosing `vmap`."""
     made = make(array)
     function = mx.custom_function(lambda _: made)
     function.vmap(lambda batch, axis: (_batched(mx.moveaxis(batch, axis, 0), make), 0))
@@ -152,7 +156,7 @@ def _element(
 
 @functools.cache
 def _layout(op: str, dtype: mx.Dtype) -> tuple[int, int] | None:
-    """The layout in which MLX's values follow the order of the rungs."""
+    """Return the layout in which MLX's values follow the order of the keys."""
     names = _PARAMETERS[op]
     plain: Parameters = {name: _PLAIN_BOUNDS[name] for name in names if name in _PLAIN_BOUNDS}
     if "dtype" in names and dtype in (mx.float16, mx.bfloat16):
@@ -167,14 +171,14 @@ def _layout(op: str, dtype: mx.Dtype) -> tuple[int, int] | None:
 
 
 @functools.lru_cache(maxsize=8)
-def _at_every_rung(op: str, parameters: tuple[tuple[str, Any], ...]) -> mx.array:
+def _at_every_index(op: str, parameters: tuple[tuple[str, Any], ...]) -> mx.array:
     values = mx.vmap(functools.partial(_element, op, dict(parameters)))(mx.array(ladder().keys))
     mx.eval(values)
     return values
 
 
-def _classes(parameters: Parameters, rungs: mx.array, order: str) -> mx.array:
-    """The class at each quantile, with the classes in that order. It is always a possible one."""
+def _classes(parameters: Parameters, indices: mx.array, order: str) -> mx.array:
+    """Return the class at each quantile, with the classes in that order. It is a possible one."""
     logits = mx.moveaxis(mx.stop_gradient(parameters["logits"]), parameters.get("axis", -1), -1)
     if "num_samples" in parameters:
         logits = logits[..., None, :]
@@ -184,7 +188,7 @@ def _classes(parameters: Parameters, rungs: mx.array, order: str) -> mx.array:
     ranks = mx.broadcast_to(mx.arange(logits.shape[-1]), logits.shape)
     classes = mx.argsort({"rarest": weights, "last": -ranks}.get(order, ranks), axis=-1)
     below = mx.cumsum(mx.take_along_axis(weights, classes, axis=-1), axis=-1)
-    quantiles = mx.array(np.minimum(ladder().words / WORDS, 1 - 1e-6), mx.float32)[rungs]
+    quantiles = mx.array(np.minimum(ladder().words / WORDS, 1 - 1e-6), mx.float32)[indices]
     passed = below <= quantiles[..., None] * below[..., -1:]
     position = mx.minimum(passed.sum(axis=-1, keepdims=True), logits.shape[-1] - 1)
     return mx.take_along_axis(mx.broadcast_to(classes, passed.shape), position, axis=-1)[..., 0]

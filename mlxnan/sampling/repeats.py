@@ -11,12 +11,9 @@ from mlxnan.report.model import Hazard
 
 
 def among(draws: Iterable[Visit]) -> dict[Visit, Hazard]:
-    """The draws that take their keys from `mx.random.state` where that is not captured."""
-    frozen_key, keyless, found = (
-        functools.cache(stale_trace.frozen_key),
-        functools.cache(_keyless),
-        {},
-    )
+    """Return the draws that take their keys from `mx.random.state` where that is not captured."""
+    frozen_key, keyless = functools.cache(stale_trace.frozen_key), functools.cache(_keyless)
+    found = {}
     for draw in draws:
         call = next((v for v in reversed(draw.ancestry()) if v.node.trace), None)
         if call is None or (trace := call.node.trace) is None:
@@ -27,5 +24,5 @@ def among(draws: Iterable[Visit]) -> dict[Visit, Hazard]:
 
 
 def _keyless(trace: Trace) -> set[tuple[Frame, ...]]:
-    """Where it draws without a key. Not by value, since `reseeded` puts an op before the draw."""
+    """Return the stacks of keyless draws, which `reseeded` keeps though it changes their `Var`s."""
     return {node.site.stack for node in walk(trace.body.nodes) if node.op == "random.next_key"}

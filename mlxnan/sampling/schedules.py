@@ -17,7 +17,7 @@ from mlxnan.report.sections.noise import Schedule
 from mlxnan.sampling import draws, tails
 from mlxnan.sampling.forced_draws import ForcedDraws
 
-MOST_SWEPT = 3
+_MOST_SWEPT = 3
 # As shares of the present value. Zero comes last, because a program may guard against just that.
 _STEPS = (1e-2, 1e-5, 1e-10, 1e-30, 0)
 _NOISE = "noise"
@@ -32,11 +32,13 @@ class NoiseScale:
     dtype: mx.Dtype | None
 
     def name(self, graph: Graph) -> str | None:
+        """Return the program's name for the number, if it has one."""
         if isinstance(self.source, Var):
             return Names(graph).of([self.source])[0]
         return None if self.source.inputs else Names(graph).of(self.source.outputs)[0]
 
-    def turned(self, graph: Graph, value: float) -> Graph:
+    def set_to(self, graph: Graph, value: float) -> Graph:
+        """Return the graph with another value for the number."""
         source = self.source
         if isinstance(source, Var):
             held = graph.inputs[source]
@@ -66,8 +68,8 @@ def _written_in(node: Node) -> NoiseScale | None:
     return NoiseScale(node, float(mx.array(numbers[0], dtype).item()), dtype)
 
 
-def knobs(graph: Graph, is_chosen: Callable[[Visit], bool]) -> dict[NoiseScale, Visit]:
-    """Each with the op that applies it to the noise of the chosen draws."""
+def _noise_scales(graph: Graph, is_chosen: Callable[[Visit], bool]) -> dict[NoiseScale, Visit]:
+    """Return each scale of the chosen draws' noise, with the op that applies it."""
     found: dict[object, tuple[NoiseScale, Visit]] = {}
 
     def step(visit: Visit, operands: list[Any]) -> Any:
@@ -80,9 +82,9 @@ def knobs(graph: Graph, is_chosen: Callable[[Visit], bool]) -> dict[NoiseScale, 
             if not operands:  # `mx.array(0.5, mx.float16)` is an op
                 return _written_in(node) if name == "array" else None
             return operands[0] if operands.count(operands[0]) == len(operands) else None
-        if knob := _applied(node, operands):
-            written = isinstance(knob.source, Node) and knob.source.site.stack
-            found.setdefault(written or knob, (knob, visit))
+        if scale := _applied(node, operands):
+            written = isinstance(scale.source, Node) and scale.source.site.stack
+            found.setdefault(written or scale, (scale, visit))
         return _NOISE
 
     scalars = {
@@ -91,7 +93,7 @@ def knobs(graph: Graph, is_chosen: Callable[[Visit], bool]) -> dict[NoiseScale, 
         if _is_float(var) and held.array.size == 1
     }
     follow(graph, scalars, step)
-    return {knob: visit for knob, visit in found.values() if math.isfinite(knob.value)}
+    return {scale: visit for scale, visit in found.values() if math.isfinite(scale.value)}
 
 
 def _is_float(var: Var) -> bool:
@@ -108,31 +110,31 @@ def _applied(node: Node, operands: list[Any]) -> NoiseScale | None:
     return next((operand for operand in operands if isinstance(operand, NoiseScale)), None)
 
 
-def sweep(bench: ForcedDraws, is_failing: bool) -> Iterator[Schedule]:
-    """For each knob of the bench's draws that can make the step fail."""
-    chosen = {dial.visit for dial in bench.starts}
-    found = knobs(bench.oracle.graph, chosen.__contains__)
-    for knob, visit in list(found.items())[:MOST_SWEPT]:
-        search = _Sweep(bench, knob)
+def sweep(forced: ForcedDraws, is_failing: bool) -> Iterator[Schedule]:
+    """Yield the limit of each scale of the draws that can make the step fail."""
+    chosen = {override.visit for override in forced.starts}
+    found = _noise_scales(forced.oracle.graph, chosen.__contains__)
+    for scale, visit in list(found.items())[:_MOST_SWEPT]:
+        search = _Sweep(forced, scale)
         limit = search.upwards() if is_failing else search.downwards()
         if limit is not None:
-            name = knob.name(bench.oracle.graph)
+            name = scale.name(forced.oracle.graph)
             op, frame = ops.display_name(visit.node), visit.site.frame
-            yield Schedule(frame, op, name, knob.value, limit, search.needs_extreme)
+            yield Schedule(frame, op, name, scale.value, limit, search.needs_extreme)
 
 
 class _Sweep:
-    def __init__(self, bench: ForcedDraws, knob: NoiseScale) -> None:
-        self.bench, self.knob, self.needs_extreme = bench, knob, False
-        bench.set()
+    def __init__(self, forced: ForcedDraws, scale: NoiseScale) -> None:
+        self.forced, self.scale, self.needs_extreme = forced, scale, False
+        forced.set()
 
     def _fails(self, size: float) -> bool:
-        value = math.copysign(size, self.knob.value)
-        return self.bench.on(self.knob.turned(self.bench.graph, value)).fails()
+        value = math.copysign(size, self.scale.value)
+        return self.forced.on(self.scale.set_to(self.forced.graph, value)).fails()
 
     def upwards(self) -> float | None:
-        """For a step that fails now. None if it also does at 1, and the knob is not to blame."""
-        size = abs(self.knob.value)
+        """Return the limit for a step that fails now. None if it also fails with a scale of 1."""
+        size = abs(self.scale.value)
         if size >= 1 or self._fails(1):
             return None
         if size == 0 and not self._fails(size := _STEPS[-2]):
@@ -140,18 +142,18 @@ class _Sweep:
         return self._edge(size, 1)
 
     def downwards(self) -> float | None:
-        """With the noise as it was drawn, and failing that with one element at an extreme."""
+        """Return the limit with the noise as drawn, or else with one element at an extreme."""
         if (limit := self._first_failure()) is not None:
             return limit
         self.needs_extreme = True
-        one = next(tails.probes(self.bench.size))[:1]
-        for pole in self.bench.first.poles():
-            if not self.bench.fails_with(pole, one, 0) and self._fails(0):
+        one = next(tails.probes(self.forced.size))[:1]
+        for extreme in self.forced.first.extremes():
+            if not self.forced.fails_with(extreme, one, 0) and self._fails(0):
                 return self._first_failure()
         return None
 
     def _first_failure(self) -> float | None:
-        safe = abs(self.knob.value)
+        safe = abs(self.scale.value)
         for size in [safe * step for step in _STEPS] if safe else ():
             if self._fails(size):
                 return self._edge(size, safe) if size else 0.0
@@ -162,5 +164,5 @@ class _Sweep:
         while safe > failing * 1.03:
             middle = math.sqrt(failing * safe)
             failing, safe = (middle, safe) if self._fails(middle) else (failing, middle)
-        value = math.copysign(failing, self.knob.value)
-        return float(mx.array(value, self.knob.dtype).item()) if self.knob.dtype else value
+        value = math.copysign(failing, self.scale.value)
+        return float(mx.array(value, self.scale.dtype).item()) if self.scale.dtype else value

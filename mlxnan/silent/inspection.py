@@ -18,7 +18,7 @@ from mlxnan.replay.interpreter import CannotReplay, Run, replay
 from mlxnan.silent import discards, liveness, swallowers
 from mlxnan.silent.liveness import Live
 from mlxnan.silent.probes import Operands, Picks, Probe
-from mlxnan.silent.screening import Screen
+from mlxnan.silent.spans import Screen
 
 
 class BadIndex(NamedTuple):
@@ -42,15 +42,17 @@ class Operand(NamedTuple):
 
 
 class Swallow(NamedTuple):
+    """An operand with the bad elements that its op made finite."""
+
     operand: Operand
     bad: swallowers.Bad
 
 
 class Inspection:
-    """`known` has the program's own lazy arrays for what the top-level nodes read.
+    """The check of one graph. Making it checks the indices, and `swallows` does the rest.
 
-    Those are evaluated only as a step of the evaluation that needs them, and so cost nothing
-    twice. Without them, and for what is inside a body, the operands come from a replay.
+    `known` has the program's own lazy arrays for what the top-level nodes read, so that nothing
+    is computed twice. Without them, and inside a body, the operands come from a replay.
     """
 
     def __init__(
@@ -64,7 +66,7 @@ class Inspection:
             self._inspect(live, _Arrays(graph, known), known is not None)
 
     def _inspect(self, live: list[Live], known: Mapping[Var, mx.array], are_real: bool) -> None:
-        """In order, so that no index is evaluated before the gathers behind it have passed."""
+        """Check in order, so that no index is evaluated before the gathers behind it pass."""
         screen = Screen(known, are_real)
         waiting = _after_collectives(self.graph) if any(map(_has_collective, live)) else set()
         for top in live:
@@ -82,22 +84,22 @@ class Inspection:
 
     @property
     def is_over(self) -> bool:
-        """Is nothing left to look at once the graph has run?"""
+        """Whether nothing is left to look at once the graph has run."""
         return not self.operands and not self._late
 
     def start(self) -> None:
-        """Call it once the graph runs, on the same thread: no other may evaluate its arrays."""
+        """Start evaluating the operands. Only the thread that runs the graph may call it."""
         if not self.is_over:
             late = [list(found.arrays.values()) for _, found in self._late]
             mx.async_eval([operand.array for operand in self.operands], late)
 
     def late_bad_index(self) -> BadIndex | None:
-        """Indices from other ranks cannot be had first: collectives must keep their order."""
+        """Check the indices from other ranks, which had to wait for their collectives."""
         late, self._late = self._late, []
         return _first_bad_index(late)
 
     def swallows(self) -> Iterator[Swallow]:
-        """Those that a result depends on, in the order that they ran."""
+        """Yield the swallowed NaNs that a result depends on, in the order that they ran."""
         flags = checks.nonfinite([operand.array for operand in self.operands])
         found = [
             Swallow(operand, bad)
@@ -127,7 +129,7 @@ class Inspection:
         return True
 
     def narrowed(self, swallow: Swallow) -> Swallow:
-        """Without its bad elements at either end that reach no result, as in a padded row."""
+        """Drop the bad elements at either end that reach no result, as in a padded row."""
         mask = np.array(swallow.bad.mask)
         places = np.flatnonzero(mask)
 
@@ -150,16 +152,16 @@ class Inspection:
 
 
 def first_fault(graph: Graph, wanted: list[Var]) -> BadIndex | Swallow | None:
-    """By replay alone. It does not ask where a NaN is from, so one from `allow` counts too."""
+    """Return a graph's first silent fault, by replay alone. A NaN from `allow` counts too."""
     inspection = Inspection(graph, wanted)
     return inspection.bad_index or inspection.late_bad_index() or next(inspection.swallows(), None)
 
 
 class _Arrays(dict[Var, mx.array]):
-    """Those that are not given come from one lazy replay, on first need."""
+    """The arrays of a graph. Those that are not given come from one lazy replay, on first need."""
 
     def __init__(self, graph: Graph, given: Mapping[Var, mx.array] | None) -> None:
-        super().__init__(given or {var: held.array for var, held in graph.inputs.items()})
+        super().__init__(given or {var: entry.array for var, entry in graph.inputs.items()})
         self._graph = graph
 
     def __missing__(self, wanted: Var) -> mx.array:
@@ -184,7 +186,7 @@ def _operands(top: Node, picks: Picks, known: Mapping[Var, mx.array]) -> dict[Vi
 
 
 def _stops_a_replay(node: Node) -> bool:
-    """What a collective will bring is not here yet, and a call from before has no body."""
+    """Return whether it is a collective that has yet to run, or a compiled call with no body."""
     return is_collective(node) or (node.op == "compile" and not node.bodies)
 
 
@@ -207,7 +209,7 @@ def _first_bad_index(gathers: list[tuple[Visit, Operands]]) -> BadIndex | None:
 
 
 def _passes(indices: object, limit: Limit) -> bool:
-    """The usual case, without a copy."""
+    """Return True if the indices are in range by the usual check, which makes no copy."""
     wraps = isinstance(indices, mx.array) and limit.low == -limit.bound
     return wraps and checks.first_out_of_range(indices, limit.bound) is None
 
@@ -218,7 +220,7 @@ def _has_collective(live: Live) -> bool:
 
 
 def _after_collectives(graph: Graph) -> set[Node]:
-    """The top-level nodes that read something from other ranks."""
+    """Return the top-level nodes that read something from other ranks."""
     received: set[Var] = set()
     found = set()
     for node in graph.nodes:

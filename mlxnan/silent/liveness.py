@@ -9,19 +9,17 @@ import mlx.core as mx
 from mlxnan.graph import indexing, ops
 from mlxnan.graph.collectives import is_collective
 from mlxnan.graph.nodes import Body, Node, Var
-from mlxnan.graph.ops import DIFFERENTIATE, READ_ONLY_A_SHAPE
 from mlxnan.silent import swallowers
 
-INTEGERS = frozenset(
-    (mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64)
-)
+INTEGERS = {mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64}
+_Bodies = tuple[tuple[Body, list["Live"]], ...]
 
 
 class Live(NamedTuple):
     """A node that runs, with those that run in each of its bodies."""
 
     node: Node
-    inside: tuple[tuple[Body, list["Live"]], ...] = ()
+    inside: _Bodies = ()
 
 
 # For a compiled function's body and the outputs in use: what runs in it, and what that reads.
@@ -30,12 +28,12 @@ _compiled: "weakref.WeakKeyDictionary[Body, _Known]" = weakref.WeakKeyDictionary
 
 
 def behind(nodes: list[Node], wanted: Iterable[Var]) -> list[Live]:
-    """In the order that they ran."""
+    """Return the live nodes that the wanted values need, in the order that they ran."""
     return _walk(nodes, set(wanted), False)
 
 
 def _walk(nodes: list[Node], needed: set[Var], differentiated: bool) -> list[Live]:
-    """Leaves in `needed` what these nodes read from outside."""
+    """Return the live nodes, and leave in `needed` what they read from outside."""
     found = []
     for node in reversed(nodes):
         if node.bodies:
@@ -43,30 +41,24 @@ def _walk(nodes: list[Node], needed: set[Var], differentiated: bool) -> list[Liv
                 found.append(Live(node, inside))
         elif not needed.isdisjoint(node.outputs):
             needed.difference_update(node.outputs)
-            needed.update(node.inputs[1:] if node.op in READ_ONLY_A_SHAPE else node.inputs)
+            needed.update(node.inputs[1:] if node.op in ops.READ_ONLY_A_SHAPE else node.inputs)
             if _matters(node):
                 found.append(Live(node))
     return found[::-1]
 
 
 def _matters(node: Node) -> bool:
-    return (
-        node.outputs[0].dtype in INTEGERS
-        or indexing.takes_indices(node.op)
-        or node.op in swallowers.OF_FLOATS
-        or node.op == ops.ATTENTION
-        or is_collective(node)
-    )
+    may_swallow = node.op in swallowers.OF_FLOATS or node.op == ops.ATTENTION
+    has_integers = node.outputs[0].dtype in INTEGERS or indexing.takes_indices(node.op)
+    return has_integers or may_swallow or is_collective(node)
 
 
-def _enter(
-    node: Node, needed: set[Var], differentiated: bool
-) -> tuple[tuple[Body, list[Live]], ...]:
+def _enter(node: Node, needed: set[Var], differentiated: bool) -> _Bodies:
     first = node.bodies[0]
     used = [i for i, var in enumerate(node.outputs) if var in needed]
     needed.difference_update(node.outputs)
     outputs = [first.outputs[i] for i in used if i < len(first.outputs)]
-    if used and node.op in DIFFERENTIATE and (node.op == "grad" or len(outputs) < len(used)):
+    if used and node.op in ops.DIFFERENTIATE and (node.op == "grad" or len(outputs) < len(used)):
         differentiated = True
         outputs += first.outputs[:1] if node.op == "value_and_grad" else first.outputs
         needed.update(node.inputs[len(first.params) :])  # the tangents or cotangents

@@ -19,7 +19,7 @@ Exposed = dict[tuple[Visit, Var], Var]
 
 
 class Operands(NamedTuple):
-    """Lazy. Each enclosing `vmap` adds a leading axis to `arrays`."""
+    """The lazy operands of one op. Each enclosing `vmap` adds a leading axis to `arrays`."""
 
     call: Call  # as the op saw it, for its shapes and constants
     arrays: dict[Var, mx.array]
@@ -37,6 +37,7 @@ class Probe:
         self.nodes, self.exposed = self._open([top], None, "call", cut)
 
     def operands(self, known: Mapping[Var, mx.array]) -> dict[Visit, Operands]:
+        """Replay the copy lazily, and return the picked operands of each visit."""
         found: dict[Visit, Operands] = {}
 
         def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
@@ -102,7 +103,7 @@ def _add_outputs(node: Node, inside: list[Var], outside: list[Var], only: bool) 
 
 
 def _runs_inside(visit: Visit, holder: Visit) -> bool:
-    """A rule runs when the transform that asks for it does, which may be after `holder` ends."""
+    """Return whether a visit runs before `holder` ends. A rule waits for its transform."""
     waits_for: tuple[str, ...] = ()
     for outer in visit.ancestry():
         if outer == holder:

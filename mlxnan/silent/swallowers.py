@@ -32,7 +32,7 @@ class Bad(NamedTuple):
 
 
 def operands(node: Node) -> list[Var]:
-    """Those in which the op would swallow a NaN."""
+    """Return the operands in which the op would swallow a NaN."""
     floats = [var for var in node.inputs if mx.issubdtype(var.dtype, mx.inexact)]
     if not floats:
         return []
@@ -66,33 +66,34 @@ def _swallowed_on_a_gpu(node: Node) -> list[Var]:
 
 
 def axis_of(node: Node, call: Call) -> int | None:
-    """Counted from the end, which `vmap` does not move. None if the op has none, or flattens."""
+    """Return the op's axis from the end, which `vmap` does not move. None if it has none."""
     if (name := ops.display_name(node)) not in _ALONG:
         return None
     names, default = _ALONG[name]
     given = indexing.by_name(names, call)
     axis: int | None = given["axis"][1] if "axis" in given else default
-    rank = len(first_operand(call).shape)
+    rank = len(_first_operand(call).shape)
     return None if axis is None or not rank else axis % rank - rank
 
 
-def first_operand(call: Call) -> mx.array:
+def _first_operand(call: Call) -> mx.array:
     args, kwargs = call
     return args[0] if args else kwargs.get("a", kwargs.get("logits"))
 
 
 def choices(node: Node, call: Call) -> int:
-    """How many positions an op that gives positions can choose from."""
-    shape, axis = first_operand(call).shape, axis_of(node, call)
+    """Return how many positions an op that gives positions can choose from."""
+    shape, axis = _first_operand(call).shape, axis_of(node, call)
     return int(math.prod(shape) if axis is None else shape[axis])
 
 
 def works_along_an_axis(node: Node) -> bool:
+    """Return whether the op sorts or picks along an axis."""
     return ops.display_name(node) in _ALONG
 
 
 def bad_elements(node: Node, operand: mx.array, axis: int | None) -> Bad | None:
-    """An Inf is no fault, unless it is quantized or it fills a row of logits."""
+    """Return what the op must not get: NaN, and Inf that is quantized or fills a row of logits."""
     name, counts = ops.display_name(node), checks.statistics(operand)
     infinite = counts.posinf + counts.neginf
     if counts.nan:

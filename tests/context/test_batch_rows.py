@@ -169,8 +169,13 @@ def test_a_batch_that_is_made_of_constants():
 def test_copies_that_overflow_a_sum_are_not_held_against_their_row():
     x = mx.full((8, 1), 8000.0, mx.float16)
     x[2] = x[4] = 9000
-    batch = explain(lambda x: x.sum(), x).batch
-    assert batch is None or not batch.alone
+    report = explain(lambda x: x.sum(), x)
+    assert (report.origin.op, report.batch) == ("sum", None)
+
+    # The same sum does name a row that overflows it alone.
+    x = mx.ones((8, 2), mx.float16)
+    x[2] = 40000
+    assert explain(lambda x: x.sum(), x).batch.alone == (2,)
 
 
 def test_two_equal_rows_where_any_copy_would_fail():

@@ -7,20 +7,13 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 import pytest
-from support import explain, needs_gpu, needs_metal
+from support import alarm, explain, needs_gpu, needs_metal
 
 import mlxnan
 from mlxnan.graph import functions
-from mlxnan.graph import functions as ops
 
 pytestmark = needs_gpu
 ATTENTION = "fast.scaled_dot_product_attention"
-
-
-def alarm(function, *args):
-    with pytest.raises(mlxnan.NonFiniteError) as caught:
-        function(*args)
-    return caught.value.report
 
 
 @pytest.mark.parametrize(
@@ -195,7 +188,7 @@ class TestAttention:
             return counted(made) if op in ("value_and_grad", "vjp") else made
 
         monkeypatch.setitem(functions._SPECIAL, ATTENTION, attention)
-        monkeypatch.setattr(ops, "transform", transform)
+        monkeypatch.setattr("mlxnan.replay.interpreter.transform", transform)
         monkeypatch.setattr(mx, "vjp", counted(mx.vjp))
 
         def loss(q):

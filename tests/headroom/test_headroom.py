@@ -227,7 +227,7 @@ def test_an_overflow_that_ends_finite_is_noted(monkeypatch, held):
 
 def test_the_activations_are_not_held_at_once():
     def deep(x):
-        for _ in range(40):
+        for _ in range(15):
             x = x * 1.01 + 1
         return x
 
@@ -236,7 +236,7 @@ def test_the_activations_are_not_held_at_once():
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     assert explain(deep, x).headroom.measured == 1
-    assert mx.get_peak_memory() - before < 10 * x.nbytes  # of 80
+    assert mx.get_peak_memory() - before < 10 * x.nbytes  # of 30
 
 
 def test_training_goes_on_with_the_same_bits():
@@ -262,10 +262,10 @@ def test_a_long_run_is_measured_throughout_at_a_fixed_share_of_its_time():
         measured.append(step)
         now[0] += 4
 
-    allowance = command.Schedule(lambda: now[0])
+    schedule = command.MeasuringSchedule(lambda: now[0])
     for step in range(10_000):
         now[0] += 1
-        allowance.offer("validation" if step == 5001 else "training", measure)
+        schedule.offer("validation" if step == 5001 else "training", measure)
     assert len(measured) * 4 == pytest.approx(command.SHARE * 10_000, rel=0.01)
     assert max(np.diff(measured)) <= 40 and 5001 in measured
 

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from monitor.logarithm import BAD, GOOD, training
-from support import bits, source_of
+from support import alarm, bits, source_of
 
 import mlxnan
 
@@ -17,12 +17,6 @@ import mlxnan
 def root(x):
     """Takes a root."""
     return mx.sqrt(x)
-
-
-def alarm(function, *args):
-    with pytest.raises(mlxnan.NonFiniteError) as caught:
-        function(*args)
-    return caught.value.report
 
 
 def test_raises_at_the_bad_call_and_goes_on_afterwards():

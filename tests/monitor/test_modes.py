@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 import pytest
-from support import bits
+from support import alarm, bits
 
 import mlxnan
 from mlxnan import compat
@@ -18,12 +18,6 @@ from mlxnan.graph.dag import Dag
 from mlxnan.record.state_snapshot import StateView
 
 GOOD, BAD = mx.array([1.0, 4.0]), mx.array([1.0, -4.0])
-
-
-def alarm(function, *args):
-    with pytest.raises(mlxnan.NonFiniteError) as caught:
-        function(*args)
-    return caught.value.report
 
 
 class Training:

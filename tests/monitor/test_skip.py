@@ -49,10 +49,11 @@ def test_each_origin_is_warned_of_once_and_followed_up_once(uncompiled, monkeypa
     assert (len(asked), state[0].tolist()) == (2, [3, 6])
 
 
-def test_many_skips_in_a_row_raise_with_the_whole_report():
+def test_many_skips_in_a_row_raise_with_the_whole_report(monkeypatch):
+    monkeypatch.setattr("mlxnan.monitor.skip.MOST_IN_A_ROW", 4)
     step, state = training(skipping)
     with pytest.warns(RuntimeWarning):
-        for x in [BAD] * (MOST_IN_A_ROW - 1) + [GOOD] + [BAD] * (MOST_IN_A_ROW - 1):
+        for x in [BAD] * 3 + [GOOD] + [BAD] * 3:
             step(x)
     before = bits(state)
     with pytest.raises(mlxnan.NonFiniteError, match="calls in a row") as caught:

@@ -12,7 +12,7 @@ class Block(nn.Module):
         self.drop = nn.Dropout(0.25)
 
     def __call__(self, x):
-        energy = self.drop(mx.square(self.proj(x)) + 0.1)
+        energy = self.drop(mx.square(self.proj(x)) + 0.1)  # NAN
         return mx.sqrt(energy)  # ORIGIN backward
 
 

@@ -15,7 +15,7 @@ class Net(nn.Module):
     def __call__(self, x):
         x = self.pool(self.stem(x))
         x = self.body(x)  # ORIGIN
-        return self.norm(x).mean(axis=(1, 2))
+        return self.norm(x).mean(axis=(1, 2))  # NAN
 
 
 mx.random.seed(0)

@@ -11,7 +11,7 @@ def softplus(x):
 @softplus.jvp
 def softplus_jvp(x, tangent):
     grown = mx.exp(x)  # ORIGIN
-    return tangent * grown / (1 + grown)
+    return tangent * grown / (1 + grown)  # NAN
 
 
 x = mx.array([-2.0, 0.5, 120.0])

@@ -13,4 +13,4 @@ model = nn.Sequential(nn.Embedding(10, 4), nn.LayerNorm(4))
 model.layers[0].update({"weight": weights["weight"].astype(mx.float32)})
 mx.eval(model.parameters())
 for tokens in ([1, 2], [3, 9], [4, 7]):
-    print(model(mx.array(tokens)).max(axis=-1).tolist())
+    print(model(mx.array(tokens)).max(axis=-1).tolist())  # NAN

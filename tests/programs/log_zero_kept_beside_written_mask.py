@@ -9,4 +9,4 @@ for _ in range(30):
     scores = scores - mx.logsumexp(scores)
     mx.eval(scores)
 allowed = scores[1:]
-print((mx.exp(allowed) * allowed).sum().item())
+print((mx.exp(allowed) * allowed).sum().item())  # NAN

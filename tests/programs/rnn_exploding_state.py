@@ -21,4 +21,4 @@ cell.set_dtype(mx.float16)
 h = mx.zeros((2, 4), dtype=mx.float16)
 for x in mx.random.uniform(shape=(16, 2, 4)).astype(mx.float16):
     h = cell(h, x)
-print(mx.softmax(h, axis=-1).tolist())
+print(mx.softmax(h, axis=-1).tolist())  # NAN

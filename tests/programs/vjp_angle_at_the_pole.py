@@ -4,7 +4,7 @@ import mlx.core as mx
 
 
 def spherical(points):
-    radius = mx.linalg.norm(points, axis=-1)
+    radius = mx.linalg.norm(points, axis=-1)  # NAN
     height = points[:, 2] / radius
     polar = mx.arccos(height)  # ORIGIN backward
     return radius, polar

@@ -40,7 +40,7 @@ def backward(noise):
     return mx.grad(lambda t: mx.softmax(LOGITS + noise * t, axis=-1)[:, 0].sum())(mx.array(1, HALF))
 
 
-def test_the_ladder_has_both_ends_and_no_wide_gap():
+def test_the_quantile_keys_have_both_ends_and_no_wide_gap():
     words = ladder().words
     assert (words[0], words[-1]) == (0, WORDS - 1)
     for depths in (words + 1, (WORDS - words)[::-1]):
@@ -307,6 +307,6 @@ def test_a_search_that_runs_out_of_time_says_what_it_saw(monkeypatch):
     def out_of_time(*arguments):
         raise OutOfTime
 
-    monkeypatch.setattr("mlxnan.sampling.probability.per_call", out_of_time)
+    monkeypatch.setattr("mlxnan.sampling.assessment.per_call", out_of_time)
     (draw,) = audit(lambda: gumbel() * 0, complete=False).noise.audited
     assert "failed when forced" in draw.problem

@@ -4,19 +4,22 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from support import bisect, bits, source_of, write
+from support import alarm, bisect, bits, source_of, write
 
 import mlxnan
 from mlxnan.graph.dag import Dag
-from mlxnan.silent import inspection, screening
+from mlxnan.silent import inspection
+from mlxnan.silent.spans import Screen
 
 FAR = 1 << 30  # MLX would crash on it, and take the test run along
 
 
-def alarm(work):
-    with pytest.raises(mlxnan.NonFiniteError) as caught, mlxnan.watch(strict=True):
-        mx.eval(work())
-    return caught.value.report
+def strict_alarm(work):
+    def run():
+        with mlxnan.watch(strict=True):
+            mx.eval(work())
+
+    return alarm(run)
 
 
 def healthy(work):
@@ -85,7 +88,7 @@ def test_each_gather_and_scatter_has_its_exact_range(op, low, high, call):
     for index in (low, high):
         assert bits(healthy(lambda i=index: call(i))) == bits(call(index))
     for index in (low - 1, high + 1):
-        report = alarm(lambda i=index: call(i))
+        report = strict_alarm(lambda i=index: call(i))
         assert (report.origin.kind, report.origin.value) == ("index", str(index))
         assert (report.silent.low, report.silent.bound) == (low, high + 1)
         assert op in (None, report.origin.op)
@@ -128,7 +131,7 @@ def test_inside_transforms(name):
         return TRANSFORMS[name](lambda w, t: look_up(w, t))(table(), tokens)
 
     assert bits(healthy(lambda: run(2))) == bits(run(2))
-    origin = alarm(lambda: run(FAR)).origin
+    origin = strict_alarm(lambda: run(FAR)).origin
     assert source_of(origin) == "return weights[tokens * 1].sum()"
     assert (origin.index, origin.count, origin.value) == ((1, 2), 1, str(FAR))
     assert origin.phase == ("backward" if name == "vjp rule" else "forward")
@@ -157,7 +160,7 @@ def test_shapeless_function_is_checked_at_the_shapes_of_each_call():
         mx.eval(pick(mx.arange(3.0), mx.ones(3)))
         return pick(mx.arange(9.0), mx.ones(3))
 
-    assert alarm(work).origin.value == "8"
+    assert strict_alarm(work).origin.value == "8"
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
@@ -166,7 +169,7 @@ def test_indices_that_come_from_a_bad_gather_are_never_computed(wrap):
         following = links[start + 0]
         return links[following]
 
-    report = alarm(lambda: wrap(twice)(mx.arange(4), mx.array([FAR])))
+    report = strict_alarm(lambda: wrap(twice)(mx.arange(4), mx.array([FAR])))
     assert source_of(report.origin) == "following = links[start + 0]"
 
 
@@ -184,7 +187,7 @@ def test_an_array_that_an_earlier_evaluation_passed_over_is_still_checked():
         mx.eval(mx.zeros_like(picked))
         return picked
 
-    assert alarm(work).origin.kind == "index"
+    assert strict_alarm(work).origin.kind == "index"
 
 
 def test_allow_and_the_default_do_not_check():
@@ -206,7 +209,7 @@ def test_an_earlier_async_fault_comes_first():
         mx.async_eval(mx.log(mx.array(-1.0)))
         return table()[pair(FAR)]
 
-    assert alarm(work).origin.op == "log"
+    assert strict_alarm(work).origin.op == "log"
 
 
 def test_nothing_is_evaluated_before_the_program_does():
@@ -255,8 +258,8 @@ def random_integers(rng, depth):
 
 
 def test_no_value_lies_outside_its_span(monkeypatch):
-    spans, keep = {}, screening.Screen._keep
-    monkeypatch.setattr(screening.Screen, "_keep", lambda *a: keep(*a) or spans.update([a[1:]]))
+    spans, keep = {}, Screen._keep
+    monkeypatch.setattr(Screen, "_keep", lambda *a: keep(*a) or spans.update([a[1:]]))
     rng, known = np.random.default_rng(0), 0
     with mlxnan.watch(strict=True):
         for _ in range(400):

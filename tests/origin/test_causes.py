@@ -1,0 +1,67 @@
+"""The sentence on why an element is not finite."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from support import explain
+
+# A factor that each dtype holds, whose square it does not.
+LARGE = {"float16": 2.0**10, "bfloat16": 2.0**70, "float32": 2.0**70}
+SQUARES = {"float16": "1,048,576", "bfloat16": "1.3938e+42", "float32": "1.3938e+42"}
+PRODUCTS = {"multiply": lambda x, w: x * w, "matmul": lambda x, w: x @ w}
+
+
+@pytest.mark.parametrize("noun", ["gradient", "tangent"])
+@pytest.mark.parametrize("op", PRODUCTS)
+@pytest.mark.parametrize("name", LARGE)
+def test_a_derivative_that_is_too_large_is_an_overflow(name, op, noun):
+    dtype, transform = getattr(mx, name), mx.vjp if noun == "gradient" else mx.jvp
+
+    def derivative(x, large):
+        return transform(lambda x: PRODUCTS[op](x, large), [x], [large])[1]
+
+    report = explain(derivative, mx.ones((1, 1), dtype), mx.full((1, 1), LARGE[name], dtype))
+    assert report.headline == f"{name} overflow of a {noun} in {op}"
+    assert f"the {noun} of {op} is {SQUARES[name]}, but {name} ends at" in report.why
+    assert report.inside_op is False and "MLX" not in report.why
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "why"),
+    [
+        (mx.log, 2.0**-20, "the gradient of log is 1,048,576"),
+        (lambda x: x.astype(mx.float32) * 1e6, 1.0, "the gradient of astype is 1,000,000"),
+        (lambda x: x * 40000 + x * 40000, 0.25, "several uses of this value add up to 80,000"),
+    ],
+)
+def test_other_gradients_that_are_too_large_for_float16(function, x, why):
+    report = explain(mx.grad(function), mx.array(x, mx.float16))
+    assert report.headline.startswith("float16 overflow of a gradient")
+    assert f"{why}, but float16 ends at 65,504" in report.why and report.inside_op is False
+
+
+@pytest.mark.parametrize(
+    ("function", "fits"), [(lambda x: (x**0.0).sum(), True), (mx.linalg.norm, False)]
+)
+def test_mlxs_rule_is_blamed_only_where_the_exact_derivative_fits(function, fits):
+    report = explain(mx.grad(function), mx.zeros(2))
+    assert ("MLX's rule" in report.why, bool(report.inside_op)) == (fits, fits)
+    assert "overflow" not in report.headline
+
+
+@pytest.mark.parametrize("exponent", [mx.inf, -mx.inf, mx.nan])
+def test_a_negative_base_with_an_exponent_that_is_not_finite(exponent):
+    base = -0.5 if exponent < 0 else -2.0
+    report = explain(mx.grad(lambda x: x**exponent), mx.array(base))
+    assert report.origin.op == "power" and "needs" not in report.why
+
+
+@pytest.mark.parametrize("targets", [[1], [-2], [[0.0, 1.0, 0.0]]], ids=str)
+def test_the_loss_of_a_masked_label_has_a_cause_for_any_kind_of_target(targets):
+    def loss(logits, targets):
+        return nn.losses.cross_entropy(logits, targets).sum()
+
+    report = explain(mx.value_and_grad(loss), mx.array([[0, -mx.inf, 1]]), mx.array(targets))
+    assert report.origin is not None and report.why
+    if targets == [1]:
+        assert report.why == "The logit of the label is -inf, so its probability is 0."
