@@ -5,14 +5,16 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from mlxnan.captures.schema import Contents
+from mlxnan.checks.dtypes import dtype_named
 from mlxnan.fusion.prebuild import without_data
 from mlxnan.graph import ops, trees
 from mlxnan.graph.construct import new_node
 from mlxnan.graph.devices import DEVICES, device_name, is_device
 from mlxnan.graph.nodes import Call, Graph, Node, Trace, Var
 from mlxnan.graph.walk import Visit, walk
-from mlxnan.replay.edits import widener
+from mlxnan.replay.edits import Edit, widener
 from mlxnan.replay.interpreter import Run, replay
+from mlxnan.replay.scopes import EVERYTHING
 
 FLOATS = (mx.float16, mx.bfloat16, mx.float32, mx.float64)
 _CPU = DEVICES["cpu"]
@@ -71,17 +73,22 @@ def _back_if_refused(visit: Visit, call: Call, run: Run) -> list[mx.array]:
     return run(call)
 
 
-def to_dtype(contents: Contents, dtype: mx.Dtype) -> list[mx.Dtype]:
-    """Returns the dtypes that it replaced: the step's narrowest, and all narrower than `dtype`.
+def dtypes_to_replace(contents: Contents, dtype: mx.Dtype) -> list[mx.Dtype]:
+    """Return the step's narrowest floats, and all that are narrower than `dtype`.
 
     So what a float16 model casts to float32 on purpose stays in float32.
     """
     used = {var.dtype for var in _variables(contents.evaluation.graph)}.intersection(FLOATS)
     narrowest = min((kind.size for kind in used), default=0)
-    old = [
-        k for k in FLOATS if k in used - {dtype} and (k.size == narrowest or k.size < dtype.size)
-    ]
-    convert = widener(old, dtype)
+    others = [kind for kind in FLOATS if kind in used and kind != dtype]
+    return [kind for kind in others if kind.size == narrowest or kind.size < dtype.size]
+
+
+def apply_cast(contents: Contents, edit: Edit) -> None:
+    """Write a cast of everything into the inputs and traces, so that they can be compiled too."""
+    assert (edit.scope, edit.action) == (EVERYTHING, "cast")
+    new, *old = (dtype_named(str(name)) for name in edit.arguments)
+    convert = widener(old, new)
     for graph in _graphs(contents):
         for held in graph.inputs.values():
             held.array = convert(held.array)
@@ -92,30 +99,29 @@ def to_dtype(contents: Contents, dtype: mx.Dtype) -> list[mx.Dtype]:
     for node in _nodes(contents):
         if ops.display_name(node) != "view":
             node.template = trees.map_leaves(convert, node.template)
-    _cast_strays(contents.evaluation.graph)
-    return old
+    _cast_own_dtypes(contents.evaluation.graph)
 
 
-def _cast_strays(graph: Graph) -> None:
+def _cast_own_dtypes(graph: Graph) -> None:
     """An op such as `mx.ones(3)` has a dtype of its own, and would promote all that follows."""
-    strays: dict[Var, mx.Dtype] = {}
+    own_dtypes: dict[Var, mx.Dtype] = {}
 
     def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
         pairs = list(zip(visit.node.outputs, run(call), strict=True))
-        strays.update({var: x.dtype for var, x in pairs if x.dtype != var.dtype})
+        own_dtypes.update({var: x.dtype for var, x in pairs if x.dtype != var.dtype})
         return [x.astype(var.dtype) for var, x in pairs]
 
     replay(graph, [], hook)
     bodies = dict.fromkeys(body for node in walk(graph.nodes) for body in node.bodies)
     for nodes in [graph.nodes, *(body.nodes for body in bodies)]:
-        nodes[:] = [each for node in nodes for each in _with_casts(node, strays)]
+        nodes[:] = [each for node in nodes for each in _with_casts(node, own_dtypes)]
 
 
-def _with_casts(node: Node, strays: dict[Var, mx.Dtype]) -> Iterator[Node]:
+def _with_casts(node: Node, own_dtypes: dict[Var, mx.Dtype]) -> Iterator[Node]:
     yield node
     for position, var in enumerate(node.outputs):
-        if var in strays:
-            node.outputs[position] = Var(strays[var])
+        if var in own_dtypes:
+            node.outputs[position] = Var(own_dtypes[var])
             cast = new_node("array.astype", [node.outputs[position]], [var], node)
             cast.template = (trees.Hole, var.dtype), {}
             yield cast

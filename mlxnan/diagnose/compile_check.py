@@ -140,8 +140,10 @@ def _baked_shape(kernel: KernelFault) -> tuple[Hazard, ...]:
 def _workaround(found: Isolation, symptom: Symptom) -> Fix:
     assert found.call.trace is not None
     eager = dict(zip(symptom.alarming, replay(symptom.graph, symptom.alarming), strict=True))
-    if (title := description.workaround(found)) is None or found.cure is None:
+    if found.workaround is None:
         return Fix(f"leave {found.call.trace.name}() uncompiled", True, value=trials.scalar(eager))
-    cured = dict(zip(symptom.alarming, found.cure[1], strict=True))
+    edit, node, results = found.workaround
+    title = description.describe_workaround(edit, node, found.call)
+    cured = dict(zip(symptom.alarming, results, strict=True))
     moved = compare.distance(cured, eager)
     return Fix(title, True, moved, Baseline("uncompiled"), trials.scalar(cured))

@@ -24,6 +24,7 @@ from mlxnan.graph.construct import Shape
 from mlxnan.graph.devices import made_default
 from mlxnan.graph.nodes import Evaluation, Graph, Input, Trace, Var
 from mlxnan.graph.walk import walk
+from mlxnan.replay import edits
 from mlxnan.replay.interpreter import replay
 from mlxnan.replay.program import Program
 from mlxnan.replay.sandbox import Sandbox
@@ -134,8 +135,9 @@ def apply_what_if(fresh: LoadCopy, changes: WhatIfOptions) -> Staged:
             contents = replace(contents, evaluation=uncompiled(contents.evaluation), earlier=())
             made.append("uncompiled")
         if changes.dtype is not None:
-            name = changes.dtype
-            old = capture_edits.to_dtype(contents, dtypes.dtype_named(name))
+            name, dtype = changes.dtype, dtypes.dtype_named(changes.dtype)
+            old = capture_edits.dtypes_to_replace(contents, dtype)
+            capture_edits.apply_cast(contents, edits.cast(old, dtype))
             made.append(
                 f"with {name} for {' and '.join(map(dtype_name, old))}" if old else f"in {name}"
             )

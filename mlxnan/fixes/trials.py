@@ -7,27 +7,25 @@ from mlxnan.checks.compare import distance
 from mlxnan.checks.masks import Mask
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.core import progress
-from mlxnan.fixes import candidates
-from mlxnan.fixes.precision import ALL_FLOAT32
+from mlxnan.fixes.candidates import ALL_FLOAT32, Candidate, candidates
 from mlxnan.graph import ops, trees
 from mlxnan.graph.nodes import Call, Var
 from mlxnan.graph.walk import Visit
 from mlxnan.origin.births import BirthAnalysis
 from mlxnan.origin.search import CausalPath
-from mlxnan.replay import limits
-from mlxnan.replay.edits import Change
+from mlxnan.replay import edits, limits
 from mlxnan.replay.interpreter import Run, replay
 from mlxnan.replay.limits import eval_in_batches
 from mlxnan.replay.taps import Tap
 from mlxnan.report.model import Baseline, Fix
 
 Arrays = dict[Var, mx.array]
-_CLOSE = 0.01  # a cure that moves the results further leaves room for a better one
+_CLOSE = 0.01  # a fix that moves the results further leaves room for a better one
 _BYTES_TO_COMPARE = 20  # for each element, in the temporaries of `distance`
 
 
 class Trials:
-    """The fixes for one finding. A change that MLX refuses, as for a dtype, is not listed."""
+    """The fixes for one finding. One that MLX refuses, as for a dtype, is not listed."""
 
     def __init__(
         self,
@@ -39,12 +37,12 @@ class Trials:
     ) -> None:
         self._analysis, self._alarming = analysis, alarming
         self._results = {var: x for var, x in results.items() if masks.is_float(x) and x.size}
-        self._changes = {
-            change.title: change for change in candidates.candidates(analysis, causal_path)
+        self._candidates = {
+            candidate.title: candidate for candidate in candidates(analysis, causal_path)
         }
         self._references = {baseline: self._results}
         self._outcomes: dict[str, Fix] = {}
-        self.too_large: list[str] = []  # the changes that did not fit in memory
+        self.too_large: list[str] = []  # the titles of those that did not fit in memory
         self._witness = witness = _witness(analysis, causal_path)
         if witness is not None and witness.visit is not None:
             old = analysis.tapped.values[analysis.tapped.taps.index(witness)]
@@ -55,34 +53,35 @@ class Trials:
     @property
     def fixes(self) -> tuple[Fix, ...]:
         """Those tried so far, from the smallest edit to the largest."""
-        return tuple(self._outcomes[title] for title in self._changes if title in self._outcomes)
+        return tuple(self._outcomes[title] for title in self._candidates if title in self._outcomes)
 
     def run(self) -> None:
-        """Try each change, until the budget ends."""
-        # float32 goes first: if it cures the fault, it is the best thing to compare others with.
-        for title in sorted(self._changes, key=lambda title: title != ALL_FLOAT32):
-            cures = [fix for fix in self.fixes if fix.finite and fix.change != ALL_FLOAT32]
-            is_cured = any(fix.moved is None or fix.moved < _CLOSE for fix in cures)
-            if self._changes[title].fallback and is_cured:
+        """Try each candidate, until the budget ends."""
+        has_small_fix = False
+        # float32 goes first: if it removes the fault, it is the best thing to compare others with.
+        for candidate in sorted(self._candidates.values(), key=lambda c: c.edits != ALL_FLOAT32):
+            if candidate.fallback and has_small_fix:
                 continue
             progress.replaying()
             with suppressed(limits.TooLarge, *REFUSALS) as trial:
-                self._outcomes[title] = self._try(self._changes[title])
+                fix = self._outcomes[candidate.title] = self._try(candidate)
+                if fix.finite and candidate.edits != ALL_FLOAT32:
+                    has_small_fix |= fix.moved is None or fix.moved < _CLOSE
             if isinstance(trial.error, limits.TooLarge):
-                self.too_large.append(title)
+                self.too_large.append(candidate.title)
 
-    def _try(self, change: Change) -> Fix:
+    def _try(self, candidate: Candidate) -> Fix:
         room = limits.room_for_an_experiment()
-        changed = _run(self._analysis, change, list(self._results), self._witness, room)
+        changed = _run(self._analysis, candidate, list(self._results), self._witness, room)
         room.require(_BYTES_TO_COMPARE * max((x.size for x in changed.values()), default=0))
         if not _cured(changed, self._results, self._alarming):
-            return Fix(change.title, False)
+            return Fix(candidate.title, False)
         distances = ((distance(changed, old), name) for name, old in self._references.items())
         moved, reference = next((d for d in distances if d[0] is not None), (None, None))
         alarming = {var: changed[var] for var in self._alarming}
-        if change.title == ALL_FLOAT32:
+        if candidate.edits == ALL_FLOAT32:
             self._references = {Baseline("float32"): alarming}
-        return Fix(change.title, True, moved, reference, scalar(alarming))
+        return Fix(candidate.title, True, moved, reference, scalar(alarming))
 
 
 _WITNESS = Var(mx.float32)
@@ -105,13 +104,13 @@ def _witness(analysis: BirthAnalysis, causal_path: CausalPath) -> Tap | None:
 
 def _run(
     analysis: BirthAnalysis,
-    change: Change,
+    candidate: Candidate,
     wanted: list[Var],
     witness: Tap | None,
     room: limits.Room,
 ) -> Arrays:
     """Evaluate the changed graph op by op, since a wider dtype may not fit in memory."""
-    changed = {}
+    graph, edited, changed = analysis.tapped.graph, edits.hook_for(candidate.edits), {}
     steps: list[mx.array] = []
 
     def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
@@ -121,14 +120,14 @@ def _run(
                 steps.extend(trees.arrays(call) + outputs)
             return outputs
 
-        outputs = change.hook(visit, call, run if visit.node.bodies else noted)
+        outputs = edited(visit, call, run if visit.node.bodies else noted)
         if witness is not None and visit == witness.visit:
             changed[_WITNESS] = outputs[witness.position]
         return outputs
 
-    arrays = replay(analysis.tapped.graph, wanted, hook, change.inputs)
+    arrays = replay(graph, wanted, hook, edits.edited_inputs(graph, candidate.edits))
     for var, array in zip(wanted, arrays, strict=True):
-        changed[var] = array.astype(var.dtype) if change.casts_back else array
+        changed[var] = array.astype(var.dtype) if candidate.casts_back else array
     pending = dict(enumerate([*steps, *changed.values()]))
     steps.clear()
     for piece in eval_in_batches(pending, room):

@@ -17,6 +17,7 @@ from mlxnan.fusion.regions import Port
 from mlxnan.fusion.units import Unit
 from mlxnan.graph.nodes import Node, Site, Trace
 from mlxnan.graph.ops import display_name
+from mlxnan.replay.edits import Edit
 from mlxnan.report.model import Kernel, KernelFault, KernelOp
 from mlxnan.report.words import location, number
 
@@ -144,14 +145,11 @@ def _difference(compiled: mx.array, eager: mx.array) -> tuple[tuple[int, ...], s
     return index, spelled[0], spelled[1], rounding
 
 
-def workaround(found: Isolation) -> str | None:
-    if found.cure is None:
-        return None
-    cure = found.cure[0]
-    node = found.region.whole.units[cure.unit].node
-    op = _op(node, node.site.within(found.call.site), False)
+def describe_workaround(edit: Edit, node: Node, call: Node) -> str:
+    """Return the title of a workaround at one op of a compiled call."""
+    op = _op(node, node.site.within(call.site), False)
     line = location(op.frame) if op.frame else "its line"
-    return workarounds.EDITS[cure.kind][1].format(op=op.op, line=line)
+    return workarounds.TITLES[edit.action].format(op=op.op, line=line)
 
 
 def kernels_of(traces: Iterable[Trace]) -> list[Kernel]:

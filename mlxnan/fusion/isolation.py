@@ -13,8 +13,8 @@ from mlxnan.fusion.kernel_map import FusedKernel
 from mlxnan.fusion.regions import Region
 from mlxnan.fusion.shrink import Verified
 from mlxnan.fusion.units import Unit, Units
-from mlxnan.fusion.workarounds import Workaround
 from mlxnan.graph.nodes import Node, Trace
+from mlxnan.replay.edits import Edit
 from mlxnan.replay.kernel_cache import PrivateCache, is_source_of
 from mlxnan.replay.program import Program
 from mlxnan.replay.sandbox import ChildFailed, Sandbox
@@ -47,7 +47,7 @@ class Isolation:
     needs_traced_shape: bool = False
     earlier: Earlier | None = None
     source: str | None = None
-    cure: tuple[Workaround, list[mx.array]] | None = None
+    workaround: tuple[Edit, Node, list[mx.array]] | None = None  # with its op, and the results
 
     @property
     def port(self) -> int:
@@ -173,7 +173,7 @@ class Isolator:
 
     def _find_workaround(self, found: Isolation) -> None:
         progress.stage("trying workarounds")
-        tries = workarounds.candidates(found.region.whole, found.units)
-        arguments = self.symptom, found.verified.call, tries, self.primers
-        cures = list(self.sandbox.run(self.cache, workarounds.first_cure, *arguments))
-        found.cure = cures[0] if cures else None
+        tries = workarounds.candidates(found.units)
+        arguments = self.symptom, found.verified.call, list(tries), self.primers
+        for edit, results in self.sandbox.run(self.cache, workarounds.first_that_works, *arguments):
+            found.workaround = edit, tries[edit], results

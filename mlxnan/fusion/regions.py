@@ -1,6 +1,6 @@
 """Cuts some units out as a program of their own, and puts what it computed back into the whole."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import reduce
 from typing import NamedTuple
 
@@ -9,9 +9,11 @@ import mlx.core as mx
 from mlxnan.fusion.units import Gradient, Unit, Units
 from mlxnan.graph import ops
 from mlxnan.graph.construct import copy_node, new_node, vjp_node, with_body
+from mlxnan.graph.functions import Function
 from mlxnan.graph.nodes import Graph, Input, Node, Var
 from mlxnan.replay import grad_mode
 from mlxnan.replay.program import Program
+from mlxnan.replay.taps import gradient_hook
 
 
 class Port(NamedTuple):
@@ -161,23 +163,18 @@ class Region:
         return [*before, unit.node, *after]
 
 
-Edit = Callable[[mx.array], mx.array]
-
-
-def _edit(unit: Unit, var: Var, function: Edit) -> Node:
+def _edit(unit: Unit, var: Var, function: Function) -> Node:
     """It passes for the unit's own op, so that a NaN which it brings in is born at that line."""
     node = new_node("edit", [var], [var], unit.node)
     node.options = {"function": function, "name": ops.display_name(unit.node)}
     return node
 
 
-def _with_value(value: mx.array) -> Edit:
+def _with_value(value: mx.array) -> Function:
     replaced = mx.custom_function(lambda x: value)
     replaced.vjp(lambda primal, cotangent, output: cotangent.astype(primal.dtype))
     return replaced  # type: ignore[no-any-return]
 
 
-def _with_gradient(gradient: mx.array) -> Edit:
-    identity = mx.custom_function(lambda x: x)
-    identity.vjp(lambda primal, cotangent, output: gradient)
-    return identity  # type: ignore[no-any-return]
+def _with_gradient(gradient: mx.array) -> Function:
+    return lambda x: gradient_hook(x, lambda cotangent: gradient)

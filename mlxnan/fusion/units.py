@@ -16,6 +16,7 @@ from mlxnan.graph.ops import GRADS
 from mlxnan.graph.walk import Visit, reads, writes
 from mlxnan.replay.interpreter import Interpreter, unchanged
 from mlxnan.replay.program import Program
+from mlxnan.replay.taps import gradient_hook
 
 
 @dataclass(eq=False)
@@ -82,7 +83,7 @@ class Units:
         values = {var: held.array for var, held in self.program.graph.inputs.items()}
         values.update(zip(self.program.arguments, arguments, strict=True))
         inner = {unit.node: unit for unit in self.units if unit.gradient}
-        _EdgeWatcher(values, inner, cotangents).run(self.program.graph.nodes)
+        _CotangentRecorder(values, inner, cotangents).run(self.program.graph.nodes)
         return values
 
     def _live(self) -> list[Unit]:
@@ -113,7 +114,7 @@ def _differentiated(node: Node) -> list[Var]:
     return [leaf for leaf in trees.leaves(chosen) if isinstance(leaf, Var)]
 
 
-class _EdgeWatcher(Interpreter):
+class _CotangentRecorder(Interpreter):
     """Gives each unit of a gradient its own identity on what it reads, to see its gradients."""
 
     def __init__(
@@ -132,17 +133,15 @@ class _EdgeWatcher(Interpreter):
                 if node in self._units
                 else {}
             )
-            self.values.update({var: self._watched(node, var, x) for var, x in shared.items()})
+            self.values.update({var: self._hooked(node, var, x) for var, x in shared.items()})
             super().run([node], parent, role)
             self.values.update(shared)
 
-    def _watched(self, node: Node, var: Var, array: mx.array) -> mx.array:
+    def _hooked(self, node: Node, var: Var, array: mx.array) -> mx.array:
         cotangents = self._cotangents
 
-        def note(primal: mx.array, cotangent: mx.array, output: mx.array) -> mx.array:
+        def note(cotangent: mx.array) -> mx.array:
             cotangents[node, var] = cotangent
             return cotangent
 
-        identity = mx.custom_function(lambda x: x)
-        identity.vjp(note)
-        return identity(array)
+        return gradient_hook(array, note)

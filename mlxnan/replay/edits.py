@@ -1,42 +1,36 @@
-"""An edit of the source, as a replay can try it."""
+"""An edit of the program as data: a scope, the name of an action, and plain arguments.
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+Edits combine as a sequence, whose first is the outermost. To add an action, write a function of
+`(visit, call, run)` and annotated arguments, and list it in `ACTIONS`.
+"""
+
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any, Literal, get_args, get_origin
 
 import mlx.core as mx
 
-from mlxnan.core.source import Frame, headline_frame
-from mlxnan.graph.nodes import Var
+from mlxnan.checks import masks
+from mlxnan.checks.dtypes import dtype_name, dtype_named
+from mlxnan.graph import functions, ops, trees
+from mlxnan.graph.construct import copy_node
+from mlxnan.graph.nodes import Call, Graph, Node, Var
 from mlxnan.graph.walk import Visit
-from mlxnan.replay.interpreter import Hook, unchanged
+from mlxnan.replay.interpreter import Hook, Run
+from mlxnan.replay.rewrite import per_visit, run_by
+from mlxnan.replay.scopes import EVERYTHING, Scope
+from mlxnan.replay.taps import gradient_hook
 
-Scope = Callable[[Visit], bool]
-
-
-@dataclass(frozen=True)
-class Change:
-    title: str
-    hook: Hook = unchanged
-    inputs: dict[Var, mx.array] = field(default_factory=dict)
-    casts_back: bool = False  # the results keep their dtypes
-    fallback: bool = False  # worth a try only while nothing smaller has worked
-
-
-def _lines(visit: Visit) -> tuple[Frame, ...]:
-    """Not the frames between these two: an optimizer reaches each weight at another depth."""
-    stack = visit.site.stack
-    return (headline_frame(stack), stack[-1]) if stack else ()
-
-
-def same_source(visit: Visit) -> Scope:
-    """An edit changes every run of that piece of source, in every layer."""
-    op, lines = visit.node.op, _lines(visit)
-    return lambda other: other.node.op == op and _lines(other) == lines
+Outputs = list[mx.array]
+Bound = float | None
+FloatName = Literal["float16", "bfloat16", "float32", "float64"]
 
 
 def widener(narrow: list[mx.Dtype], wide: mx.Dtype) -> Callable[[Any], Any]:
-    """Changes a leaf of a call: an array of a narrow dtype, or that dtype as an argument."""
+    """Return a function that converts a leaf of a call: a narrow array, or a narrow dtype."""
     stream = mx.cpu if wide == mx.float64 else None
 
     def widen(leaf: Any) -> Any:
@@ -45,3 +39,189 @@ def widener(narrow: list[mx.Dtype], wide: mx.Dtype) -> Callable[[Any], Any]:
         return wide if isinstance(leaf, mx.Dtype) and leaf in narrow else leaf
 
     return widen
+
+
+def _cast(visit: Visit, call: Call, run: Run, new: FloatName, *old: FloatName) -> Outputs:
+    """Cast the op's own operands, so that no second copy of the model is ever held."""
+    if ops.display_name(visit.node) == "view":  # which reads the bits of its operand
+        return _cast_back(visit, call, run)
+    return run(trees.map_leaves(widener(list(map(dtype_named, old)), dtype_named(new)), call))
+
+
+def _cast_back(visit: Visit, call: Call, run: Run) -> Outputs:
+    given = zip(trees.split(call)[1], visit.node.inputs, strict=True)
+    return run(trees.fill(visit.node.template, (x.astype(var.dtype) for x, var in given)))
+
+
+def _with_operand(call: Call, at: int, value: mx.array) -> Call:
+    return (*call[0][:at], value, *call[0][at + 1 :]), call[1]
+
+
+def _add_to_operand(visit: Visit, call: Call, run: Run, at: int, epsilon: float) -> Outputs:
+    return run(_with_operand(call, at, call[0][at] + epsilon))
+
+
+def _clip_operand(visit: Visit, call: Call, run: Run, at: int, low: Bound, high: Bound) -> Outputs:
+    return run(_with_operand(call, at, mx.clip(mx.array(call[0][at]), low, high)))
+
+
+def _double_where(
+    visit: Visit, call: Call, run: Run, at: int, safe: float, low: Bound, high: Bound
+) -> Outputs:
+    """Give 0 where the operand is outside the bounds, or with no `low`, where it is 0."""
+    x = mx.array(call[0][at])
+    ok = x != 0 if low is None else (x > low) & (x < (mx.inf if high is None else high))
+    ok = mx.stop_gradient(ok)
+    return [mx.where(ok, y, 0) for y in run(_with_operand(call, at, mx.where(ok, x, safe)))]
+
+
+def _replace_number(visit: Visit, call: Call, run: Run, old: float, new: float) -> Outputs:
+    return run(
+        trees.map_leaves(lambda x: new if isinstance(x, int | float) and x == old else x, call)
+    )
+
+
+def _on_floats(change: Callable[[mx.array], mx.array], outputs: Outputs) -> Outputs:
+    return [change(x) if masks.is_float(x) else x for x in outputs]
+
+
+def _clip(visit: Visit, call: Call, run: Run, low: Bound, high: Bound) -> Outputs:
+    return _on_floats(lambda x: mx.clip(x, low, high), run(call))
+
+
+def _replace_inf(visit: Visit, call: Call, run: Run, size: float) -> Outputs:
+    return _on_floats(
+        lambda x: mx.where(mx.isinf(x), mx.sign(mx.stop_gradient(x)) * size, x), run(call)
+    )
+
+
+def _zero_nonfinite(visit: Visit, call: Call, run: Run) -> Outputs:
+    return _on_floats(lambda x: mx.where(masks.bad(x), 0, x), run(call))
+
+
+def _barrier_on_numbers(visit: Visit, call: Call, run: Run) -> Outputs:
+    dtype = next((x.dtype for x in trees.arrays(call) if masks.is_float(x)), None)
+
+    def hidden(leaf: Any) -> Any:
+        return mx.contiguous(mx.array(leaf, dtype)) if type(leaf) in (int, float) else leaf
+
+    return run(call if dtype is None else trees.map_leaves(hidden, call))
+
+
+ACTIONS: dict[str, Callable[..., Outputs]] = {
+    "cast": _cast,
+    "cast back": _cast_back,  # the operands, to their recorded dtypes
+    "add to operand": _add_to_operand,
+    "clip operand": _clip_operand,
+    "double where": _double_where,
+    "replace number": _replace_number,
+    "clip": _clip,
+    "replace inf": _replace_inf,
+    "zero nonfinite": _zero_nonfinite,
+    # A barrier ends a fused kernel.
+    "barrier after": lambda visit, call, run: list(map(mx.contiguous, run(call))),
+    "barrier before": lambda visit, call, run: run(trees.map_arrays(mx.contiguous, call)),
+    "barrier on numbers": _barrier_on_numbers,
+    "barrier on gradient": lambda v, call, run: [
+        gradient_hook(x, mx.contiguous) for x in run(call)
+    ],
+}
+
+
+@dataclass(frozen=True)
+class Edit:
+    """One change of the source, such as `Edit(Scope("modules", ("mlp",)), "clip", (-9, 9))`."""
+
+    scope: Scope
+    action: str
+    arguments: tuple[float | str | None, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.action not in ACTIONS:
+            raise ValueError(f"an action must be one of {list(ACTIONS)}, not {self.action!r}")
+        params = list(inspect.signature(ACTIONS[self.action]).parameters.values())[3:]
+        kinds = [param.annotation for param in params]
+        if params and params[-1].kind is inspect.Parameter.VAR_POSITIONAL:
+            kinds[-1:] = kinds[-1:] * (len(self.arguments) - len(kinds) + 1)
+        if len(kinds) != len(self.arguments) or not all(map(_is_a, self.arguments, kinds)):
+            takes = ", ".join(map(str, params))
+            raise ValueError(f"the action {self.action!r} takes ({takes}), not {self.arguments}")
+
+    def run(self, visit: Visit, call: Call, run: Run) -> Outputs:
+        """Run one op with the action applied, whatever the scope."""
+        return ACTIONS[self.action](visit, call, run, *self.arguments)
+
+
+def _is_a(value: object, kind: Any) -> bool:
+    if get_origin(kind) is Literal:
+        return value in get_args(kind)
+    return isinstance(value, kind) or (isinstance(value, int) and isinstance(0.0, kind))
+
+
+def cast(old: Sequence[mx.Dtype], new: mx.Dtype, scope: Scope = EVERYTHING) -> Edit:
+    """Return the edit that computes in `new` where the program has one of the `old` dtypes."""
+    return Edit(scope, "cast", tuple(map(dtype_name, (new, *old))))
+
+
+def to_json(edits: Sequence[Edit]) -> str:
+    """Return edits as text that `from_json` reads."""
+    return json.dumps(list(map(asdict, edits)))
+
+
+def from_json(text: str) -> tuple[Edit, ...]:
+    """Return the edits in a text. Raises `ValueError` with the reason if it is not valid."""
+
+    def fields(data: object, **kinds: type) -> list[Any]:
+        if not isinstance(data, dict) or {key: type(x) for key, x in data.items()} != kinds:
+            form = ", ".join(f"{key} ({kind.__name__})" for key, kind in kinds.items())
+            raise ValueError(f"expected an object with {form}, not {data!r}")
+        return [data[key] for key in kinds]
+
+    def scope(data: object) -> Scope:
+        kind, names, unless = fields(data, kind=str, names=list, unless=list)
+        return Scope(kind, tuple(names), tuple(map(scope, unless)))
+
+    if not isinstance(listed := json.loads(text), list):
+        raise ValueError(f"expected a list of edits, not {listed!r}")
+    rows = (fields(data, scope=dict, action=str, arguments=list) for data in listed)
+    return tuple(Edit(scope(where), action, tuple(given)) for where, action, given in rows)
+
+
+def hook_for(edits: Sequence[Edit]) -> Hook:
+    """Return a hook that applies edits to ops. Those of inputs are left to `edited_inputs`."""
+
+    def hook(visit: Visit, call: Call, run: Run) -> Outputs:
+        for edit in reversed(edits):
+            if visit in edit.scope:
+                run = partial(edit.run, visit, run=run)
+        return run(call)
+
+    return hook
+
+
+def edited_inputs(graph: Graph, edits: Sequence[Edit]) -> dict[Var, mx.array]:
+    """Return the new array of each input that is edited, as the output of an identity op."""
+    arrays: dict[Var, mx.array] = {}
+    for edit in (edit for edit in reversed(edits) if edit.scope.kind == "input"):
+        if (position := int(edit.scope.names[0])) >= len(graph.inputs):
+            raise ValueError(f"an edit names input {position}, of only {len(graph.inputs)}")
+        var = list(graph.inputs)[position]
+        call: Call = (arrays.get(var, graph.inputs[var].array),), {}
+        (arrays[var],) = edit.run(Visit(copy_node(var, var)), call, trees.arrays)
+    return arrays
+
+
+def rewritten(graph: Graph, edits: Sequence[Edit]) -> Graph:
+    """Return a graph with the edits built in, which can be diagnosed but not compiled."""
+    hook, arrays = hook_for(edits), edited_inputs(graph, edits)
+
+    def hooked(visit: Visit) -> Node:
+        real = functions.function_of(visit.node)
+
+        def function(*args: Any, **kwargs: Any) -> Outputs:
+            return hook(visit, (args, kwargs), lambda call: trees.arrays(real(*call[0], **call[1])))
+
+        return run_by(visit.node, function)
+
+    inputs = {var: replace(graph.inputs[var], array=array) for var, array in arrays.items()}
+    return per_visit(Graph(graph.inputs | inputs, graph.nodes), hooked)

@@ -28,7 +28,7 @@ def dumps(value: Any) -> bytes:
 
 
 class _Pickler(pickle.Pickler):
-    """Leaves out what ties a graph to the user's process: sites, marks and Python functions."""
+    """Leaves out what ties a graph to the user's process: modules, provenance and functions."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -48,7 +48,7 @@ class _Pickler(pickle.Pickler):
         if devices.is_device(value):
             return devices.device_named, (devices.device_name(value),)
         if isinstance(value, Site):
-            return Site, ()
+            return Site, (value.stack,)  # by which an edit finds its line
         if isinstance(value, Input):
             return Input, (value.array, value.source)
         if isinstance(value, Trace) and (value.again or value.sources):

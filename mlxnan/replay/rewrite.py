@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-from mlxnan.graph import functions, trees
+from mlxnan.graph import functions
 from mlxnan.graph.nodes import Body, Graph, Node, Trace
 from mlxnan.graph.ops import display_name
 from mlxnan.graph.walk import Visit
-from mlxnan.replay.interpreter import Hook
 
 
 def per_visit(graph: Graph, edit: Callable[[Visit], Node]) -> Graph:
@@ -30,20 +28,6 @@ def run_by(node: Node, function: functions.Function) -> Node:
     """The same op to all who ask, but computed by `function`."""
     options = node.options | {"function": function, "name": display_name(node)}
     return replace(node, options=options)
-
-
-def hooked(graph: Graph, hook: Hook) -> Graph:
-    """The graph with a hook built into each of its ops."""
-
-    def edit(visit: Visit) -> Node:
-        real = functions.function_of(visit.node)
-
-        def function(*args: Any, **kwargs: Any) -> Any:
-            return hook(visit, (args, kwargs), lambda call: trees.arrays(real(*call[0], **call[1])))
-
-        return run_by(visit.node, function)
-
-    return per_visit(graph, edit)
 
 
 def per_node(graph: Graph, edit: Callable[[Node], list[Node]]) -> Graph:

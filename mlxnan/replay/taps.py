@@ -119,3 +119,10 @@ class LazyTaps:
     def close(self) -> None:
         """MLX holds the rules, which hold us, and Python cannot see that cycle."""
         self.arrays = []
+
+
+def gradient_hook(array: mx.array, change: Callable[[mx.array], mx.array]) -> mx.array:
+    """Return `array` behind an identity that passes its gradient through `change`."""
+    identity = mx.custom_function(lambda x: x)
+    identity.vjp(lambda primal, cotangent, output: change(cotangent))
+    return identity(array)

@@ -2,23 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from itertools import islice
 
-import mlx.core as mx
 import numpy as np
 
 from mlxnan.checks import compare, masks
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.fixes import candidates, trials
+from mlxnan.fixes.candidates import Candidate
 from mlxnan.graph import ops
-from mlxnan.graph.nodes import Call, Graph
-from mlxnan.graph.walk import Visit
+from mlxnan.graph.nodes import Graph
 from mlxnan.origin.births import BirthAnalysis
 from mlxnan.origin.search import CausalPath
-from mlxnan.replay.edits import Change
-from mlxnan.replay.interpreter import Run
-from mlxnan.replay.rewrite import hooked
+from mlxnan.replay.edits import Edit, rewritten
+from mlxnan.replay.scopes import Scope
 from mlxnan.report.model import Baseline, Fix
 from mlxnan.sampling.forced_draws import ForcedDraws
 from mlxnan.sampling.quantiles import FIRST, LAST
@@ -37,7 +34,7 @@ def first_cure(
     """The first change that is safe at every extreme, or else the first that was tried."""
     failed = None
     for change in islice(_candidates(bench, found, diagnosis), _MOST_TRIED):
-        fixed = bench.on(_with(bench.graph, change))
+        fixed = bench.on(rewritten(bench.graph, change.edits))
         with suppressed(*REFUSALS) as trial:
             still = any(fixed.fails_with(tail.pole, tail.elements, 0) for tail in found)
             if not still and is_safe(fixed):
@@ -55,14 +52,9 @@ def _floats(bench: ForcedDraws, graph: Graph) -> trials.Arrays:
     return {var: x for var, x in bench.oracle.run(graph).items() if masks.is_float(x) and x.size}
 
 
-def _with(graph: Graph, change: Change) -> Graph:
-    inputs = {var: replace(graph.inputs[var], array=x) for var, x in change.inputs.items()}
-    return hooked(Graph(graph.inputs | inputs, graph.nodes), change.hook)
-
-
 def _candidates(
     bench: ForcedDraws, found: list[Tail], diagnosis: tuple[BirthAnalysis, CausalPath] | None
-) -> Iterator[Change]:
+) -> Iterator[Candidate]:
     """A clip of the draw changes the least. After it come the usual guards of the failing op."""
     if found and all(tail.pole in (FIRST, LAST) for tail in found):
         yield from filter(None, (_clip(bench, found, margin) for margin in (4, 64)))
@@ -70,7 +62,7 @@ def _candidates(
         yield from candidates.candidates(*diagnosis)
 
 
-def _clip(bench: ForcedDraws, found: list[Tail], margin: float) -> Change | None:
+def _clip(bench: ForcedDraws, found: list[Tail], margin: float) -> Candidate | None:
     dial = bench.first
     depths = {tail.pole: max(tail.depth * margin, _LEAST_CLIPPED) for tail in found}
     if dial.values is None or not masks.is_float(dial.values) or max(depths.values()) > 0.05:
@@ -86,12 +78,8 @@ def _clip(bench: ForcedDraws, found: list[Tail], margin: float) -> Change | None
     title = f"clip({name}, {low}, {high})"
     if low is None or high is None:
         title = f"maximum({name}, {low:g})" if high is None else f"minimum({name}, {high:g})"
-
-    def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
-        is_ours = visit.node.options.get("function") in bench.starts
-        return [mx.clip(x, low, high) if is_ours else x for x in run(call)]
-
-    return Change(title, hook)
+    lines = dict.fromkeys(Scope.line_of(each.visit) for each in bench.starts)
+    return Candidate(title, tuple(Edit(line, "clip", (low, high)) for line in lines))
 
 
 def _rounded_inwards(value: float, middle: float) -> float:
