@@ -7,7 +7,8 @@ from typing import TypeVar
 import mlx.core as mx
 
 from mlxnan.checks import masks
-from mlxnan.checks.dtypes import NARROW
+from mlxnan.checks.dtypes import NARROW, stream_for
+from mlxnan.checks.masks import Mask
 
 K = TypeVar("K")
 
@@ -22,6 +23,11 @@ def same(a: mx.array, b: mx.array) -> bool:
     return not mx.issubdtype(a.dtype, mx.floating) or bool(
         mx.array_equal(1 / a, 1 / b, equal_nan=True)
     )
+
+
+def equal(a: mx.array, b: mx.array) -> Mask:
+    """Return the elements that are equal, or NaN in both."""
+    return mx.equal(a, b, stream=stream_for(a)) | (masks.nan(a) & masks.nan(b))
 
 
 def close(array: mx.array, reference: mx.array, again: mx.array | None = None) -> bool:

@@ -16,6 +16,7 @@ from mlxnan.origin.births import Birth
 from mlxnan.origin.replayed_fault import ReplayedFault
 from mlxnan.origin.search import BadElement
 from mlxnan.replay.reruns import Replays, crashing_op, until_out_of_replays
+from mlxnan.replay.symptom import newly_bad
 from mlxnan.replay.tapped_run import value_of
 from mlxnan.report.report import Report
 from mlxnan.report.sections.batch import Batch, RowInteraction
@@ -44,7 +45,7 @@ class _Search:
 
     def __init__(self, fault: ReplayedFault, origin: BadElement, axis: BatchAxis) -> None:
         self.origin, self.axis, self.tapped = origin, axis, fault.analysis.tapped
-        self.subsets = Subsets(fault, origin.birth, axis)
+        self.subsets = _Subsets(fault, origin.birth, axis)
         self._fails = self.subsets.fails
         self.found = Batch(axis.size, ())
 
@@ -92,7 +93,7 @@ class _Search:
             beside = [first.row if other == row else other for other in first.beside]
             if not beside or not self._fails([row, *beside], row):
                 return
-        self._add_company(row, beside, at=row)
+        self._add_interaction(row, beside, at=row)
 
     def _search_rows(self) -> None:
         """For an origin that mixes the rows, such as a loss or the gradient of a weight."""
@@ -120,16 +121,16 @@ class _Search:
         )
         for row, *beside in sets:
             if beside and not self._fails([row]):
-                self._add_company(row, beside, at=None)
+                self._add_interaction(row, beside, at=None)
 
     def _may_be_a_sum_of_copies(self) -> bool:
         """A row stands alone as a batch of its copies, whose sum overflows where it does not."""
         tap = self.origin.birth.tap
         visit, value = self.tapped.taps[tap].visit, self.tapped.values[tap][self.origin.index]
-        is_pole = visit is not None and ops.display_name(visit.node) in ops.DOMAINS
-        return bool(masks.inf(value)) and not is_pole
+        is_singular = visit is not None and ops.display_name(visit.node) in ops.DOMAINS
+        return bool(masks.inf(value)) and not is_singular
 
-    def _add_company(self, row: int, beside: list[int], at: int | None) -> None:
+    def _add_interaction(self, row: int, beside: list[int], at: int | None) -> None:
         only = not self._fails([row, *self._without([row, *beside])], at)
         known = [company for company in self.found.company if company.row != row]
         self.found = replace(self.found, company=(*known, RowInteraction(row, tuple(beside), only)))
@@ -143,7 +144,7 @@ class _Outcome(NamedTuple):
     spoiled: bool | None  # is a result bad? None if nothing asked
 
 
-class Subsets:
+class _Subsets:
     """The first of the rows that are kept is the one that is copied."""
 
     def __init__(self, fault: ReplayedFault, birth: Birth, axis: BatchAxis) -> None:
@@ -187,20 +188,19 @@ class Subsets:
     def _replay(self, order: mx.array, row: int | None, needs_results: bool) -> _Outcome:
         birth = self._birth
         now = self._replays.run(self._sources(order), [birth.tap, *self._results])
-
         mx.eval(now[birth.tap])  # so that MLX refuses here if it does, and not inside numpy
 
-        def newly_bad(i: int, guilty: mx.array) -> mx.array:
-            harmless = masks.bad(self._tapped.values[i]) & ~guilty
-            return masks.bad(now[i]) & ~harmless & ~self._arranged(harmless, order)
+        def bad(i: int, guilty: mx.array) -> mx.array:
+            before = self._tapped.values[i]
+            return newly_bad(now[i], before, guilty, lambda mask: self._arranged(mask, order))
 
         if row is None:
-            born = masks.count(newly_bad(birth.tap, birth.mask))
+            born = masks.count(bad(birth.tap, birth.mask))
         else:
             born = masks.count(self._by_row(masks.bad(now[birth.tap]) & birth.mask)[row])
         if not born and not needs_results:
             return _Outcome(0, None)  # which often spares the backward pass
-        return _Outcome(born, any(newly_bad(i, mask).any() for i, mask in self._results.items()))
+        return _Outcome(born, any(bad(i, mask).any() for i, mask in self._results.items()))
 
     def _sources(self, order: mx.array) -> dict[int, mx.array]:
         values = self._tapped.values
@@ -221,7 +221,8 @@ def _blends(rows: mx.array, good: list[int]) -> mx.array:
     """Rows that differ from one another, with each element between those of two good rows."""
     random = np.random.default_rng(0)
     one, other = (
-        mx.take_along_axis(rows, mx.array(random.choice(good, rows.shape)), axis=0) for _ in "12"
+        mx.take_along_axis(rows, mx.array(random.choice(good, rows.shape)), axis=0)
+        for _ in range(2)
     )
     if not masks.is_float(rows):
         return one

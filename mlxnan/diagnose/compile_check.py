@@ -20,7 +20,7 @@ from mlxnan.graph.walk import calls_compiled, walk, with_earlier
 from mlxnan.origin import search
 from mlxnan.origin.births import BirthAnalysis
 from mlxnan.origin.description import describe_origin
-from mlxnan.replay.interpreter import replay
+from mlxnan.replay.program import compiled_calls
 from mlxnan.replay.sandbox import Sandbox
 from mlxnan.replay.symptom import Symptom
 from mlxnan.report import wording
@@ -39,7 +39,7 @@ def check_compile(fault: Fault, report: Report, options: DiagnosisOptions) -> Re
         return report
     # This evaluation fails uncompiled too, but what it starts from may have come out wrong.
     symptom = Symptom(with_earlier(graph), alarming)
-    if len(symptom.graph.nodes) == len(graph.nodes) or symptom.fails(symptom.graph):
+    if len(symptom.graph.nodes) == len(graph.nodes) or symptom.fails():
         return _with_hazards(report, symptom, options.traces)
     blamed = replace(report, compile_only=True, verdict=wording.KERNEL)
     blamed = _blame_a_kernel(fault, symptom, blamed, options)
@@ -66,7 +66,7 @@ def _with_hazards(report: Report, symptom: Symptom, traces: list[Trace]) -> Repo
 
 def _earlier_frozen_keys(symptom: Symptom, traces: list[Trace]) -> tuple[Hazard, ...]:
     """Repeated noise does its harm over many calls, most of them evaluated long ago."""
-    here = {node.trace.body for node in symptom.calls if node.trace}
+    here = {node.trace.body for node in compiled_calls(symptom.graph) if node.trace}
     repeated = [t for t in traces if t.body not in here and t.body.calls > 1]
     found = (stale_trace.frozen_key(trace, trace.site) for trace in repeated)
     return tuple(dict.fromkeys(filter(None, found)))
@@ -82,7 +82,8 @@ def _blame_a_kernel(
     report = report.with_notes(*isolator.notes)
     if found is None:
         if not isolator.notes:
-            nested = any(n.trace and n not in symptom.calls for n in walk(symptom.graph.nodes))
+            outermost = compiled_calls(symptom.graph)
+            nested = any(n.trace and n not in outermost for n in walk(symptom.graph.nodes))
             report = report.with_notes(wording.NESTED if nested else wording.NOT_IN_CHILD)
         # The trace that the program really used may be another.
         return replace(report, compile_only=None, verdict=None) if fault.traced_late else report
@@ -102,7 +103,7 @@ def _blame_a_kernel(
 
 def _origin_of_wrong_values(found: Isolation, symptom: Symptom) -> Origin | None:
     """The eager replay, given the wrong values, is a fault like any other."""
-    graph = symptom.with_nodes(found.call, found.region.spliced(found.verified.wrong))
+    graph = found.region.spliced(symptom.graph, found.call, found.verified.wrong)
     analysis = BirthAnalysis(graph, list(symptom.alarming))
     causal_path = search.locate(analysis, symptom.alarming)
     return describe_origin(analysis, causal_path) if causal_path else None
@@ -139,11 +140,10 @@ def _baked_shape(kernel: KernelFault) -> tuple[Hazard, ...]:
 
 def _workaround(found: Isolation, symptom: Symptom) -> Fix:
     assert found.call.trace is not None
-    eager = dict(zip(symptom.alarming, replay(symptom.graph, symptom.alarming), strict=True))
+    eager = symptom.run()
     if found.workaround is None:
         return Fix(f"leave {found.call.trace.name}() uncompiled", True, value=trials.scalar(eager))
     edit, node, results = found.workaround
     title = description.describe_workaround(edit, node, found.call)
-    cured = dict(zip(symptom.alarming, results, strict=True))
-    moved = compare.distance(cured, eager)
-    return Fix(title, True, moved, Baseline("uncompiled"), trials.scalar(cured))
+    moved = compare.distance(results, eager)
+    return Fix(title, True, moved, Baseline("uncompiled"), trials.scalar(results))

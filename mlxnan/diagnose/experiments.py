@@ -20,6 +20,7 @@ from mlxnan.origin.search import CausalPath
 from mlxnan.replay.one_op import OpAtIndex, element
 from mlxnan.replay.program import Program
 from mlxnan.replay.reruns import crashing_op
+from mlxnan.replay.symptom import Symptom
 from mlxnan.report import wording
 from mlxnan.report.model import Baseline
 from mlxnan.report.report import Report
@@ -59,7 +60,8 @@ def try_fixes(fault: Fault, report: Report, options: DiagnosisOptions) -> Report
     results = {v.var: v.held.array for v in replayed.evaluation.values if v.is_result}
     silent = fault.silent if fault.is_before_silent_op else None
     old = Baseline("results") if silent is None else Baseline("input", silent.op)
-    trials = Trials(replayed.analysis, causal_path, results, replayed.alarming, old)
+    symptom = Symptom(replayed.evaluation.graph, replayed.alarming, results)
+    trials = Trials(replayed.analysis, causal_path, results, symptom, old)
     with suppressed(OutOfTime) as trying:
         trials.run()
     report = replace(report, fixes=report.fixes + trials.fixes)

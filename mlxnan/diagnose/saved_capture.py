@@ -10,9 +10,10 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlxnan import compat
+from mlxnan import checks, compat
 from mlxnan.captures import files
 from mlxnan.captures.schema import Contents, Retraces
+from mlxnan.checks import masks
 from mlxnan.containment import suppressed
 from mlxnan.core import progress, ranks
 from mlxnan.core.budget import Budget, OutOfTime
@@ -27,6 +28,7 @@ from mlxnan.graph.walk import with_earlier
 from mlxnan.record import collectives, trace_log, variables
 from mlxnan.replay.limits import TooLarge, room_for_an_experiment
 from mlxnan.replay.sandbox import Sandbox
+from mlxnan.replay.symptom import Symptom
 from mlxnan.replay.tapped_run import TappedRun
 from mlxnan.report.report import Report
 from mlxnan.silent.inspection import first_fault
@@ -99,11 +101,9 @@ def _contents(report: Report, evaluation: Evaluation, budget: Budget) -> Content
 def _results(evaluation: Evaluation, is_silent: bool = False) -> list[Value]:
     """A silent fault lies behind all that was asked for, which may never have been computed."""
     known = {value.var: value for value in evaluation.values if value.is_result}
-    asked = [
-        Value(var, Input(blank((), var.dtype), "earlier"), True)
-        for var in evaluation.wanted * is_silent
-    ]
-    return [*known.values(), *(value for value in asked if value.var not in known)]
+    missing = [var for var in evaluation.wanted if is_silent and var not in known]
+    asked = [Value(var, Input(blank((), var.dtype), "earlier"), True) for var in missing]
+    return [*known.values(), *asked]
 
 
 def versions() -> dict[str, str]:
@@ -150,12 +150,16 @@ def _fails_again(contents: Contents, real: Evaluation, budget: Budget) -> bool:
     evaluation = contents.evaluation
     if contents.report["silent"] is not None:
         return first_fault(evaluation.graph, [value.var for value in evaluation.values]) is not None
-    before = what_if.bad_counts(Evaluation(real.graph, _results(real)))
+    before = {a.var: b.held.array for a, b in zip(evaluation.values, _results(real), strict=True)}
+    counts = {var: checks.statistics(array) for var, array in before.items()}
+    # Beside a NaN, an Inf may be a mask.
+    alarming = {var: masks.nan(before[var]) for var in before if counts[var].nan} or {
+        var: masks.bad(before[var]) for var in before if counts[var].first_bad is not None
+    }
+    symptom = Symptom(evaluation.graph, alarming, before)
 
     def is_as_bad(again: Evaluation) -> bool:
-        pairs = list(zip(before, what_if.bad_counts(again), strict=True))
-        kind = 0 if any(then[0] for then, _ in pairs) else 1
-        return any(then[kind] and now[kind] for then, now in pairs)
+        return symptom.persists({v.var: v.held.array for v in again.values}, same_value=True)
 
     if is_as_bad(what_if.run_eagerly(contents.evaluation)):
         return True

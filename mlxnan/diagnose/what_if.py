@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxnan import checks, compat
+from mlxnan import compat
 from mlxnan.captures.schema import Contents, Unusable
 from mlxnan.checks import dtypes
 from mlxnan.checks.dtypes import dtype_name
@@ -26,9 +26,8 @@ from mlxnan.graph.nodes import Evaluation, Graph, Input, Trace, Var
 from mlxnan.graph.walk import walk
 from mlxnan.replay import edits
 from mlxnan.replay.interpreter import replay
-from mlxnan.replay.program import Program
+from mlxnan.replay.program import Program, compiling
 from mlxnan.replay.sandbox import Sandbox
-from mlxnan.replay.symptom import Symptom
 from mlxnan.report.report import Report
 from mlxnan.report.sections.what_if import Disagreement, WhatIf
 from mlxnan.sampling import draws, earlier_draws
@@ -59,7 +58,7 @@ def _compiled_results(
     graph: Graph, wanted: list[Var], earlier: list[Program]
 ) -> Iterator[list[mx.array]]:
     prebuild.prebuild_kernels(earlier)
-    yield replay(graph, wanted, Symptom(graph, {}).compiling(set(walk(graph.nodes)), {}))
+    yield replay(graph, wanted, compiling(set(walk(graph.nodes))))
 
 
 def has_traces(graph: Graph) -> bool:
@@ -77,12 +76,6 @@ def uncompiled(evaluation: Evaluation) -> Evaluation:
     for node in walk(graph.nodes):
         node.trace = node.late_trace = None
     return Evaluation(graph, evaluation.values)
-
-
-def bad_counts(evaluation: Evaluation) -> list[tuple[int, int]]:
-    """For each result, its NaN and its Inf."""
-    found = [checks.statistics(value.held.array) for value in evaluation.values]
-    return [(each.nan, each.posinf + each.neginf) for each in found]
 
 
 LoadCopy = Callable[[], Contents]  # gives a copy that may be edited

@@ -4,7 +4,6 @@ import mlx.core as mx
 
 from mlxnan.checks import masks
 from mlxnan.checks.compare import distance
-from mlxnan.checks.masks import Mask
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.core import progress
 from mlxnan.fixes.candidates import ALL_FLOAT32, Candidate, candidates
@@ -16,10 +15,10 @@ from mlxnan.origin.search import CausalPath
 from mlxnan.replay import edits, limits
 from mlxnan.replay.interpreter import Run, replay
 from mlxnan.replay.limits import eval_in_batches
+from mlxnan.replay.symptom import FailureTest, Results
 from mlxnan.replay.taps import Tap
 from mlxnan.report.model import Baseline, Fix
 
-Arrays = dict[Var, mx.array]
 _CLOSE = 0.01  # a fix that moves the results further leaves room for a better one
 _BYTES_TO_COMPARE = 20  # for each element, in the temporaries of `distance`
 
@@ -31,24 +30,21 @@ class Trials:
         self,
         analysis: BirthAnalysis,
         causal_path: CausalPath,
-        results: Arrays,
-        alarming: dict[Var, Mask],
+        results: Results,
+        test: FailureTest,
         baseline: Baseline,
     ) -> None:
-        self._analysis, self._alarming = analysis, alarming
+        self._analysis, self._test = analysis, test
         self._results = {var: x for var, x in results.items() if masks.is_float(x) and x.size}
-        self._candidates = {
-            candidate.title: candidate for candidate in candidates(analysis, causal_path)
-        }
+        self._candidates = {each.title: each for each in candidates(analysis, causal_path)}
         self._references = {baseline: self._results}
         self._outcomes: dict[str, Fix] = {}
         self.too_large: list[str] = []  # the titles of those that did not fit in memory
-        self._witness = witness = _witness(analysis, causal_path)
-        if witness is not None and witness.visit is not None:
-            old = analysis.tapped.values[analysis.tapped.taps.index(witness)]
-            self._references[Baseline("output", ops.display_name(witness.visit.node))] = {
-                _WITNESS: old
-            }
+        self._nearest = nearest = _nearest_finite(analysis, causal_path)
+        if nearest is not None and nearest.visit is not None:
+            old = analysis.tapped.values[analysis.tapped.taps.index(nearest)]
+            output = Baseline("output", ops.display_name(nearest.visit.node))
+            self._references[output] = {_NEAREST: old}
 
     @property
     def fixes(self) -> tuple[Fix, ...]:
@@ -72,22 +68,22 @@ class Trials:
 
     def _try(self, candidate: Candidate) -> Fix:
         room = limits.room_for_an_experiment()
-        changed = _run(self._analysis, candidate, list(self._results), self._witness, room)
+        changed = _run(self._analysis, candidate, list(self._results), self._nearest, room)
         room.require(_BYTES_TO_COMPARE * max((x.size for x in changed.values()), default=0))
-        if not _cured(changed, self._results, self._alarming):
+        if self._test.fails_anywhere({var: changed[var] for var in self._results}):
             return Fix(candidate.title, False)
         distances = ((distance(changed, old), name) for name, old in self._references.items())
         moved, reference = next((d for d in distances if d[0] is not None), (None, None))
-        alarming = {var: changed[var] for var in self._alarming}
+        alarming = {var: changed[var] for var in self._test.alarming}
         if candidate.edits == ALL_FLOAT32:
             self._references = {Baseline("float32"): alarming}
         return Fix(candidate.title, True, moved, reference, scalar(alarming))
 
 
-_WITNESS = Var(mx.float32)
+_NEAREST = Var(mx.float32)
 
 
-def _witness(analysis: BirthAnalysis, causal_path: CausalPath) -> Tap | None:
+def _nearest_finite(analysis: BirthAnalysis, causal_path: CausalPath) -> Tap | None:
     """When no result has a finite value to compare, the op nearest to them that has one."""
     tapped = analysis.tapped
     origin = tapped.by_visit[tapped.taps[causal_path.path[0]].visit]
@@ -106,9 +102,9 @@ def _run(
     analysis: BirthAnalysis,
     candidate: Candidate,
     wanted: list[Var],
-    witness: Tap | None,
+    nearest: Tap | None,
     room: limits.Room,
-) -> Arrays:
+) -> Results:
     """Evaluate the changed graph op by op, since a wider dtype may not fit in memory."""
     graph, edited, changed = analysis.tapped.graph, edits.hook_for(candidate.edits), {}
     steps: list[mx.array] = []
@@ -121,8 +117,8 @@ def _run(
             return outputs
 
         outputs = edited(visit, call, run if visit.node.bodies else noted)
-        if witness is not None and visit == witness.visit:
-            changed[_WITNESS] = outputs[witness.position]
+        if nearest is not None and visit == nearest.visit:
+            changed[_NEAREST] = outputs[nearest.position]
         return outputs
 
     arrays = replay(graph, wanted, hook, edits.edited_inputs(graph, candidate.edits))
@@ -140,15 +136,6 @@ def _is_mapped(visit: Visit) -> bool:
     return any(outer.node.op == "vmap" for outer in visit.ancestry())
 
 
-def _cured(changed: Arrays, results: Arrays, alarming: dict[Var, Mask]) -> bool:
-    """A non-finite element that raised no alarm, such as a mask, may stay."""
-    for var, before in results.items():
-        harmless = masks.bad(before) & ~alarming.get(var, mx.array(False))
-        if (masks.bad(changed[var]) & ~harmless).any():
-            return False
-    return True
-
-
-def scalar(results: Arrays) -> float | None:
+def scalar(results: Results) -> float | None:
     """The first result that is one number, which is usually the loss."""
     return next((mx.real(array).item() for array in results.values() if array.size == 1), None)

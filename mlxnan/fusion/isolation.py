@@ -3,8 +3,6 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import mlx.core as mx
-
 from mlxnan.checks.compare import same
 from mlxnan.core import progress
 from mlxnan.core.budget import OutOfTime
@@ -16,9 +14,9 @@ from mlxnan.fusion.units import Unit, Units
 from mlxnan.graph.nodes import Node, Trace
 from mlxnan.replay.edits import Edit
 from mlxnan.replay.kernel_cache import PrivateCache, is_source_of
-from mlxnan.replay.program import Program
+from mlxnan.replay.program import Program, compiled_calls, program_of
 from mlxnan.replay.sandbox import ChildFailed, Sandbox
-from mlxnan.replay.symptom import Symptom
+from mlxnan.replay.symptom import FailureTest, Results
 from mlxnan.report import wording
 
 # The rest of the budget is for the cause and the workaround.
@@ -47,7 +45,7 @@ class Isolation:
     needs_traced_shape: bool = False
     earlier: Earlier | None = None
     source: str | None = None
-    workaround: tuple[Edit, Node, list[mx.array]] | None = None  # with its op, and the results
+    workaround: tuple[Edit, Node, Results] | None = None  # with its op, and the results
 
     @property
     def port(self) -> int:
@@ -56,12 +54,12 @@ class Isolation:
 
 class Isolator:
     def __init__(
-        self, symptom: Symptom, traces: list[Trace], sandbox: Sandbox, ran_here: bool = True
+        self, symptom: FailureTest, traces: list[Trace], sandbox: Sandbox, ran_here: bool = True
     ) -> None:
         self.symptom, self.traces, self.sandbox, self.ran_here = symptom, traces, sandbox, ran_here
         # With the user's kernels at hand, only new ones take time to build.
         self.cache = sandbox.cache(like_users=True)
-        self.primers: list[Program] = []
+        self.prebuilt: list[Program] = []
         self.notes: list[str] = []
 
     def run(self) -> Isolation | None:
@@ -71,7 +69,7 @@ class Isolator:
         if verified is None and not self.notes and self.traces:
             # The first cache now has the right kernel, and so may that of another machine.
             self.cache = self.sandbox.cache(like_users=self.ran_here)
-            self.primers = [prebuild.without_data(trace) for trace in self.traces]
+            self.prebuilt = [prebuild.without_data(trace) for trace in self.traces]
             verified = self._search()
         if verified is None:
             return None
@@ -86,10 +84,11 @@ class Isolator:
     def _note(self, error: Exception) -> None:
         ended = wording.budget_ended(self.sandbox.budget.seconds)
         note = ended if isinstance(error, OutOfTime) else f"An experiment failed: {error}".strip()
-        self.notes += [note] * (note not in self.notes)
+        if note not in self.notes:
+            self.notes.append(note)
 
     def _search(self) -> Verified | None:
-        best, arguments = None, (self.symptom, self.primers)
+        best, arguments = None, (self.symptom, self.prebuilt)
         try:
             for best in self.sandbox.run(
                 self.cache, shrink.search, *arguments, share=_SHARE_FOR_SHRINKING
@@ -100,8 +99,8 @@ class Isolator:
         return best
 
     def _isolation(self, verified: Verified) -> Isolation:
-        call = self.symptom.calls[verified.call]
-        whole = Units(self.symptom.program(call))
+        call = compiled_calls(self.symptom.graph)[verified.call]
+        whole = Units(program_of(self.symptom.graph, call))
         units = [whole.units[i] for i in verified.units]
         region = Region(whole, units)
         if verified.arguments is not None:
@@ -125,7 +124,7 @@ class Isolator:
             return False
         if all(same(again[port], wrong[port]) for port in wrong):
             return True
-        return shrink.harms(self.symptom, found.call, found.region, again)
+        return self.symptom.fails(found.region.spliced(self.symptom.graph, found.call, again))
 
     def _find_cause(self, found: Isolation) -> None:
         progress.stage("running the region with an empty kernel cache")
@@ -174,6 +173,6 @@ class Isolator:
     def _find_workaround(self, found: Isolation) -> None:
         progress.stage("trying workarounds")
         tries = workarounds.candidates(found.units)
-        arguments = self.symptom, found.verified.call, list(tries), self.primers
+        arguments = self.symptom, found.verified.call, list(tries), self.prebuilt
         for edit, results in self.sandbox.run(self.cache, workarounds.first_that_works, *arguments):
             found.workaround = edit, tries[edit], results

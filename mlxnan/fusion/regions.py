@@ -134,8 +134,9 @@ class Region:
             return None
         return cotangent
 
-    def spliced(self, wrong: dict[int, mx.array]) -> list[Node]:
-        """The whole program's nodes, with the outputs at some ports replaced by other arrays."""
+    def spliced(self, graph: Graph, call: Node, wrong: dict[int, mx.array]) -> Graph:
+        """Return the graph with other arrays at some ports of this region of `call`."""
+        assert call.trace is not None
         edits = {self.ports[i]: array for i, array in wrong.items()}
         nodes = []
         for item in self.whole.items:
@@ -144,7 +145,8 @@ class Region:
                 continue
             inner = [node for unit in item.units for node in self._edited(unit, edits)]
             nodes.append(with_body(item.node, inner))
-        return nodes
+        replaced = [with_body(node, nodes) if node is call else node for node in graph.nodes]
+        return Graph(call.trace.frozen.inputs | graph.inputs, replaced)
 
     def _edited(self, unit: Unit, edits: dict[Port, mx.array]) -> list[Node]:
         before, after = [], []

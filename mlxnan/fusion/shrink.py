@@ -1,4 +1,4 @@
-"""Finds the fewest ops that, compiled alone, still bring about the failure. Runs in a child.
+"""Delta debugging, in a child: finds the fewest ops that, compiled alone, cause the failure.
 
 Invariant: a region counts only if its compiled outputs, put into the eager replay, make the same
 results bad. So a difference that is just rounding, and harms nothing, never misleads the search.
@@ -16,8 +16,8 @@ from mlxnan.fusion import prebuild
 from mlxnan.fusion.regions import Region
 from mlxnan.fusion.units import Unit, Units
 from mlxnan.graph.nodes import Node
-from mlxnan.replay.program import Program
-from mlxnan.replay.symptom import Symptom
+from mlxnan.replay.program import Program, compiled_calls, compiling, program_of
+from mlxnan.replay.symptom import FailureTest
 
 Wrong = dict[int, mx.array]  # compiled outputs that differ from the eager ones, by position
 
@@ -38,12 +38,13 @@ class Verified:
         return self.arguments is not None
 
 
-def search(symptom: Symptom, earlier: list[Program]) -> Iterator[Verified]:
+def search(symptom: FailureTest, earlier: list[Program]) -> Iterator[Verified]:
     """Ever smaller regions, after the `earlier` programs have run. Nothing if it does not fail."""
     prebuild.prebuild_kernels(earlier)
-    if not symptom.fails_compiling(symptom.calls):
+    calls = compiled_calls(symptom.graph)
+    if not symptom.fails(hook=compiling(calls)):
         return
-    call = earliest_enough(symptom.calls, symptom.fails_compiling)[-1]
+    call = earliest_enough(calls, lambda some: symptom.fails(hook=compiling(some)))[-1]
     shrinker = _Shrinker(symptom, call)
     for _ in shrinker.passes():
         yield shrinker.verified()
@@ -51,20 +52,15 @@ def search(symptom: Symptom, earlier: list[Program]) -> Iterator[Verified]:
         yield shrinker.verified(smallest=True)
 
 
-def differences(program: Program) -> Wrong:
+def _differences(program: Program) -> Wrong:
     pairs = enumerate(zip(program.compiled(), program.eager(), strict=True))
     return {i: compiled for i, (compiled, eager) in pairs if not same(compiled, eager)}
 
 
-def harms(symptom: Symptom, call: Node, region: Region, wrong: Wrong) -> bool:
-    """Do these outputs of a region, put into the eager replay, bring about the failure?"""
-    return symptom.fails(symptom.with_nodes(call, region.spliced(wrong)))
-
-
 class _Shrinker:
-    def __init__(self, symptom: Symptom, call: Node) -> None:
+    def __init__(self, symptom: FailureTest, call: Node) -> None:
         self.symptom, self.call = symptom, call
-        self.whole = Units(symptom.program(call))
+        self.whole = Units(program_of(symptom.graph, call))
         self.best: list[Unit] = self.whole.live
         self.wrong: Wrong = {}
         self._tried: dict[frozenset[Unit], bool] = {}
@@ -91,14 +87,15 @@ class _Shrinker:
         positions = {unit: i for i, unit in enumerate(self.whole.units)}
         units = [positions[unit] for unit in self.best]
         arguments = list(region.program.arguments.values()) if smallest else None
-        return Verified(self.symptom.calls.index(self.call), units, wrong, port, arguments)
+        call = compiled_calls(self.symptom.graph).index(self.call)
+        return Verified(call, units, wrong, port, arguments)
 
     def _keep_if_it_fails(self, units: list[Unit]) -> bool:
         key = frozenset(units)
         if key not in self._tried:
             region = Region(self.whole, units)
             try:
-                wrong = differences(region.program) if units else {}
+                wrong = _differences(region.program) if units else {}
                 self._tried[key] = bool(wrong) and self._harms(region, wrong)
             except ValueError:  # a wrong shape may not fit, and so fails in another way
                 self._tried[key] = False
@@ -107,7 +104,7 @@ class _Shrinker:
         return self._tried[key]
 
     def _harms(self, region: Region, wrong: Wrong) -> bool:
-        return harms(self.symptom, self.call, region, wrong)
+        return self.symptom.fails(region.spliced(self.symptom.graph, self.call, wrong))
 
     def _drop_the_end(self) -> Iterator[None]:
         """Stop at the first place by which the harm is done. Only the cut makes new kernels."""

@@ -10,10 +10,9 @@ from mlxnan.graph import ops, trees
 from mlxnan.graph.nodes import Node
 from mlxnan.graph.walk import Visit
 from mlxnan.replay.edits import Edit, hook_for
-from mlxnan.replay.interpreter import replay
-from mlxnan.replay.program import Program
+from mlxnan.replay.program import Program, compiled_calls, compiling
 from mlxnan.replay.scopes import Scope
-from mlxnan.replay.symptom import Symptom
+from mlxnan.replay.symptom import FailureTest, Results
 
 _MOST_UNITS = 6
 
@@ -42,14 +41,14 @@ def _suits(action: str, unit: Unit) -> bool:
 
 
 def first_that_works(
-    symptom: Symptom, call: int, tries: list[Edit], earlier: list[Program]
-) -> Iterator[tuple[Edit, list[mx.array]]]:
+    symptom: FailureTest, call: int, tries: list[Edit], earlier: list[Program]
+) -> Iterator[tuple[Edit, Results]]:
     """Yield the first edit with which the whole compiled evaluation is healthy, and its results."""
     prebuild.prebuild_kernels(earlier)
-    symptom.fails_compiling(symptom.calls)  # the kernels that the real run built are still there
+    calls = compiled_calls(symptom.graph)
+    symptom.fails(hook=compiling(calls))  # so that the kernels of the real run are there
     for edit in tries:
-        hook = symptom.compiling(symptom.calls, {symptom.calls[call].trace: hook_for([edit])})
-        results = replay(symptom.graph, symptom.alarming, hook)
-        if not symptom.is_failure(results):
+        results = symptom.run(hook=compiling(calls, {calls[call].trace: hook_for([edit])}))
+        if not symptom.persists(results):
             yield edit, results
             return

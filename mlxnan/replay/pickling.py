@@ -15,7 +15,7 @@ from mlxnan.graph.construct import blank
 from mlxnan.graph.functions import Function
 from mlxnan.graph.nodes import Input, Node, Site, Trace
 from mlxnan.replay import opaque
-from mlxnan.replay.symptom import Symptom
+from mlxnan.replay.symptom import FailureTest
 
 # Some versions of MLX refuse to pickle the first, and bring the second back as float32.
 _AS_BITS = {mx.bfloat16: mx.uint16, mx.float64: mx.uint64}
@@ -32,12 +32,12 @@ class _Pickler(pickle.Pickler):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self._cases: list[Symptom] = []
+        self._tests: list[FailureTest] = []
         self._imported = functools.cache(opaque.Imported)  # so that equal calls are sent once
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Symptom):
-            self._cases.append(value)
+        if isinstance(value, FailureTest):
+            self._tests.append(value)
         if isinstance(value, mx.array):
             if (strided := strides.layout(value)) is not None:
                 return _strided, tuple(strided)
@@ -67,9 +67,9 @@ class _Pickler(pickle.Pickler):
         if (exported := opaque.export(node)) is not None:
             return self._imported(exported)
         runs = next(
-            filter(None, (opaque.runs_in(c.graph).get(node) for c in self._cases[::-1])), []
+            filter(None, (opaque.runs_in(c.graph).get(node) for c in self._tests[::-1])), []
         )
-        # Outside any case it is in an earlier trace, whose kernels do not depend on its data.
+        # Outside the graphs of the tests, it is in an earlier trace, whose kernels do not depend on its data.
         return opaque.Recorded(
             runs or [([], [blank(v.shape or (), v.dtype) for v in node.outputs])]
         )

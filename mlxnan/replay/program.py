@@ -1,15 +1,16 @@
 """A piece of a recording as a function, which can run eagerly or under MLX's real compile."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
-from mlxnan.graph import devices
+from mlxnan.graph import devices, trees
 from mlxnan.graph.construct import Shape, blank
 from mlxnan.graph.dag import Dag
-from mlxnan.graph.nodes import Call, Graph, Trace, Var
+from mlxnan.graph.nodes import Call, Graph, Node, Trace, Var
 from mlxnan.graph.walk import Visit, walk
 from mlxnan.replay.interpreter import Hook, Run, exactly, replay, unchanged
 
@@ -44,10 +45,10 @@ class Program:
         the call behind a captured array that is still lazy, enter the trace as fused kernels.
         """
 
-        def compiling(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+        def nested(visit: Visit, call: Call, run: Run) -> list[mx.array]:
             return hook(visit, call, partial(_run_compiled, run) if visit.node.trace else run)
 
-        return self.call(arguments, compiling)
+        return self.call(arguments, nested)
 
     def compiled(self, function: Any = None) -> list[mx.array]:
         """Lazy, so no kernel is built yet. `function` is compiled in place of `traced`."""
@@ -78,3 +79,29 @@ def is_unordered(program: Program) -> bool:
     mx.eval(program.arguments)
     labels = {maker.label for maker in Dag(program.eager()).makers.values()}
     return any(x.startswith("Scatter") and x.endswith(("Sum", "Prod")) for x in labels)
+
+
+def compiled_calls(graph: Graph) -> list[Node]:
+    """Return the compiled calls that have a trace and are inside no transform."""
+    return [node for node in graph.nodes if node.trace is not None]
+
+
+def compiling(calls: Collection[Node], hooks: dict[Trace | None, Hook] | None = None) -> Hook:
+    """Return a hook that gives some calls to MLX's real compile, with `hooks` in their traces."""
+
+    def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+        trace = visit.node.trace
+        if trace is None or visit.node not in calls:
+            return run(call)
+        program = Program.of(trace, trees.arrays(call))
+        return program.compiled(partial(program.traced, hook=(hooks or {}).get(trace, unchanged)))
+
+    return hook
+
+
+def program_of(graph: Graph, call: Node) -> Program:
+    """Return one compiled call, on the arguments that an eager replay gives it."""
+    assert call.trace is not None
+    arguments = replay(graph, call.inputs)
+    mx.eval(arguments)
+    return Program.of(call.trace, arguments)

@@ -1,62 +1,72 @@
-"""An evaluation that is healthy when replayed eagerly, though the real run was not."""
+"""The test of whether a replay still fails, which the searches take as a parameter."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from functools import partial
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from mlxnan.checks import masks
+from mlxnan.checks import compare, masks
 from mlxnan.checks.masks import Mask
-from mlxnan.graph import trees
-from mlxnan.graph.construct import with_body
-from mlxnan.graph.nodes import Call, Graph, Node, Trace, Var
-from mlxnan.graph.walk import Visit
-from mlxnan.replay.interpreter import Hook, Run, replay, unchanged
-from mlxnan.replay.program import Program
+from mlxnan.graph.nodes import Graph, Var
+from mlxnan.replay.interpreter import Hook, replay, unchanged
+
+Results = dict[Var, mx.array]
 
 
 @dataclass(frozen=True, eq=False)
-class Symptom:
+class FailureTest(ABC):
+    """A graph, and a way to tell from its results that it fails. It must pickle."""
+
     graph: Graph
-    alarming: dict[Var, Mask]  # the elements that were bad in the real run only
+    alarming: dict[Var, Mask]  # the elements that were wrong in the real run
 
-    @property
-    def calls(self) -> list[Node]:
-        return [node for node in self.graph.nodes if node.trace is not None]
+    @abstractmethod
+    def persists(self, results: Results) -> bool:
+        """Return whether an alarming element is still wrong. A shrink must keep this true."""
 
-    def is_failure(self, results: list[mx.array]) -> bool:
-        """Is it the same failure: a bad value where the real run had one?"""
-        pairs = zip(results, self.alarming.values(), strict=True)
-        return any(x.shape == mask.shape and (masks.bad(x) & mask).any() for x, mask in pairs)
+    @abstractmethod
+    def fails_anywhere(self, results: Results) -> bool:
+        """Return whether any element is wrong, old or new. A fix must make this false."""
 
-    def fails(self, graph: Graph) -> bool:
-        return self.is_failure(replay(graph, self.alarming))
+    def run(self, graph: Graph | None = None, hook: Hook = unchanged) -> Results:
+        """Return the alarming results, from a lazy replay of the graph or of an edited copy."""
+        arrays = replay(graph or self.graph, self.alarming, hook)
+        return dict(zip(self.alarming, arrays, strict=True))
 
-    def fails_compiling(self, calls: Collection[Node]) -> bool:
-        return self.is_failure(replay(self.graph, self.alarming, self.compiling(calls, {})))
+    def fails(self, graph: Graph | None = None, hook: Hook = unchanged) -> bool:
+        """Return whether the failure persists in such a replay."""
+        return self.persists(self.run(graph, hook))
 
-    def compiling(self, calls: Collection[Node], hooks: dict[Trace | None, Hook]) -> Hook:
-        """A hook that gives some calls to MLX's real compile, with `hooks` inside their traces."""
 
-        def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
-            trace = visit.node.trace
-            if trace is None or visit.node not in calls:
-                return run(call)
-            program = Program.of(trace, trees.arrays(call))
-            return program.compiled(partial(program.traced, hook=hooks.get(trace, unchanged)))
+@dataclass(frozen=True, eq=False)
+class Symptom(FailureTest):
+    """The test for NaN and Inf. One in `before` that raised no alarm, such as a mask, may stay."""
 
-        return hook
+    before: Results = field(default_factory=dict)
 
-    def program(self, call: Node) -> Program:
-        """One compiled call, on the arguments that the eager replay gives it."""
-        assert call.trace is not None
-        arguments = replay(self.graph, call.inputs)
-        mx.eval(arguments)
-        return Program.of(call.trace, arguments)
+    def persists(self, results: Results, same_value: bool = False) -> bool:
+        """With `same_value`, an Inf where `before` has a NaN does not count."""
+        for var, array in results.items():
+            if var in self.alarming and array.shape == self.alarming[var].shape:
+                bad = compare.equal(array, self.before[var]) if same_value else masks.bad(array)
+                if (bad & self.alarming[var]).any():
+                    return True
+        return False
 
-    def with_nodes(self, call: Node, nodes: list[Node]) -> Graph:
-        """The graph, with other nodes in place of all that one call's program has."""
-        assert call.trace is not None
-        replaced = [with_body(node, nodes) if node is call else node for node in self.graph.nodes]
-        return Graph(call.trace.frozen.inputs | self.graph.inputs, replaced)
+    def fails_anywhere(self, results: Results) -> bool:
+        return any(
+            newly_bad(x, self.before.get(var, mx.array(0)), self.alarming.get(var, False)).any()
+            for var, x in results.items()
+        )
+
+
+def newly_bad(
+    now: mx.array,
+    before: mx.array,
+    alarming: Mask | bool,
+    moved: Callable[[Mask], Mask] = lambda mask: mask,
+) -> Mask:
+    """Return the bad elements but for the harmless ones, which may have `moved` since `before`."""
+    harmless = masks.bad(before) & ~mx.array(alarming)
+    return masks.bad(now) & ~harmless & ~moved(harmless)

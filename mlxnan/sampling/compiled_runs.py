@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxnan.checks import compare, masks
+from mlxnan.checks import compare
 from mlxnan.graph.nodes import Graph, Var
-from mlxnan.replay.interpreter import replay
+from mlxnan.replay.program import compiled_calls, compiling, program_of
 from mlxnan.replay.symptom import Symptom
 
 # The child gets a copy of every input.
@@ -33,18 +33,17 @@ def fits(graph: Graph) -> bool:
 
 
 def outcomes(symptoms: list[Symptom]) -> Iterator[Outcome]:
+    """Yield how each graph runs compiled, beside an eager replay."""
     for symptom in symptoms:
-        compiled = replay(symptom.graph, symptom.alarming, symptom.compiling(symptom.calls, {}))
-        eager, again = (replay(symptom.graph, symptom.alarming) for _ in range(2))
-        new = any(
-            (masks.bad(c) & ~masks.bad(e)).any() for c, e in zip(compiled, eager, strict=True)
-        )
-        yield Outcome(not new and not symptom.is_failure(compiled), agree(compiled, eager, again))
+        compiled = symptom.run(hook=compiling(compiled_calls(symptom.graph)))
+        eager, again = symptom.run(), symptom.run()
+        finite = not replace(symptom, before=eager).fails_anywhere(compiled)
+        yield Outcome(finite, agree(*(list(run.values()) for run in (compiled, eager, again))))
 
 
 def probed(symptom: Symptom, probe: Readout) -> Iterator[tuple[bool | None, bool | None]]:
     """Whether the probe's values agree, and its gradients."""
-    program = symptom.program(symptom.calls[probe.call])
+    program = program_of(symptom.graph, compiled_calls(symptom.graph)[probe.call])
     program = replace(program, outputs=[*probe.values, *probe.gradients, *program.outputs])
     runs = program.compiled(), program.eager(), program.eager()
     mx.eval(runs[0])

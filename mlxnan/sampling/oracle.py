@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from mlxnan import checks
-from mlxnan.checks import masks
+from mlxnan.checks import compare, masks
 from mlxnan.checks.masks import Mask
 from mlxnan.core import progress
 from mlxnan.graph import devices
@@ -14,6 +14,7 @@ from mlxnan.origin.births import BirthAnalysis, may_write_inf
 from mlxnan.origin.search import CausalPath
 from mlxnan.replay import limits
 from mlxnan.replay.interpreter import replay
+from mlxnan.replay.symptom import Symptom
 from mlxnan.silent.inspection import BadIndex, Swallow, first_fault
 
 
@@ -21,18 +22,16 @@ class Oracle:
     """`graph` is the evaluation's own, or one that starts earlier."""
 
     def __init__(self, evaluation: Evaluation, graph: Graph, alarming: dict[Var, Mask]) -> None:
-        self.graph, self._alarming = graph, alarming
-        self.results = {
-            value.var: value.held.array for value in evaluation.values if value.is_result
-        }
-        self.has_failed = False
+        self.graph, self.has_failed = graph, False
+        self.results = {v.var: v.held.array for v in evaluation.values if v.is_result}
+        self._symptom = Symptom(graph, alarming, self.results)
         nodes = list(walk(graph.nodes))
         has_bad_inputs = any(checks.nonfinite([held.array for held in graph.inputs.values()]))
         self._has_allow, self._is_strict = any(node.site.allowed for node in nodes), False
-        self._nan_may_be_meant = self._has_allow or (
+        self._nan_may_be_allowed = self._has_allow or (
             has_bad_inputs and any(_has_nan(held.array) for held in graph.inputs.values())
         )
-        self._inf_may_be_meant = has_bad_inputs or any(map(may_write_inf, nodes))
+        self._inf_may_be_allowed = has_bad_inputs or any(map(may_write_inf, nodes))
 
     def add_silent_faults(self) -> None:
         """From now on they fail too, unless the program already has one that it is let off."""
@@ -59,20 +58,22 @@ class Oracle:
         results = self.run(graph)
         flags = checks.nonfinite(list(results.values()))
         bad = {var: x for (var, x), flag in zip(results.items(), flags, strict=True) if flag}
-        verdicts = [self._at_a_glance(var, array) for var, array in bad.items()]
+        verdicts = [self._quick_verdict(var, array) for var, array in bad.items()]
         if True in verdicts or None not in verdicts:
             return True in verdicts
         return bool(rules.alarming(BirthAnalysis(graph, list(bad))))
 
-    def _at_a_glance(self, var: Var, array: mx.array) -> bool | None:
+    def _quick_verdict(self, var: Var, array: mx.array) -> bool | None:
         """Does this result, which is not finite, alarm? None if only the rules can tell."""
-        bad, nan, before = masks.bad(array), masks.nan(array), self.results[var]
-        same = (array == before) | (nan & masks.nan(before))
-        if var in self._alarming and (same & self._alarming[var]).any():
+        if self._symptom.persists({var: array}, same_value=True):
             return True
-        if not self._nan_may_be_meant and (nan.any() or not self._inf_may_be_meant):
+        if not self._nan_may_be_allowed and (
+            masks.nan(array).any() or not self._inf_may_be_allowed
+        ):
             return True
-        return None if (bad & ~same).any() else False
+        return (
+            None if (masks.bad(array) & ~compare.equal(array, self.results[var])).any() else False
+        )
 
     def diagnose(self, graph: Graph) -> tuple[BirthAnalysis, CausalPath] | None:
         """The origin of a failure, if that is a value which is not finite."""

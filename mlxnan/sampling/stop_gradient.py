@@ -16,17 +16,20 @@ from mlxnan.core.budget import OutOfTime
 from mlxnan.fusion import kernel_map
 from mlxnan.graph import trees
 from mlxnan.graph.construct import new_node
+from mlxnan.graph.functions import Function
 from mlxnan.graph.nodes import Call, Graph, Node, Var
 from mlxnan.graph.ops import ELEMENTWISE, REVERSE_MODE, display_name
 from mlxnan.graph.walk import Visit, walk
 from mlxnan.replay.interpreter import Run, replay
+from mlxnan.replay.program import compiled_calls, program_of
 from mlxnan.replay.rewrite import per_node, run_by
 from mlxnan.replay.sandbox import ChildFailed, Sandbox
+from mlxnan.replay.scopes import source_key
 from mlxnan.replay.symptom import Symptom
 from mlxnan.replay.taps import LazyTaps, Tap
 from mlxnan.report.sections import noise
 from mlxnan.report.sections.noise import Effect, Stop, Variant
-from mlxnan.sampling import compiled_runs, draws
+from mlxnan.sampling import compiled_runs
 from mlxnan.sampling.compiled_runs import Outcome, Readout
 
 _MOST_OPS_BACK = 8  # in the search for a temperature
@@ -42,9 +45,9 @@ def is_mlxs_own(visit: Visit) -> bool:
 
 
 def by_line(visits: Iterable[Visit]) -> list[list[Visit]]:
-    lines: dict[draws.Source, list[Visit]] = {}
+    lines: dict[tuple[str, ...], list[Visit]] = {}
     for visit in visits:
-        lines.setdefault(draws.source_of(visit), []).append(visit)
+        lines.setdefault(source_key(visit), []).append(visit)
     return list(lines.values())
 
 
@@ -54,10 +57,11 @@ class StopSite:
     def __init__(self, symptom: Symptom, visits: list[Visit]) -> None:
         self.symptom, self.visits = symptom, visits
         self.nodes = {visit.node for visit in visits}
+        self._calls = compiled_calls(symptom.graph)
         outermost = {visit.top for visit in visits}
         # The last, because a kernel can be wrong for one that an earlier call built.
         self._call = max(
-            (i for i, call in enumerate(symptom.calls) if call in outermost), default=None
+            (i for i, call in enumerate(self._calls) if call in outermost), default=None
         )
 
     @property
@@ -69,7 +73,7 @@ class StopSite:
         """Its name and ops. The best holds ops from both sides, the next best those after."""
         if self._call is None:
             return None, frozenset()
-        nodes = list(walk([self.symptom.calls[self._call]]))
+        nodes = list(walk([self._calls[self._call]]))
         operands, outputs = {n.inputs[0] for n in self.nodes}, {n.outputs[0] for n in self.nodes}
         makers = {node for node in nodes if not operands.isdisjoint(node.outputs)}
         readers = {node for node in nodes if not outputs.isdisjoint(node.inputs)}
@@ -82,12 +86,10 @@ class StopSite:
 
     def _kernels(self, symptom: Symptom) -> list[tuple[str | None, frozenset[Node]]]:
         assert self._call is not None
+        program = program_of(symptom.graph, compiled_calls(symptom.graph)[self._call])
         return [
-            (
-                kernel.name,
-                frozenset(p.visit.node for p in kernel.parts if p.visit and not p.backward),
-            )
-            for kernel in kernel_map.kernels(symptom.program(symptom.calls[self._call]))
+            (k.name, frozenset(p.visit.node for p in k.parts if p.visit and not p.backward))
+            for k in kernel_map.kernels(program)
         ]
 
     def describe(self, taps: list[Tap] | None = None) -> Stop:
@@ -135,7 +137,7 @@ class StopSite:
         values, gradients = [], []
         for visit in self.visits:
             around = [outer.node for outer in reversed(visit.ancestry())]
-            for node in around if around[0] is self.symptom.calls[self._call] else ():
+            for node in around if around[0] is self._calls[self._call] else ():
                 if node.op == "vmap":
                     break
                 values += node.outputs if node is visit.node else []
@@ -155,7 +157,7 @@ class StopSite:
             (noise.FOLK, folk): self._followed_by(_folk_remedy, temperatures),
         }
 
-    def _followed_by(self, function: Any, extra: dict[Node, list[Var]]) -> Symptom:
+    def _followed_by(self, function: Function, extra: dict[Node, list[Var]]) -> Symptom:
         def edit(node: Node) -> list[Node]:
             if node not in self.nodes:
                 return [node]
@@ -168,13 +170,13 @@ class StopSite:
     def _table(
         self, symptoms: dict[tuple[str, str], Symptom], outcomes: list[Outcome]
     ) -> tuple[Variant, ...]:
-        ops, was_ill = self.kernel[1], not all(outcomes[0])
+        ops, was_failing = self.kernel[1], not all(outcomes[0])
         table = []
         for ((name, code), symptom), outcome in zip(symptoms.items(), outcomes, strict=False):
             fused = bool(ops) and any(ops <= others for _, others in self._kernels(symptom))
             table.append(Variant(name, code, _effect(outcome, fused, outcomes[0]), *outcome, fused))
-        finite = not self.symptom.fails(self.symptom.graph)
-        effect: Effect = "fails" if not finite else "cures" if was_ill else "healthy"
+        finite = not self.symptom.fails()
+        effect: Effect = "fails" if not finite else "cures" if was_failing else "healthy"
         return (*table, Variant(noise.UNCOMPILED, "uncompiled", effect, finite, True, False))
 
 

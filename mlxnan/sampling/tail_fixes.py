@@ -8,7 +8,7 @@ import numpy as np
 
 from mlxnan.checks import compare, masks
 from mlxnan.containment import REFUSALS, suppressed
-from mlxnan.fixes import candidates, trials
+from mlxnan.fixes import candidates
 from mlxnan.fixes.candidates import Candidate
 from mlxnan.graph import ops
 from mlxnan.graph.nodes import Graph
@@ -16,6 +16,7 @@ from mlxnan.origin.births import BirthAnalysis
 from mlxnan.origin.search import CausalPath
 from mlxnan.replay.edits import Edit, rewritten
 from mlxnan.replay.scopes import Scope
+from mlxnan.replay.symptom import Results
 from mlxnan.report.model import Baseline, Fix
 from mlxnan.sampling.forced_draws import ForcedDraws
 from mlxnan.sampling.quantiles import FIRST, LAST
@@ -48,7 +49,7 @@ def first_cure(
     return failed
 
 
-def _floats(bench: ForcedDraws, graph: Graph) -> trials.Arrays:
+def _floats(bench: ForcedDraws, graph: Graph) -> Results:
     return {var: x for var, x in bench.oracle.run(graph).items() if masks.is_float(x) and x.size}
 
 

@@ -35,7 +35,7 @@ def hidden(request, tmp_path):
     return lambda x: kernel(inputs=[x], output_shapes=[(2,)], **launch)[0]
 
 
-def case_of(function):
+def symptom_of(function):
     """With the result, which is evaluated under MLX's real compile."""
     evaluations = []
     with recording(Recorder(evaluations.append)):
@@ -44,29 +44,33 @@ def case_of(function):
     return Symptom(evaluation.graph, {evaluation.wanted[0]: mx.ones(2, mx.bool_)}), result
 
 
-def test_a_shipped_call_gives_the_same_values_and_passes_nan_on(hidden):
-    case, result = case_of(lambda: hidden(mx.array([1.0, 2.0])))
-    shipped = pickle.loads(pickling.dumps(case))
-    assert [node.op for node in shipped.graph.nodes if "function" in node.options] == ["opaque"]
-    assert replay(shipped.graph, shipped.alarming)[0].tolist() == result.tolist()
-    spoiled = {var: mx.array([mx.nan, 2.0]) for var in shipped.graph.inputs}
-    assert shipped.is_failure(replay(shipped.graph, shipped.alarming, inputs=spoiled))
+def test_a_pickled_call_gives_the_same_values_and_passes_nan_on(hidden):
+    symptom, result = symptom_of(lambda: hidden(mx.array([1.0, 2.0])))
+    pickled = pickle.loads(pickling.dumps(symptom))
+    assert [node.op for node in pickled.graph.nodes if "function" in node.options] == ["opaque"]
+    assert replay(pickled.graph, pickled.alarming)[0].tolist() == result.tolist()
+    spoiled = {var: mx.array([mx.nan, 2.0]) for var in pickled.graph.inputs}
+    assert pickled.persists(
+        {var: replay(pickled.graph, [var], inputs=spoiled)[0] for var in pickled.alarming}
+    )
 
 
-def test_a_shipped_call_leaves_the_kernels_around_it_as_they_were(hidden):
+def test_a_pickled_call_leaves_the_kernels_around_it_as_they_were(hidden):
     with recording(Recorder()):
         mx.compile(lambda x: mx.exp(hidden(mx.abs(-x)) + 1))(mx.ones(2))
     program = prebuild.without_data(trace_log.traces[-1])
-    shipped = pickle.loads(pickling.dumps(program))
-    here, there = ({kernel.name for kernel in kernel_map.kernels(p)} for p in (program, shipped))
+    pickled = pickle.loads(pickling.dumps(program))
+    here, there = ({kernel.name for kernel in kernel_map.kernels(p)} for p in (program, pickled))
     assert len(here) == 2 and here <= there
 
 
 @pytest.mark.parametrize("hidden", ["imported"], indirect=True)
 def test_the_compiled_questions_of_sampling_run_with_it(hidden):
-    case, _ = case_of(lambda: mx.compile(hidden)(mx.random.uniform(shape=(2,))))
-    with Sandbox(Budget(60)) as lab:
-        outcomes = list(lab.run(lab.cache(like_users=False), compiled_runs.outcomes, [case]))
+    symptom, _ = symptom_of(lambda: mx.compile(hidden)(mx.random.uniform(shape=(2,))))
+    with Sandbox(Budget(60)) as sandbox:
+        outcomes = list(
+            sandbox.run(sandbox.cache(like_users=False), compiled_runs.outcomes, [symptom])
+        )
     assert outcomes == [(True, True)]
 
 
