@@ -1,6 +1,5 @@
 """Whether two runs gave the same values. On a GPU, scatter adds sum in a new order each time."""
 
-import math
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -12,6 +11,10 @@ from mlxnan.checks.masks import Mask
 
 K = TypeVar("K")
 
+# How far two right kernels may differ, as a share of an array's largest finite magnitude.
+_TOLERANCES = {mx.float16: 0.02, mx.bfloat16: 0.05}
+_USUAL_TOLERANCE = 1e-3
+_GPU_DRIFT = 0.1  # the same over many steps on a GPU, where training amplifies a reordered sum
 # How many times further than two eager runs are from each other a third run may be.
 _SPREAD = 4
 
@@ -30,21 +33,39 @@ def equal(a: mx.array, b: mx.array) -> Mask:
     return mx.equal(a, b, stream=stream_for(a)) | (masks.nan(a) & masks.nan(b))
 
 
+def tolerance(dtype: mx.Dtype) -> float:
+    """Return the share of an array's largest finite magnitude by which an element may be off."""
+    return _TOLERANCES.get(dtype, _USUAL_TOLERANCE)
+
+
+def differing(array: mx.array, reference: mx.array, share: float = 0.0) -> Mask:
+    """Return the elements that differ by more than the tolerance, and by more than `share`."""
+    if not masks.is_float(reference) or not reference.size:
+        return array != reference
+    bad = masks.bad(array) | masks.bad(reference)
+    room = max(share, tolerance(reference.dtype)) * mx.where(bad, 0, mx.abs(reference)).max()
+    return mx.where(bad, ~equal(array, reference), mx.abs(array - reference) > room)
+
+
 def close(array: mx.array, reference: mx.array, again: mx.array | None = None) -> bool:
-    """Do they agree to half of the dtype's digits, or about as well as `again`, a second run?"""
+    """Return whether arrays agree within the tolerance, or about as well as a run `again` does."""
     if array.shape != reference.shape:
         return False
-    if not masks.is_float(reference) or not reference.size:
-        return bool(mx.array_equal(array, reference))
-    either = masks.bad(array) | masks.bad(reference)
-    if (either & (array != reference) & ~(masks.nan(array) & masks.nan(reference))).any():
+    spread = None
+    if again is not None and masks.is_float(reference) and reference.size:
+        spread = distance({0: again}, {0: reference})
+    return not differing(array, reference, _SPREAD * (spread or 0)).any()
+
+
+def repeats(array: mx.array, reference: mx.array) -> bool:
+    """Return whether two runs of the same steps could give these: on the CPU, only equal ones."""
+    if mx.default_device() == mx.Device(mx.cpu) or reference.dtype == mx.float64:
+        return bool(mx.array_equal(array, reference, equal_nan=True, stream=mx.cpu))
+    if not masks.is_float(reference):
+        return True  # a count of right answers may differ, and the floats tell enough
+    if not mx.array_equal(bad := masks.bad(reference), masks.bad(array)):
         return False
-    distance = _distance(array, reference)
-    if distance is None:  # no value of the reference is finite and other than 0
-        return not mx.where(either, False, array != reference).any()
-    if distance <= _half_the_digits(reference):
-        return True
-    return again is not None and distance <= _SPREAD * (_distance(again, reference) or 0)
+    return not (differing(array, reference, _GPU_DRIFT) & ~bad).any()
 
 
 def noise(array: mx.array) -> float:
@@ -52,15 +73,7 @@ def noise(array: mx.array) -> float:
     if not masks.is_float(array) or not array.size:
         return 0.0
     largest: float = mx.abs(mx.where(masks.bad(array), 0, array)).max().item()
-    return largest * _half_the_digits(array)
-
-
-def _distance(array: mx.array, reference: mx.array) -> float | None:
-    return distance({0: array}, {0: reference})
-
-
-def _half_the_digits(array: mx.array) -> float:
-    return math.sqrt(mx.finfo(mx.real(array).dtype).eps)
+    return largest * tolerance(array.dtype)
 
 
 def distance(changed: Mapping[K, mx.array], reference: Mapping[K, mx.array]) -> float | None:

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.captures.schema import ArrayOfOp, Contents, RangeSummary, SavedOp
-from mlxnan.checks import masks
+from mlxnan.checks import compare, masks
 from mlxnan.checks.dtypes import dtype_name
 from mlxnan.core.source import Place
 from mlxnan.graph import functions, trees
@@ -20,9 +20,6 @@ from mlxnan.report.sections.what_if import Disagreement
 from mlxnan.report.words import counted, number
 
 MOST_FINGERPRINTS = 10_000
-# Two right kernels differ by this share of an array's largest value, as sums are reordered.
-_TOLERANCE = {mx.float16: 0.02, mx.bfloat16: 0.05}
-_USUAL_TOLERANCE = 1e-3
 
 
 def evidence(
@@ -134,12 +131,8 @@ def _between(port: ArrayOfOp, there: mx.array, here: mx.array) -> Disagreement |
     if (there.shape, there.dtype) != (here.shape, here.dtype):
         kinds = [f"{dtype_name(x.dtype)} {list(x.shape)}" for x in (there, here)]
         return _disagreement(port, (), *kinds)
-    wrong = there != here
-    if masks.is_float(there) and there.size:
-        bad = masks.bad(there) | masks.bad(here)
-        room = _TOLERANCE.get(there.dtype, _USUAL_TOLERANCE) * mx.where(bad, 0, mx.abs(there)).max()
-        wrong &= mx.where(bad, ~(masks.nan(there) & masks.nan(here)), mx.abs(there - here) > room)
-        wrong = wrong & bad if (wrong & bad).any() else wrong
+    wrong, bad = compare.differing(here, there), masks.bad(there) | masks.bad(here)
+    wrong = wrong & bad if (wrong & bad).any() else wrong
     if not wrong.any():
         return None
     index = masks.first(wrong, 1)[1]
@@ -148,7 +141,7 @@ def _between(port: ArrayOfOp, there: mx.array, here: mx.array) -> Disagreement |
 
 def _differ(there: RangeSummary, here: RangeSummary, dtype: mx.Dtype) -> bool:
     a, b = ([end or 0.0 for end in side[1:]] for side in (there, here))
-    room = _TOLERANCE.get(dtype, _USUAL_TOLERANCE) * max(map(abs, a))
+    room = compare.tolerance(dtype) * max(map(abs, a))
     close = all(math.isclose(x, y, abs_tol=room) for x, y in zip(a, b, strict=True))
     return there.nonfinite != here.nonfinite or not close
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxnan.checks import masks
+from mlxnan.checks import compare
 from mlxnan.containment import contained
 from mlxnan.graph import devices, trees
 from mlxnan.history.sources import CallHistory
@@ -22,8 +22,6 @@ from mlxnan.report.wording import Unknown
 # A returned array up to this size, such as a loss, is kept for the next check. Its NaN may never
 # reach the state.
 _MOST_BYTES_KEPT = 4096
-# How far two runs on a GPU may part, as a share of an array's largest magnitude.
-_GPU_DRIFT = 0.1
 _ARRAYS_ONLY = frozenset({mx.array})
 
 
@@ -134,11 +132,13 @@ class UncheckedCalls:
             self._reached = (outputs, operands) if outputs else None
             outputs = Program.of(traced.trace, operands).compiled()
             devices.evaluate(outputs)
-            self.is_lost |= not all(list(map(_agree, _small_results(traced, outputs), kept)))
+            self.is_lost |= not all(
+                list(map(compare.repeats, _small_results(traced, outputs), kept))
+            )
             call = CheckedCall(self._compilation, number, traced, operands, outputs, made_trace)
             call.carry_provenance()
             yield call
-        self.is_lost |= not all(map(_agree, outputs, self._last_outputs()))
+        self.is_lost |= not all(map(compare.repeats, outputs, self._last_outputs()))
         for twin, real in zip(outputs, self._last_outputs(), strict=False):
             array_provenance.share(real, twin)  # the checked call took the real ones
 
@@ -166,18 +166,3 @@ def _small_results(traced: LiveTrace, outputs: list[mx.array]) -> list[mx.array]
     """Return the outputs of a call that `UncheckedCalls.results` has too."""
     named = zip(outputs, traced.trace.output_names, strict=True)
     return [x for x, name in named if name.startswith("output") and x.nbytes <= _MOST_BYTES_KEPT]
-
-
-def _agree(replayed: mx.array, real: mx.array) -> bool:
-    """Return whether two runs of the same kernels on the same inputs could give these arrays.
-
-    The CPU gives the same bits. A GPU adds up a scatter in any order, and training amplifies that.
-    """
-    if mx.default_device() == mx.Device(mx.cpu) or real.dtype == mx.float64:
-        return bool(mx.array_equal(replayed, real, equal_nan=True, stream=mx.cpu))
-    if not masks.is_float(real):
-        return True  # a count of right answers may differ, and the floats tell enough
-    if not mx.array_equal(bad := masks.bad(real), masks.bad(replayed)):
-        return False
-    old, new = (mx.where(bad, 0, mx.real(x)).astype(mx.float32) for x in (real, replayed))
-    return not real.size or bool(mx.abs(new - old).max() <= _GPU_DRIFT * mx.abs(old).max())
