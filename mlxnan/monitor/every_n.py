@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlxnan.checks import compare
 from mlxnan.containment import contained
-from mlxnan.graph import devices, trees
+from mlxnan.graph import trees
 from mlxnan.history.sources import CallHistory
 from mlxnan.monitor import array_provenance
 from mlxnan.monitor.alarm import Alarm
@@ -16,18 +16,13 @@ from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinit
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.state_snapshot import Snapshot, StateView
 from mlxnan.record.traces import CompiledFunction, LiveTrace, Recording
-from mlxnan.replay.program import Program
+from mlxnan.replay.steps import Sources, replay_steps
 from mlxnan.report.wording import Unknown
 
 # A returned array up to this size, such as a loss, is kept for the next check. Its NaN may never
 # reach the state.
 _MOST_BYTES_KEPT = 4096
 _ARRAYS_ONLY = frozenset({mx.array})
-
-
-# Each operand itself, or its position among the outputs of the call before. Where the list ends
-# early, the rest is the state as that call left it.
-Sources = list[Any]
 
 
 class UncheckedCalls:
@@ -59,6 +54,7 @@ class UncheckedCalls:
         now = state.peek() if self._one_state else ()
         if left and len(now) == len(left) and all(map(is_, now, left)):
             returned = self._returned
+            sources: Sources
             if len(returned) == 1 and id(returned[0]) not in map(id, arguments):
                 sources = array_provenance.copies(arguments)  # a loss out, and a new batch in
             else:
@@ -126,12 +122,9 @@ class UncheckedCalls:
         """
         outputs: list[mx.array] = []
         kept = iter(self.results)
-        for number, traced, made_trace, sources in self._log:
-            operands = [outputs[x] if isinstance(x, int) else x for x in sources]
-            operands += outputs[len(outputs) - (len(traced.trace.kinds) - len(operands)) :]
-            self._reached = (outputs, operands) if outputs else None
-            outputs = Program.of(traced.trace, operands).compiled()
-            devices.evaluate(outputs)
+        steps = replay_steps((traced.trace, sources) for _, traced, _, sources in self._log)
+        for (number, traced, made_trace, _), (operands, new) in zip(self._log, steps, strict=True):
+            self._reached, outputs = (outputs, operands) if outputs else None, new
             self.is_lost |= not all(
                 list(map(compare.repeats, _small_results(traced, outputs), kept))
             )
@@ -139,8 +132,8 @@ class UncheckedCalls:
             call.carry_provenance()
             yield call
         self.is_lost |= not all(map(compare.repeats, outputs, self._last_outputs()))
-        for twin, real in zip(outputs, self._last_outputs(), strict=False):
-            array_provenance.share(real, twin)  # the checked call took the real ones
+        for replayed, real in zip(outputs, self._last_outputs(), strict=False):
+            array_provenance.share(real, replayed)  # the checked call took the real ones
 
     def _put_back(self, outputs: list[mx.array], operands: list[mx.array]) -> bool:
         """State comes last among both. If its form has changed since, the start has to do."""

@@ -69,7 +69,7 @@ class _Pickler(pickle.Pickler):
         runs = next(
             filter(None, (opaque.runs_in(c.graph).get(node) for c in self._tests[::-1])), []
         )
-        # Outside the graphs of the tests, it is in an earlier trace, whose kernels do not depend on its data.
+        # With no runs it is in an earlier trace, whose kernels do not depend on its data.
         return opaque.Recorded(
             runs or [([], [blank(v.shape or (), v.dtype) for v in node.outputs])]
         )
