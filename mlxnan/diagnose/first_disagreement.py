@@ -9,17 +9,17 @@ from mlxnan.captures.schema import ArrayOfOp, Contents, RangeSummary, SavedOp
 from mlxnan.checks import compare, masks
 from mlxnan.checks.dtypes import dtype_name
 from mlxnan.core.source import Place
-from mlxnan.graph import functions, trees
+from mlxnan.graph import trees
 from mlxnan.graph.nodes import Evaluation, Var
 from mlxnan.graph.ops import display_name
 from mlxnan.graph.walk import Visit
-from mlxnan.replay.one_op import element
+from mlxnan.replay.one_op import element, run_alone
 from mlxnan.replay.tapped_run import TappedRun
 from mlxnan.replay.taps import LazyTaps
 from mlxnan.report.sections.what_if import Disagreement
 from mlxnan.report.words import counted, number
 
-MOST_FINGERPRINTS = 10_000
+_MOST_SUMMARIES = 10_000
 
 
 def evidence(
@@ -30,8 +30,8 @@ def evidence(
     if at is None:
         return None, {}
     before = [i for i in sorted(tapped.ancestors([at], tapped.values)) if _is_compared(tapped, i)]
-    prints = {_port(tapped, i): _fingerprint(tapped.values[i]) for i in before[-MOST_FINGERPRINTS:]}
-    return _witness(tapped, at, origin), prints
+    ranges = {_array_of(tapped, i): _summary(tapped.values[i]) for i in before[-_MOST_SUMMARIES:]}
+    return _saved_op(tapped, at, origin), ranges
 
 
 def _is_compared(tapped: TappedRun, i: int) -> bool:
@@ -51,18 +51,18 @@ def _is_origin(tapped: TappedRun, i: int, origin: Place) -> bool:
     )
 
 
-def _port(tapped: TappedRun, i: int) -> ArrayOfOp:
+def _array_of(tapped: TappedRun, i: int) -> ArrayOfOp:
     tap = tapped.taps[i]
     assert tap.visit is not None
     return ArrayOfOp(tuple(v.node for v in tap.visit.ancestry()), tap.position, tap.derivative)
 
 
-def _fingerprint(array: mx.array) -> RangeSummary:
+def _summary(array: mx.array) -> RangeSummary:
     found = checks.statistics(array)
     return RangeSummary(found.nan + found.posinf + found.neginf, found.finite_min, found.finite_max)
 
 
-def _witness(tapped: TappedRun, i: int, origin: Place) -> SavedOp | None:
+def _saved_op(tapped: TappedRun, i: int, origin: Place) -> SavedOp | None:
     """None where the op alone cannot give the array, as for a second derivative."""
     found = element(tapped, i, origin.index)
     if found is None or found.node.op == "opaque" or found.derivative not in ((), ("vjp",)):
@@ -72,19 +72,19 @@ def _witness(tapped: TappedRun, i: int, origin: Place) -> SavedOp | None:
         return None
     if found.derivative and (found.arriving is None or len(found.node.outputs) > 1):
         return None
-    return SavedOp(_port(tapped, i), operands, found.arriving, found.array)
+    return SavedOp(_array_of(tapped, i), operands, found.arriving, found.array)
 
 
 def with_capture(contents: Contents) -> Disagreement | None:
     """The origin's op on its stored operands. If that agrees, its operands must differ here."""
-    witness = contents.witness
-    if witness and (found := _between(witness.port, witness.result, _again(witness))):
+    saved = contents.witness
+    if saved and (found := _between(saved.port, saved.result, _again(saved))):
         return found
     tapped = TappedRun(contents.evaluation.graph, _wanted(contents.evaluation))
-    here = {_port(tapped, i): i for i in tapped.values if _is_compared(tapped, i)}
+    here = {_array_of(tapped, i): i for i in tapped.values if _is_compared(tapped, i)}
     for port, there in contents.fingerprints.items():
         array = tapped.values[here[port]] if port in here else None
-        if array is not None and _differ(there, now := _fingerprint(array), array.dtype):
+        if array is not None and _differ(there, now := _summary(array), array.dtype):
             return _disagreement(port, None, _spell(there), _spell(now))
     return None
 
@@ -93,21 +93,9 @@ def _wanted(evaluation: Evaluation) -> list[Var]:
     return [value.var for value in evaluation.values]
 
 
-def _again(witness: SavedOp) -> mx.array:
-    node, position = witness.port.nodes[0], witness.port.position
-
-    def run(operands: list[mx.array]) -> list[mx.array]:
-        args, kwargs = trees.fill(node.template, operands)
-        return trees.arrays(functions.function_of(node)(*args, **kwargs))
-
-    if witness.arriving is None:
-        return run(witness.operands)[position]
-    before, operand, after = (
-        witness.operands[:position],
-        witness.operands[position],
-        witness.operands[position + 1 :],
-    )
-    return mx.vjp(lambda x: run([*before, x, *after]), [operand], [witness.arriving])[1][0]
+def _again(saved: SavedOp) -> mx.array:
+    node, position = saved.port.nodes[0], saved.port.position
+    return run_alone(node, trees.fill(node.template, saved.operands), position, saved.arriving)
 
 
 def between(failing: Evaluation, other: Evaluation) -> Disagreement | None:
@@ -123,7 +111,7 @@ def between(failing: Evaluation, other: Evaluation) -> Disagreement | None:
 
     LazyTaps(other.graph, _wanted(other), pin).close()
     compared = (i for i in sorted(given) if tapped.taps[i].is_computed)
-    found = (_between(_port(tapped, i), tapped.values[i], given[i]) for i in compared)
+    found = (_between(_array_of(tapped, i), tapped.values[i], given[i]) for i in compared)
     return next(filter(None, found), None)
 
 
@@ -147,7 +135,7 @@ def _differ(there: RangeSummary, here: RangeSummary, dtype: mx.Dtype) -> bool:
 
 
 def _spell(found: RangeSummary) -> str:
-    parts = [counted(found.nonfinite, "non-finite value")] * bool(found.nonfinite)
+    parts = [counted(found.nonfinite, "non-finite value")] if found.nonfinite else []
     if found.low is not None and found.high is not None:
         parts.append(f"values from {number(found.low)} to {number(found.high)}")
     return " and ".join(parts) or "no values"

@@ -1,6 +1,8 @@
 """What an op was given when it made one bad element."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -10,11 +12,11 @@ from mlxnan import checks
 from mlxnan.checks import masks
 from mlxnan.checks.dtypes import dtype_name, to_numpy
 from mlxnan.containment import suppressed
-from mlxnan.graph import functions, trees
+from mlxnan.graph import devices, functions, trees
 from mlxnan.graph.devices import SMALLEST_NORMAL, flushes
 from mlxnan.graph.nodes import Call, Node
 from mlxnan.graph.ops import ELEMENTWISE, WIDEN_THEIR_RESULT, display_name, is_reflected
-from mlxnan.replay import grad_mode
+from mlxnan.replay import grad_mode, safety
 from mlxnan.replay.tapped_run import TappedRun
 from mlxnan.report.words import number
 
@@ -153,3 +155,41 @@ def element(tapped: TappedRun, i: int, index: Index) -> OpAtIndex | None:
         tap.derivative,
         grad_mode.matters(tap.visit),
     )
+
+
+def run_alone(
+    node: Node,
+    call: Call,
+    position: int,
+    arriving: mx.array | None = None,
+    under_grad: bool = False,
+    on_the_cpu: bool = False,
+) -> mx.array:
+    """Return an op's output at `position`, or with an `arriving` gradient, that operand's."""
+    template, operands = trees.split(call)
+    function = _cpu_function(node) if on_the_cpu else functions.function_of(node)
+
+    def forward(*arrays: mx.array) -> list[mx.array]:
+        return safety.run(node.op, function, trees.fill(template, arrays))
+
+    with nullcontext() if on_the_cpu else devices.made_default(node.device):
+        compute = partial(forward, *operands)
+        outputs = grad_mode.call(compute) if under_grad else compute()
+        if arriving is None:
+            return outputs[position]
+        before, (own, *after) = operands[:position], operands[position:]
+        arriving = arriving.astype(outputs[0].dtype, stream=mx.cpu)
+        own = mx.stop_gradient(own, stream=mx.cpu)  # `vjp` copies it on its own stream
+        return mx.vjp(lambda x: forward(*before, x, *after)[0], [own], [arriving])[1][0]
+
+
+def _cpu_function(node: Node) -> functions.Function:
+    """Return the op with `stream=mx.cpu`, since `mx.stream` would move other threads' ops too."""
+    is_operator = node.op.startswith("array.__")
+    function = getattr(mx, display_name(node)) if is_operator else functions.function_of(node)
+
+    def on_the_cpu(*args: Any, **kwargs: Any) -> Any:
+        in_order = args[::-1] if is_reflected(node) else args
+        return function(*in_order, **kwargs | {"stream": mx.cpu})
+
+    return on_the_cpu

@@ -1,12 +1,12 @@
 """Replays that run free from some changed taps, within a limit."""
 
-import time
 from collections.abc import Iterable
 
 import mlx.core as mx
 
 from mlxnan import compat
 from mlxnan.containment import Containment, suppressed
+from mlxnan.core.budget import Budget
 from mlxnan.graph import ops
 from mlxnan.graph.nodes import Graph, Node
 from mlxnan.graph.ops import HIDE_MLX_OPS
@@ -43,11 +43,11 @@ class Replays:
     """The replays of one question."""
 
     def __init__(self, tapped: TappedRun) -> None:
-        self._tapped, self._count, self._started = tapped, 0, time.monotonic()
+        self._tapped, self._count, self._budget = tapped, 0, Budget(_MOST_SECONDS)
 
     def run(self, changed: dict[int, mx.array], wanted: Iterable[int]) -> dict[int, mx.array]:
         """The wanted taps, lazily, when the changed ones have other arrays."""
-        is_late = self._count >= _ALWAYS and time.monotonic() - self._started > _MOST_SECONDS
+        is_late = self._count >= _ALWAYS and not self._budget.left
         if is_late or self._count >= _MOST_REPLAYS:
             raise _TooCostly
         self._count += 1

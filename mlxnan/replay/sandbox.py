@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -36,13 +35,10 @@ class ChildFailed(Exception):
 
 
 def _run_job(
-    job: Callable[..., Iterator[T]],
-    arguments: tuple[Any, ...],
-    env: dict[str, str],
-    deadline: float,
+    job: Callable[..., Iterator[T]], arguments: tuple[Any, ...], env: dict[str, str], budget: Budget
 ) -> Iterator[T]:
     """What `job(*arguments)` yields in a new process, as it comes."""
-    if time.monotonic() >= deadline:
+    if not budget.left:
         raise OutOfTime
     work = Path(env["TMPDIR"], "job.pickle")
     work.write_bytes(pickling.dumps(mx.default_device()) + pickling.dumps((job, arguments)))
@@ -61,7 +57,7 @@ def _run_job(
             )
         finally:
             os.close(theirs)
-        yield from _receive(answers, deadline)
+        yield from _receive(answers, budget)
 
 
 def run_script(path: Path, env: dict[str, str], seconds: float) -> tuple[int, bytes]:
@@ -97,11 +93,11 @@ def _import_path() -> list[str]:
     return [*map(os.path.abspath, inherited), *map(str, folders)]
 
 
-def _receive(answers: Connection, deadline: float) -> Iterator[Any]:
+def _receive(answers: Connection, budget: Budget) -> Iterator[Any]:
     while True:
         while not answers.poll(0.2):
             progress.waiting()
-            if time.monotonic() >= deadline:
+            if not budget.left:
                 raise OutOfTime
         try:
             kind, value = pickle.loads(answers.recv_bytes())
@@ -151,5 +147,5 @@ class Sandbox:
         share: float = 1,
     ) -> Iterator[T]:
         """Raises `OutOfTime` once that share of the time that the lab started with is spent."""
-        deadline = self.budget.deadline - self._seconds * (1 - share)
-        return _run_job(job, arguments, cache.environment(), deadline)
+        budget = Budget(self.budget.left - self._seconds * (1 - share))
+        return _run_job(job, arguments, cache.environment(), budget)

@@ -22,7 +22,7 @@ if __name__ == "__main__":
     next(linger())
 """
 CALLS = {
-    "job": "list(sandbox._run_job(linger.linger, (), env, time.monotonic() + 120))",
+    "job": "list(sandbox._run_job(linger.linger, (), env, sandbox.Budget(120)))",
     "script": "sandbox.run_script(pathlib.Path(linger.__file__), env, 120)",
 }
 
@@ -30,7 +30,7 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS)
 def test_a_child_and_what_it_started_end_when_the_parent_is_killed(tmp_path, call):
     write(tmp_path, LINGER, "linger.py")
-    source = "import os, pathlib, time, linger\nfrom mlxnan.fusion import child\n"
+    source = "import os, pathlib, linger\nfrom mlxnan.replay import sandbox\n"
     script = write(tmp_path, f"{source}env = dict(os.environ)\n{CALLS[call]}")
     os.mkfifo(fifo := tmp_path / "pipe")
     env = os.environ | {"PIPE": str(fifo), "TMPDIR": str(tmp_path)}
