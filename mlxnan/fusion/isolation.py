@@ -174,5 +174,6 @@ class Isolator:
         progress.stage("trying workarounds")
         tries = workarounds.candidates(found.units)
         arguments = self.symptom, found.verified.call, list(tries), self.prebuilt
-        for edit, results in self.sandbox.run(self.cache, workarounds.first_that_works, *arguments):
+        for edit, arrays in self.sandbox.run(self.cache, workarounds.first_that_works, *arguments):
+            results = dict(zip(self.symptom.alarming, arrays, strict=True))
             found.workaround = edit, tries[edit], results

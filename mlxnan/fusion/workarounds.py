@@ -12,7 +12,7 @@ from mlxnan.graph.walk import Visit
 from mlxnan.replay.edits import Edit, hook_for
 from mlxnan.replay.program import Program, compiled_calls, compiling
 from mlxnan.replay.scopes import Scope
-from mlxnan.replay.symptom import FailureTest, Results
+from mlxnan.replay.symptom import FailureTest
 
 _MOST_UNITS = 6
 
@@ -42,7 +42,7 @@ def _suits(action: str, unit: Unit) -> bool:
 
 def first_that_works(
     symptom: FailureTest, call: int, tries: list[Edit], earlier: list[Program]
-) -> Iterator[tuple[Edit, Results]]:
+) -> Iterator[tuple[Edit, list[mx.array]]]:
     """Yield the first edit with which the whole compiled evaluation is healthy, and its results."""
     prebuild.prebuild_kernels(earlier)
     calls = compiled_calls(symptom.graph)
@@ -50,5 +50,5 @@ def first_that_works(
     for edit in tries:
         results = symptom.run(hook=compiling(calls, {calls[call].trace: hook_for([edit])}))
         if not symptom.persists(results):
-            yield edit, results
+            yield edit, list(results.values())  # the parent has other `Var`s
             return
