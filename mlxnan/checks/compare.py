@@ -1,4 +1,4 @@
-"""Whether two runs gave the same values. On a GPU, scatter adds sum in a new order each time."""
+"""The comparisons of arrays, and their tolerances."""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -20,7 +20,7 @@ _SPREAD = 4
 
 
 def same(a: mx.array, b: mx.array) -> bool:
-    """Are they equal? A zero of the other sign is not: it decides the sign of a later Inf."""
+    """Return whether arrays are identical. The sign of a zero counts: it may sign an Inf."""
     if (a.shape, a.dtype) != (b.shape, b.dtype) or not mx.array_equal(a, b, equal_nan=True):
         return False
     return not mx.issubdtype(a.dtype, mx.floating) or bool(
@@ -69,7 +69,7 @@ def repeats(array: mx.array, reference: mx.array) -> bool:
 
 
 def noise(array: mx.array) -> float:
-    """The largest difference in one element that `close` lets pass."""
+    """Return the largest difference in one element that `close` lets pass."""
     if not masks.is_float(array) or not array.size:
         return 0.0
     largest: float = mx.abs(mx.where(masks.bad(array), 0, array)).max().item()
@@ -77,7 +77,7 @@ def noise(array: mx.array) -> float:
 
 
 def distance(changed: Mapping[K, mx.array], reference: Mapping[K, mx.array]) -> float | None:
-    """Per result, the largest difference over the largest magnitude; then the largest of those."""
+    """Return the largest difference in a result, as a share of its largest magnitude."""
     ratios = []
     for var, old in reference.items():
         both = ~masks.bad(old) & ~masks.bad(changed[var])

@@ -1,4 +1,4 @@
-"""Which rows of the batch are bad, and in what company."""
+"""Finds the rows of the batch that fail alone, and those that fail only beside others."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -25,6 +25,7 @@ _MOST_ROWS_TRIED = 3
 
 
 def add_batch(fault: ReplayedFault, report: Report) -> Report:
+    """Add the failing rows, found by replays on batches made of some of the rows."""
     if fault.causal_path is None or report.origin is None or report.compile_only:
         return report
     origin = fault.causal_path.origin
@@ -41,7 +42,7 @@ def add_batch(fault: ReplayedFault, report: Report) -> Report:
 
 
 class _Search:
-    """`found` holds what the replays have shown so far."""
+    """Delta debugging over the rows. `found` holds what the replays have shown so far."""
 
     def __init__(self, fault: ReplayedFault, origin: BadElement, axis: BatchAxis) -> None:
         self.origin, self.axis, self.tapped = origin, axis, fault.analysis.tapped
@@ -57,7 +58,7 @@ class _Search:
             self._search_rows()
 
     def _try_rows(self, bad: list[int]) -> None:
-        """For an origin that has the rows on its first axis."""
+        """Try the bad rows of an origin that has the rows on its first axis."""
         guilty = self.origin.index[0] * self.axis.size // len(self.origin.birth.mask)
         self.found = replace(self.found, bad=tuple(bad))
         if good := self._without(bad):
@@ -72,14 +73,14 @@ class _Search:
                 self._try(row, may_search=False)
 
     def _copies_fail(self, good: list[int]) -> bool:
-        """They do where distances, variances or the rank of the batch matter."""
+        """Return whether copies of a good row fail, as where a variance or a rank matters."""
         fails = True
         with until_out_of_replays():
             fails = self._fails(good[:1])
         return fails
 
     def _try(self, row: int, may_search: bool) -> None:
-        """Others than the guilty row may be harmless, so no company is sought for them."""
+        """Try a row alone, then beside others. Only `may_search` looks for new ones."""
         found = self.found
         if self._fails([row], row):
             self.found = replace(found, alone=tuple(sorted((*found.alone, row))))
@@ -96,7 +97,7 @@ class _Search:
         self._add_interaction(row, beside, at=row)
 
     def _search_rows(self) -> None:
-        """For an origin that mixes the rows, such as a loss or the gradient of a weight."""
+        """Search the rows for an origin that mixes them, such as a loss."""
         size = self.axis.size
         if self._fails([0]) and self._fails([size - 1]):
             # One row leaves more experts idle than the batch did, which is not that row's fault.
@@ -124,7 +125,7 @@ class _Search:
                 self._add_interaction(row, beside, at=None)
 
     def _may_be_a_sum_of_copies(self) -> bool:
-        """A row stands alone as a batch of its copies, whose sum overflows where it does not."""
+        """Return whether a row may fail only because the sum of its copies overflows."""
         tap = self.origin.birth.tap
         visit, value = self.tapped.taps[tap].visit, self.tapped.values[tap][self.origin.index]
         is_singular = visit is not None and ops.display_name(visit.node) in ops.DOMAINS
@@ -145,7 +146,7 @@ class _Outcome(NamedTuple):
 
 
 class _Subsets:
-    """The first of the rows that are kept is the one that is copied."""
+    """Replays on some rows. Copies of the first take the place of the rest."""
 
     def __init__(self, fault: ReplayedFault, birth: Birth, axis: BatchAxis) -> None:
         self._tapped, self._birth, self._axis = fault.analysis.tapped, birth, axis
@@ -155,7 +156,7 @@ class _Subsets:
         self._outcomes: dict[tuple[int | None, bytes], _Outcome] = {}
 
     def fails(self, kept: Sequence[int], row: int | None = None) -> bool:
-        """Is the origin still bad, at `row` if given, and a result with it?"""
+        """Return whether the origin is still bad, at `row` if given, and a result with it."""
         outcome = self._outcome(kept, row, needs_results=False)
         return bool(outcome.born and outcome.spoiled)
 
@@ -163,7 +164,7 @@ class _Subsets:
         return not self._outcome(kept, None, needs_results=True).spoiled
 
     def fails_more(self, kept: Sequence[int]) -> bool:
-        """Is more of the origin bad than with the whole batch?"""
+        """Return whether more of the origin is bad than with the whole batch."""
         return self._outcome(kept, None, needs_results=False).born > masks.count(self._birth.mask)
 
     def blend(self, good: list[int]) -> None:
@@ -218,7 +219,7 @@ class _Subsets:
 
 
 def _blends(rows: mx.array, good: list[int]) -> mx.array:
-    """Rows that differ from one another, with each element between those of two good rows."""
+    """Return distinct rows, with each element between those of two good rows."""
     random = np.random.default_rng(0)
     one, other = (
         mx.take_along_axis(rows, mx.array(random.choice(good, rows.shape)), axis=0)

@@ -44,7 +44,7 @@ def _variables(graph: Graph) -> Iterator[Var]:
 
 
 def devices(contents: Contents) -> set[str]:
-    """Of the nodes, and of their `stream=` arguments."""
+    """Return the devices of a capture's nodes, and of their `stream=` arguments."""
     found = (x for n in _nodes(contents) for x in (n.device, *trees.leaves(n.template)))
     return {device_name(x) for x in found if is_device(x)}
 
@@ -64,7 +64,7 @@ def to_device(contents: Contents, device: mx.Device) -> None:
 
 
 def _back_if_refused(visit: Visit, call: Call, run: Run) -> list[mx.array]:
-    """MLX refuses an op that the GPU lacks when it is called, so nothing has to be evaluated."""
+    """Run an op, moving it to the CPU if the GPU refuses it, which MLX does at the call."""
     if not visit.node.bodies:
         try:
             return run(call)
@@ -103,7 +103,7 @@ def apply_cast(contents: Contents, edit: Edit) -> None:
 
 
 def _cast_own_dtypes(graph: Graph) -> None:
-    """An op such as `mx.ones(3)` has a dtype of its own, and would promote all that follows."""
+    """Cast the output of an op such as `mx.ones(3)`, whose dtype would promote what follows."""
     own_dtypes: dict[Var, mx.Dtype] = {}
 
     def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:

@@ -47,7 +47,7 @@ def check_compile(fault: Fault, report: Report, options: DiagnosisOptions) -> Re
 
 
 def _with_hazards(report: Report, symptom: Symptom, traces: list[Trace]) -> Report:
-    """The recorded ops fail uncompiled too. The Python itself may not."""
+    """Add what a trace froze. The recorded ops fail uncompiled, but the Python may not."""
     report = replace(report, hazards=_earlier_frozen_keys(symptom, traces))
     if not calls_compiled(symptom.graph):
         return report
@@ -65,7 +65,7 @@ def _with_hazards(report: Report, symptom: Symptom, traces: list[Trace]) -> Repo
 
 
 def _earlier_frozen_keys(symptom: Symptom, traces: list[Trace]) -> tuple[Hazard, ...]:
-    """Repeated noise does its harm over many calls, most of them evaluated long ago."""
+    """Return the frozen keys of earlier traces, whose noise does harm over many calls."""
     here = {node.trace.body for node in compiled_calls(symptom.graph) if node.trace}
     repeated = [t for t in traces if t.body not in here and t.body.calls > 1]
     found = (stale_trace.frozen_key(trace, trace.site) for trace in repeated)
@@ -75,7 +75,7 @@ def _earlier_frozen_keys(symptom: Symptom, traces: list[Trace]) -> tuple[Hazard,
 def _blame_a_kernel(
     fault: Fault, symptom: Symptom, report: Report, options: DiagnosisOptions
 ) -> Report:
-    """The recorded ops are healthy uncompiled."""
+    """Add the wrong kernel, for recorded ops that are healthy uncompiled."""
     with Sandbox(budget.current()) as sandbox:
         isolator = Isolator(symptom, options.traces, sandbox, ran_here=options.earlier is None)
         found = isolator.run()
@@ -102,7 +102,7 @@ def _blame_a_kernel(
 
 
 def _origin_of_wrong_values(found: Isolation, symptom: Symptom) -> Origin | None:
-    """The eager replay, given the wrong values, is a fault like any other."""
+    """Return the origin in an eager replay that is given the kernel's wrong values."""
     graph = found.region.spliced(symptom.graph, found.call, found.verified.wrong)
     analysis = BirthAnalysis(graph, list(symptom.alarming))
     causal_path = search.locate(analysis, symptom.alarming)

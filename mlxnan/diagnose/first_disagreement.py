@@ -25,7 +25,7 @@ _MOST_SUMMARIES = 10_000
 def evidence(
     tapped: TappedRun, origin: Place
 ) -> tuple[SavedOp | None, dict[ArrayOfOp, RangeSummary]]:
-    """What to store, so that a machine that does not fail can tell where it parts from this one."""
+    """Return what a capture stores, so that another machine can tell where it differs."""
     at = next((i for i in sorted(tapped.bad) if _is_origin(tapped, i, origin)), None)
     if at is None:
         return None, {}
@@ -63,7 +63,7 @@ def _summary(array: mx.array) -> RangeSummary:
 
 
 def _saved_op(tapped: TappedRun, i: int, origin: Place) -> SavedOp | None:
-    """None where the op alone cannot give the array, as for a second derivative."""
+    """Return the op with its arrays, or None if alone it cannot give them."""
     found = element(tapped, i, origin.index)
     if found is None or found.node.op == "opaque" or found.derivative not in ((), ("vjp",)):
         return None
@@ -76,7 +76,7 @@ def _saved_op(tapped: TappedRun, i: int, origin: Place) -> SavedOp | None:
 
 
 def with_capture(contents: Contents) -> Disagreement | None:
-    """The origin's op on its stored operands. If that agrees, its operands must differ here."""
+    """Return the first difference from the stored op, or else from the stored ranges."""
     saved = contents.witness
     if saved and (found := _between(saved.port, saved.result, _again(saved))):
         return found
@@ -99,7 +99,7 @@ def _again(saved: SavedOp) -> mx.array:
 
 
 def between(failing: Evaluation, other: Evaluation) -> Disagreement | None:
-    """For two copies of one graph on two devices: each op of `other` gets `failing`'s operands."""
+    """Return the first op of `other` that differs when it is given `failing`'s operands."""
     tapped = TappedRun(failing.graph, _wanted(failing))
     given: dict[int, mx.array] = {}
 

@@ -66,7 +66,7 @@ def save_capture(
 
 
 def _name(report: Report) -> str:
-    """The same for every alarm of one origin, in this run and the next."""
+    """Return a name that is the same for every alarm of one origin, in any run."""
     place = report.origin
     frame = place.frame if place else None
     key = place.key if place else [result.name for result in report.results]
@@ -99,7 +99,7 @@ def _contents(report: Report, evaluation: Evaluation, budget: Budget) -> Content
 
 
 def _results(evaluation: Evaluation, is_silent: bool = False) -> list[Value]:
-    """A silent fault lies behind all that was asked for, which may never have been computed."""
+    """Return the results. For a silent fault, add all that was asked for and never computed."""
     known = {value.var: value for value in evaluation.values if value.is_result}
     missing = [var for var in evaluation.wanted if is_silent and var not in known]
     asked = [Value(var, Input(blank((), var.dtype), "earlier"), True) for var in missing]
@@ -107,6 +107,7 @@ def _results(evaluation: Evaluation, is_silent: bool = False) -> list[Value]:
 
 
 def versions() -> dict[str, str]:
+    """Return the versions, device and platform that a capture records."""
     found = {
         "mlx": mx.__version__,
         "device": devices.device_name(mx.default_device()),
@@ -120,7 +121,7 @@ def versions() -> dict[str, str]:
 
 
 def _retraces(graph: Graph) -> Retraces:
-    """The script will be gone, so the traces that show what was frozen go into the capture."""
+    """Return the traces that show what was frozen, since the script will be gone."""
     made: Retraces = {}
 
     def retrace(trace: Trace, shapes: list[Shape]) -> Trace:
@@ -146,7 +147,7 @@ def _checked(report: Report, evaluation: Evaluation, path: Path, budget: Budget)
 
 
 def _fails_again(contents: Contents, real: Evaluation, budget: Budget) -> bool:
-    """As on another machine, which has none of this one's kernels."""
+    """Return whether a loaded capture fails as on a machine with none of this one's kernels."""
     evaluation = contents.evaluation
     if contents.report["silent"] is not None:
         return first_fault(evaluation.graph, [value.var for value in evaluation.values]) is not None

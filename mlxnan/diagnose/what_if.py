@@ -40,13 +40,14 @@ def _with_results(evaluation: Evaluation, arrays: list[mx.array]) -> Evaluation:
 
 
 def run_eagerly(evaluation: Evaluation) -> Evaluation:
+    """Return an evaluation with the results of an uncompiled replay."""
     return _with_results(
         evaluation, replay(evaluation.graph, [value.var for value in evaluation.values])
     )
 
 
 def run_compiled(contents: Contents, sandbox: Sandbox, with_users_cache: bool) -> Evaluation:
-    """With this machine's kernels, or else from nothing, after the capture's earlier traces."""
+    """Return it run in a child, with this machine's kernels or after the earlier traces."""
     evaluation = contents.evaluation
     earlier = [] if with_users_cache else list(map(prebuild.without_data, contents.earlier))
     job = evaluation.graph, [value.var for value in evaluation.values], earlier
@@ -62,11 +63,12 @@ def _compiled_results(
 
 
 def has_traces(graph: Graph) -> bool:
+    """Return whether a graph has a call that can be compiled again."""
     return any(node.trace is not None for node in walk(graph.nodes))
 
 
 def uncompiled(evaluation: Evaluation) -> Evaluation:
-    """As the Python would run without `mx.compile`, so with nothing frozen. It edits the nodes."""
+    """Return it as the Python would run without `mx.compile`. This edits the nodes."""
 
     def stored(trace: Trace, shapes: list[Shape]) -> Trace:
         assert trace.again is not None
@@ -88,6 +90,8 @@ _FROM_BEFORE = (
 
 @dataclass(frozen=True)
 class WhatIfOptions:
+    """The changes with which to run a capture."""
+
     dtype: str | None = None
     device: str | None = None
     compile: bool = True
@@ -105,13 +109,15 @@ class Staged:
 
 
 def has_gpu() -> bool:
+    """Return whether MLX can run an op on a GPU here."""
     with suppressed(ValueError, RuntimeError) as refusal:
         mx.eval(mx.add(0, 0, stream=mx.gpu))
     return refusal.error is None
 
 
-def apply_what_if(fresh: LoadCopy, changes: WhatIfOptions) -> Staged:
-    contents, made, notes = fresh(), [], []
+def apply_what_if(load_copy: LoadCopy, changes: WhatIfOptions) -> Staged:
+    """Load a copy of a capture, and make the changes to it."""
+    contents, made, notes = load_copy(), [], []
     was = "gpu" if "gpu" in capture_edits.devices(contents) else "cpu"
     stays = was == "gpu" and has_gpu() and changes.dtype != "float64"  # which only the CPU has
     device = changes.device or ("gpu" if stays else "cpu")
@@ -119,25 +125,26 @@ def apply_what_if(fresh: LoadCopy, changes: WhatIfOptions) -> Staged:
         raise Unusable("MLX has no GPU on this machine")
     if device != was:
         capture_edits.to_device(contents, devices.device_named(device))
-    made += [f"on the {device.upper()}"] * bool(changes.device or device != was)
+    if changes.device or device != was:
+        made.append(f"on the {device.upper()}")
     with made_default(devices.device_named(device)):
         if not changes.compile:
-            notes += ["Nothing in the capture was compiled."] * (
-                not has_traces(contents.evaluation.graph)
-            )
+            if not has_traces(contents.evaluation.graph):
+                notes.append("Nothing in the capture was compiled.")
             contents = replace(contents, evaluation=uncompiled(contents.evaluation), earlier=())
             made.append("uncompiled")
         if changes.dtype is not None:
             name, dtype = changes.dtype, dtypes.dtype_named(changes.dtype)
             old = capture_edits.dtypes_to_replace(contents, dtype)
             capture_edits.apply_cast(contents, edits.cast(old, dtype))
-            made.append(
-                f"with {name} for {' and '.join(map(dtype_name, old))}" if old else f"in {name}"
-            )
-            notes += [f"The capture was already in {name}."] * (not old)
+            replaced = " and ".join(map(dtype_name, old))
+            made.append(f"with {name} for {replaced}" if old else f"in {name}")
+            if not old:
+                notes.append(f"The capture was already in {name}.")
         if changes.seed is not None:
             graph = earlier_draws.with_draws(contents.evaluation.graph)
-            notes += ["The capture holds no random draw."] * (not draws.draws(graph))
+            if not draws.draws(graph):
+                notes.append("The capture holds no random draw.")
             evaluation = Evaluation(draws.reseeded(graph, changes.seed), contents.evaluation.values)
             contents = replace(contents, evaluation=evaluation)
             made.append(f"with seed {changes.seed}")
@@ -145,14 +152,14 @@ def apply_what_if(fresh: LoadCopy, changes: WhatIfOptions) -> Staged:
 
 
 def diagnose_capture(
-    fresh: LoadCopy, changes: WhatIfOptions, options: DiagnosisOptions
+    load_copy: LoadCopy, changes: WhatIfOptions, options: DiagnosisOptions
 ) -> tuple[Report, Staged]:
-    """Raises `Unusable` if MLX refuses to run it."""
+    """Return the report of a capture with changes. Raises `Unusable` if MLX refuses it."""
     with suppressed(Exception) as attempt:  # MLX has no one class for what it refuses
-        staged = apply_what_if(fresh, changes)
+        staged = apply_what_if(load_copy, changes)
         with made_default(devices.device_named(staged.device)), progress.tracking():
             report = _examine(staged, replace(options, earlier=staged.contents.earlier))
-            return _with_what_if(report, fresh, staged, changes), staged
+            return _with_what_if(report, load_copy, staged, changes), staged
     assert attempt.error is not None
     if isinstance(attempt.error, Unusable):
         raise attempt.error
@@ -185,7 +192,7 @@ def _examine(staged: Staged, options: DiagnosisOptions) -> Report:
 
 
 def _with_what_if(
-    report: Report, fresh: LoadCopy, staged: Staged, changes: WhatIfOptions
+    report: Report, load_copy: LoadCopy, staged: Staged, changes: WhatIfOptions
 ) -> Report:
     contents = staged.contents
     same = report.found and _place(report.to_dict()) == _place(contents.report)
@@ -195,15 +202,12 @@ def _with_what_if(
         report = report.with_section(contents.history)
     if same and not staged.changes:
         return replace(report, notes=notes)
-    provenance = [
-        part for held in contents.evaluation.graph.inputs.values() for part in held.provenance
-    ]
-    if same and any(
-        report.origin and part.story.place.stack == report.origin.stack for part in provenance
-    ):
+    inputs = contents.evaluation.graph.inputs.values()
+    earlier = [part.story.place.stack for held in inputs for part in held.provenance]
+    if same and report.origin and report.origin.stack in earlier:
         notes += (_FROM_BEFORE,)
     only_moved = replace(changes, device=None) == WhatIfOptions()
-    disagreement = _disagreement(fresh, staged) if only_moved and not same else None
+    disagreement = _disagreement(load_copy, staged) if only_moved and not same else None
     made = staged.changes + ((f"with {here}",) if there != here and not staged.changes else ())
     what_if = WhatIf(made, report.found, same, there, here, disagreement)
     return replace(report, notes=notes).with_section(what_if)
@@ -214,9 +218,9 @@ def _place(report: dict[str, Any]) -> Any:
     return isinstance(origin, dict) and [origin.get(key) for key in ("op", "stack", "phase")]
 
 
-def _disagreement(fresh: LoadCopy, staged: Staged) -> Disagreement | None:
-    """Where both devices are at hand, every op can be given the very same operands."""
-    first = apply_what_if(fresh, WhatIfOptions())
+def _disagreement(load_copy: LoadCopy, staged: Staged) -> Disagreement | None:
+    """Return the first op that differs, on the same operands if both devices are at hand."""
+    first = apply_what_if(load_copy, WhatIfOptions())
     if first.device == staged.device or first.contents.versions["mlx"] != mx.__version__:
         return first_disagreement.with_capture(staged.contents)
     return first_disagreement.between(first.contents.evaluation, staged.contents.evaluation)

@@ -39,7 +39,7 @@ class Candidate:
 
 
 def candidates(analysis: BirthAnalysis, causal_path: CausalPath) -> Iterator[Candidate]:
-    """From the smallest edit to the largest."""
+    """Yield the fixes to try, from the smallest edit to the largest."""
     origin, tapped = causal_path.origin, analysis.tapped
     tap = tapped.taps[origin.birth.tap]
     dtypes = [tapped.values[c.birth.tap].dtype for c in (origin, causal_path.nan) if c]
@@ -69,7 +69,7 @@ def _input(graph: Graph, var: Var) -> Scope:
 
 
 def _mask_value(dtype: mx.Dtype) -> float:
-    """Large enough to mask, and small enough that adding a score to it cannot overflow."""
+    """Return a number large enough to mask, to which a score can be added without overflow."""
     return 1e4 if dtype == mx.float16 else 1e9
 
 
@@ -118,7 +118,7 @@ def _guards(analysis: BirthAnalysis, bad_element: BadElement) -> Iterator[Candid
 
 
 def _within_domain(found: OpAtIndex) -> bool:
-    """True for an overflow of, say, a division by something small."""
+    """Return whether the operands are valid, as when a division by a small number overflows."""
     return found.numbers() is not None and causes.outside_domain(found) is None
 
 
@@ -209,7 +209,7 @@ def _is_add(tapped: TappedRun, i: int) -> bool:
 
 
 def _last_product_of_residual(tapped: TappedRun, add: int) -> Visit | None:
-    """If the sum is `x + f(x)`, the last matrix product in `f`."""
+    """Return the last matrix product in `f`, if the sum is `x + f(x)`."""
     made = sorted(parent for i in operands(tapped, add) for parent in tapped.parents[i])
     if len(made) != 2:
         return None
@@ -219,7 +219,7 @@ def _last_product_of_residual(tapped: TappedRun, add: int) -> Visit | None:
 
 
 def _in_every_layer(graph: Graph, module: ModulePath) -> tuple[str, set[str]]:
-    """The modules of its class that have its place in other layers, and one name for them all."""
+    """Return one name for the modules that have this one's place in each layer, and theirs."""
     pattern = _LAYER_NUMBER.sub("*", module.name())
     end = pattern[pattern.rfind("*") :] if "*." in pattern and pattern[-1] != "*" else None
     used = (node.site.module for node in walk(graph.nodes))

@@ -24,7 +24,7 @@ _BYTES_TO_COMPARE = 20  # for each element, in the temporaries of `distance`
 
 
 class Trials:
-    """The fixes for one finding. One that MLX refuses, as for a dtype, is not listed."""
+    """The fixes for one origin. One that MLX refuses, as for a dtype, is not listed."""
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ _NEAREST = Var(mx.float32)
 
 
 def _nearest_finite(analysis: BirthAnalysis, causal_path: CausalPath) -> Tap | None:
-    """When no result has a finite value to compare, the op nearest to them that has one."""
+    """Return the last op on the path with a finite value, for when no result has one."""
     tapped = analysis.tapped
     origin = tapped.by_visit[tapped.taps[causal_path.path[0]].visit]
     for i in reversed(origin + causal_path.path):
@@ -132,10 +132,10 @@ def _run(
 
 
 def _is_mapped(visit: Visit) -> bool:
-    """Inside `vmap` an op's arrays only stand in for the real ones, and cannot be evaluated."""
+    """Return whether an op is inside `vmap`, where its arrays cannot be evaluated."""
     return any(outer.node.op == "vmap" for outer in visit.ancestry())
 
 
 def scalar(results: Results) -> float | None:
-    """The first result that is one number, which is usually the loss."""
+    """Return the first result that is one number, which is usually the loss."""
     return next((mx.real(array).item() for array in results.values() if array.size == 1), None)

@@ -30,12 +30,14 @@ def _op(node: Node, site: Site, backward: bool) -> KernelOp:
 
 
 def describe_kernel(fused: FusedKernel, trace: Trace, call: Site | None = None) -> Kernel:
+    """Return a fused kernel with the op and the source line of each of its parts."""
     parts = {(p.visit.node, p.backward): p.visit for p in fused.parts if p.visit}
     ops = (_op(n, v.site.within(call or trace.site), back) for (n, back), v in parts.items())
     return Kernel(fused.name, trace.name, tuple(ops), (call or trace.site).frame)
 
 
 def describe_fault(found: Isolation) -> KernelFault:
+    """Return the report's account of a wrong kernel."""
     call, port = found.call, found.region.ports[found.port]
     assert call.trace is not None
     cause, guilty = _cause(found, port), found.kernels[-1] if found.kernels else None
@@ -65,7 +67,7 @@ def describe_fault(found: Isolation) -> KernelFault:
 
 
 def _inside(unit: Unit, guilty: FusedKernel | None, call: Node) -> list[KernelOp]:
-    """A transform is never cut, but the kernel tells which of the ops in it take part."""
+    """Return the ops of a transform that the kernel holds. The shrinker never cuts one."""
     if guilty is None or call.trace is None or not unit.node.bodies:
         return []
     parts = [
@@ -80,15 +82,15 @@ def _earlier(earlier: Earlier) -> Kernel:
     )
 
 
-def _cause(found: Isolation, port: Port) -> Any:
+def _cause(found: Isolation, port: Port) -> Literal["history", "shape", "simplifier", "kernel"]:
     if found.needs_history:
         return "history"
     if found.needs_traced_shape:
         return "shape"
     # An op that the wrong value does not depend on can matter only by being taken for another.
-    bystanders = set(found.units) - _leading_to(found, port)
+    unrelated = set(found.units) - _leading_to(found, port)
     return (
-        "simplifier" if found.verified.smallest and (bystanders or not found.kernels) else "kernel"
+        "simplifier" if found.verified.smallest and (unrelated or not found.kernels) else "kernel"
     )
 
 
@@ -108,7 +110,7 @@ def _leading_to(found: Isolation, port: Port) -> set[Unit]:
 
 
 def _real_kernel(found: Isolation, guilty: FusedKernel) -> FusedKernel | None:
-    """The kernel of the whole function that has most in common with the region's own."""
+    """Return the kernel of the whole function that has most in common with the region's."""
 
     def parts(fused: FusedKernel) -> set[Any]:
         return {(p.primitive, p.visit.node, p.backward) for p in fused.parts if p.visit}
@@ -125,7 +127,7 @@ def _reconstruction(fused: FusedKernel) -> str:
 
 
 def _difference(compiled: mx.array, eager: mx.array) -> tuple[tuple[int, ...], str, str, bool]:
-    """Where the two differ most, both values, and whether that is within rounding."""
+    """Return where the two differ most, both values, and whether that is within rounding."""
     if (compiled.shape, compiled.dtype) != (eager.shape, eager.dtype):
         return (), *(f"{x.dtype} {list(x.shape)}" for x in (compiled, eager)), False  # type: ignore[return-value]
     a, b = (to_numpy(x).astype(complex) for x in (compiled, eager))
@@ -153,7 +155,7 @@ def describe_workaround(edit: Edit, node: Node, call: Node) -> str:
 
 
 def kernels_of(traces: Iterable[Trace]) -> list[Kernel]:
-    """Every kernel of some traces."""
+    """Return every fused kernel of some traces."""
     return [
         describe_kernel(k, trace)
         for trace in traces

@@ -1,4 +1,4 @@
-"""From a compile-only failure to the smallest region, its cause, and a workaround that ran."""
+"""Takes a compile-only failure to its smallest region, its cause, and a workaround that ran."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -53,6 +53,8 @@ class Isolation:
 
 
 class Isolator:
+    """Runs the experiments on one failure in child processes. `notes` says what cut them short."""
+
     def __init__(
         self, symptom: FailureTest, traces: list[Trace], sandbox: Sandbox, ran_here: bool = True
     ) -> None:
@@ -63,7 +65,7 @@ class Isolator:
         self.notes: list[str] = []
 
     def run(self) -> Isolation | None:
-        """None if no compiled replay was seen to fail."""
+        """Return what the experiments showed, or None if no compiled replay failed."""
         progress.stage("running the step compiled, in a new process")
         verified = self._search()
         if verified is None and not self.notes and self.traces:
@@ -116,7 +118,7 @@ class Isolator:
         cache: PrivateCache,
         program: Program | None = None,
     ) -> bool:
-        """Does the region do the same harm in a new process? A GPU need not repeat its bits."""
+        """Return whether the region does the same harm in a new process, in any bits."""
         program, wrong = program or found.region.program, found.verified.wrong
         (outputs,) = self.sandbox.run(cache, prebuild.outputs_after, earlier, program)
         again = {port: outputs[port] for port in wrong}
@@ -140,7 +142,7 @@ class Isolator:
             found.needs_traced_shape = not self._is_wrong_after(found, [], empty, retraced)
 
     def _find_source(self, found: Isolation, empty: PrivateCache) -> None:
-        """Where the cache that failed holds other text under a kernel's name, that is the one."""
+        """Find the kernel's source, preferring one that differs in the cache that failed."""
         for kernel in list(found.kernels):
             primitives = [part.primitive for part in kernel.parts]
             for name, text in empty.sources().items():

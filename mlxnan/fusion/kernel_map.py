@@ -25,13 +25,15 @@ class KernelPart(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FusedKernel:
+    """One kernel that `mx.compile` builds, under MLX's name for it."""
+
     name: str
     parts: tuple[KernelPart, ...]  # empty if it could not be matched
     feeds: frozenset[int]  # the outputs of the program that depend on it
 
 
 def kernels(program: Program) -> list[FusedKernel]:
-    """In an order in which they can run."""
+    """Return a program's fused kernels, in an order in which they can run."""
     after = Dag(program.compiled())
     before, lazy = _unfused(program)
     tap_at = dict(zip(before.names, lazy.taps, strict=True))
@@ -76,7 +78,7 @@ class _OutputTaps(LazyTaps):
 
 
 def _unfused(program: Program) -> tuple[Dag, LazyTaps]:
-    """Built inside a trace, because a shapeless one has other primitives than eager code."""
+    """Return the graph before fusion. It is traced, as shapeless code has other primitives."""
     found = []
 
     def trace(arguments: list[mx.array]) -> list[mx.array]:
@@ -92,7 +94,7 @@ def _unfused(program: Program) -> tuple[Dag, LazyTaps]:
 
 
 def _owners(dag: Dag, tap_at: dict[str, Tap]) -> dict[str, Tap]:
-    """The op behind each primitive. Forward ones end at its tap, backward ones start there."""
+    """Return each primitive's op. Forward ones end at its tap, and backward ones start there."""
     owners: dict[str, Tap] = {}
     for name, tap in tap_at.items():
         # An array that the trace evaluated, as for a shape, has no maker left.

@@ -23,7 +23,7 @@ class _Walk(NamedTuple):
 
 
 class Matcher:
-    """`taps` are arrays of `before` that the real trace does not have."""
+    """Matches two graphs. `taps` are arrays of `before` that the real trace does not have."""
 
     def __init__(self, before: Dag, after: Dag, taps: Container[str]) -> None:
         self.before, self.after = before, after
@@ -37,7 +37,7 @@ class Matcher:
                 self._form[name] = hash((maker.label, maker.outputs.index(name), *forms))
 
     def kernels(self, ends: list[tuple[str, str]]) -> dict[Primitive, list[str]]:
-        """For each kernel, the unfused arrays that it computes. `ends` pairs up the outputs."""
+        """Return the unfused arrays that each kernel computes. `ends` pairs up the outputs."""
         found: dict[Primitive, list[str]] = {}
         seen: set[Primitive] = set()
         stack = [(self._skip(before), after) for before, after in ends]
@@ -59,7 +59,7 @@ class Matcher:
         return self._source.get(name, name)
 
     def _computed_inputs(self, kernel: Primitive) -> list[str]:
-        """Constants and arguments have nothing to tell them apart, so they are left out."""
+        """Return the inputs but for constants and arguments, which cannot be told apart."""
         return [name for name in kernel.inputs if name in self.after.makers]
 
     def _read(self, kernel: Primitive, root: str) -> _Walk | None:
@@ -81,7 +81,7 @@ class Matcher:
         return walk._replace(todo=(*first, (name, True), *walk.todo))
 
     def _steps(self, walk: _Walk, inputs: list[Primitive]) -> list[_Walk]:
-        """The ways to go on, the likeliest last."""
+        """Return the ways to go on, the likeliest last."""
         (name, operands_done), *todo = walk.todo
         walk, label = walk._replace(todo=tuple(todo)), self.before.makers[name].label
         if operands_done:

@@ -17,12 +17,12 @@ from mlxnan.replay.program import Program
 
 
 def without_data(trace: Trace) -> Program:
-    """An earlier trace as a program. Which kernels it builds does not depend on its data."""
+    """Return a trace as a program on blank arrays, which builds the same kernels."""
     return Program.of(trace, [blank(shape, dtype) for shape, dtype in trace.kinds])
 
 
 def with_layout(program: Program) -> Program:
-    """Blank arrays are broadcasts, for which MLX would build other variants of the kernels."""
+    """Return it on contiguous arrays. For blank ones MLX builds other variants of kernels."""
     arguments = {var: mx.contiguous(array) for var, array in program.arguments.items()}
     inputs = {
         var: held if held.array.size == 1 else replace(held, array=mx.contiguous(held.array))
@@ -32,25 +32,14 @@ def with_layout(program: Program) -> Program:
     return replace(program, graph=Graph(inputs, program.graph.nodes), arguments=arguments)
 
 
-def build_kernels(program: Program) -> None:
-    with suppress(ValueError, RuntimeError):  # zeros do not suit every op, such as an inverse
-        mx.eval(program.compiled())
-
-
-def prebuild_kernels(earlier: list[Program]) -> None:
-    """Build the kernels that earlier traces built, from programs `without_data`."""
-    for program in earlier:
-        build_kernels(with_layout(program))
-
-
 def same_name_kernels(programs: list[Program], name: str) -> Iterator[tuple[int, FusedKernel]]:
-    """Kernels of the same primitives, which are the ones that MLX can mix up."""
+    """Yield the kernels of the same primitives, which are the ones that MLX can mix up."""
     for position, program in enumerate(programs):
         yield from ((position, k) for k in kernel_map.kernels(program) if k.name == name)
 
 
 def only(program: Program, kernel: FusedKernel) -> Program:
-    """The piece of a program that builds one of its kernels."""
+    """Return the piece of a program that builds one of its kernels."""
     whole = Units(with_layout(program))
     visits: list[Visit] = [part.visit for part in kernel.parts if part.visit]
     nodes = {outer.node for visit in visits for outer in visit.ancestry()}
@@ -58,6 +47,18 @@ def only(program: Program, kernel: FusedKernel) -> Program:
 
 
 def outputs_after(earlier: list[Program], program: Program) -> Iterator[list[mx.array]]:
+    """Yield a program's compiled outputs, once the earlier ones have built their kernels."""
     for first in earlier:
-        build_kernels(first)
+        _build_kernels(first)
     yield program.compiled()
+
+
+def prebuild_kernels(earlier: list[Program]) -> None:
+    """Build the kernels that earlier traces built, from programs `without_data`."""
+    for program in earlier:
+        _build_kernels(with_layout(program))
+
+
+def _build_kernels(program: Program) -> None:
+    with suppress(ValueError, RuntimeError):  # zeros do not suit every op, such as an inverse
+        mx.eval(program.compiled())

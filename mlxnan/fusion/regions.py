@@ -26,7 +26,7 @@ class Port(NamedTuple):
 
 
 class Region:
-    """Reads eager values from outside. Under `mx.compile` it has the kernels of the whole.
+    """Some units as a program on eager values. Compiled, it has the kernels of the whole.
 
     That holds because each value that the rest still reads leaves through a barrier, which ends
     a kernel just as the real reader did.
@@ -124,7 +124,7 @@ class Region:
         return [self.whole.cotangents[edge] for edge in edges if edge in self.whole.cotangents]
 
     def _cotangent(self, gradient: Gradient, var: Var) -> Var | None:
-        """A new input for the gradient that comes to `var` from outside, if any does."""
+        """Return a new input for the gradient that comes to `var` from outside, if any does."""
         cotangent = Var(var.dtype)
         if var is gradient.loss:
             self._constants[cotangent] = Input(mx.array(1.0, var.dtype), "data")
@@ -166,7 +166,7 @@ class Region:
 
 
 def _edit(unit: Unit, var: Var, function: Function) -> Node:
-    """It passes for the unit's own op, so that a NaN which it brings in is born at that line."""
+    """Return a node with the unit's name and site, so that its NaN is born at that line."""
     node = new_node("edit", [var], [var], unit.node)
     node.options = {"function": function, "name": ops.display_name(unit.node)}
     return node

@@ -22,7 +22,7 @@ _TIMEOUT_SECONDS = 120
 
 
 def plans_for(found: Isolation, rounding: bool) -> Iterator[Plan]:
-    """The most robust check first."""
+    """Yield the ways to reproduce a wrong kernel, the most robust check first."""
     first = found.earlier.program if found.earlier else None
     on_disk_only = found.needs_history is not False and first is None
     program = found.region.program
@@ -36,7 +36,7 @@ def plans_for(found: Isolation, rounding: bool) -> Iterator[Plan]:
 
 
 def write(folder: Path, plans: Iterable[Plan], title: str) -> Path | None:
-    """The path of the first plan's script that fails as it should. Strides are kept if needed."""
+    """Write the first plan's script that fails as it should, and return its path."""
     progress.stage("running the reproducer")
     tried = set()
     for plan in (replace(p, keep_strides=keep) for p in plans for keep in (False, True)):
@@ -52,9 +52,10 @@ def write(folder: Path, plans: Iterable[Plan], title: str) -> Path | None:
 
 def _publish_if_it_fails(script: Script, folder: Path) -> bool:
     with tempfile.TemporaryDirectory(prefix="mlxnan-") as temp:
-        files = [Path(temp, "repro.py")] + [Path(temp, DATA_FILE)] * bool(script.data)
+        files = [Path(temp, "repro.py")]
         files[0].write_text(script.text, encoding="utf-8")
         if script.data:
+            files.append(Path(temp, DATA_FILE))
             mx.savez(str(files[1]), **script.data)
         env = PrivateCache(Path(temp), like_users=True).environment()
         if _status(files[0], env) != 1:
@@ -68,7 +69,7 @@ def _publish_if_it_fails(script: Script, folder: Path) -> bool:
 
 
 def _status(path: Path, env: dict[str, str]) -> int | None:
-    """None if it raised, which also gives status 1."""
+    """Return a script's exit status, or None if it raised, which also gives status 1."""
     progress.waiting()
     try:
         status, errors = sandbox.run_script(path, env, _TIMEOUT_SECONDS)

@@ -28,6 +28,8 @@ class Plan:
 
 
 class Script:
+    """The `text` of one plan's reproducer, and the `data` that is too large to print in it."""
+
     def __init__(self, plan: Plan, title: str) -> None:
         self.plan = plan
         self.data: dict[str, mx.array] = {}
@@ -38,16 +40,19 @@ class Script:
 
     def _head(self, title: str) -> list[str]:
         leaves = self._printer.needs_leaves
-        imports = (
-            ["os"] * bool(self.plan.empty_cache or self.data)
-            + ["platform", "sys"]
-            + ["tempfile"] * self.plan.empty_cache
-        )
+        empty_cache = self.plan.empty_cache
+        imports = {
+            "os": empty_cache or self.data,
+            "platform": True,
+            "sys": True,
+            "tempfile": empty_cache,
+        }
         # A string, not a comment: a name of the user's could pass for an encoding line.
         lines = [repr(f"{title}. Exits 1 while the fault is there, and 0 once it is gone."), ""]
-        lines += [f"import {name}" for name in imports] + ["", "import mlx.core as mx"]
-        lines += ["from mlx.utils import tree_flatten"] * leaves + [""]
-        if self.plan.empty_cache:
+        lines += [f"import {name}" for name, is_needed in imports.items() if is_needed]
+        lines += ["", "import mlx.core as mx"]
+        lines += ["from mlx.utils import tree_flatten", ""] if leaves else [""]
+        if empty_cache:
             lines += [
                 "cache = tempfile.TemporaryDirectory()  # MLX keeps CPU and CUDA kernels on disk",
                 'os.environ.update(dict.fromkeys(["TMPDIR", "MLX_CPU_CACHE_DIR", '
@@ -58,7 +63,7 @@ class Script:
         lines.append('print("mlx", mx.__version__, "on", mx.default_device(), platform.platform())')
         if self.data:
             lines.append(f'data = mx.load(os.path.join(os.path.dirname(__file__), "{DATA_FILE}"))')
-        return lines + [printing.LEAVES] * leaves
+        return [*lines, printing.LEAVES] if leaves else lines
 
     def _array(self, array: mx.array) -> str:
         if self.plan.keep_strides and (layout := strides.layout(array)) is not None:
@@ -125,7 +130,7 @@ class Script:
 
 
 def _default_device(programs: list[Program]) -> str:
-    """The GPU if an op ran there, unless the script's own lines have float64 to handle."""
+    """Return "gpu" if an op ran there, unless the script's own lines handle float64."""
     nodes = [n for p in programs for n in walk(p.graph.nodes) if n.op != "array.__copy__"]
     if any(var.dtype == mx.float64 for node in nodes for var in node.inputs + node.outputs):
         return "cpu"
@@ -137,4 +142,4 @@ def _zeros(shape: tuple[int, ...], dtype: mx.Dtype) -> str:
 
 
 def _shapeless(program: Program) -> str:
-    return ", shapeless=True" * (program.traced_at is not None)
+    return "" if program.traced_at is None else ", shapeless=True"

@@ -39,7 +39,7 @@ class Verified:
 
 
 def search(symptom: FailureTest, earlier: list[Program]) -> Iterator[Verified]:
-    """Ever smaller regions, after the `earlier` programs have run. Nothing if it does not fail."""
+    """Yield ever smaller regions that fail, after the `earlier` programs have run."""
     prebuild.prebuild_kernels(earlier)
     calls = compiled_calls(symptom.graph)
     if not symptom.fails(hook=compiling(calls)):
@@ -66,7 +66,7 @@ class _Shrinker:
         self._tried: dict[frozenset[Unit], bool] = {}
 
     def passes(self) -> Iterator[None]:
-        """Yields whenever `best` may have become smaller."""
+        """Run the passes, and yield whenever `best` may have become smaller."""
         if not self._keep_if_it_fails(self.best):
             return
         yield
@@ -76,6 +76,7 @@ class _Shrinker:
         yield from self._drop_the_middle()
 
     def verified(self, smallest: bool = False) -> Verified:
+        """Return the best region. For the `smallest`, drop the outputs that do no harm."""
         region, wrong = Region(self.whole, self.best), self.wrong
         if smallest:
             needed = earliest_enough(

@@ -22,12 +22,14 @@ Retrace = Callable[[Trace, list[Shape]], Trace]
 
 @dataclass(frozen=True)
 class Retraced:
+    """What tracing again has shown."""
+
     hazards: tuple[Hazard, ...]
     graph: Graph  # as the same Python would run now, uncompiled
 
 
 def retrace_and_compare(graph: Graph, retrace: Retrace) -> Retraced:
-    """The hazards of an evaluation's compiled calls. One that made its trace froze nothing."""
+    """Return the hazards of a graph's compiled calls. One that made its trace has none."""
     calls = [
         n for n in _ops(graph.nodes) if n.trace and n.trace.again and not n.options["made_trace"]
     ]
@@ -49,7 +51,7 @@ def retrace_and_compare(graph: Graph, retrace: Retrace) -> Retraced:
 
 
 def frozen_key(trace: Trace, call: Site) -> Hazard | None:
-    """A draw whose key is not among the inputs gives the same noise in every call."""
+    """Return a hazard if a draw's key is no input, so that every call has the same noise."""
     draws = _frozen_draws(trace)
     if not draws or not (frame := draws[0].site.within(call).frame):
         return None
@@ -66,10 +68,7 @@ def _frozen_draws(trace: Trace) -> list[Node]:
 
 
 def _frozen_vars(trace: Trace) -> set[Var]:
-    return {
-        *trace.frozen.inputs,
-        *(var for node in walk(trace.frozen.nodes) for var in node.outputs),
-    }
+    return {*trace.frozen.inputs, *(v for node in walk(trace.frozen.nodes) for v in node.outputs)}
 
 
 class _BodyReplacer:
@@ -124,7 +123,7 @@ class _Difference:
 
 
 def _ops(nodes: list[Node]) -> Iterator[Node]:
-    """A compiled call inside has a trace of its own, which this one did not make."""
+    """Yield the nodes, but not those in a nested compiled call, which has its own trace."""
     for node in nodes:
         yield node
         for body in node.bodies if node.op != "compile" else ():
@@ -153,7 +152,7 @@ def _changes(old: Trace, new: Trace) -> Iterator[_Difference]:
 
 
 def _source(var: Var, held: Input) -> Any:
-    """An array that the function builds from a number is that number, frozen."""
+    """Return what a frozen input is known by: the number it was built from, or its `Var`."""
     if held.source == "data" and held.name is None:
         return held.array.item() if held.array.size == 1 else None
     return var
@@ -168,7 +167,7 @@ def _equal(a: Any, b: Any) -> bool:
 
 
 def _alike(recomputed: mx.array, real: mx.array) -> bool:
-    """A replay may round otherwise than the program did, or sum in another order."""
+    """Return whether they agree. A replay may round otherwise than the program did."""
     return recomputed.dtype == real.dtype and compare.close(recomputed, real)
 
 
@@ -187,8 +186,8 @@ def _hazard(old: Trace, new: Trace, change: _Difference, call: Site) -> Hazard |
     values = f" ({change.then}, now {change.now})" if change.then != change.now else ""
     if isinstance(change.source, Var):
         holder = new.holders.get(name or "")
-        remedy = f"Add {holder} to inputs" if holder else "Pass it as an argument"
-        advice = f"{old.name}() still uses the first {name or 'captured array'}{values}. {remedy}."
+        fix = f"Add {holder} to inputs" if holder else "Pass it as an argument"
+        advice = f"{old.name}() still uses the first {name or 'captured array'}{values}. {fix}."
         return Hazard("stale-capture", frame, advice)
     advice = (
         f"{old.name}() froze {name or 'a Python value'}{values}. "
@@ -200,9 +199,5 @@ def _hazard(old: Trace, new: Trace, change: _Difference, call: Site) -> Hazard |
 def _name(trace: Trace, source: Any) -> str | None:
     if source in trace.sources or not isinstance(source, float):
         return trace.sources.get(source)
-    rounded = (
-        name
-        for value, name in trace.sources.items()
-        if isinstance(value, float) and np.float32(value) == source
-    )
-    return next(rounded, None)
+    floats = (value for value in trace.sources if isinstance(value, float))
+    return next((trace.sources[value] for value in floats if np.float32(value) == source), None)

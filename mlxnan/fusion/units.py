@@ -6,7 +6,6 @@ standing for its own forward and backward pass.
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
 
 import mlx.core as mx
 
@@ -17,6 +16,8 @@ from mlxnan.graph.walk import Visit, reads, writes
 from mlxnan.replay.interpreter import Interpreter, unchanged
 from mlxnan.replay.program import Program
 from mlxnan.replay.taps import gradient_hook
+
+Cotangents = dict[tuple[Node, Var], mx.array]  # the gradient that a unit sends to a value
 
 
 @dataclass(eq=False)
@@ -31,6 +32,8 @@ class Gradient:
 
 @dataclass(eq=False)
 class Unit:
+    """The smallest piece that the shrinker keeps or drops."""
+
     node: Node
     gradient: Gradient | None
     reads: list[Var]
@@ -51,13 +54,14 @@ class Units:
         for unit in self.units:
             for var in unit.reads:
                 self.readers[var].append(unit)
-        self.cotangents: dict[tuple[Node, Var], mx.array] = {}  # that a unit gives to a value
+        self.cotangents: Cotangents = {}
         self.values = self._run(list(program.arguments.values()), self.cotangents)
         self.traced_values = self._run(program.stand_ins(), {}) if program.traced_at else None
         self.live = self._live()
         self.captured = self._captured()
 
     def origin_of(self, var: Var) -> Var:
+        """Return a value's first name, from before it crossed the edge of a gradient."""
         while var in self.same_as:
             var = self.same_as[var]
         return var
@@ -79,7 +83,7 @@ class Units:
         self.units += gradient.units
         self.items.append(gradient)
 
-    def _run(self, arguments: list[mx.array], cotangents: Any) -> dict[Var, mx.array]:
+    def _run(self, arguments: list[mx.array], cotangents: Cotangents) -> dict[Var, mx.array]:
         values = {var: held.array for var, held in self.program.graph.inputs.items()}
         values.update(zip(self.program.arguments, arguments, strict=True))
         inner = {unit.node: unit for unit in self.units if unit.gradient}
@@ -87,7 +91,7 @@ class Units:
         return values
 
     def _live(self) -> list[Unit]:
-        """The units that the outputs depend on."""
+        """Return the units that the outputs depend on."""
         needed, live = {self.origin_of(var) for var in self.program.outputs}, []
         for item in reversed(self.items):
             if isinstance(item, Gradient) and not needed.isdisjoint(item.results.values()):
@@ -99,7 +103,7 @@ class Units:
         return live[::-1]
 
     def _captured(self) -> set[Var]:
-        """The values that lead to a compiled call. Made of arguments, MLX would inline the call."""
+        """Return the values that lead to a compiled call. As arguments, MLX would inline it."""
         captured: set[Var] = set()
         for unit in reversed(self.units):
             if unit.node.trace is not None or not captured.isdisjoint(unit.writes):
@@ -118,21 +122,15 @@ class _CotangentRecorder(Interpreter):
     """Gives each unit of a gradient its own identity on what it reads, to see its gradients."""
 
     def __init__(
-        self,
-        values: dict[Var, mx.array],
-        units: dict[Node, Unit],
-        cotangents: dict[tuple[Node, Var], mx.array],
+        self, values: dict[Var, mx.array], units: dict[Node, Unit], cotangents: Cotangents
     ) -> None:
         super().__init__(values, unchanged)
         self._units, self._cotangents = units, cotangents
 
     def run(self, nodes: list[Node], parent: Visit | None = None, role: str = "call") -> None:
         for node in nodes:
-            shared = (
-                {var: self.values[var] for var in self._units[node].reads}
-                if node in self._units
-                else {}
-            )
+            read = self._units[node].reads if node in self._units else []
+            shared = {var: self.values[var] for var in read}
             self.values.update({var: self._hooked(node, var, x) for var, x in shared.items()})
             super().run([node], parent, role)
             self.values.update(shared)

@@ -110,7 +110,7 @@ class UncheckedCalls:
             history.note(call.number, call.traced.trace, call.outputs)
 
     def undo(self) -> bool:
-        """As `Snapshot.restore`, to before the call that is being replayed, or to the start."""
+        """Restore the state from before the call that is being replayed, or from the start."""
         if self._reached is None or self.is_lost:
             return self._start.restore()
         return self._put_back(*self._reached)
@@ -125,9 +125,8 @@ class UncheckedCalls:
         steps = replay_steps((traced.trace, sources) for _, traced, _, sources in self._log)
         for (number, traced, made_trace, _), (operands, new) in zip(self._log, steps, strict=True):
             self._reached, outputs = (outputs, operands) if outputs else None, new
-            self.is_lost |= not all(
-                list(map(compare.repeats, _small_results(traced, outputs), kept))
-            )
+            repeated = list(map(compare.repeats, _small_results(traced, outputs), kept))
+            self.is_lost |= not all(repeated)
             call = CheckedCall(self._compilation, number, traced, operands, outputs, made_trace)
             call.carry_provenance()
             yield call
@@ -136,7 +135,7 @@ class UncheckedCalls:
             array_provenance.share(real, replayed)  # the checked call took the real ones
 
     def _put_back(self, outputs: list[mx.array], operands: list[mx.array]) -> bool:
-        """State comes last among both. If its form has changed since, the start has to do."""
+        """Restore the state from the ends of both lists, or the start if its form changed."""
         pairs = (self._compilation.outputs, outputs), (self._compilation.inputs, operands)
         counts = [len(trees.arrays(tree)) for tree, _ in pairs]
         if any(count > len(arrays) for count, (_, arrays) in zip(counts, pairs, strict=True)):

@@ -1,4 +1,4 @@
-"""The interpreter. Every question about a recording is one replay with a hook."""
+"""The interpreter, which runs a graph's nodes and passes each through a hook."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -31,13 +31,13 @@ Hook = Callable[[Visit, Call, Run], list[mx.array]]
 
 
 def unchanged(visit: Visit, call: Call, run: Run) -> list[mx.array]:
-    """The hook that does nothing."""
+    """Run an op as it was recorded. This is the default hook."""
     return run(call)
 
 
 @contextmanager
 def exactly() -> Iterator[None]:
-    """For replays in a trace of `mx.compile`, which must give the kernels of the real program.
+    """Make replays add no op, so that a trace of `mx.compile` gives the program's kernels.
 
     Any other replay goes through `safety`, since an edit can give an op values that crash MLX.
     """
@@ -68,7 +68,7 @@ def replay(
 
 
 def _is_deep(graph: Graph) -> bool:
-    """Does it have a transform, and a chain of ops that a hook could make too long for one?"""
+    """Return whether it has a transform, and a chain that a hook could make too long for one."""
     nodes = list(walk(graph.nodes))
     if len(nodes) <= _LONG_CHAIN or all(not n.bodies or n.op in ops.INLINE for n in nodes):
         return False
@@ -107,9 +107,11 @@ class Interpreter:
         self.hook = hook
 
     def read(self, variables: Iterable[Var]) -> list[mx.array]:
+        """Return the arrays of some variables."""
         return [self.values[var] for var in variables]
 
     def run(self, nodes: list[Node], parent: Visit | None = None, role: str = "call") -> None:
+        """Run nodes in order, each through the hook."""
         for node in nodes:
             visit = Visit(node, parent, role)
             call = trees.fill(node.template, self.read(node.inputs))
@@ -117,6 +119,7 @@ class Interpreter:
             self.values.update(zip(node.outputs, outputs, strict=True))
 
     def run_body(self, visit: Visit, body: Body, arguments: list[mx.array]) -> Any:
+        """Run one body of a node on its arguments, and return what it returned."""
         # Not strict: the cotangents of a `vjp` that raised are arguments but no params.
         self.values.update(zip(body.params, arguments, strict=False))
         self.run(body.nodes, visit, body.role)
@@ -153,7 +156,7 @@ class Interpreter:
     def _next_body(
         self, visit: Visit, role: str, runs: Counter[str], /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Runs can differ, as when a checkpointed body draws new noise, so each has a body."""
+        """Run a role's next body. Runs can differ, as when a checkpoint draws new noise."""
         bodies = [body for body in visit.node.bodies if body.role == role]
         if runs[role] >= len(bodies):
             raise CannotReplay(f"the replay ran the {role} rule more often than the program did")

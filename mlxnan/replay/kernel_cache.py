@@ -18,6 +18,7 @@ def _users_temp() -> str:
 
 
 def users_folder() -> Path:
+    """Return the folder in which MLX keeps this user's CPU kernels."""
     chosen = os.environ.get(_CPU_VARIABLE)
     # Older versions ignore the variable, and never make the folder.
     return Path(chosen) if chosen and os.path.isdir(chosen) else compat.kernel_folder(_users_temp())
@@ -40,7 +41,7 @@ class PrivateCache:
         self._link_cuda_kernels(fused_too=like_users)
 
     def _link_cuda_kernels(self, fused_too: bool) -> None:
-        """CUDA also builds gathers and the like at run time, and no cache need do that again."""
+        """Link the user's CUDA modules, so that no cache builds gathers and the like again."""
         users = _users_cuda_folder().absolute()
         for module in users.rglob("*.ptx"):
             name = module.relative_to(users)  # a long one is split into folders
@@ -50,29 +51,30 @@ class PrivateCache:
                     (self._cuda / part).symlink_to(users / part)
 
     def environment(self) -> dict[str, str]:
+        """Return the environment in which a child uses this cache."""
         kept = {name: value for name, value in os.environ.items() if name != _CPU_VARIABLE}
         return kept | {"TMPDIR": str(self._temp), _CUDA_VARIABLE: str(self._cuda)}
 
     def sources(self) -> dict[str, str]:
-        """By file name, the kernels that were generated here."""
+        """Return the source of each kernel that was generated here, by file name."""
         found = {path.name: path for path in self.folder.glob("*.cpp")}
         found |= {str(path.relative_to(self._cuda)): path for path in self._cuda.rglob("*.cu")}
         return {name: _read(path) for name, path in sorted(found.items())}
 
     def source(self, name: str) -> str | None:
-        """The source of the kernel that this cache runs under a file name."""
+        """Return the source of the kernel that this cache runs under a file name."""
         paths = [folder / name for folder in (self.folder, self._cuda, *self._users)]
         return next((_read(path) for path in paths if path.is_file()), None)
 
 
 def _read(path: Path) -> str:
-    """The kernel, without the preamble that CUDA and older versions put before it."""
+    """Return a kernel without the preamble that CUDA and older versions put before it."""
     text = path.read_text(encoding="utf-8", errors="replace")
     start = text.find("template <") if path.suffix == ".cu" else text.rfind('extern "C"')
     return text[max(start, 0) :]
 
 
 def is_source_of(source: str, primitives: list[str]) -> bool:
-    """A kernel's function is named after its primitives, their dtypes and their operands."""
+    """Return whether a source defines the kernel of these primitives, going by its name."""
     steps = "".join(rf"{_STEP}{re.escape(name)}[A-Z]+" for name in primitives)
     return re.search(rf"void {steps}_", source) is not None

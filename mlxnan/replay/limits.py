@@ -1,4 +1,4 @@
-"""How large a graph a diagnosis takes on. Past that it says so, and the program goes on."""
+"""The limits of size, memory and time within which a diagnosis stays."""
 
 import itertools
 from collections.abc import Iterator
@@ -20,14 +20,12 @@ MOST_OPS = 200_000
 _SHARE = 0.5
 _BYTES_AN_OP = 60_000  # of the graphs of one replay, for an op under grad
 _ALWAYS_THERE = 16 << 20  # a diagnosis as small as this does not ask
-
-
 # In seconds. Metal ends a process whose GPU has waited about 5 s for a collective.
 _LONGEST_PAUSE_ON_METAL = 3.0
 
 
 class TooLarge(Exception):
-    """The message is for the user."""
+    """A replay would pass a limit. The message is for the user."""
 
 
 def bearable_budget(seconds: float, started: float | None = None) -> Budget:
@@ -38,14 +36,16 @@ def bearable_budget(seconds: float, started: float | None = None) -> Budget:
 
 
 def check_length(graph: Graph) -> None:
+    """Raise `TooLarge` if the graph has too many ops to search."""
     ops = sum(1 for _ in itertools.islice(walk(graph.nodes), MOST_OPS + 1))
     most = MOST_OPS
     if ops * _BYTES_AN_OP > _ALWAYS_THERE:
         most = min(most, int(max(memory.free(), _ALWAYS_THERE) / _BYTES_AN_OP))
     if ops > most:
+        where = " in the free memory" if most < MOST_OPS else ""
         raise TooLarge(
             f"This evaluation has more than {most:,} ops, which is the most that mlxnan searches"
-            f"{' in the free memory' * (most < MOST_OPS)}. Evaluate more often to get the origin."
+            f"{where}. Evaluate more often to get the origin."
         )
 
 
@@ -84,12 +84,12 @@ def room_for_an_experiment() -> Room:
 
 
 def shortage(first: Tap | None) -> TooLarge:
-    """`first` is where NaN is first seen on the way, which takes no memory to know."""
+    """Return the error for a search that does not fit. It names `first`, the first NaN seen."""
     text = "Searching for the origin would take over half the free memory. Try a smaller batch."
     if first is None or first.visit is None or (frame := first.visit.site.frame) is None:
         return TooLarge(text)
     module = f" in {name}" if (name := first.visit.site.module_name) else ""
-    op = "the gradient of " * first.backward + display_name(first.visit.node)
+    op = ("the gradient of " if first.backward else "") + display_name(first.visit.node)
     return TooLarge(
         f"{text} The first NaN on the way to the result is in {op}{module}, at "
         f"{location(frame)}. No replay has shown that it is the cause."
@@ -103,7 +103,7 @@ _BATCH_ARRAYS = 2000
 def eval_in_batches(
     pending: dict[int, mx.array], room: Room | None = None
 ) -> Iterator[dict[int, mx.array]]:
-    """Empties `pending`, in order. An array lives on only while something else needs it.
+    """Evaluate and yield `pending` in pieces, emptying it, so that arrays are freed early.
 
     Raises `TooLarge` before a piece that does not fit in `room`.
     """

@@ -1,4 +1,4 @@
-"""What an op was given when it made one bad element."""
+"""One op on its own: its operands at one element, and a run of it or of its vjp."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -74,7 +74,7 @@ class OpAtIndex:
         return mx.where(mx.array(tiny), 0, operand, stream=mx.cpu) if tiny.any() else operand
 
     def at(self, operand: Any) -> Any:
-        """The operand's value at this element, or None if no single one belongs to it."""
+        """Return the operand's value at this element, or None if no single one belongs to it."""
         if operand is None or self.name not in ELEMENTWISE:
             return None
         if isinstance(operand, (int, float)):
@@ -86,11 +86,12 @@ class OpAtIndex:
         return None
 
     def numbers(self) -> list[Any] | None:
-        """The value of every operand at this element, if each has one."""
+        """Return the value of every operand at this element, if each has one."""
         found = [self.at(operand) for operand in self.operands]
         return found if found and None not in found and self.name != "array" else None
 
     def describe(self) -> tuple[str, ...]:
+        """Return the report's text for each operand, and for the arriving gradient."""
         lines = [self._describe(operand) for operand in self.operands]
         if self.arriving is not None:
             lines.append(f"arriving gradient {self._describe(self.arriving)}")
@@ -107,6 +108,7 @@ class OpAtIndex:
 
 
 def summary(array: mx.array) -> str:
+    """Return an array's dtype, shape, range and non-finite counts as text."""
     if array.size == 1:
         return number(array.item())
     parts = [f"{dtype_name(array.dtype)} {list(array.shape)}"]
@@ -121,7 +123,7 @@ def summary(array: mx.array) -> str:
 
 
 def element(tapped: TappedRun, i: int, index: Index) -> OpAtIndex | None:
-    """None unless an op computed the tap."""
+    """Return the op that computed tap `i`, at one index, or None if no op did."""
     tap = tapped.taps[i]
     if tap.visit is None or not tap.is_computed:
         return None
@@ -131,9 +133,8 @@ def element(tapped: TappedRun, i: int, index: Index) -> OpAtIndex | None:
         return tapped.values[j][index[:batch]] if batch in (0, tap.batch) else None
 
     ports = {
-        (s.side, s.position, s.derivative): sample(j)
+        (tapped.taps[j].side, tapped.taps[j].position, tapped.taps[j].derivative): sample(j)
         for j in tapped.by_visit[tap.visit]
-        for s in [tapped.taps[j]]
     }
     node = tap.visit.node
     call = trees.fill(
@@ -144,16 +145,9 @@ def element(tapped: TappedRun, i: int, index: Index) -> OpAtIndex | None:
     if output is None and display_name(node) in ELEMENTWISE:  # only its gradient was used
         with suppressed(TypeError, ValueError):
             output = trees.arrays(functions.function_of(node)(*call[0], **call[1]))[0]
+    index, array, under_grad = index[tap.batch :], sample(i), grad_mode.matters(tap.visit)
     return OpAtIndex(
-        node,
-        call,
-        sample(i),
-        index[tap.batch :],
-        output,
-        arriving,
-        tap.position,
-        tap.derivative,
-        grad_mode.matters(tap.visit),
+        node, call, array, index, output, arriving, tap.position, tap.derivative, under_grad
     )
 
 

@@ -1,4 +1,4 @@
-"""Stand-ins for a call that could not be seen into, for where it cannot run again."""
+"""Replacements for an opaque call, for a child or a capture, where it cannot run again."""
 
 import functools
 import tempfile
@@ -18,7 +18,7 @@ from mlxnan.replay.interpreter import Run, replay
 
 
 def export(node: Node) -> bytes | None:
-    """The call, for operands of the recorded shapes. None if MLX cannot export it."""
+    """Return the call exported for the recorded shapes, or None if MLX cannot export it."""
 
     def call(*operands: mx.array) -> list[mx.array]:
         args, kwargs = trees.fill(node.template, operands)
@@ -35,7 +35,7 @@ def export(node: Node) -> bytes | None:
 
 
 class Imported:
-    """Stands in for the call, and builds the same primitives."""
+    """An exported call, which builds the same primitives as the original."""
 
     def __init__(self, exported: bytes) -> None:
         self.exported = exported
@@ -46,7 +46,7 @@ class Imported:
 
 @functools.cache
 def _imported(exported: bytes) -> Function:
-    """MLX reads the constants lazily, so the file stays until the child's folder is removed."""
+    """Import a call. Its file stays, since MLX reads the constants lazily."""
     with tempfile.NamedTemporaryFile(suffix=".mlxfn", delete=False) as file:
         file.write(exported)
     return mx.import_function(file.name)  # type: ignore[no-any-return]
@@ -56,6 +56,7 @@ Runs = list[tuple[list[mx.array], list[mx.array]]]  # operands and outputs
 
 
 def runs_in(graph: Graph) -> dict[Node, Runs]:
+    """Return the operands and outputs of each opaque call in a replay."""
     found: dict[Node, Runs] = defaultdict(list)
 
     def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
@@ -70,7 +71,7 @@ def runs_in(graph: Graph) -> dict[Node, Runs]:
 
 
 class Recorded:
-    """Stands in for the call. It gives the outputs of the run that had the same operands."""
+    """A call that gives the outputs of the recorded run that had the same operands."""
 
     def __init__(self, runs: Runs) -> None:
         self.runs = runs
@@ -95,7 +96,7 @@ def _alike(given: list[mx.array], operands: list[mx.array]) -> mx.array:
 def _outputs_for(
     given: list[mx.array], operands: list[mx.array], outputs: list[mx.array]
 ) -> list[mx.array]:
-    """A call is taken to pass NaN on: healed operands heal it, and newly bad ones spoil it."""
+    """Return outputs that pass NaN on: finite if the operands now are, bad if newly bad."""
     healed = _any_bad(operands) & ~_any_bad(given)
     outputs = [mx.where(healed & masks.bad(x), mx.ones_like(x), x) for x in outputs]
     news = [_any_bad([a]) & ~_any_bad([b]) for a, b in zip(given, operands, strict=False)]

@@ -22,6 +22,7 @@ _AS_BITS = {mx.bfloat16: mx.uint16, mx.float64: mx.uint64}
 
 
 def dumps(value: Any) -> bytes:
+    """Return a pickle of any value that may hold graphs, arrays, dtypes or devices."""
     file = io.BytesIO()
     _Pickler(file).dump(value)
     return file.getvalue()
@@ -61,7 +62,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
     def _stand_in(self, node: Node) -> Function:
-        """The call itself if MLX can export it, and otherwise what it gave in an eager replay."""
+        """Return the exported call, or else what it gave in an eager replay."""
         if isinstance(node.options["function"], opaque.Recorded):
             return node.options["function"]
         if (exported := opaque.export(node)) is not None:

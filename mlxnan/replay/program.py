@@ -17,7 +17,7 @@ from mlxnan.replay.interpreter import Hook, Run, exactly, replay, unchanged
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """The graph's own inputs are constants, which `mx.compile` freezes into its kernels."""
+    """A graph with arguments. Its own inputs are constants, which `mx.compile` freezes."""
 
     graph: Graph
     arguments: dict[Var, mx.array]
@@ -26,20 +26,23 @@ class Program:
 
     @staticmethod
     def of(trace: Trace, arguments: list[mx.array]) -> "Program":
+        """Return the program of a trace, on these arguments."""
         graph = Graph(trace.frozen.inputs, trace.frozen.nodes + trace.body.nodes)
         shapes = [shape for shape, _ in trace.kinds] if trace.shapeless else None
         given = dict(zip(trace.body.params, arguments, strict=True))
         return Program(graph, given, trace.body.outputs, shapes)
 
     def call(self, arguments: Any, hook: Hook = unchanged) -> list[mx.array]:
+        """Return the outputs for other arguments, lazily."""
         given = dict(zip(self.arguments, arguments, strict=True))
         return replay(self.graph, self.outputs, hook, given)
 
     def eager(self) -> list[mx.array]:
+        """Return the outputs of an uncompiled run, lazily."""
         return self.call(self.arguments.values())
 
     def traced(self, arguments: Any, hook: Hook = unchanged) -> list[mx.array]:
-        """`call` for a trace of `mx.compile`, in which the program's compiled calls stay compiled.
+        """Run `call` in a trace of `mx.compile`, keeping the program's own calls compiled.
 
         MLX inlines a call on the trace's own arguments, so those are no nodes. The others, such as
         the call behind a captured array that is still lazy, enter the trace as fused kernels.
@@ -51,7 +54,7 @@ class Program:
         return self.call(arguments, nested)
 
     def compiled(self, function: Any = None) -> list[mx.array]:
-        """Lazy, so no kernel is built yet. `function` is compiled in place of `traced`."""
+        """Return the lazy outputs of `function`, or else of `traced`, under `mx.compile`."""
         # MLX refuses a constant that is the very array of an argument.
         arguments = [mx.stop_gradient(array) for array in self.arguments.values()]
         mx.eval(arguments)
@@ -62,7 +65,7 @@ class Program:
             return compiled(arguments)  # type: ignore[no-any-return]
 
     def stand_ins(self) -> list[mx.array]:
-        """Lazy arguments of the shapes that the program was traced at."""
+        """Return lazy arguments of the shapes that the program was traced at."""
         arrays = list(self.arguments.values())
         shapes = self.traced_at or [array.shape for array in arrays]
         return [blank(shape, array.dtype) for shape, array in zip(shapes, arrays, strict=True)]
@@ -73,7 +76,7 @@ def _run_compiled(run: Run, call: Call) -> list[mx.array]:
 
 
 def is_unordered(program: Program) -> bool:
-    """Does it sum or multiply in a scatter on a GPU, as the gradient of any gather does?"""
+    """Return whether it sums or multiplies in a scatter on a GPU, as a gather's vjp does."""
     if all(devices.device_name(node.device) == "cpu" for node in walk(program.graph.nodes)):
         return False
     mx.eval(program.arguments)

@@ -1,4 +1,4 @@
-"""Replays that run free from some changed taps, within a limit."""
+"""Replays in which some taps are given other arrays, up to a count."""
 
 from collections.abc import Iterable
 
@@ -20,7 +20,7 @@ _MOST_SECONDS = 20.0
 
 
 class _TooCostly(Exception):
-    """A question has used up its replays."""
+    """A search has used up its replays."""
 
 
 def until_out_of_replays() -> Containment:
@@ -29,24 +29,24 @@ def until_out_of_replays() -> Containment:
 
 
 def crashing_op(graph: Graph) -> str | None:
-    """The first op that could end the process if it ran on other values, whatever we do."""
+    """Return the first op that could end the process on other values, whatever we do."""
     return next((ops.display_name(node) for node in walk(graph.nodes) if _may_crash(node)), None)
 
 
 def _may_crash(node: Node) -> bool:
-    """An imported function or an unknown transform may hold a gather or a call of LAPACK."""
+    """Return whether an op may crash. An opaque one may hold a gather or a call of LAPACK."""
     is_hidden = node.op == "opaque" and node.options["name"] in HIDE_MLX_OPS
     return is_hidden or compat.may_crash_on_other_values(node.op)
 
 
 class Replays:
-    """The replays of one question."""
+    """The replays of one search. It has a budget of its own, to leave time for later ones."""
 
     def __init__(self, tapped: TappedRun) -> None:
         self._tapped, self._count, self._budget = tapped, 0, Budget(_MOST_SECONDS)
 
     def run(self, changed: dict[int, mx.array], wanted: Iterable[int]) -> dict[int, mx.array]:
-        """The wanted taps, lazily, when the changed ones have other arrays."""
+        """Return the wanted taps, lazily, when the changed ones have other arrays."""
         is_late = self._count >= _ALWAYS and not self._budget.left
         if is_late or self._count >= _MOST_REPLAYS:
             raise _TooCostly

@@ -1,4 +1,4 @@
-"""Edited copies of a graph. An edit that is part of the graph can be diagnosed like any other."""
+"""Copies of a graph with other nodes, which can be diagnosed like any graph."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +10,7 @@ from mlxnan.graph.walk import Visit
 
 
 def per_visit(graph: Graph, edit: Callable[[Visit], Node]) -> Graph:
-    """Edits each run of an op by itself, so calls of one trace part ways. For eager replays."""
+    """Return a graph with each run of an op edited by itself. It has no traces to compile."""
 
     def copy(visit: Visit) -> Node:
         if not visit.node.bodies:
@@ -25,13 +25,13 @@ def per_visit(graph: Graph, edit: Callable[[Visit], Node]) -> Graph:
 
 
 def run_by(node: Node, function: functions.Function) -> Node:
-    """The same op to all who ask, but computed by `function`."""
+    """Return a node with the same name and site, which is computed by `function`."""
     options = node.options | {"function": function, "name": display_name(node)}
     return replace(node, options=options)
 
 
 def per_node(graph: Graph, edit: Callable[[Node], list[Node]]) -> Graph:
-    """Puts other nodes in place of ops, in traces too, so the result can also be compiled."""
+    """Return a graph with other nodes in place of ops, in traces too, so it can be compiled."""
     return Graph(graph.inputs, _Rewriter(edit).nodes(graph.nodes))
 
 

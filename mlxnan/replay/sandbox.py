@@ -37,31 +37,26 @@ class ChildFailed(Exception):
 def _run_job(
     job: Callable[..., Iterator[T]], arguments: tuple[Any, ...], env: dict[str, str], budget: Budget
 ) -> Iterator[T]:
-    """What `job(*arguments)` yields in a new process, as it comes."""
+    """Yield what `job(*arguments)` yields in a new process, as it comes."""
     if not budget.left:
         raise OutOfTime
     work = Path(env["TMPDIR"], "job.pickle")
     work.write_bytes(pickling.dumps(mx.default_device()) + pickling.dumps((job, arguments)))
+    env = env | {"PYTHONPATH": os.pathsep.join(_import_path())}
     ours, theirs = os.pipe()
     with Connection(ours, writable=False) as answers, ExitStack() as stack:
         try:
-            stack.enter_context(
-                _started(
-                    _SERVE,
-                    [str(work), str(theirs)],
-                    cwd=work.parent,  # -c puts it on the path, and the user may have a `random.py`
-                    env=env | {"PYTHONPATH": os.pathsep.join(_import_path())},
-                    stderr=subprocess.DEVNULL,
-                    pass_fds=[theirs],
-                )
-            )
+            options = {"env": env, "stderr": subprocess.DEVNULL, "pass_fds": [theirs]}
+            # -c puts the working folder on the path, and the user's may have a `random.py`.
+            child = _started(_SERVE, [str(work), str(theirs)], cwd=work.parent, **options)
+            stack.enter_context(child)
         finally:
             os.close(theirs)
         yield from _receive(answers, budget)
 
 
 def run_script(path: Path, env: dict[str, str], seconds: float) -> tuple[int, bytes]:
-    """The exit status and the stderr of a script that needs nothing of mlxnan."""
+    """Run a script that needs nothing of mlxnan, and return its exit status and stderr."""
     with _started(_RUN, [str(path)], cwd=path.parent, env=env, stderr=subprocess.PIPE) as process:
         try:
             errors = process.communicate(timeout=seconds)[1]
@@ -72,7 +67,7 @@ def run_script(path: Path, env: dict[str, str], seconds: float) -> tuple[int, by
 
 @contextmanager
 def _started(code: str, args: list[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
-    """A Python that ends with the block, or with this process however that ends."""
+    """Start a Python that ends with the block, or with this process however that ends."""
     lifeline, held = os.pipe()
     with open(lifeline, "rb") as stdin, open(held, "wb"):
         command = [sys.executable, "-c", _END_WITH_PARENT + code, *args]
@@ -87,7 +82,7 @@ def _started(code: str, args: list[str], **options: Any) -> Iterator["subprocess
 
 
 def _import_path() -> list[str]:
-    """Where this process found mlxnan and MLX, which may be outside the usual places."""
+    """Return where this process found mlxnan and MLX, which may be an unusual place."""
     folders = [Path(__file__).parents[2], Path(mx.__file__).parents[1]]
     inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     return [*map(os.path.abspath, inherited), *map(str, folders)]
@@ -111,7 +106,7 @@ def _receive(answers: Connection, budget: Budget) -> Iterator[Any]:
 
 
 def serve() -> None:
-    """The child's side."""
+    """Run a job in the child, and send each of its values to the parent."""
     answers = Connection(int(sys.argv[2]), readable=False)
     try:
         with open(sys.argv[1], "rb") as work:
@@ -126,6 +121,8 @@ def serve() -> None:
 
 
 class Sandbox:
+    """Child processes that share a budget, and a temporary folder for their kernel caches."""
+
     def __init__(self, budget: Budget) -> None:
         self.budget, self._seconds = budget, budget.left
         self._folder = tempfile.TemporaryDirectory(prefix="mlxnan-", ignore_cleanup_errors=True)
@@ -137,6 +134,7 @@ class Sandbox:
         self._folder.cleanup()
 
     def cache(self, like_users: bool) -> PrivateCache:
+        """Return a new cache, which is empty or starts with the user's kernels."""
         return PrivateCache(Path(tempfile.mkdtemp(dir=self._folder.name)), like_users)
 
     def run(
@@ -146,6 +144,6 @@ class Sandbox:
         *arguments: Any,
         share: float = 1,
     ) -> Iterator[T]:
-        """Raises `OutOfTime` once that share of the time that the lab started with is spent."""
+        """Yield a job's values. Raises `OutOfTime` once that share of the time is spent."""
         budget = Budget(self.budget.left - self._seconds * (1 - share))
         return _run_job(job, arguments, cache.environment(), budget)

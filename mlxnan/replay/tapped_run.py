@@ -1,4 +1,4 @@
-"""One replay in which every tap is kept, and the questions that need no further replay."""
+"""One replay in which every tapped array is kept, with the links between the taps."""
 
 import math
 from collections import defaultdict
@@ -33,7 +33,7 @@ class TappedRun:
         lazy = LazyTaps(graph, wanted)
         self.taps = lazy.taps
         self.results = dict(zip(wanted, lazy.results, strict=True))
-        # Signals that lead nowhere are left out. Inside `vmap` they could not be evaluated.
+        # Taps that lead nowhere are left out. Inside `vmap` they could not be evaluated.
         self.parents, self.repeats = _links_and_repeats(lazy)
         order = sorted(self.parents)
         pending = {i: lazy.arrays[i] for i in order if i not in self.repeats}
@@ -68,7 +68,7 @@ class TappedRun:
         return kept
 
     def _note_bad(self, i: int, array: mx.array) -> mx.array:
-        """Past a fault most arrays are NaN throughout, and those need take no memory."""
+        """Record a bad tap, and return its array. One that is all NaN takes no memory."""
         self.bad.add(i)
         if nans := checks.statistics(array).nan:
             self.with_nan.add(i)
@@ -81,12 +81,13 @@ class TappedRun:
         return self._nans[kind]
 
     def _first_on_the_way(self) -> Tap | None:
-        """The earliest tap from which an unbroken line of arrays with NaN leads to a result."""
+        """Return the earliest tap from which an unbroken chain of NaN leads to a result."""
         ends = [i for i in self.results.values() if i in self.with_nan]
         on_the_way = self.ancestors(ends, self.with_nan)
         return self.taps[min(on_the_way)] if ends else None
 
     def nonfinite(self, arrays: dict[int, mx.array]) -> set[int]:
+        """Return the taps whose arrays hold a NaN or an Inf."""
         flags = checks.nonfinite(list(arrays.values()))
         return {i for i, flag in zip(arrays, flags, strict=True) if flag}
 
@@ -98,7 +99,7 @@ class TappedRun:
         ).close()
 
     def ancestors(self, taps: Iterable[int], through: Container[int]) -> set[int]:
-        """The taps, and all that they come from by way of `through` only."""
+        """Return the taps, and all that they come from by way of `through` only."""
         found = set(taps)
         stack = list(found)
         while stack:
@@ -108,7 +109,7 @@ class TappedRun:
         return found
 
     def descendants(self, taps: Iterable[int], through: Container[int]) -> set[int]:
-        """The taps, and all that come from them by way of `through` only."""
+        """Return the taps, and all that come from them by way of `through` only."""
         found = set(taps)
         stack = list(found)
         while stack:
@@ -126,10 +127,11 @@ class TappedRun:
         return found
 
     def first_reader(self, i: int) -> int:
+        """Return the earliest tap that is computed from tap `i`."""
         return self._children[i][0]
 
     def path_to(self, end: int, through: Container[int]) -> list[int]:
-        """A chain of taps in `through` that ends at `end`, and goes as far back as it can."""
+        """Return a chain of taps in `through` that ends at `end`, as long as it can be."""
         path = [end]
         while earlier := [i for i in self.parents[path[-1]] if i in through]:
             path.append(max(earlier))
@@ -154,12 +156,12 @@ class TappedRun:
 
 
 def links(lazy: LazyTaps) -> dict[int, list[int]]:
-    """For each tap behind the results, those it is computed from, as MLX's graph has it."""
+    """Return, for each tap behind the results, those that MLX computes it from."""
     return _links_and_repeats(lazy)[0]
 
 
 def _links_and_repeats(lazy: LazyTaps) -> tuple[dict[int, list[int]], dict[int, int]]:
-    """With the links, each tap that is the very array of a parent, and that parent."""
+    """Return the links, and for each tap that is the very array of a parent, that parent."""
     dag = Dag(lazy.arrays)
     number = {name: i for i, name in enumerate(dag.names)}
     parents: dict[int, list[int]] = {}
@@ -176,16 +178,17 @@ def _links_and_repeats(lazy: LazyTaps) -> tuple[dict[int, list[int]], dict[int, 
 
 
 def op_name(tap: Tap) -> str:
+    """Return the name of a tap's op, or "input"."""
     return ops.display_name(tap.visit.node) if tap.visit else "input"
 
 
 def operands(tapped: TappedRun, i: int) -> list[int]:
-    """The forward operands of the op that a tap belongs to, in the order of its arguments."""
+    """Return the forward operands of a tap's op, in the order of its arguments."""
     return tapped.operands.get(tapped.taps[i].visit, [])
 
 
 def value_of(tapped: TappedRun, i: int) -> int | None:
-    """The tap of which this one is a gradient or a tangent, or else itself."""
+    """Return the tap of which this one is a gradient or a tangent, or else itself."""
     tap = tapped.taps[i]
     if not tap.derivative:
         return i
@@ -194,7 +197,7 @@ def value_of(tapped: TappedRun, i: int) -> int | None:
 
 
 def unmoved(tapped: TappedRun, i: int) -> Iterator[int]:
-    """A tap, and those of which it is only a transpose, a slice or a cast, latest first."""
+    """Yield a tap, and those of which it is only a transpose, a slice or a cast."""
     while True:
         yield i
         tap, name = tapped.taps[i], op_name(tapped.taps[i])

@@ -21,7 +21,7 @@ TapEdit = Callable[[int, mx.array], mx.array]
 
 @dataclass(frozen=True, slots=True)
 class Tap:
-    """What one tap saw. Signals go by number, which is the same in every replay of a graph."""
+    """One observed array. Taps go by number, which is the same in every replay of a graph."""
 
     var: Var
     side: Literal["input", "operand", "output", "result"]
@@ -42,13 +42,13 @@ class Tap:
 
     @property
     def is_computed(self) -> bool:
-        """Does the op give it, rather than take it? Gradients flow the other way."""
+        """Whether the op gives the array rather than takes it. Gradients flow the other way."""
         gives = "operand" if self.derivative.count("vjp") % 2 else "output"
         return self.side == gives and self.visit is not None and not self.visit.node.bodies
 
     @property
     def is_copy(self) -> bool:
-        """Is it just another tap again, so that nothing can be born in it?"""
+        """Whether it only repeats another tap, so that nothing can be born in it."""
         return self.side in ("operand", "result") and "vjp" not in self.derivative
 
     @property
@@ -76,6 +76,7 @@ class LazyTaps:
         self._edit = None
 
     def hook(self, visit: Visit, call: Call, run: Run) -> list[mx.array]:
+        """Run an op with a tap on each of its operands and outputs."""
         node = visit.node
         if node.bodies and node.op not in REVERSE_MODE:
             return run(call)
@@ -87,6 +88,7 @@ class LazyTaps:
         return self.tap_outputs(visit, run(call))
 
     def tap_outputs(self, visit: Visit, arrays: list[mx.array]) -> list[mx.array]:
+        """Return an op's outputs, each behind a tap."""
         make_tap = self._tap_with_rules if visit.transformed else self._tap
         outputs = zip(visit.node.outputs, arrays, strict=True)
         return [make_tap(x, Tap(v, "output", visit, i)) for i, (v, x) in enumerate(outputs)]
@@ -117,7 +119,7 @@ class LazyTaps:
         return self.arrays[-1]
 
     def close(self) -> None:
-        """MLX holds the rules, which hold us, and Python cannot see that cycle."""
+        """Drop the arrays. MLX holds the rules, which hold us: a cycle Python cannot see."""
         self.arrays = []
 
 

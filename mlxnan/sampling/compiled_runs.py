@@ -16,12 +16,14 @@ MOST_BYTES = 1 << 30
 
 
 class Outcome(NamedTuple):
+    """How one compiled replay compares with the eager one."""
+
     finite: bool  # where the alarm was, and wherever the eager results are
     agrees: bool
 
 
 class Readout(NamedTuple):
-    """A compiled call, by its place among the case's, and values to read out of it."""
+    """A compiled call, by its place among the graph's, and values to read out of it."""
 
     call: int
     values: list[Var]
@@ -29,6 +31,7 @@ class Readout(NamedTuple):
 
 
 def fits(graph: Graph) -> bool:
+    """Return whether a graph's inputs are small enough to send to a child."""
     return sum(held.array.nbytes for held in graph.inputs.values()) <= MOST_BYTES
 
 
@@ -42,7 +45,7 @@ def outcomes(symptoms: list[Symptom]) -> Iterator[Outcome]:
 
 
 def probed(symptom: Symptom, probe: Readout) -> Iterator[tuple[bool | None, bool | None]]:
-    """Whether the probe's values agree, and its gradients."""
+    """Yield whether the probe's values agree compiled and eager, and whether its gradients do."""
     program = program_of(symptom.graph, compiled_calls(symptom.graph)[probe.call])
     program = replace(program, outputs=[*probe.values, *probe.gradients, *program.outputs])
     runs = program.compiled(), program.eager(), program.eager()
@@ -55,5 +58,5 @@ def probed(symptom: Symptom, probe: Readout) -> Iterator[tuple[bool | None, bool
 def agree(
     compiled: list[mx.array], eager: list[mx.array], again: list[mx.array] | None = None
 ) -> bool:
-    """Fused kernels may round otherwise, and on a GPU so may `again`, a second eager run."""
+    """Return whether runs agree. Fused kernels round otherwise, and on a GPU so may `again`."""
     return all(map(compare.close, compiled, eager, again or eager))

@@ -34,6 +34,7 @@ _MOST_STOPS = 3
 
 
 def add_noise(fault: ReplayedFault, report: Report) -> Report:
+    """Add the draws and the `stop_gradient` calls behind a fault, and what reruns show."""
     if not fault.alarming:
         return report
     behind = _behind_the_fault(fault)
@@ -55,16 +56,12 @@ def add_noise(fault: ReplayedFault, report: Report) -> Report:
 
 
 def _behind_the_fault(fault: ReplayedFault) -> set[int]:
-    """The taps on the fault's path, and those that feed its origin or its turn into NaN."""
+    """Return the taps on the fault's path, and those that feed its origin or its first NaN."""
     tapped, causal_path = fault.analysis.tapped, fault.causal_path
     if causal_path is None:
         return tapped.ancestors([tapped.results[var] for var in fault.alarming], tapped.values)
-    bad_elements = [
-        bad_element.birth.tap
-        for bad_element in (causal_path.origin, causal_path.nan)
-        if bad_element
-    ]
-    return tapped.ancestors(bad_elements, tapped.values) | set(causal_path.path)
+    births = [bad.birth.tap for bad in (causal_path.origin, causal_path.nan) if bad]
+    return tapped.ancestors(births, tapped.values) | set(causal_path.path)
 
 
 def _visits_of(tapped: TappedRun, taps: set[int]) -> list[Visit]:
@@ -73,7 +70,7 @@ def _visits_of(tapped: TappedRun, taps: set[int]) -> list[Visit]:
 
 
 def _draws_among(tapped: TappedRun, taps: set[int]) -> list[Visit]:
-    """With those of earlier evaluations that an input among the taps came from."""
+    """Return the draws among the taps, and the earlier ones that their inputs came from."""
     inputs = {tapped.taps[i].var for i in taps if tapped.taps[i].side == "input"}
     links = [link for var, link in earlier_draws.links(tapped.graph).items() if var in inputs]
     found = [*(v for link in links for v in visits(link.nodes)), *_visits_of(tapped, taps)]
@@ -85,69 +82,72 @@ def _about_draws(
 ) -> Noise:
     graph = earlier_draws.with_draws(fault.evaluation.graph)
     oracle = Oracle(fault.evaluation, graph, fault.alarming)
-    bench = ForcedDraws(oracle, set(draws).__contains__)
-    listed = {dial: _describe(bench, dial, dial.visit in repeated) for dial in bench.starts}
-    noise, guilty = Noise(), _born_in_a_draw(bench, fault, report)
+    forced = ForcedDraws(oracle, set(draws).__contains__)
+    listed = {
+        override: _describe(forced, override, override.visit in repeated)
+        for override in forced.starts
+    }
+    noise, guilty = Noise(), _born_in_a_draw(forced, fault, report)
     if fault.causal_path is None:
         noise = Noise(reruns=_compiled_reruns(fault, draws) if report.compile_only else None)
     elif listed and not crashing_op(graph):
         seeds = range(_affordable_reruns(fault.analysis.tapped))
-        failing = bench.failing_seeds(seeds)
+        failing = forced.failing_seeds(seeds)
         if guilty is None and (healthy := [seed for seed in seeds if seed not in failing]):
-            guilty = _needed_element(bench, healthy[0])
+            guilty = _needed_element(forced, healthy[0])
         reruns = Reruns(len(failing), len(seeds))
-        noise = Noise(reruns=reruns, schedules=tuple(schedules.sweep(bench, is_failing=True)))
+        noise = Noise(reruns=reruns, schedules=tuple(schedules.sweep(forced, is_failing=True)))
     if guilty is not None:
-        dial, index = guilty
-        key = tuple(bench.keys[dial][index[: bench.keys[dial].ndim - 1]].tolist())
-        batch = (0,) * (dial.original.ndim - len(index))  # where one key serves a whole batch
-        value = dial.original[(*batch, *index)].item()
+        override, index = guilty
+        key = tuple(forced.keys[override][index[: forced.keys[override].ndim - 1]].tolist())
+        batch = (0,) * (override.original.ndim - len(index))  # where one key serves a whole batch
+        value = override.original[(*batch, *index)].item()
         text = str(value) if isinstance(value, int) else number(value)
-        first = replace(listed.pop(dial), key=key, index=index, value=text)
-        listed = {dial: first} | listed
+        first = replace(listed.pop(override), key=key, index=index, value=text)
+        listed = {override: first} | listed
     return replace(noise, draws=tuple(listed.values())[:_MOST_DRAWS])
 
 
-def _describe(bench: ForcedDraws, dial: DrawOverride, is_repeated: bool) -> Draw:
-    """Under `vmap` each sample has a key, and this is the first one's."""
-    high, low = bench.keys[dial].reshape(-1, 2)[0].tolist()
-    return Draw(dial.op, dial.visit.site.frame, (high, low), repeats=is_repeated)
+def _describe(forced: ForcedDraws, override: DrawOverride, is_repeated: bool) -> Draw:
+    """Return a draw for the report. Under `vmap` its key is the first sample's."""
+    high, low = forced.keys[override].reshape(-1, 2)[0].tolist()
+    return Draw(override.op, override.visit.site.frame, (high, low), repeats=is_repeated)
 
 
 def _affordable_reruns(tapped: TappedRun) -> int:
-    """By the size of the step and not by the clock, so that a report is the same every time."""
+    """Return a count by the size of the step, not the clock, so that a report repeats."""
     work = sum(array.size + _WORK_OF_A_TAP for array in tapped.values.values())
     return max(_FEWEST_RERUNS, min(_MOST_RERUNS, int(_WORK_FOR_RERUNS / work)))
 
 
 def _born_in_a_draw(
-    bench: ForcedDraws, fault: ReplayedFault, report: Report
+    forced: ForcedDraws, fault: ReplayedFault, report: Report
 ) -> tuple[DrawOverride, tuple[int, ...]] | None:
     if fault.causal_path is None or report.origin is None:
         return None
     origin = fault.causal_path.origin
     tap = fault.analysis.tapped.taps[origin.birth.tap]
-    for dial in bench.starts:
-        is_the_input = tap.visit is None and tap.var in dial.visit.node.outputs
-        if is_the_input or (tap.visit == dial.visit and not tap.derivative):
-            return (dial, origin.index) if len(origin.index) == len(dial.shape) else None
+    for override in forced.starts:
+        is_the_input = tap.visit is None and tap.var in override.visit.node.outputs
+        if is_the_input or (tap.visit == override.visit and not tap.derivative):
+            return (override, origin.index) if len(origin.index) == len(override.shape) else None
     return None
 
 
-def _needed_element(bench: ForcedDraws, healthy_seed: int) -> tuple[DrawOverride, tuple[int, ...]]:
-    """Puts the program's own noise back into a healthy rerun, until that fails."""
+def _needed_element(forced: ForcedDraws, healthy_seed: int) -> tuple[DrawOverride, tuple[int, ...]]:
+    """Return the element of the program's noise that makes a healthy rerun fail."""
 
     def fails(count: int) -> bool:
-        rungs = np.full(bench.size, DRAWN, np.int32)
-        rungs[:count] = ORIGINAL
-        bench.set(rungs, healthy_seed)
-        return bench.fails()
+        indices = np.full(forced.size, DRAWN, np.int32)
+        indices[:count] = ORIGINAL
+        forced.set(indices, healthy_seed)
+        return forced.fails()
 
-    return bench.locate(shortest_prefix(bench.size, fails) - 1)
+    return forced.locate(shortest_prefix(forced.size, fails) - 1)
 
 
 def _compiled_reruns(fault: ReplayedFault, draws: list[Visit]) -> Reruns | None:
-    """For a wrong kernel, of which eager replays say nothing. Data drawn outside is left out."""
+    """Return how often a wrong kernel fails with other keys, for draws in compiled calls."""
     graph = fault.evaluation.graph
     if not any(v.top.trace for v in draws) or not compiled_runs.fits(graph):
         return None
@@ -165,7 +165,7 @@ def _compiled_reruns(fault: ReplayedFault, draws: list[Visit]) -> Reruns | None:
 
 
 def _about_stops(fault: ReplayedFault, report: Report, behind: set[int]) -> tuple[Stop, ...]:
-    """MLX's own layers use it too. Those count only where they are in a wrong kernel."""
+    """Return the `stop_gradient` calls. MLX's own count only if they are in a wrong kernel."""
     tapped, graph = fault.analysis.tapped, fault.evaluation.graph
     found = _visits_of(tapped, behind)
     if report.compile_only and fault.causal_path is not None:
@@ -174,33 +174,33 @@ def _about_stops(fault: ReplayedFault, report: Report, behind: set[int]) -> tupl
         graph = with_earlier(graph)  # where the kernel gave a wrong value that was finite
         found = list(visits([node for node in graph.nodes if node.trace]))
     lines = stop_gradient.by_line(visit for visit in found if stop_gradient.is_stop(visit.node))
-    paths = [stop_gradient.StopSite(Symptom(graph, fault.alarming), line) for line in lines]
+    sites = [stop_gradient.StopSite(Symptom(graph, fault.alarming), line) for line in lines]
     wrong = report.kernel and (report.kernel.real or report.kernel.region).name
-    suspects = [path for path in paths if wrong and path.kernel[0] == wrong]
-    own = [path for path in paths if not stop_gradient.is_mlxs_own(path.visits[0])]
+    suspects = [site for site in sites if wrong and site.kernel[0] == wrong]
+    own = [site for site in sites if not stop_gradient.is_mlxs_own(site.visits[0])]
     chosen = list(dict.fromkeys(suspects + own))[:_MOST_STOPS]
     if not chosen:
         return ()
     progress.stage("trying each stop_gradient in other ways")
     taps = tapped.taps if graph is fault.evaluation.graph else None
-    first = next((path for path in chosen if _is_worth_kernels(path, fault, report)), None)
+    first = next((site for site in chosen if _is_worth_kernels(site, fault, report)), None)
     with Sandbox(budget.current()) as sandbox:
         return tuple(
-            path.check(sandbox, path is first, taps)
-            if path is first or path in suspects
-            else path.describe(taps)
-            for path in chosen
+            site.check(sandbox, site is first, taps)
+            if site is first or site in suspects
+            else site.describe(taps)
+            for site in chosen
         )
 
 
-def _is_worth_kernels(path: stop_gradient.StopSite, fault: ReplayedFault, report: Report) -> bool:
-    """Building them takes seconds. An ordinary alarm waits only for one that may play a part."""
-    if not path.is_compiled:
+def _is_worth_kernels(site: stop_gradient.StopSite, fault: ReplayedFault, report: Report) -> bool:
+    """Return whether one may play a part, and so is worth the seconds that kernels take."""
+    if not site.is_compiled:
         return False
     if report.compile_only or fault.causal_path is None:
         return True
     tapped = fault.analysis.tapped
-    own = {i for visit in path.visits for i in tapped.by_visit.get(visit, ())}
+    own = {i for visit in site.visits for i in tapped.by_visit.get(visit, ())}
     if not own.isdisjoint(fault.causal_path.path):
         return True
     return bool(_draws_among(tapped, tapped.ancestors(own, tapped.values)))

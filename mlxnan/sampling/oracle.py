@@ -19,7 +19,7 @@ from mlxnan.silent.inspection import BadIndex, Swallow, first_fault
 
 
 class Oracle:
-    """`graph` is the evaluation's own, or one that starts earlier."""
+    """Applies the alarm rules to copies of `graph`, the evaluation's or one that starts earlier."""
 
     def __init__(self, evaluation: Evaluation, graph: Graph, alarming: dict[Var, Mask]) -> None:
         self.graph, self.has_failed = graph, False
@@ -34,15 +34,17 @@ class Oracle:
         self._inf_may_be_allowed = has_bad_inputs or any(map(may_write_inf, nodes))
 
     def add_silent_faults(self) -> None:
-        """From now on they fail too, unless the program already has one that it is let off."""
+        """Count silent faults as failures, unless the unchanged graph already has one."""
         self._is_strict = True
         self._is_strict = self.silent_fault(self.graph) is None
 
     def silent_fault(self, graph: Graph) -> BadIndex | Swallow | None:
+        """Return the graph's first silent fault, if those count."""
         fault = first_fault(graph, list(self.results)) if self._is_strict else None
         return None if self._has_allow and isinstance(fault, Swallow) else fault
 
     def run(self, graph: Graph) -> dict[Var, mx.array]:
+        """Return the evaluated results of a graph."""
         progress.replaying()
         limits.room_for_an_experiment().require(sum(x.nbytes for x in self.results.values()))
         arrays = replay(graph, self.results)
@@ -50,6 +52,7 @@ class Oracle:
         return dict(zip(self.results, arrays, strict=True))
 
     def fails(self, graph: Graph) -> bool:
+        """Return whether a graph would raise an alarm."""
         fails = self._alarms(graph) or self.silent_fault(graph) is not None
         self.has_failed |= fails
         return fails
@@ -64,7 +67,7 @@ class Oracle:
         return bool(rules.alarming(BirthAnalysis(graph, list(bad))))
 
     def _quick_verdict(self, var: Var, array: mx.array) -> bool | None:
-        """Does this result, which is not finite, alarm? None if only the rules can tell."""
+        """Return whether a non-finite result alarms, or None if only the rules can tell."""
         if self._symptom.persists({var: array}, same_value=True):
             return True
         if not self._nan_may_be_allowed and (
@@ -76,7 +79,7 @@ class Oracle:
         )
 
     def diagnose(self, graph: Graph) -> tuple[BirthAnalysis, CausalPath] | None:
-        """The origin of a failure, if that is a value which is not finite."""
+        """Return the origin of a failure, if that is a value which is not finite."""
         fault = None if self._alarms(graph) else self.silent_fault(graph)
         wanted = list(self.results)
         if isinstance(fault, Swallow):

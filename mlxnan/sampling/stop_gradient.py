@@ -36,15 +36,17 @@ _MOST_OPS_BACK = 8  # in the search for a temperature
 
 
 def is_stop(node: Node) -> bool:
-    """One on integers has no gradient to stop."""
+    """Return whether a node is a `stop_gradient` on floats. Integers have no gradient."""
     return node.op == "stop_gradient" and bool(mx.issubdtype(node.outputs[0].dtype, mx.inexact))
 
 
 def is_mlxs_own(visit: Visit) -> bool:
+    """Return whether MLX's own Python made the call."""
     return any(frame.in_mlx for frame in visit.site.stack[-1:])
 
 
 def by_line(visits: Iterable[Visit]) -> list[list[Visit]]:
+    """Group visits by their place in the source."""
     lines: dict[tuple[str, ...], list[Visit]] = {}
     for visit in visits:
         lines.setdefault(source_key(visit), []).append(visit)
@@ -52,7 +54,7 @@ def by_line(visits: Iterable[Visit]) -> list[list[Visit]]:
 
 
 class StopSite:
-    """All runs of one `stop_gradient` of the source. In a healthy case no element is alarming."""
+    """All runs of one `stop_gradient` of the source. A healthy graph has no alarming element."""
 
     def __init__(self, symptom: Symptom, visits: list[Visit]) -> None:
         self.symptom, self.visits = symptom, visits
@@ -70,7 +72,7 @@ class StopSite:
 
     @cached_property
     def kernel(self) -> tuple[str | None, frozenset[Node]]:
-        """Its name and ops. The best holds ops from both sides, the next best those after."""
+        """Its kernel's name and ops: that with ops from both sides, or else those after."""
         if self._call is None:
             return None, frozenset()
         nodes = list(walk([self._calls[self._call]]))
@@ -93,7 +95,7 @@ class StopSite:
         ]
 
     def describe(self, taps: list[Tap] | None = None) -> Stop:
-        """Builds no kernel. A leak would be one more among the `taps` of a tapped replay."""
+        """Return what is known with no kernel built. A leak shows among a replay's `taps`."""
         if taps is None:
             lazy = LazyTaps(self.symptom.graph, list(self.symptom.alarming))
             lazy.close()
@@ -104,7 +106,7 @@ class StopSite:
         return Stop(self.visits[0].site.frame, self.is_compiled, leaks, self.kernel[0])
 
     def check(self, sandbox: Sandbox, with_variants: bool, taps: list[Tap] | None = None) -> Stop:
-        """Also compares compiled replays with eager ones."""
+        """Return what `describe` does, and how compiled replays compare with eager ones."""
         stop = self.describe(taps)
         if not stop.compiled:
             return stop
@@ -132,7 +134,7 @@ class StopSite:
         return answers, None
 
     def _probe(self) -> Readout:
-        """What `vmap` maps over cannot be read out."""
+        """Return the values and gradients to read out, which excludes those inside `vmap`."""
         assert self._call is not None
         values, gradients = [], []
         for visit in self.visits:
@@ -181,7 +183,7 @@ class StopSite:
 
 
 def _barrier(value: mx.array) -> mx.array:
-    """It splits only the forward pass, and here there is no other."""
+    """End a fused kernel. A stopped value has no backward pass to split."""
     return mx.contiguous(value)
 
 
@@ -190,7 +192,7 @@ def _folk_remedy(value: mx.array, temperature: mx.array | float = 1.0) -> mx.arr
 
 
 def _scalars(graph: Graph) -> set[Var]:
-    """The operands that are one float."""
+    """Return the operands that are one float."""
     found: set[Var] = set()
 
     def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
@@ -203,7 +205,7 @@ def _scalars(graph: Graph) -> set[Var]:
 
 
 def _temperature(stop: Visit, makers: dict[Var, Node], scalars: set[Var]) -> list[Var]:
-    """The nearest array of one number that the operand is made from, in the same body."""
+    """Return the nearest array of one number that the operand is made from, in its body."""
     nearby = {n for body in stop.parent.node.bodies for n in body.nodes} if stop.parent else set()
     queue = list(stop.node.inputs)
     for position, var in enumerate(queue):
@@ -215,7 +217,7 @@ def _temperature(stop: Visit, makers: dict[Var, Node], scalars: set[Var]) -> lis
 
 
 def _effect(outcome: Outcome, fused: bool, as_written: Outcome) -> Effect:
-    """A change that leaves the same ops in one kernel has only given that kernel another name."""
+    """Return a variant's effect. One that leaves the ops fused has only renamed the kernel."""
     if not outcome.finite:
         return "fails"
     if not outcome.agrees:
@@ -226,7 +228,7 @@ def _effect(outcome: Outcome, fused: bool, as_written: Outcome) -> Effect:
 
 
 def _with_agreement(stop: Stop, as_written: Outcome, read: tuple[bool | None, ...]) -> Stop:
-    """Reading a value out renames its kernel, so agreement counts only if the results agree too."""
+    """Add what the readout showed. It renames the kernel, so the results must agree too."""
     values, gradients = read
     if as_written.agrees:
         return replace(stop, values_agree=values is not False, gradients_agree=gradients)

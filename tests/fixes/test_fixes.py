@@ -144,3 +144,11 @@ def test_a_long_diagnosis_shows_progress_and_a_healthy_call_none(monkeypatch, ca
     explain(lambda x: mx.log(x), mx.array([-1.0]))
     shown = capfd.readouterr().err
     assert "searching for the origin" in shown and "trying fixes" in shown
+
+
+def test_float32_is_not_given_to_an_op_that_reads_bits():
+    def function(x):
+        return (x * 1000).sum() + (x + 1).view(mx.int16).sum()
+
+    fix = fixes(function, mx.array([100.0], mx.float16))["everything in float32"]
+    assert fix.value == 100_000 + mx.array(101, mx.float16).view(mx.int16).item()

@@ -112,15 +112,14 @@ def test_when_the_budget_ends_the_verdict_still_stands(tmp_path, empty_cache):
 GUARDED = """
 import mlx.core as mx, mlxnan
 from mlxnan.replay import sandbox
-from mlxnan.replay import sandbox
 
-def two_answers(self, *args, run=sandbox.Lab.run, **kwargs):
+def two_answers(self, *args, run=sandbox.Sandbox.run, **kwargs):
     answers = run(self, *args, **kwargs)
     yield next(answers)
     yield next(answers)
     raise sandbox.OutOfTime
 
-sandbox.Lab.run = two_answers
+sandbox.Sandbox.run = two_answers
 try:
     mlxnan.compile(lambda x: mx.exp(x.sum() / -0.0).max().sum().sum().sum())(mx.ones(2))
 except mlxnan.NonFiniteError as error:

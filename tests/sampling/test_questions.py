@@ -10,10 +10,9 @@ from sampling.auditing import line
 from support import explain
 
 import mlxnan
-from mlxnan.record import trace_log as past
+from mlxnan.record import trace_log
 from mlxnan.report.sections.noise import Reruns, once_in
 from mlxnan.sampling import earlier_draws
-from mlxnan.sampling import earlier_draws as earlier
 from mlxnan.sampling.quantiles import ladder
 
 HALF = mx.float16
@@ -99,7 +98,7 @@ def test_noise_from_an_earlier_evaluation(unlucky):
 
 
 def test_a_random_walk_keeps_no_chain_of_links(monkeypatch):
-    monkeypatch.setattr(earlier, "_links", {})
+    monkeypatch.setattr(earlier_draws, "_links", {})
     with mlxnan.watch():
         x = mx.zeros(3)
         for _ in range(50):
@@ -109,7 +108,7 @@ def test_a_random_walk_keeps_no_chain_of_links(monkeypatch):
 
 @pytest.mark.parametrize("captured", [False, True])
 def test_a_compiled_function_that_repeats_its_noise(captured, monkeypatch):
-    monkeypatch.setattr(past, "traces", [])
+    monkeypatch.setattr(trace_log, "traces", [])
     state = {"inputs": mx.random.state, "outputs": mx.random.state} if captured else {}
     with pytest.raises(mlxnan.NonFiniteError) as caught, mlxnan.watch():
         shuffle = mx.compile(lambda x: mx.random.permutation(x), **state)
