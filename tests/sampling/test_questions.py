@@ -1,5 +1,6 @@
 """What the report of a fault says about the draws behind it."""
 
+import gc
 import json
 
 import mlx.core as mx
@@ -10,9 +11,9 @@ from sampling.auditing import line
 from support import explain
 
 import mlxnan
+from mlxnan.graph.nodes import Input
 from mlxnan.record import trace_log
 from mlxnan.report.sections.noise import Reruns, once_in
-from mlxnan.sampling import earlier_draws
 from mlxnan.sampling.quantiles import ladder
 
 HALF = mx.float16
@@ -97,13 +98,17 @@ def test_noise_from_an_earlier_evaluation(unlucky):
     assert (draw.key, draw.index, draw.value) == (tuple(unlucky.tolist()), (0,), "0")
 
 
-def test_a_random_walk_keeps_no_chain_of_links(monkeypatch):
-    monkeypatch.setattr(earlier_draws, "_links", {})
+def test_a_random_walk_keeps_no_chain_of_links():
+    def linked():
+        gc.collect()
+        return sum(type(held) is Input and held.drawn_by is not None for held in gc.get_objects())
+
+    before = linked()
     with mlxnan.watch():
         x = mx.zeros(3)
         for _ in range(50):
             mx.eval(x := x + mx.random.normal((3,)))
-        assert 0 < len(earlier_draws._links) < 5
+        assert 0 < linked() - before < 5
 
 
 @pytest.mark.parametrize("captured", [False, True])
