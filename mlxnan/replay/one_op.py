@@ -2,7 +2,6 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -156,25 +155,30 @@ def run_alone(
     call: Call,
     position: int,
     arriving: mx.array | None = None,
+    tangents: dict[int, mx.array] | None = None,
     under_grad: bool = False,
     on_the_cpu: bool = False,
 ) -> mx.array:
-    """Return an op's output at `position`, or with an `arriving` gradient, that operand's."""
+    """Return an op's output at `position`, or its tangent, or the gradient of that operand."""
     template, operands = trees.split(call)
     function = _cpu_function(node) if on_the_cpu else functions.function_of(node)
+    varied = list(tangents or ([] if arriving is None else [position]))
 
-    def forward(*arrays: mx.array) -> list[mx.array]:
-        return safety.run(node.op, function, trees.fill(template, arrays))
+    def forward(*primals: mx.array) -> list[mx.array]:
+        arrays = dict(enumerate(operands)) | dict(zip(varied, primals, strict=False))
+        return safety.run(node.op, function, trees.fill(template, arrays.values()))
 
     with nullcontext() if on_the_cpu else devices.made_default(node.device):
-        compute = partial(forward, *operands)
-        outputs = grad_mode.call(compute) if under_grad else compute()
+        outputs = grad_mode.call(forward) if under_grad else forward()
+        # A transform would copy them on its own stream.
+        primals = [mx.stop_gradient(operands[n], stream=mx.cpu) for n in varied]
+        if tangents:
+            given = [x.astype(operands[n].dtype, stream=mx.cpu) for n, x in tangents.items()]
+            return mx.jvp(forward, primals, given)[1][position]
         if arriving is None:
             return outputs[position]
-        before, (own, *after) = operands[:position], operands[position:]
         arriving = arriving.astype(outputs[0].dtype, stream=mx.cpu)
-        own = mx.stop_gradient(own, stream=mx.cpu)  # `vjp` copies it on its own stream
-        return mx.vjp(lambda x: forward(*before, x, *after)[0], [own], [arriving])[1][0]
+        return mx.vjp(lambda x: forward(x)[0], primals, [arriving])[1][0]
 
 
 def _cpu_function(node: Node) -> functions.Function:
