@@ -1,4 +1,8 @@
-"""The NaN debugger for MLX. Only the names in `__all__` are public."""
+"""The NaN debugger for MLX. Only the names in `__all__` are public.
+
+A program goes in through `compile`, `watch` or `explain`, and a `Report` comes out.
+Read `monitor/alarm.py` first, and then `diagnose/`.
+"""
 
 import os as _os
 import sys as _sys

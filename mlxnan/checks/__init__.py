@@ -7,7 +7,6 @@ the CPU or plain MLX ops for each check.
 from mlxnan.checks.blocks import Statistics
 from mlxnan.checks.paths import (
     SelfCheck,
-    first_out_of_range,
     nonfinite,
     scan_path,
     self_check,
@@ -17,7 +16,6 @@ from mlxnan.checks.paths import (
 __all__ = [
     "SelfCheck",
     "Statistics",
-    "first_out_of_range",
     "nonfinite",
     "scan_path",
     "self_check",

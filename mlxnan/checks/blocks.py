@@ -30,15 +30,6 @@ def blocks(array: Any, limit: int, offset: int = 0) -> Iterator[tuple[int, Any]]
         yield from blocks(array[start:stop], limit, offset + start * row_size)
 
 
-def find(array: Any, limit: int, first_in: Callable[[Any], int | None]) -> tuple[int, ...] | None:
-    """Return the index of the first hit, where `first_in` gives a flat position in a block."""
-    for offset, block in blocks(array, limit):
-        position = first_in(block)
-        if position is not None:
-            return unravel(offset + position, array.shape)
-    return None
-
-
 def unravel(position: int, shape: Sequence[int]) -> tuple[int, ...]:
     """Return the index of a flat row-major position."""
     index = []

@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxnan.checks.blocks import Statistics, Tally, find, summarize
+from mlxnan.checks.blocks import Statistics, Tally, summarize
 from mlxnan.checks.dtypes import FLOAT32, FORMATS, Format
 
 # Up to this size, copying an array next to others costs less than calling numpy on it.
@@ -43,17 +43,6 @@ def statistics(array: mx.array) -> Statistics:
     repeats = array.size // values.size
     nan, posinf, neginf = (count * repeats for count in (found.nan, found.posinf, found.neginf))
     return replace(found, size=array.size, nan=nan, posinf=posinf, neginf=neginf)
-
-
-def first_outside(indices: mx.array, low: int, high: int) -> tuple[int, ...] | None:
-    """Return the position of the first index outside `low <= i <= high`, if any."""
-
-    def first_in(block: NDArray[Any]) -> int | None:
-        if low <= int(block.min()) and int(block.max()) <= high:
-            return None
-        return int(((block < low) | (block > high)).argmax())
-
-    return find(_stored_values(indices), BLOCK, first_in)
 
 
 def _all_finite(arrays: Sequence[mx.array]) -> bool:

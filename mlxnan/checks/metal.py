@@ -10,19 +10,16 @@ from importlib import resources
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from mlxnan.checks import cpu
-from mlxnan.checks.blocks import Statistics, Tally, blocks, find, summarize
+from mlxnan.checks.blocks import Statistics, Tally, blocks, summarize
 from mlxnan.checks.dtypes import FORMATS, Format, dtype_name
 
 FLOAT_DTYPES = (mx.float32, mx.float16, mx.bfloat16, mx.complex64)
-INDEX_DTYPES = (mx.int32, mx.uint32, mx.int64, mx.uint64)
 # MLX copies a strided input before a launch, once for each slot that it is in.
 BLOCK = 1 << 24
 
 _LEAST_SIZE = 8  # see `_as_input`
-_NARROW_INTEGERS = (mx.int8, mx.uint8, mx.int16, mx.uint16)
 _ALL_BITS = 0xFFFF_FFFF
 _TOP_BIT = 0x8000_0000
 
@@ -67,26 +64,6 @@ def statistics(array: mx.array) -> Statistics:
     if not _suits_kernels(array):
         return cpu.statistics(array)
     return summarize(array, BLOCK, _tally)
-
-
-def first_outside(indices: mx.array, low: int, high: int) -> tuple[int, ...] | None:
-    """Do `cpu.first_outside` on the GPU."""
-    if _is_broadcast(indices):
-        return cpu.first_outside(indices, low, high)
-    dtype = kernel_dtype(indices.dtype)
-    limits = mx.array(np.array([low, high], dtype_name(dtype)))
-
-    def first_in(block: mx.array) -> int | None:
-        inputs = [_as_input(block.astype(dtype)), limits, _counts([block.size])]
-        return _position(launch("indices", inputs, block.size).item())
-
-    return find(indices, BLOCK, first_in)
-
-
-def kernel_dtype(dtype: mx.Dtype) -> mx.Dtype:
-    """Return the dtype in which a kernel gets such an array."""
-    # Narrow indices are rare, and widening them saves building four more kernels.
-    return mx.int32 if dtype in _NARROW_INTEGERS else dtype
 
 
 def _suits_kernels(array: mx.array) -> bool:

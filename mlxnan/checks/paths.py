@@ -15,7 +15,8 @@ import numpy as np
 from mlxnan.checks import cpu, metal, plain
 from mlxnan.checks.blocks import Statistics
 from mlxnan.checks.dtypes import dtype_name
-from mlxnan.checks.metal import FLAG_SLOTS, FLOAT_DTYPES, INDEX_DTYPES
+from mlxnan.checks.metal import FLAG_SLOTS, FLOAT_DTYPES
+from mlxnan.core import interrupts
 from mlxnan.failures import warn
 
 # Enough for three threadgroups, and a multiple of nothing that the kernels step by.
@@ -23,10 +24,7 @@ _SIZE = 9001
 
 # A kernel is built for one check and one dtype.
 Kernel = tuple[str, mx.Dtype]
-KERNELS: list[Kernel] = [
-    *((check, dtype) for dtype in FLOAT_DTYPES for check in ("statistics", "nonfinite")),
-    *(("first_outside", dtype) for dtype in INDEX_DTYPES),
-]
+KERNELS = [(check, dtype) for dtype in FLOAT_DTYPES for check in ("statistics", "nonfinite")]
 
 _Arguments = tuple[Any, ...]
 _Case = tuple[str, mx.Dtype, _Arguments]
@@ -67,24 +65,6 @@ def statistics(array: mx.array) -> Statistics:
     mx.eval(array)
     found: Statistics = _run("statistics", [array], array)
     return found
-
-
-def first_out_of_range(indices: mx.array, bound: int) -> tuple[int, ...] | None:
-    """Return the position of the first index that is not in `-bound <= i < bound`, if any."""
-    if not mx.issubdtype(indices.dtype, mx.integer):
-        raise TypeError(f"indices must be integers, but got {dtype_name(indices.dtype)}")
-    if bound < 0:
-        raise ValueError(f"bound must be at least 0, but got {bound}")
-    if not indices.size:
-        return None
-    if not bound:
-        return tuple(0 for _ in indices.shape)
-    # Limits that fit the dtype let every path compare without a cast that could wrap.
-    fits = np.iinfo(dtype_name(indices.dtype))
-    low, high = max(-bound, fits.min), min(bound - 1, fits.max)
-    mx.eval(indices)
-    position: tuple[int, ...] | None = _run("first_outside", [indices], indices, low, high)
-    return position
 
 
 def scan_path() -> str:
@@ -131,13 +111,14 @@ def _run(check: str, arrays: Sequence[mx.array], *arguments: Any) -> Any:
             return getattr(metal, check)(*arguments)
         _give_up_kernels(f"failed their self-check ({problems[0]})")
     except Exception as error:
+        interrupts.pass_on(error)
         _give_up_kernels(f"raised {type(error).__name__} ({error})")
     return getattr(cpu, check)(*arguments)
 
 
 def _check_new_kernels(check: str, arrays: Sequence[mx.array]) -> tuple[str, ...]:
     """The problems of the kernels that `check` needs for `arrays` and has not used before."""
-    new = _unchecked & {(check, metal.kernel_dtype(array.dtype)) for array in arrays}
+    new = _unchecked & {(check, array.dtype) for array in arrays}
     problems = compare(metal, plain, new).problems if new else ()
     if not problems:
         _unchecked.difference_update(new)
@@ -171,6 +152,7 @@ def _problem(path: ModuleType, reference: ModuleType, case: _Case) -> str | None
     try:
         got, expected = (getattr(p, check)(*arguments) for p in (path, reference))
     except Exception as error:
+        interrupts.pass_on(error)
         return f"{label} raised {type(error).__name__}: {error}"
     return None if got == expected else f"{label} gave {got}, not {expected}"
 
@@ -203,14 +185,4 @@ def _flag_cases(dtype: mx.Dtype) -> Iterator[_Arguments]:
     yield ([cycle[i % len(cycle)] for i in range(2 * FLAG_SLOTS + 1)],)
 
 
-def _index_cases(dtype: mx.Dtype) -> Iterator[_Arguments]:
-    name = dtype_name(dtype)
-    low = 0 if name.startswith("u") else -50
-    valid = (np.arange(_SIZE) % (50 - low) + low).astype(name)
-    invalid = valid.copy()
-    invalid[[4400, _SIZE - 1]] = low - 1 if low else np.iinfo(name).max, 50
-    for indices in (valid, invalid, invalid[-3:]):
-        yield mx.array(indices), low, 49
-
-
-_CASES = {"statistics": _statistics_cases, "nonfinite": _flag_cases, "first_outside": _index_cases}
+_CASES = {"statistics": _statistics_cases, "nonfinite": _flag_cases}

@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 
 import mlx.core as mx
-import numpy as np
 
 from mlxnan.checks import cpu
-from mlxnan.checks.blocks import Statistics, Tally, blocks, find, summarize
-from mlxnan.checks.dtypes import FORMATS, dtype_name
+from mlxnan.checks.blocks import Statistics, Tally, blocks, summarize
+from mlxnan.checks.dtypes import FORMATS
 
 BLOCK = 1 << 24
 
@@ -25,13 +24,6 @@ def statistics(array: mx.array) -> Statistics:
     if array.dtype == mx.float64:  # no GPU has it
         return cpu.statistics(array)
     return summarize(array, BLOCK, _tally if array.dtype in FORMATS else _integer_tally)
-
-
-def first_outside(indices: mx.array, low: int, high: int) -> tuple[int, ...] | None:
-    """Do `cpu.first_outside` with MLX ops."""
-    # Through numpy, because MLX takes no Python int above the int64 range.
-    limits = mx.array(np.array([low, high], dtype_name(indices.dtype)))
-    return find(indices, BLOCK, lambda block: _first((block < limits[0]) | (block > limits[1])))
 
 
 def _parts(block: mx.array) -> mx.array:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from mlxnan.core import threads
+from mlxnan.core import interrupts, threads
 
 T = TypeVar("T")
 
@@ -44,7 +44,8 @@ def on_a_deep_stack(work: Callable[[], T]) -> T:
         try:
             _thread.start_new_thread(run, ())
             started = True
-        except RuntimeError:  # Python starts no thread while it shuts down
+        except RuntimeError as error:  # Python starts no thread while it shuts down
+            interrupts.pass_on(error)
             started = False
         finally:
             _thread.stack_size(usual)

@@ -25,8 +25,8 @@ from mlxnan.record import transform_probe
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.compiled import record_call
 from mlxnan.record.patch import recording
-from mlxnan.record.recorder import Recorder
-from mlxnan.record.state import active, paused, thread
+from mlxnan.record.recorder import Recorder, active
+from mlxnan.record.state import paused, thread
 from mlxnan.record.state_snapshot import Snapshot, StateView
 from mlxnan.record.traces import CompiledFunction, LiveTrace, Tracers
 from mlxnan.replay import memory

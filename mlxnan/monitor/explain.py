@@ -10,6 +10,7 @@ from mlxnan.graph import devices, trees
 from mlxnan.graph.nodes import Evaluation, Site
 from mlxnan.monitor.monitor import Monitor, running
 from mlxnan.monitor.policy import NonFiniteError, Policy
+from mlxnan.patch.stand_ins import intercepted
 from mlxnan.record import evaluations
 from mlxnan.record.reachable_state import ReachableState
 from mlxnan.record.recorder import Recorder
@@ -67,7 +68,7 @@ def explain(
             for array, name in zip(trees.arrays((args, kwargs)), names, strict=True):
                 recorder.add_input(array, "given", Site(), name)
         try:
-            _evaluate(recorder, fun, fun(*args, **kwargs), (args, kwargs))
+            _evaluate(recorder, fun, intercepted(fun)(*args, **kwargs), (args, kwargs))
         except NonFiniteError as error:  # also of a `mlxnan.compile` or `watch` inside
             return monitor.reports[0] if monitor.reports else error.report
     if monitor.reports:

@@ -36,11 +36,6 @@ deep_stack.CARRIED.append(thread)
 unrecorded = SimpleNamespace(calls=0)
 
 
-def active() -> Any:
-    """Return the recorder that should see this thread's next call, if any."""
-    return None if thread.paused else thread.recorder
-
-
 class setting:
     """Changes this thread's state for a block.
 

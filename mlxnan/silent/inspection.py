@@ -209,9 +209,13 @@ def _first_bad_index(gathers: list[tuple[Visit, Operands]]) -> BadIndex | None:
 
 
 def _passes(indices: object, limit: Limit) -> bool:
-    """Return True if the indices are in range by the usual check, which makes no copy."""
-    wraps = isinstance(indices, mx.array) and limit.low == -limit.bound
-    return wraps and checks.first_out_of_range(indices, limit.bound) is None
+    """Return True if the least and the greatest index are in range. This makes no copy."""
+    if not isinstance(indices, mx.array):
+        return False
+    found = checks.statistics(indices)
+    return all(
+        limit.low <= (end or 0) < limit.bound for end in (found.finite_min, found.finite_max)
+    )
 
 
 def _has_collective(live: Live) -> bool:

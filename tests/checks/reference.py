@@ -44,11 +44,6 @@ def expected_statistics(array):
     return Statistics(values.size, nan.sum(), posinf.sum(), neginf.sum(), first(~finite), *ends)
 
 
-def expected_out_of_range(indices, bound):
-    outside = [not -bound <= i < bound for i in to_numpy(indices).ravel().tolist()]
-    return first(np.array(outside, bool).reshape(indices.shape))
-
-
 def random_array(rng, name):
     """An array of any shape and layout. If it is of floats, none, a few or all are not finite."""
     shape = SHAPES[rng.integers(len(SHAPES))]

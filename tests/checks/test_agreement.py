@@ -8,17 +8,15 @@ import pytest
 from checks.reference import (
     FLOATS,
     INTEGERS,
-    expected_out_of_range,
     expected_statistics,
     random_array,
     to_mlx,
     to_numpy,
 )
 
-from mlxnan.checks import Statistics, cpu, first_out_of_range, nonfinite, scan_path, statistics
+from mlxnan.checks import Statistics, cpu, nonfinite, scan_path, statistics
 
 NAN, INF = math.nan, math.inf
-BOUNDS = [0, 1, 100, 101, 128, 2**31, 2**63, 2**70]
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -37,9 +35,6 @@ def test_random_arrays(path, seed, monkeypatch):
     assert nonfinite(healthy) == [False] * len(healthy)
     for name, array, found in zip(names, arrays, expected, strict=True):
         assert statistics(array) == found, (name, array.shape)
-        for bound in BOUNDS if name in INTEGERS else []:
-            position = expected_out_of_range(array, bound)
-            assert first_out_of_range(array, bound) == position, (name, array.shape, bound)
     assert path.__name__.endswith(scan_path())
 
 
@@ -78,8 +73,6 @@ def test_scalar_and_empty_arrays(path):
     assert nonfinite([mx.array(NAN), mx.zeros((0, 4)), mx.array(2.0)]) == [True, False, False]
     assert statistics(mx.array(-INF)) == Statistics(1, 0, 0, 1, (), None, None)
     assert statistics(mx.zeros((0, 4))) == Statistics(0, 0, 0, 0, None, None, None)
-    assert first_out_of_range(mx.array(5), 5) == ()
-    assert first_out_of_range(mx.array(-5), 5) is None
 
 
 def test_a_view_is_judged_without_its_neighbours(path):

@@ -9,7 +9,6 @@ import pytest
 
 from mlxnan.checks import (
     Statistics,
-    first_out_of_range,
     nonfinite,
     scan_path,
     self_check,
@@ -21,7 +20,6 @@ from mlxnan.checks.blocks import blocks
 def test_lazy_arrays_are_evaluated(path):
     assert nonfinite([mx.log(mx.arange(4.0)), mx.exp(mx.arange(4.0))]) == [True, False]
     assert statistics(mx.log(mx.arange(4.0) - 1)).first_bad == (0,)
-    assert first_out_of_range(mx.arange(9) * 2, 5) == (3,)
 
 
 def test_nothing_is_kept_alive(path):
@@ -81,7 +79,7 @@ def test_a_huge_broadcast_is_read_once_on_the_cpu():
         indices = mx.broadcast_to(mx.array([[0], [7]]), (rows, 2, rows))
         assert nonfinite([values, values[..., ::2]]) == [True, False]
         assert statistics(values) == Statistics(3 * rows**2, rows**2, 0, 0, (0, 0, 1), -3, 1)
-        assert first_out_of_range(indices, 7) == (0, 1, 0)
+        assert statistics(indices).finite_max == 7
 
 
 @pytest.mark.parametrize("shape", [(2**31 - 1, 3), (3, 2**31 - 1), (2, 2**16, 2**16)])
@@ -92,10 +90,3 @@ def test_blocks_cover_an_array_too_large_to_flatten(shape):
         assert 0 < block.size <= 1 << 24
         covered += block.size
     assert covered == math.prod(shape)
-
-
-def test_bad_arguments_to_the_range_check():
-    with pytest.raises(TypeError, match="integers, but got float32"):
-        first_out_of_range(mx.zeros(3), 4)
-    with pytest.raises(ValueError, match="at least 0, but got -1"):
-        first_out_of_range(mx.arange(3), -1)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from checks.building import KernelError
 from checks.lint import text_problems
-from checks.reference import expected_out_of_range, expected_statistics
+from checks.reference import expected_statistics
 
 from mlxnan.checks import metal
 
@@ -49,12 +49,9 @@ def agrees_with_numpy(size=9000):
     healthy = mx.array(values)
     values[[1, size // 2, size - 1]] = -math.inf, math.nan, math.inf
     mixed, infinite = mx.array(values), mx.array(np.where(np.isnan(values), 0, values))
-    indices = mx.arange(size)
     return (
         metal.statistics(mixed) == expected_statistics(mixed)
         and metal.nonfinite([healthy, infinite] * 12) == [False, True] * 12
-        and metal.first_outside(indices, 1 - size, size - 2)
-        == expected_out_of_range(indices, size - 1)
     )
 
 
@@ -77,7 +74,6 @@ def test_a_strided_array_is_copied_once_and_a_broadcast_never(emulator):
     mask = mx.broadcast_to(mx.array([0, -math.inf]), (1000, 2))
     assert metal.nonfinite([mask]) == [True]
     assert metal.statistics(mask).neginf == 1000
-    assert metal.first_outside(mx.broadcast_to(mx.arange(9), (1000, 9)), 0, 7) == (0, 8)
     assert emulator.copied_bytes == weight.nbytes
 
 
@@ -89,10 +85,10 @@ def test_the_kernels_take_inputs_in_either_address_space(emulator, monkeypatch):
 
 def test_naming_an_input_address_space_fails_only_when_it_is_small(plant, monkeypatch):
     monkeypatch.setattr(metal, "_as_input", lambda block: block)
-    plant("indices.metal", COUNT, f"{COUNT} const device int32_t* p = values;")
-    assert metal.first_outside(mx.arange(8), 0, 3) == (4,)
+    plant("statistics.metal", COUNT, f"{COUNT} const device float* p = values;")
+    assert metal.statistics(mx.arange(8.0)).finite_max == 7
     with pytest.raises(KernelError, match="cannot initialize"):
-        metal.first_outside(mx.arange(7), 0, 3)
+        metal.statistics(mx.arange(7.0))
 
 
 @pytest.mark.parametrize("mistake", WRONG_ANSWERS)

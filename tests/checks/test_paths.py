@@ -9,7 +9,6 @@ import pytest
 
 import mlxnan
 from mlxnan.checks import (
-    first_out_of_range,
     metal,
     nonfinite,
     paths,
@@ -38,7 +37,6 @@ def test_small_arrays_and_numpy_runs_launch_and_build_nothing(emulator, first_us
     assert scan_path() == "metal"
     assert nonfinite([mx.ones((256, 256)), mx.array(math.nan)]) == [False, True]
     assert statistics(mx.ones((256, 256))).finite_max == 1
-    assert first_out_of_range(mx.arange(9), 4) == (4,)
     assert mlxnan.scan(np.full(3 * LARGE, np.inf, np.float32)).found
     assert emulator.launched == []
 
@@ -65,8 +63,6 @@ def test_the_self_check_sees_every_variant(emulator, first_use_on_metal, nothing
         for dtype in metal.FLOAT_DTYPES:
             nonfinite([mx.zeros(shape, dtype), mx.zeros(9, dtype)])
             statistics(mx.zeros(shape, dtype))
-        for dtype in [mx.int8, mx.uint16, *metal.INDEX_DTYPES]:
-            first_out_of_range(mx.zeros(shape, dtype), 1)
     assert set(emulator.launched) == checked
     assert not paths._unchecked
 
@@ -86,12 +82,12 @@ def test_a_failed_self_check_falls_back_with_one_warning(plant, first_use_on_met
 
 
 def test_a_later_failure_falls_back_with_one_warning(plant, first_use_on_metal):
-    indices = mx.arange(LARGE)
-    assert first_out_of_range(indices, 4) == (4,)
-    plant("indices.metal", "break;", "brake;")
+    values = mx.full(LARGE, math.nan)
+    assert statistics(values).nan == LARGE
+    plant("statistics.metal", "nans += 1u", "nuns += 1u")
     with pytest.warns(RuntimeWarning, match="^mlxnan: the Metal kernels raised") as warned:
-        assert first_out_of_range(indices, 4) == (4,)
-        assert first_out_of_range(indices, LARGE) is None
+        assert statistics(values).nan == LARGE
+        assert nonfinite([values, mx.ones(LARGE)]) == [True, False]
     assert len(warned) == 1
     assert scan_path() == "cpu"
 

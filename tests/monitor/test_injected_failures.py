@@ -13,7 +13,7 @@ import mlxnan
 
 # What is broken, and how much of the finding is left.
 STAGES = {
-    "patch": ("mlxnan.record.bindings.rebind", "origin"),
+    "patch": ("mlxnan.patch.bindings.rebind", "origin"),
     "record a trace": ("mlxnan.record.traces.argument_names", "alarm"),
     "record an op": ("mlxnan.record.sites.here", "alarm"),
     "scan": ("mlxnan.checks.nonfinite", "nothing"),
@@ -75,9 +75,9 @@ def test_a_failure_in_the_search_for_a_wrong_kernel_keeps_the_alarm(monkeypatch)
 
 @pytest.mark.parametrize("nth", [0, 1, 3])
 def test_one_op_that_went_unrecorded_does_not_hide_a_nan(nth, monkeypatch):
-    calls, slot = itertools.count(), mlxnan.record.recorder.Recorder.slot
+    calls, slot = itertools.count(), mlxnan.record.recorder.Recorder.value_of
     monkeypatch.setattr(
-        "mlxnan.record.recorder.Recorder.slot",
+        "mlxnan.record.recorder.Recorder.value_of",
         lambda *args: broken() if next(calls) == nth else slot(*args),
     )
     step, _ = training(mlxnan.compile)
