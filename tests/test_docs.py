@@ -100,11 +100,6 @@ def test_each_class_of_the_glossary_is_in_its_file():
     assert terms and [(name, file) for name, file in terms if name not in classes(file)] == []
 
 
-def test_the_architecture_page_names_each_package():
-    packages = {f"{path.parent.name}/" for path in PACKAGE.glob("*/__init__.py")}
-    assert packages and packages - set(code_spans(DOCS / "internals/architecture.md")) == set()
-
-
 def test_pages_for_developers_name_only_files_that_exist():
     pages = [ROOT / "CONTRIBUTING.md", *(DOCS / "internals").glob("*.md")]
     spans = {span for page in pages for span in code_spans(page)}

@@ -1,4 +1,4 @@
-"""Each row of the table in docs/alarms.md, and `watch`, `allow` and `explain`."""
+"""Each row of the table in docs/reference/alarm-rules.md, and `watch`, `allow` and `explain`."""
 
 import threading
 from types import SimpleNamespace
