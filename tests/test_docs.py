@@ -3,10 +3,11 @@
 import ast
 import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
-from support import python
+from support import ON_GPU, bisect, python, write
 
 import mlxnan
 
@@ -66,6 +67,24 @@ def test_every_link_resolves(page):
 def test_the_readme_links_to_every_page():
     linked = {path for path, _ in links(ROOT / "README.md")}
     assert {page.resolve() for page in DOCS.rglob("*.md")} - linked == set()
+
+
+@pytest.mark.skipif(
+    ON_GPU or sys.version_info < (3, 11), reason="it has the CPU's values, and carets"
+)
+def test_getting_started_shows_the_real_report_and_a_fix_that_works(tmp_path):
+    def masked(text):
+        return re.sub(r"[\d.]+%", "#%", text)
+
+    page = (DOCS / "getting-started.md").read_text(encoding="utf-8")
+    program, fix = re.findall(r"```python\n(.*?)```", page, flags=re.S)
+    shown = re.search(r"```text\n(.*?)```", page, flags=re.S)[1]
+
+    done, _ = bisect(tmp_path, write(tmp_path, program, "train.py").name)
+    assert masked(shown) in masked(done.stderr)
+
+    done, _ = bisect(tmp_path, write(tmp_path, re.sub(r" +lengths = .*\n", fix, program)))
+    assert done.returncode == 0, done.stderr
 
 
 def test_every_field_of_the_golden_reports_is_documented():
