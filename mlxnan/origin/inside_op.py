@@ -8,7 +8,6 @@ import math
 import operator
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -20,12 +19,11 @@ from mlxnan.checks.dtypes import dtype_name, to_numpy
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.core import progress
 from mlxnan.core.search import shortest_prefix
-from mlxnan.graph import devices, functions, trees
-from mlxnan.graph.nodes import Call, Node
-from mlxnan.graph.ops import ELEMENTWISE, HAVE_FLOAT64, MOVES, display_name, is_reflected
-from mlxnan.replay import grad_mode, safety
+from mlxnan.graph import trees
+from mlxnan.graph.nodes import Call
+from mlxnan.graph.ops import ELEMENTWISE, HAVE_FLOAT64, MOVES, is_reflected
 from mlxnan.replay.edits import widener
-from mlxnan.replay.one_op import OpAtIndex
+from mlxnan.replay.one_op import OpAtIndex, run_alone
 from mlxnan.report.model import Opinion
 from mlxnan.report.words import number
 
@@ -41,37 +39,8 @@ def run(
     element: OpAtIndex, call: Call, on_the_cpu: bool = False, tangents: Tangents = None
 ) -> mx.array:
     """Return the array that holds the element, computed from these arguments."""
-    node, (template, operands) = element.node, trees.split(call)
-    function = _cpu_function(node) if on_the_cpu else functions.function_of(node)
-    varied = list(tangents or ([] if element.arriving is None else [element.position]))
-
-    def forward(*primals: mx.array) -> list[mx.array]:
-        arrays = dict(enumerate(operands)) | dict(zip(varied, primals, strict=False))
-        return safety.run(node.op, function, trees.fill(template, arrays.values()))
-
-    with nullcontext() if on_the_cpu else devices.made_default(node.device):
-        outputs = grad_mode.call(forward) if element.under_grad else forward()
-        # A transform would copy them on its own stream.
-        primals = [mx.stop_gradient(operands[n], stream=mx.cpu) for n in varied]
-        if tangents:
-            given = [x.astype(operands[n].dtype, stream=mx.cpu) for n, x in tangents.items()]
-            return mx.jvp(forward, primals, given)[1][element.position]
-        if element.arriving is None:
-            return outputs[element.position]
-        arriving = element.arriving.astype(outputs[0].dtype, stream=mx.cpu)
-        return mx.vjp(lambda x: forward(x)[0], primals, [arriving])[1][0]
-
-
-def _cpu_function(node: Node) -> functions.Function:
-    """Return the op with `stream=mx.cpu`, since `mx.stream` would move other threads' ops too."""
-    is_operator = node.op.startswith("array.__")
-    function = getattr(mx, display_name(node)) if is_operator else functions.function_of(node)
-
-    def on_the_cpu(*args: Any, **kwargs: Any) -> Any:
-        in_order = args[::-1] if is_reflected(node) else args
-        return function(*in_order, **kwargs | {"stream": mx.cpu})
-
-    return on_the_cpu
+    node, position, arriving = element.node, element.position, element.arriving
+    return run_alone(node, call, position, arriving, tangents, element.under_grad, on_the_cpu)
 
 
 def can_run(element: OpAtIndex, tangents: Tangents = None) -> bool:

@@ -12,6 +12,7 @@ from mlxnan.graph.provenance import BirthKind
 from mlxnan.origin.births import Birth, BirthAnalysis, sources
 from mlxnan.origin.propagation import Propagation
 from mlxnan.replay.one_op import Index
+from mlxnan.replay.scopes import source_key
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def another(analysis: BirthAnalysis, target: Masks, causal_path: CausalPath) -> 
 
     def source(birth: Birth) -> object:
         visit = analysis.tapped.taps[birth.tap].visit
-        return (visit.node.op, visit.site.stack) if visit else birth.tap
+        return source_key(visit) if visit else birth.tap
 
     known = {source(birth) for birth in (causal_path.origin.birth, *causal_path.carriers[:1])}
     others = [birth for birth in analysis.suspects if source(birth) not in known]

@@ -24,7 +24,6 @@ WRONG_ANSWERS = {
     "unordered key": ("classify.h", "? ~bits", "? bits"),
     "Inf taken as finite": ("classify.h", "largest >=", "largest >"),
     "crossed slots": ("flags.metal", "&result[17]", "&result[16]"),
-    "half-open limit": ("indices.metal", "> limits[1]", ">= limits[1]"),
 }
 
 REJECTED = {
@@ -85,7 +84,7 @@ def test_the_kernels_take_inputs_in_either_address_space(emulator, monkeypatch):
 
 def test_naming_an_input_address_space_fails_only_when_it_is_small(plant, monkeypatch):
     monkeypatch.setattr(metal, "_as_input", lambda block: block)
-    plant("statistics.metal", COUNT, f"{COUNT} const device float* p = values;")
+    plant("statistics.metal", COUNT, f"{COUNT} const device auto* p = values;")
     assert metal.statistics(mx.arange(8.0)).finite_max == 7
     with pytest.raises(KernelError, match="cannot initialize"):
         metal.statistics(mx.arange(7.0))

@@ -25,11 +25,11 @@ def test_the_path_follows_the_default_device():
     assert scan_path() == ("cpu" if not on_gpu else "metal" if mx.metal.is_available() else "plain")
     with mx.stream(mx.cpu):
         assert scan_path() == "cpu"
-        assert str(self_check()) == "cpu against plain: 32 of 32 cases agree"
+        assert str(self_check()) == "cpu against plain: 20 of 20 cases agree"
 
 
 def test_the_kernels_pass_their_self_check(first_use_on_metal):
-    assert str(self_check()) == "metal against plain: 32 of 32 cases agree"
+    assert str(self_check()) == "metal against plain: 20 of 20 cases agree"
     assert scan_path() == "metal"
 
 

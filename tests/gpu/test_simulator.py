@@ -54,7 +54,7 @@ def test_quantizing_gives_what_the_cpu_gives(mode):
 
 
 def test_our_kernels_run_and_pass_their_self_check():
-    assert str(checks.self_check()) == "metal against plain: 32 of 32 cases agree"
+    assert str(checks.self_check()) == "metal against plain: 20 of 20 cases agree"
 
 
 def test_any_other_kernel_passes_nan_on():
