@@ -86,7 +86,7 @@ def test_naming_an_input_address_space_fails_only_when_it_is_small(plant, monkey
     monkeypatch.setattr(metal, "_as_input", lambda block: block)
     plant("statistics.metal", COUNT, f"{COUNT} const device auto* p = values;")
     assert metal.statistics(mx.arange(8.0)).finite_max == 7
-    with pytest.raises(KernelError, match="cannot initialize"):
+    with pytest.raises(KernelError, match="incompatible initializer"):
         metal.statistics(mx.arange(7.0))
 
 
