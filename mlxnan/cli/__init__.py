@@ -1,7 +1,8 @@
-"""The `mlxnan` command.
+"""The `mlxnan` command: words go in, and a report and an exit status come out.
 
-A command that runs a program imports neither MLX nor numpy until the program does. So what needs
-them is imported inside functions, here and in the modules of those commands.
+Read `bisect.py` first, then `launch.py` and `supervisor.py`. Each command's file has `SUMMARY`,
+`add_arguments` and `run`. A command that runs a program imports neither MLX nor numpy until the
+program does, so what needs them is imported inside functions.
 """
 
 import sys

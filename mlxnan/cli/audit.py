@@ -1,4 +1,4 @@
-"""`mlxnan replay script.py`."""
+"""The listener of `mlxnan replay script.py`, which audits a healthy program's random draws."""
 
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -38,9 +38,8 @@ class AuditListener:
 def _summary(noise: Noise) -> str:
     audited = sum(draw.evaluations > 0 for draw in noise.audited)
     missed = sum(not draw.evaluations and bool(draw.problem) for draw in noise.audited)
-    return f"{counted(audited, 'random draw')} audited" + f", {missed:,} could not be" * (
-        missed > 0
-    )
+    summary = f"{counted(audited, 'random draw')} audited"
+    return f"{summary}, {missed:,} could not be" if missed else summary
 
 
 def ready(graph: Graph) -> AbstractContextManager[None]:

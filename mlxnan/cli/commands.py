@@ -4,12 +4,13 @@ import argparse
 import importlib
 import sys
 
-from mlxnan.cli.usage import Parser, UsageError, require_mlx
+from mlxnan.cli.options import Parser, UsageError, require_mlx
 
 _COMMANDS = ("bisect", "replay", "kernels", "scan", "doctor", "demo")
 
 
 def run(words: list[str]) -> int:
+    """Run a command line, and return its status. Bad usage gets one line and status 2."""
     try:
         options = _parser(words[0] if words else "").parse_args(words)
         options.words = words
@@ -29,15 +30,20 @@ def _parser(named: str) -> Parser:
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     for name in [named] if named in _COMMANDS else _COMMANDS:
         try:
-            importlib.import_module(f"mlxnan.cli.{name}").add_to(commands)
+            module = importlib.import_module(f"mlxnan.cli.{name}")
         except ImportError:
             require_mlx()  # which says what to install, if that is the cause
             raise
+        summary = module.SUMMARY
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(run=module.run, parser=command)
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
     return parser
 
 
 def _is_for_one_line(error: Exception) -> bool:
-    """A program's own errors pass through here too, and must not make us import MLX."""
+    """Return whether an error is bad usage, without importing MLX for a program's own error."""
     captures = sys.modules.get("mlxnan.captures.schema")
     is_unusable = captures is not None and isinstance(error, captures.Unusable)
     return is_unusable or isinstance(error, UsageError)

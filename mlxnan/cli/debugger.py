@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 import mlxnan
+from mlxnan.core.source import is_own_frame
 from mlxnan.graph.nodes import Evaluation, Var
 from mlxnan.monitor.capture import ValueLookup
 from mlxnan.record import variables
@@ -20,7 +21,7 @@ _HELP = (
 
 
 def open_on(report: Report, evaluation: Evaluation, named: dict[Var, str] | None = None) -> None:
-    """Returns when the user leaves the debugger."""
+    """Open the debugger on a failing evaluation, and return when the user leaves it."""
     inside = ValueLookup(evaluation, variables.names() if named is None else named)
     names = {name: getattr(inside, name) for name in ("value", "values", "gradient", "gradients")}
     names |= {"report": report, "inputs": inside.inputs, "capture": inside}
@@ -34,13 +35,13 @@ def open_on(report: Report, evaluation: Evaluation, named: dict[Var, str] | None
 
 class _Debugger(pdb.Pdb):
     def get_stack(self, f: Any, t: Any) -> tuple[list[tuple[FrameType, int]], int]:
-        """Without our own frames, so that one `up` is the program's line."""
-        stack = [
-            entry
-            for entry in super().get_stack(f, t)[0]
-            if str(entry[0].f_globals.get("__name__")).partition(".")[0] not in ("mlxnan", "runpy")
-        ]
+        """Leave out our own frames, so that one `up` is the program's line."""
+        stack = [entry for entry in super().get_stack(f, t)[0] if not _is_hidden(entry[0])]
         return stack, len(stack) - 1
+
+
+def _is_hidden(frame: FrameType) -> bool:
+    return is_own_frame(frame) or frame.f_globals.get("__name__") == "runpy"
 
 
 def _interact() -> None:

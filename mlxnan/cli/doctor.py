@@ -17,16 +17,13 @@ from mlxnan import checks, compat
 from mlxnan.graph import devices
 from mlxnan.monitor import compile
 
+SUMMARY = "print versions, the device, a self-check and the guard's overhead, for a bug report"
 _ROUNDS, _STEPS = 15, 20
 _WIDTH, _BATCH = 128, 64
 
 
-def add_to(commands: Any) -> None:
-    summary = "print versions, the device, a self-check and the guard's overhead, for a bug report"
-    commands.add_parser("doctor", help=summary, description=summary).set_defaults(run=run)
-
-
 def run(options: argparse.Namespace) -> int:
+    """Print the facts, and return 2 if the self-check fails."""
     # Each row is printed at once, so that a crash in a kernel leaves the rows before it.
     _row("mlxnan", _installed("mlxnan"))
     _row("MLX", mx.__version__)
@@ -45,6 +42,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def report_self_check(check: checks.SelfCheck) -> int:
+    """Print the self-check's row, and return the exit status."""
     _row("self-check", f"{'FAILED' if check.problems else 'passed'}, {check}")
     return 2 if check.problems else 0
 
@@ -70,6 +68,7 @@ def _system() -> str:
 
 
 def describe_device(info: dict[str, Any]) -> str:
+    """Return the default device's name, architecture and memory."""
     parts = [devices.device_name(mx.default_device())]
     parts += [str(info[key]) for key in ("device_name", "architecture") if key in info]
     if size := info.get("memory_size") or info.get("total_memory"):  # on Metal, and on CUDA
@@ -78,7 +77,7 @@ def describe_device(info: dict[str, Any]) -> str:
 
 
 def _step(layers: list[mx.array], x: mx.array) -> tuple[mx.array, list[mx.array]]:
-    """Layers of one shape share their fused kernels, which take a second each to build on a CPU."""
+    """Take one step of SGD. Its layers share kernels, which are slow to build on a CPU."""
 
     def loss(layers: list[mx.array]) -> mx.array:
         return mx.square(mx.tanh(x @ layers[0]) @ layers[1] - x).mean()
@@ -96,7 +95,7 @@ def _seconds_per_step(step: Callable[..., Any], layers: list[mx.array], x: mx.ar
 
 
 def _overhead() -> str:
-    """The two take turns, so that a busy machine slows both."""
+    """Time a guard against `mx.compile`, in turns so that a busy machine slows both."""
     layers = [mx.random.normal((_WIDTH, _WIDTH)) / _WIDTH for _ in range(2)]
     x = mx.random.normal((_BATCH, _WIDTH))
     steps = mx.compile(_step), compile.compile(_step)

@@ -1,4 +1,4 @@
-"""`bisect --headroom`."""
+"""The listener of `bisect --headroom`, which measures each layer's distance from overflow."""
 
 import time
 from collections.abc import Callable
@@ -55,6 +55,6 @@ class HeadroomListener:
 
 
 def _kind(evaluation: Evaluation) -> object:
-    """The same for each step of a loop."""
+    """Return a key that is the same for each step of a loop."""
     nodes = evaluation.graph.nodes
     return len(nodes).bit_length(), nodes[-1].site.stack

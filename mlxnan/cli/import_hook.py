@@ -22,17 +22,19 @@ class ImportHook:
         self.exit_handlers: list[Callable[[], Any]] = []
 
     def install(self) -> None:
+        """Call the function now if MLX is loaded, or else wait for its import."""
         if _MLX in sys.modules:
             self._then()
         else:
             sys.meta_path.insert(0, self)
 
     def remove(self) -> None:
+        """Stop waiting."""
         with suppress(ValueError):
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        """Our own modules count too: one that imports MLX is not ready for use until it ends."""
+        """Follow MLX, and our modules too: one that imports MLX is not ready until it ends."""
         if name != _MLX and not name.startswith("mlxnan."):
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
@@ -42,6 +44,7 @@ class ImportHook:
         return None
 
     def follow(self, name: str, step: Callable[[], Any]) -> Any:
+        """Run one step of an import, and hold back the exit handlers that MLX registers."""
         register = atexit.register
         if name == _MLX:
             atexit.register = partial(self._hold, register)
@@ -59,6 +62,7 @@ class ImportHook:
         return handler
 
     def loaded(self) -> None:
+        """Call the function, if MLX is loaded and no import that is followed is still open."""
         if not self._open and _MLX in sys.modules and self in sys.meta_path:
             self.remove()
             self._then()

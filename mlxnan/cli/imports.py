@@ -37,7 +37,7 @@ _originals: "list[tuple[Any, str, Any]]" = []
 
 
 def keep_apart() -> None:
-    """Start. Until `follow_path` is called, all imports are ours."""
+    """Take charge of imports. Until `follow_path` is called, all of them are ours."""
     given = {os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p}
     path = sys.path[0 if getattr(sys.flags, "safe_path", False) else 1 :]
     _installed[:] = [entry for entry in path if entry not in given]
@@ -135,7 +135,7 @@ class _Switch:
 
 
 def _is_ours(frame: "FrameType | None") -> bool:
-    """Does the nearest frame that is not a library's belong to mlxnan?"""
+    """Return whether the nearest frame that is not a library's belongs to mlxnan."""
     while frame is not None:
         name = str(frame.f_globals.get("__name__"))
         top = name.partition(".")[0]
@@ -166,7 +166,7 @@ def _with_our_modules(load: "Callable[[], Any]") -> "Any":
 
 
 def _put_aside(names: set[str]) -> None:
-    """Parts of a package stay where the program has none, because C code looks them up there."""
+    """Hide our modules. A package's parts stay if the program has none, for C code to find."""
     for name in names:
         _loaded.discard(name)
         spec = PathFinder.find_spec(name)
@@ -184,13 +184,13 @@ def _take(names: set[str]) -> "dict[str, Any]":
 
 
 def _is_shared(name: str, theirs: "ModuleSpec | None") -> bool:
-    """A process has room for one numpy, so the program's is ours too."""
+    """Return whether it is the program's numpy, which is ours too: a process can load one."""
     is_package = theirs is not None and theirs.submodule_search_locations is not None
     return name == "numpy" and is_package and theirs is not None and theirs.has_location
 
 
 def _is_taken(name: str) -> bool:
-    """Would the program get another file than the module of ours that has this name?"""
+    """Return whether the program would get another file than our module of this name."""
     own = _namespace(sys.modules.get(name)).get("__spec__")
     if name in _SHARED or own is None or not own.has_location:  # built in or frozen comes first
         return False
@@ -200,7 +200,7 @@ def _is_taken(name: str) -> bool:
 
 
 def _is_theirs(name: str) -> bool:
-    """Is the module in `sys.modules` another than the installed one of that name?"""
+    """Return whether the module in `sys.modules` is not the installed one of that name."""
     spec = _namespace(sys.modules.get(name)).get("__spec__")
     if name in _SHARED or not getattr(spec, "has_location", False) or _is_shared(name, spec):
         return False
@@ -228,7 +228,7 @@ def _used_by_the_program() -> set[str]:
 
 
 def _is_left(name: str) -> bool:
-    """Is it a part of a package of ours that was put aside without its parts?"""
+    """Return whether it is a part of a package of ours that was put aside without its parts."""
     top, dot, _ = name.partition(".")
     return bool(dot) and top in _aside and "__path__" not in _namespace(sys.modules.get(top))
 

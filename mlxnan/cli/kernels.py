@@ -1,42 +1,38 @@
 """`mlxnan kernels`: list the fused kernels of a program or a capture."""
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING
 
 from mlxnan.cli import launch, target
-from mlxnan.cli.report_file import ReportFile
-from mlxnan.cli.settings import Settings
+from mlxnan.cli.options import ReportFile, Settings
+
+if TYPE_CHECKING:
+    from mlxnan.cli.supervisor import Supervisor
+
+SUMMARY = "map each fused kernel of a program or a capture to its ops and source lines"
 
 
-def add_to(commands: Any) -> None:
-    summary = "map each fused kernel of a program or a capture to its ops and source lines"
-    parser = commands.add_parser(
-        "kernels",
-        help=summary,
-        description=summary,
-        usage="mlxnan kernels [--json FILE] (CAPTURE | script.py [args] | -m module [args])",
-        allow_abbrev=False,
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of the command."""
+    parser.usage = "mlxnan kernels [--json FILE] (CAPTURE | script.py [args] | -m module [args])"
     parser.add_argument("--json", metavar="FILE", help="also write the map to FILE")
     target.add_arguments(parser)
-    parser.set_defaults(run=run, parser=parser)
 
 
 def run(options: argparse.Namespace) -> int:
+    """Print the kernels, and return the exit status."""
     path, options = target.capture_in(options)
     program = target.Target(str(path), []) if path else target.Target.of(options)
-    if path is None:
-        program.prepare()
     file = None if options.json is None else ReportFile(options.json, program.name)
     if path is None:
-        return launch.run(program, lambda: _mapper(file))
+        return launch.run(program, Settings(), lambda _: _mapper(file))
     target.spare_capture(path, options.json)
     from mlxnan.cli.mapper import show_capture
 
     return show_capture(path, file)
 
 
-def _mapper(file: ReportFile | None) -> launch.Supervision:
+def _mapper(file: ReportFile | None) -> "Supervisor":
     from mlxnan.cli.mapper import Mapper
 
     return Mapper(Settings(file, strict=False))

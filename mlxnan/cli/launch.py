@@ -5,74 +5,60 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from types import FrameType
-from typing import Protocol
+from typing import TYPE_CHECKING
 
-from mlxnan.cli import ending, imports, stop_signal, streams
+from mlxnan.cli import imports, process
 from mlxnan.cli.import_hook import ImportHook
-from mlxnan.cli.settings import Settings
+from mlxnan.cli.options import Settings, UsageError, require_mlx
 from mlxnan.cli.target import Target
-from mlxnan.cli.usage import UsageError, require_mlx
 from mlxnan.failures import first_line
 from mlxnan.report.report import Report
 
+if TYPE_CHECKING:  # it imports MLX and numpy
+    from mlxnan.cli.supervisor import Supervisor
 
-class Supervision(Protocol):
-    """What checks the program. Making one imports MLX and numpy."""
-
-    @property
-    def is_stopped(self) -> bool: ...
-
-    def start(self, boundary: FrameType) -> None: ...
-
-    def status_of_findings(self) -> int | None: ...
-
-    def finish(self, ended_well: bool) -> int | None: ...
+Make = Callable[[Settings], "Supervisor"]
 
 
-def run(program: Target, make: Callable[[], Supervision], reports: Settings | None = None) -> int:
-    """Run the program, and return its status or raise its error."""
-    if reports is not None:
-        _mark_as_running(reports)
-    return _Launch(make).run(program)
+def _supervisor(settings: Settings) -> "Supervisor":
+    from mlxnan.cli.supervisor import Supervisor
+
+    return Supervisor(settings)
 
 
-def _mark_as_running(settings: Settings) -> None:
-    """If the program is killed, an older report must not pass for this run's."""
-    report = Report(False, "the run has not ended, or was killed")
-    with suppress(OSError):  # the last write will say so
-        if settings.json is not None:
-            settings.json.write_json(report.to_dict())
-        if settings.html is not None:
-            from mlxnan.report import page
-
-            settings.html.write(page.as_page(report))
+def run(program: Target, settings: Settings, make: Make = _supervisor) -> int:
+    """Run the program under the supervisor that `make` gives. Return its status or raise."""
+    # If the program is killed, an older report must not pass for this run's.
+    for file, view in settings.report_files():
+        with suppress(OSError):  # the last write will say so
+            file.write(view(Report(False, "the run has not ended, or was killed")))
+    return _Launch(lambda: make(settings)).run(program)
 
 
 class _Launch:
-    """Ends in an exit handler, because threads and the program's own handlers outlive `run`."""
+    """One run. It ends in an exit handler, because threads and other handlers outlive `run`."""
 
-    def __init__(self, make: Callable[[], Supervision]) -> None:
+    def __init__(self, make: Callable[[], "Supervisor"]) -> None:
         self._make = make
         self._hook = ImportHook(self._start)
-        self._supervision: Supervision | None = None
+        self._supervisor: Supervisor | None = None
         self._has_started = self._has_failed = False
         self._ended_well = True
         self._pid = os.getpid()
 
     def run(self, program: Target) -> int:
         self._boundary = sys._getframe()
-        streams.keep_stderr()
-        stop_signal.reserve()
+        process.keep_stderr()
+        process.reserve_signal()
         atexit.register(self._finish)  # first, so that it runs last
         self._hook.install()
         try:
             program.run()
         except BaseException as error:
             is_exit = isinstance(error, SystemExit)
-            if self._supervision is None or not self._supervision.is_stopped:
+            if self._supervisor is None or not self._supervisor.is_stopped:
                 self._ended_well = is_exit
-                ending.trim_traceback()
+                process.trim_traceback()
                 if isinstance(error, KeyboardInterrupt):
                     self._start_anyway()  # later, an `exec` would make Python forget the Ctrl-C
                 if is_exit or not self._status():
@@ -82,7 +68,7 @@ class _Launch:
         return self._status()
 
     def _status(self) -> int:
-        return (self._supervision and self._supervision.status_of_findings()) or 0
+        return (self._supervisor and self._supervisor.status_of_findings()) or 0
 
     def _start(self) -> None:
         if self._has_started or os.getpid() != self._pid:
@@ -90,9 +76,9 @@ class _Launch:
         self._has_started = True
         try:
             require_mlx()
-            supervision = self._make()
-            supervision.start(self._boundary)
-            self._supervision = supervision
+            supervisor = self._make()
+            supervisor.start(self._boundary)
+            self._supervisor = supervisor
         except UsageError as error:
             self._give_up(str(error))
         except Exception as error:
@@ -100,12 +86,12 @@ class _Launch:
 
     def _give_up(self, problem: str) -> None:
         self._has_failed = True
-        streams.write(f"mlxnan: {problem}\n")
+        process.write_stderr(f"mlxnan: {problem}\n")
 
     def _finish(self) -> None:
         try:
             if os.getpid() == self._pid and (status := self._conclude()) is not None:
-                ending.set_status(status)
+                process.set_status(status)
         finally:
             self._hook.remove()
             imports.end()
@@ -114,12 +100,12 @@ class _Launch:
 
     def _conclude(self) -> int | None:
         self._start_anyway()
-        if self._supervision is None:  # if it has not failed, it was interrupted
+        if self._supervisor is None:  # if it has not failed, it was interrupted
             return 2 if self._has_failed else None
-        return self._supervision.finish(self._ended_well)
+        return self._supervisor.finish(self._ended_well)
 
     def _start_anyway(self) -> None:
-        """A program that never imported MLX gets its report too."""
+        """Import MLX for a program that never did, so that it gets its report too."""
         if not self._has_started:
             with suppress(ImportError):  # `_start` says what to install
                 __import__("mlx.core")

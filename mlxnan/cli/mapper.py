@@ -1,9 +1,11 @@
 """Prints the fused kernels of a capture, or of a program once it has run."""
 
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from mlxnan.captures import files
-from mlxnan.cli.report_file import ReportFile
+from mlxnan.cli.options import ReportFile
 from mlxnan.cli.supervisor import Supervisor
 from mlxnan.core.console import literal
 from mlxnan.diagnose import what_if
@@ -12,24 +14,25 @@ from mlxnan.graph.nodes import Evaluation, Trace
 from mlxnan.graph.walk import walk
 from mlxnan.monitor.output import say
 from mlxnan.record import trace_log
-from mlxnan.report import json_view, kernel_text
-from mlxnan.report.words import counted
+from mlxnan.report import json_view
+from mlxnan.report.model import Kernel
+from mlxnan.report.words import counted, location
 
 
 def show_capture(path: Path, file: ReportFile | None) -> int:
-    graph = what_if.apply_what_if(
-        files.read(path), what_if.WhatIfOptions()
-    ).contents.evaluation.graph
+    """Print the kernels of a capture, and return the exit status."""
+    contents = what_if.apply_what_if(files.read(path), what_if.WhatIfOptions()).contents
+    graph = contents.evaluation.graph
     return _show(list(dict.fromkeys(n.trace for n in walk(graph.nodes) if n.trace)), file)
 
 
 def _show(traces: list[Trace], file: ReportFile | None) -> int:
     kernels = description.kernels_of(traces)
-    for line in kernel_text.map_lines(kernels):
+    for line in _lines(kernels):
         print(literal(line).plain)
     summary = f"{counted(len(kernels), 'fused kernel')} in {counted(len(traces), 'trace')}"
     say(summary + (", the last ones" if len(traces) == trace_log.MOST_TRACES else ""))
-    fields = {"format": json_view.FORMAT, "kernels": list(map(kernel_text.kernel_dict, kernels))}
+    fields = {"format": json_view.FORMAT, "kernels": [kernel.as_json() for kernel in kernels]}
     try:
         if file is not None:
             file.write_json(fields)
@@ -39,9 +42,24 @@ def _show(traces: list[Trace], file: ReportFile | None) -> int:
     return 0
 
 
+def _lines(kernels: list[Kernel]) -> Iterator[str]:
+    """Yield the text. Kernels that differ only in their module are listed once."""
+    for function, count in Counter(kernel.function for kernel in kernels).items():
+        yield f"{function}(): {counted(count, 'kernel')}"
+        alike = Counter((k.name, k.by_line) for k in kernels if k.function == function)
+        for (name, lines), times in alike.items():
+            yield f"  {name}{f' ({times} times)' if times > 1 else ''}"
+            for frames, ops in lines:
+                yield f"      {location(frames[0]) if frames else 'unknown line'}  {', '.join(ops)}"
+            if not lines:
+                yield "      could not be matched with the recorded ops"
+
+
 class Mapper(Supervisor):
+    """A supervisor that checks nothing, and prints the kernels at the end."""
+
     def __call__(self, evaluation: Evaluation) -> None:
-        """A program with NaN in it has kernels too, so nothing is checked."""
+        """Check nothing, because a program with NaN in it has kernels too."""
 
     def conclude(self) -> int | None:
         status = _show(list(trace_log.traces), self.settings.json)

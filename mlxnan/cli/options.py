@@ -1,16 +1,132 @@
-"""The options that `bisect` and `replay` share."""
+"""What the commands share: usage errors, options, and the settings and files that those name."""
 
 import argparse
+import importlib
+import json
 import math
 import os
+import sys
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-from mlxnan.cli.report_file import ReportFile
-from mlxnan.cli.settings import Settings
-from mlxnan.cli.usage import UsageError
 from mlxnan.core import ranks
 from mlxnan.core.budget import DEFAULT_SECONDS
+from mlxnan.report import page
+from mlxnan.report.report import Report
+
+if TYPE_CHECKING:
+    from mlxnan.diagnose.options import DiagnosisOptions
+
+
+class UsageError(Exception):
+    """The command line asks for something that cannot be done."""
+
+
+def require_mlx() -> None:
+    """Load MLX, and refuse one that is missing or too old."""
+    try:
+        importlib.import_module("mlxnan.backend")
+    except ImportError as error:
+        raise UsageError(str(error)) from error
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser that raises `UsageError`, and reads `-mname` as Python does."""
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """As for `python`, all that follows `-mname` is the module's."""
+        words, at = list(sys.argv[1:] if args is None else args), 0
+        while at < len(words) and words[at].startswith("--"):
+            action = self._option_string_actions.get(words[at])
+            at += 1 if "=" in words[at] or (action and action.nargs == 0) else 2
+        if at < len(words) and words[at].startswith("-m") and words[at] != "-m":
+            words[at : at + 1] = ["-m", words[at][2:]]
+        return super().parse_known_args(words, namespace)
+
+
+class ReportFile:
+    """The file of `--json` or `--html`. A path that cannot be written is refused at once."""
+
+    def __init__(self, path: str, script: str) -> None:
+        self.path = os.path.abspath(path)  # the script may change directory
+        if os.path.isfile(path) or not os.path.exists(path):  # not for /dev/stdout
+            self.path = str(ranks.own_path(Path(self.path)))
+        existed = os.path.lexists(self.path)
+        if all(map(os.path.exists, (self.path, script))) and os.path.samefile(self.path, script):
+            raise UsageError(f"the report would overwrite the script {script}")
+        try:
+            open(self.path, "a").close()
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}") from error
+        if not existed:
+            os.remove(self.path)
+
+    def write(self, text: str) -> None:
+        """Replace the file's text."""
+        with open(self.path, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text + "\n")
+
+    def write_json(self, fields: dict[str, Any]) -> None:
+        """Replace the file's text with JSON."""
+        self.write(_json_text(fields))
+
+
+def _as_json(report: Report) -> str:
+    return _json_text(report.to_dict())
+
+
+def _json_text(fields: dict[str, Any]) -> str:
+    return json.dumps(fields, indent=2, allow_nan=False)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the options of a command ask of a run."""
+
+    json: ReportFile | None = None
+    html: ReportFile | None = None
+    budget: float = DEFAULT_SECONDS
+    repro: Path | None = None
+    capture: Path | None = None
+    on_nan: Literal["raise", "warn"] = "raise"
+    strict: bool = True
+    headroom: bool = False
+    audit: bool = False  # of random draws
+    pdb: bool = False
+    verbose: bool = False
+
+    def diagnosis_options(self) -> "DiagnosisOptions":
+        """Return the options of a diagnosis. This imports MLX."""
+        from mlxnan.diagnose.options import DiagnosisOptions
+
+        return DiagnosisOptions(self.budget, self.repro)
+
+    def report_files(self) -> list[tuple[ReportFile, Callable[[Report], str]]]:
+        """Return the files of `--json` and `--html`, each with the view that it takes."""
+        views = (self.json, _as_json), (self.html, page.as_page)
+        return [(file, view) for file, view in views if file is not None]
+
+    def write(self, report: Report) -> bool:
+        """Write a report to its files, and return whether that worked. This imports MLX."""
+        from mlxnan.monitor.output import rendered, say
+
+        worked = True
+        for file, view in self.report_files():
+            try:
+                if (text := rendered(view, report)) is None:
+                    worked = False
+                else:
+                    file.write(text)
+            except OSError as error:
+                say(f"cannot write the report: {error}")
+                worked = False
+        return worked
 
 
 def add_verbose(parser: argparse.ArgumentParser) -> None:
@@ -21,21 +137,17 @@ def add_verbose(parser: argparse.ArgumentParser) -> None:
 def add_to(parser: argparse.ArgumentParser) -> None:
     """Add the options that `bisect` and `replay` share."""
     add_verbose(parser)
-    parser.add_argument("--json", metavar="FILE", help="also write the report to FILE")
-    parser.add_argument("--html", metavar="FILE", help="also write it as one page, to FILE")
-    parser.add_argument("--repro", metavar="DIR", help="write DIR/repro.py, in plain MLX")
-    parser.add_argument(
-        "--budget",
-        metavar="SECONDS",
-        type=_seconds,
-        default=DEFAULT_SECONDS,
-        help="time for one diagnosis, and for an audit of draws (default: %(default)s)",
-    )
-    parser.add_argument("--pdb", action="store_true", help="open the debugger after the report")
+    add = parser.add_argument
+    add("--json", metavar="FILE", help="also write the report to FILE")
+    add("--html", metavar="FILE", help="also write it as one page, to FILE")
+    add("--repro", metavar="DIR", help="write DIR/repro.py, in plain MLX")
+    budget = "time for one diagnosis, and for an audit of draws (default: %(default)s)"
+    add("--budget", metavar="SECONDS", type=_seconds, default=DEFAULT_SECONDS, help=budget)
+    add("--pdb", action="store_true", help="open the debugger after the report")
 
 
 def settings(options: argparse.Namespace, target: str) -> Settings:
-    """Refuses a path that cannot be written, before the run starts."""
+    """Return the settings, or refuse a path that cannot be written, before the run starts."""
     json, html = (
         None if path is None else ReportFile(path, target) for path in (options.json, options.html)
     )
@@ -55,7 +167,7 @@ def _seconds(text: str) -> float:
 
 
 def writable_folder(name: str) -> Path:
-    """It is made only when there is something to put in it."""
+    """Return a folder's absolute path, if it could be written in. It is not made yet."""
     folder = Path(name).absolute()
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):

@@ -8,33 +8,28 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
-from mlxnan.cli.report_file import ReportFile
-from mlxnan.cli.usage import UsageError
+from mlxnan.cli.options import ReportFile, UsageError
 from mlxnan.core.console import literal
 from mlxnan.report import json_view
-from mlxnan.report.words import counted
+from mlxnan.report.words import counted, listed
 from mlxnan.scanning import results
 from mlxnan.scanning.listing import Listing, list_files
 from mlxnan.scanning.on_disk import FileScanner, Scanned
 from mlxnan.scanning.tensors import Skipped, Unreadable
 
+SUMMARY = "find NaN and Inf in safetensors, npz, npy and gguf files"
 
-def add_to(commands: Any) -> None:
-    parser = commands.add_parser(
-        "scan",
-        help="find NaN and Inf in safetensors, npz, npy and gguf files",
-        description="Name each tensor that holds a NaN or an Inf, or would overflow float16. "
-        "Exit status: 0 clean, 1 bad values, 2 something could not be read.",
-        allow_abbrev=False,
-    )
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of the command."""
+    parser.description = "Name each tensor that holds a NaN or an Inf, or would overflow float16."
+    parser.epilog = "Exit status: 0 clean, 1 bad values, 2 something could not be read."
     parser.add_argument("--json", metavar="FILE", help="also write every tensor's figures to FILE")
-    parser.add_argument(
-        "targets", metavar="FILE_OR_FOLDER", nargs="+", type=Path, help="what to scan"
-    )
-    parser.set_defaults(run=run)
+    parser.add_argument("targets", metavar="PATH", nargs="+", type=Path, help="a file or a folder")
 
 
 def run(options: argparse.Namespace) -> int:
+    """Scan the files, and return the exit status."""
     listing = list_files(options.targets)
     file = None if options.json is None else _report_file(options.json, listing)
     outcome, scanner = _Outcome(listing.other_formats), FileScanner()
@@ -56,10 +51,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _report_file(name: str, listing: Listing) -> ReportFile:
-    if os.path.isfile(name):
-        for path in listing.inputs():
-            if os.path.exists(path) and os.path.samefile(name, path):
-                raise UsageError(f"the report would overwrite {path}, which is being scanned")
+    for path in listing.inputs() if os.path.isfile(name) else ():
+        if os.path.exists(path) and os.path.samefile(name, path):
+            raise UsageError(f"the report would overwrite {path}, which is being scanned")
     return ReportFile(name, "")
 
 
@@ -92,8 +86,8 @@ class _Outcome:
         if results.is_notable(item.array):
             if self.heading != path:
                 self.heading = path
-                _say(str(path), sys.stdout)
-            _say(f"  {results.line(item.name, item.array)}", sys.stdout)
+                _say(str(path))
+            _say(f"  {results.line(item.name, item.array)}")
 
     def fail(self, path: Path, reason: str) -> None:
         self.errors[path] = reason
@@ -104,19 +98,15 @@ class _Outcome:
             return  # the error is all that there is to say
         caveats = Counter(tensor.caveat for _, tensor in self.tensors if tensor.caveat)
         for caveat, count in caveats.items():
-            _say(
-                f"float16 overflow is unknown for {counted(count, 'tensor')}: {caveat}", sys.stdout
-            )
+            _say(f"float16 overflow is unknown for {counted(count, 'tensor')}: {caveat}")
         if self.other_formats:
-            more = len(self.other_formats) - 1
-            names = f"{self.other_formats[0]}" + (f" and {more:,} more" if more else "")
-            _say(f"in other formats, and not read: {names}", sys.stdout)
+            _say(f"in other formats, and not read: {listed(self.other_formats, most=1)}")
         parts = [results.summary([tensor.array for _, tensor in self.tensors], "tensor")]
         if self.skipped:
             parts.append(f"{len(self.skipped):,} skipped")
         if self.errors:
             parts.append(f"{counted(len(self.errors), 'file')} could not be read")
-        _say("; ".join(parts), sys.stdout)
+        _say("; ".join(parts))
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -136,7 +126,8 @@ def _tensor_dict(path: Path, tensor: Scanned) -> dict[str, Any]:
     return fields | {"caveat": tensor.caveat}
 
 
-def _say(line: str, stream: TextIO) -> None:
+def _say(line: str, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
     text = literal(line).plain.encode(stream.encoding, "backslashreplace").decode(stream.encoding)
     try:
         print(text, file=stream, flush=True)

@@ -13,8 +13,8 @@ from contextlib import suppress
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
-from mlxnan.cli import activity, ending
-from mlxnan.cli.watchdog import Watchdog
+from mlxnan.cli import process
+from mlxnan.cli.watchdog import Watchdog, frames, is_in_script, module_of
 from mlxnan.core import threads
 from mlxnan.core.source import is_own_frame
 from mlxnan.diagnose import detect
@@ -30,7 +30,7 @@ _MOST_CATCHES = 5
 # What a save does to one array, as often as it likes: in slices, or in another dtype.
 _COPIES = ("__getitem__", "astype", "reshape", "flatten", "view", "contiguous", "slice", "split")
 
-Place = tuple[int, tuple[tuple[str, int], ...]]  # a thread, and its stack
+ThreadStack = tuple[int, tuple[tuple[str, int], ...]]  # a thread, and its stack
 
 
 class Stopped(SystemExit):
@@ -38,12 +38,14 @@ class Stopped(SystemExit):
 
 
 class Stopper:
+    """Raises `Stopped` in each thread of a program that goes on after a fault."""
+
     def __init__(self) -> None:
         self.status: int | None = None  # set once the program is to stop
         self._watchdog = Watchdog(self._interrupt)
-        self._fault: Place | None = None
+        self._fault: ThreadStack | None = None
         self._most_rounds = 0
-        self._rounds: Counter[Place] = Counter()
+        self._rounds: Counter[ThreadStack] = Counter()
         self._steps: Counter[int] = Counter()
         self._differentiated: dict[int, Node] = {}
         self._catches: Counter[int] = Counter()
@@ -51,7 +53,7 @@ class Stopper:
 
     def stop(self, status: int, live_arrays: int) -> NoReturn:
         """Stop this thread, and the others when they are next seen at work or stuck."""
-        self.status, self._fault = status, _place()
+        self.status, self._fault = status, _thread_stack()
         self._most_rounds = live_arrays + _SPARE_ROUNDS
         threading.excepthook = _unless_stopped(threading.excepthook)
         sys.unraisablehook = _unless_stopped(sys.unraisablehook)
@@ -68,8 +70,8 @@ class Stopper:
             self._raise()
 
     def _goes_on(self, evaluation: Evaluation) -> bool:
-        """Is it training, back at the fault, or computing more often than it has arrays to save?"""
-        place, nodes = _place(), evaluation.graph.nodes
+        """Return whether a thread trains, is back at the fault, or computes more than a save."""
+        place, nodes = _thread_stack(), evaluation.graph.nodes
         steps = {id(n): n for n in nodes if id(n) not in self._differentiated and _has_gradient(n)}
         if steps:
             self._differentiated |= steps
@@ -86,7 +88,7 @@ class Stopper:
         if self.status is None or self._watchdog.is_done:
             return
         # An interrupted `join` makes some Pythons take the thread for ended, and not wait for it.
-        is_first = not self._watchdog.main_knows and _is_in_script()
+        is_first = not self._watchdog.main_knows and is_in_script(sys._getframe())
         self._workers = [t for t in threading.enumerate() if not t.daemon] if is_first else []
         if not is_first and not _is_cleaning_up():
             self._leave_loops(frame)
@@ -100,8 +102,8 @@ class Stopper:
     def _leave_loops(self, innermost: FrameType | None) -> None:
         """Raise again where a loop that catches the stop jumps back, outside its `try`."""
         self._catches[threading.get_ident()] += 1
-        frames = [f for f in activity.frames(innermost) if _is_the_programs(f)]
-        turns = {frame.f_code: _backward_jumps(frame.f_code) for frame in frames}
+        stack = [f for f in frames(innermost) if _is_the_programs(f)]
+        turns = {frame.f_code: _backward_jumps(frame.f_code) for frame in stack}
 
         def trace(frame: FrameType, event: str, argument: Any) -> Any:
             is_turning = event == "opcode" and frame.f_lasti in turns[frame.f_code]
@@ -109,14 +111,14 @@ class Stopper:
                 self._stop_loop()
             return trace
 
-        for frame in frames:
+        for frame in stack:
             frame.f_trace, frame.f_trace_opcodes = trace, True
         sys.settrace(lambda frame, event, argument: None)
 
     def _stop_loop(self) -> None:
         if self._catches[threading.get_ident()] > _MOST_CATCHES:  # an outer loop catches that too
             if threading.current_thread() is threading.main_thread():
-                ending.exit_from_here(self.status or 0)
+                process.exit_from_here(self.status or 0)
             threads.park()
         self._raise()
 
@@ -127,7 +129,7 @@ class Stopper:
                 threading.Event().wait(0.05)
         self._watchdog.is_done = True
         if self.status is not None:
-            ending.flush_files()
+            process.flush_files()
 
 
 def _backward_jumps(code: CodeType) -> set[int]:
@@ -136,24 +138,20 @@ def _backward_jumps(code: CodeType) -> set[int]:
     return {p.offset for p in jumps if p.argval <= p.offset and "NO_INTERRUPT" not in p.opname}
 
 
-def _place() -> Place:
-    frames = [frame for frame in activity.frames(sys._getframe()) if not is_own_frame(frame)]
-    return threading.get_ident(), tuple((f.f_code.co_filename, f.f_lineno) for f in frames)
+def _thread_stack() -> ThreadStack:
+    stack = [frame for frame in frames(sys._getframe()) if not is_own_frame(frame)]
+    return threading.get_ident(), tuple((f.f_code.co_filename, f.f_lineno) for f in stack)
 
 
 def _is_the_programs(frame: FrameType) -> bool:
-    """Python's own loops, such as that of a thread pool, hand a stop on by themselves."""
-    package = activity.module_of(frame).partition(".")[0]
+    """Return whether a frame is the user's. Python's own loops pass a stop on."""
+    package = module_of(frame).partition(".")[0]
     return not is_own_frame(frame) and package not in sys.stdlib_module_names
-
-
-def _is_in_script() -> bool:
-    return activity.is_in_script(sys._getframe())
 
 
 def _is_cleaning_up() -> bool:
     is_main = threading.current_thread() is threading.main_thread()
-    return _is_handling_a_stop() or (is_main and not _is_in_script())
+    return _is_handling_a_stop() or (is_main and not is_in_script(sys._getframe()))
 
 
 def _is_handling_a_stop() -> bool:
@@ -168,7 +166,7 @@ def _has_gradient(node: Node) -> bool:
 
 
 def _is_harmful(evaluation: Evaluation) -> bool:
-    """One without values has an index out of range."""
+    """Return whether an evaluation has a fault. One without values has a bad index."""
     inspection = inspection_of(evaluation)
     if not evaluation.values or (inspection and next(inspection.swallows(), None)):
         return True

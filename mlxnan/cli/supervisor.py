@@ -3,23 +3,22 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from types import FrameType
 
-from mlxnan.cli import debugger, ending, streams
-from mlxnan.cli.report_file import ReportFile, json_text
-from mlxnan.cli.settings import Settings
+from mlxnan.cli import debugger, process
+from mlxnan.cli.audit import AuditListener
+from mlxnan.cli.headroom import HeadroomListener
+from mlxnan.cli.options import Settings
 from mlxnan.cli.stopping import Stopped, Stopper
 from mlxnan.core import interrupts, threads
 from mlxnan.graph.nodes import Evaluation
 from mlxnan.monitor import peers
 from mlxnan.monitor.monitor import Listener, Monitor
-from mlxnan.monitor.output import rendered, say, show
+from mlxnan.monitor.output import say, show
 from mlxnan.monitor.policy import Policy, say_origin
 from mlxnan.record.patch import recording_everywhere
 from mlxnan.record.state import ThreadState, setting
-from mlxnan.report import page
 from mlxnan.report.report import Report
 from mlxnan.report.words import counted
 
@@ -28,17 +27,13 @@ _UNTIL_THE_END = 0.25
 
 
 class Supervisor(Monitor):
-    """`launch.py` makes one when the program imports MLX, and finishes it at exit."""
+    """The monitor of a whole process. `launch.py` starts it with MLX, and finishes it at exit."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        listeners: Sequence[Listener] = (),
-        found_status: int = 1,
-        clean_status: int | None = None,
-    ) -> None:
+    def __init__(self, settings: Settings, found_status: int = 1, clean_status: int | None = None):
         policy = Policy(self._found, settings.capture, settings.strict)
         policy.reports_once, policy.on_origin = settings.on_nan == "warn", self._announce
+        listeners: list[Listener] = [HeadroomListener()] if settings.headroom else []
+        listeners += [AuditListener(settings.budget)] if settings.audit else []
         options = settings.diagnosis_options()
         super().__init__(policy, listeners, from_start=True, sees_all=True, options=options)
         self.settings = settings
@@ -69,20 +64,20 @@ class Supervisor(Monitor):
             if self._status is not None:
                 self._stopper.see(evaluation)
                 return
-            with streams.original_stderr():
+            with process.original_stderr():
                 super().__call__(evaluation)
 
     def _announce(self, report: Report) -> None:
         say_origin(report)
         if self._first is None:
-            self.write(report)
+            self.settings.write(report)
 
     def _found(self, report: Report) -> None:
-        ending.flush()
+        process.flush()
         show(report, "\n", self.settings.verbose)
         self._findings += 1
         if self._first is None:
-            self._first, self._is_written = report, self.write(report)
+            self._first, self._is_written = report, self.settings.write(report)
         if self.settings.on_nan != "warn":
             self._status = self.status_of_findings()
         if self.settings.pdb and self.faulty is not None:
@@ -92,12 +87,8 @@ class Supervisor(Monitor):
             self._stopper.stop(self._status, len(self.recorder.registry.live()))
 
     def status_of_findings(self) -> int | None:
+        """Return the exit status if a fault was reported."""
         return None if self._first is None else self._found_status if self._is_written else 2
-
-    def write(self, report: Report) -> bool:
-        views = (self.settings.json, _as_json), (self.settings.html, page.as_page)
-        written = [_write(file, view, report) for file, view in views if file is not None]
-        return all(written)
 
     def finish(self, ended_well: bool) -> int | None:
         """Make the last checks, and return the status if that is ours to set."""
@@ -108,10 +99,10 @@ class Supervisor(Monitor):
         self._stopper.end()
         try:
             # A daemon thread may be in mid-diagnosis.
-            with self._one_at_a_time, streams.original_stderr(), setting(recorder=None):
+            with self._one_at_a_time, process.original_stderr(), setting(recorder=None):
                 self._is_finished = True
                 if self._status is None:
-                    self._say_last_words()
+                    self._end_run()
         finally:
             threads.park_the_others()
             threads.wait_until_gone()
@@ -119,49 +110,29 @@ class Supervisor(Monitor):
             self._patches.close()
         return self._status
 
-    def _say_last_words(self) -> None:
-        ending.flush()
-        self._status = self._sum_up() if self._findings else self.conclude()
+    def _end_run(self) -> None:
+        process.flush()
+        if self._findings:
+            say(f"{counted(self._findings, 'fault')} reported above")
+        self._status = self.status_of_findings() if self._findings else self.conclude()
         if self._status:  # the launcher would kill ranks that are still at work
             peers.wait(self._first, self.policy.took, all_go_on=True)
         else:
             peers.leave()
 
-    def _sum_up(self) -> int | None:
-        say(f"{counted(self._findings, 'fault')} reported above")
-        return self.status_of_findings()
-
     def conclude(self) -> int | None:
-        """The last words of a run that raised no alarm, and its status if that is ours to set."""
-        report = self.last_report()
+        """Report on a run that raised no alarm, and return its status if that is ours to set."""
+        caveat = "" if self._ended_well else " before the program ended"
+        if any(name.startswith("multiprocessing.popen_") for name in list(sys.modules)):
+            caveat += "; its child processes were not checked"
+        report = self.summary(caveat)
         if report.hazards or any(next(iter(section.rows()), None) for section in report.sections):
             show(report, verbose=self.settings.verbose)
         else:
             say(report.headline)
-        if not self.write(report) or self.recorder.failed:
+        if not self.settings.write(report) or self.recorder.failed:
             return 2
         return self._found_status if report.found else self._clean_status
-
-    def last_report(self) -> Report:
-        caveat = "" if self._ended_well else " before the program ended"
-        if any(name.startswith("multiprocessing.popen_") for name in list(sys.modules)):
-            caveat += "; its child processes were not checked"
-        return self.summary(caveat)
-
-
-def _as_json(report: Report) -> str:
-    return json_text(report.to_dict())
-
-
-def _write(file: ReportFile, view: Callable[[Report], str], report: Report) -> bool:
-    if (text := rendered(view, report)) is None:
-        return False
-    try:
-        file.write(text)
-    except OSError as error:
-        say(f"cannot write the report: {error}")
-        return False
-    return True
 
 
 def _stop_recording() -> None:

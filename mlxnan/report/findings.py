@@ -71,7 +71,7 @@ class Findings:
         return replace(self, sections=tuple(by_name.values()))
 
     def with_notes(self: F, *notes: str) -> F:
-        """Return a copy with further notes. None is there twice."""
+        """Return a copy with further notes. No note is there twice."""
         return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
 
 

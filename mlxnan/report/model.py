@@ -1,13 +1,42 @@
 """The parts of what a diagnosis found."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, ClassVar, Literal
 
 from mlxnan.core.source import Frame
+from mlxnan.report.words import op_in
 
 Row = tuple[str, Sequence[str]]  # a label of up to 7 characters, and lines of plain text
+
+
+def json_fields(item: Any, names: str = "", **given: object) -> dict[str, Any]:
+    """Return the named attributes of a dataclass as JSON, or else all its fields.
+
+    A value in `given` takes an attribute's place. `frame` becomes "file" and "line".
+    """
+    written: dict[str, Any] = {}
+    for name in names.split() or [each.name for each in fields(item)]:
+        value: Any = given[name] if name in given else getattr(item, name)
+        written |= _line(value) if name == "frame" else {name: _plain(value)}
+    return written
+
+
+def _line(frame: Frame | None) -> dict[str, Any]:
+    return {"file": frame and frame.file, "line": frame and frame.line}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Frame):
+        return _line(value)
+    if isinstance(value, tuple | list):
+        return list(map(_plain, value))
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "as_json"):
+        return value.as_json()
+    return json_fields(value) if is_dataclass(value) else value
 
 
 class Section(ABC):
@@ -23,9 +52,9 @@ class Section(ABC):
         """Yield what changes the reader's next step, the most useful first, for the short text."""
         return self.rows()
 
-    @abstractmethod
-    def as_json(self) -> object:
-        """Return the value of its JSON field."""
+    def as_json(self) -> dict[str, Any]:
+        """Return the value of its JSON field, which by default has all of a dataclass's fields."""
+        return json_fields(self)
 
 
 @dataclass(frozen=True)
@@ -78,6 +107,10 @@ class KernelOp:
     frame: Frame | None
     module: str | None = None
 
+    def as_json(self) -> dict[str, Any]:
+        """Return its JSON."""
+        return json_fields(self, "op phase module frame")
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -92,6 +125,20 @@ class Kernel:
     def lines(self) -> tuple[Frame, ...]:
         frames = {(op.frame.file, op.frame.line): op.frame for op in self.ops if op.frame}
         return tuple(frames.values())
+
+    @property
+    def by_line(self) -> tuple[tuple[tuple[Frame, ...], tuple[str, ...]], ...]:
+        """For each source line, its calls and the names of their ops, each once."""
+        lines: dict[object, tuple[dict[Frame, None], dict[str, None]]] = {}
+        for op in self.ops:
+            frames, ops = lines.setdefault(op.frame and (op.frame.file, op.frame.line), ({}, {}))
+            frames.update({op.frame: None} if op.frame else {})
+            ops[op_in(op.phase, op.op)] = None
+        return tuple((tuple(frames), tuple(ops)) for frames, ops in lines.values())
+
+    def as_json(self) -> dict[str, Any]:
+        """Return its JSON."""
+        return json_fields(self, "name function call lines ops")
 
 
 @dataclass(frozen=True)
@@ -127,6 +174,10 @@ class Hazard:
     frame: Frame
     advice: str
     probability: float | None = None  # per call, of a failing draw
+
+    def as_json(self) -> dict[str, Any]:
+        """Return its JSON, with a probability only if it has one."""
+        return json_fields(self, "kind frame advice" if self.probability is None else "")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ class Report(Findings):
     every field, and a notebook shows the page.
 
     Example:
-        >>> report = mlxnan.explain(mx.log, (mx.array(-1.0),))
+        >>> report = mlxnan.explain(lambda x: mx.log(x), (mx.array(-1.0),))
         >>> report.found, report.headline, report.origin.op
         (True, 'NaN in log', 'log')
     """

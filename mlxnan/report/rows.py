@@ -2,18 +2,20 @@
 
 import itertools
 import math
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 
-from mlxnan.core.source import PathStep, Place
-from mlxnan.report import kernel_text
+from mlxnan.core.source import Frame, PathStep, Place
 from mlxnan.report.findings import Findings
-from mlxnan.report.model import BadResult, Fix, Row
-from mlxnan.report.words import counted, listed, location, op_in, spelled
+from mlxnan.report.model import BadResult, Fix, KernelFault, Row
+from mlxnan.report.words import counted, few, kernel_name, listed, location, op_in, spelled
 
 _PATH_STEPS_SHOWN = 4
 _FIXES_SHOWN = 3
 _CLOSE = 0.05  # a fix that moves the values by more has changed the answer
+_LINES_SHOWN = 6
+_STATEMENTS_SHOWN = 10
 
 
 def finding(place: Place) -> str:
@@ -38,7 +40,7 @@ def before_fixes(report: Findings, verbose: bool = True) -> Iterator[Row]:
         if verbose or matters:
             yield label, [text]
     if report.kernel is not None:
-        yield from kernel_text.fault_rows(report.kernel, verbose)
+        yield from _kernel_rows(report.kernel, verbose)
     for hazard in report.hazards:
         label = "Frozen" if hazard.probability is None else "Tail"
         yield label, [f"{location(hazard.frame)}: {hazard.advice}"]
@@ -135,3 +137,47 @@ def outcome(fix: Fix) -> str:
         return f"{finite}, {f'within {distance} of' if fix.moved else 'the same as'} {kind}"
     values = "the other values" if kind == "results" else f"{op}'s other {kind}s"
     return f"{finite}, {values} {f'move by up to {distance}' if fix.moved else 'unchanged'}"
+
+
+def _kernel_rows(fault: KernelFault, verbose: bool) -> Iterator[Row]:
+    """Yield the rows about a wrong kernel. Its generated source is only for the verbose text."""
+    lines = few(_source_lines(fault.lines), _LINES_SHOWN)
+    yield "Kernel" if fault.cause != "simplifier" else "Region", [_kernel_title(fault), *lines]
+    op = op_in(fault.wrong.phase, fault.wrong.op)
+    at = f" at {list(fault.index)}" if fault.index else ""
+    values = f"{op}{at} is {fault.compiled} compiled and {fault.eager} uncompiled"
+    yield "Values", [values + (", a difference of rounding only." if fault.rounding else ".")]
+    if fault.after is not None:
+        call = f" the call at {location(fault.after.call)} of" if fault.after.call else ""
+        name = kernel_name(fault.after.name)
+        first = f"It is wrong only after{call} {fault.after.function}() built {name}"
+        after = _source_lines(fault.after.lines)[:_LINES_SHOWN]
+        yield "After", [first + (":" if after else "."), *after]
+    elif fault.cause == "history":
+        yield "After", ["It is right with an empty kernel cache. No one call seen here spoils it."]
+    if fault.source and verbose:
+        yield "Source", _statements(fault)
+
+
+def _kernel_title(fault: KernelFault) -> str:
+    if fault.cause == "simplifier":
+        title = "No kernel is wrong alone: compile merges or drops some of these ops"
+    else:
+        title = kernel_name((fault.real or fault.region).name)
+    if fault.alternatives:
+        title += f" (or {', '.join(map(kernel_name, fault.alternatives))}, of the same op)"
+    size = counted(len(fault.region.ops), "op")
+    return f"{title}, {'shrunk to' if fault.smallest else 'when the budget ended within'} {size}:"
+
+
+def _statements(fault: KernelFault) -> list[str]:
+    """Return the arithmetic of the generated source. The JSON has the whole text."""
+    lines = [line.strip() for line in (fault.source or "").splitlines()]
+    if fault.reconstructed:
+        return ["A reconstruction, since no generated source was found:", *lines]
+    lines = [line for line in lines if re.match(r"\S+ tmp_\w+ = ", line)]
+    return few(lines, _STATEMENTS_SHOWN)
+
+
+def _source_lines(frames: tuple[Frame, ...]) -> list[str]:
+    return [f"{location(frame)} | {frame.text().strip()}" for frame in frames]

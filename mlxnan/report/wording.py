@@ -114,10 +114,8 @@ def from_another_rank(place: Place, is_a_sum: bool) -> tuple[str, str]:
     why = f"Another rank sent the {value}"
     if is_a_sum:
         why += ", or the sum overflowed" if place.kind == "inf" else ", or two sent opposite Infs"
-    return (
-        f"{value} arrived through a collective, {place.op}",
-        f"{why}. In a replay, no op of this rank makes it.",
-    )
+    headline = f"{value} arrived through a collective, {place.op}"
+    return headline, f"{why}. In a replay, no op of this rank makes it."
 
 
 def another_fault(place: Place) -> str:

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from mlxnan.core.source import Frame
 
@@ -66,8 +65,3 @@ def at(frame: Frame | None) -> str:
 def op_in(phase: str, op: str) -> str:
     """Return an op's name, which in the backward pass is "grad of" it."""
     return f"grad of {op}" if phase == "backward" else op
-
-
-def line_fields(frame: Frame | None) -> dict[str, Any]:
-    """Return the JSON fields of a source line."""
-    return {"file": frame and frame.file, "line": frame and frame.line}

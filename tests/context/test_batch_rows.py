@@ -230,7 +230,7 @@ def test_no_row_is_blamed_for_an_idle_expert():
 def test_the_rest_is_not_called_finite_while_it_has_a_fault_of_its_own():
     x = mx.array([[0.5], [-1.0], [0.5], [3.0]])
     report = explain(lambda x: mx.sqrt(x) + mx.sqrt(1 - x), x)
-    assert said(report) == "Row 1 fails alone. The rest of the batch goes bad elsewhere."
+    assert said(report) == "Row 1 fails alone. Without the bad rows, the batch still fails."
 
 
 def test_nan_in_the_data():

@@ -34,7 +34,7 @@ def test_the_page_says_all_that_the_text_says(report):
     sections = ["Tried", "Path", "Magnitude by layer", "Bad elements", "History"]
     assert page.texts("h2") == sections
     drawn = {"Path", "Tried", "History", "Frozen"}
-    labels = set(re.findall(r"^  (\w+) +\S", report.text(verbose=True), re.M)) - drawn
+    labels = set(re.findall(r"^  ([A-Z]\w+) +\S", report.text(verbose=True), re.M)) - drawn
     assert {"Why", "Next"} <= labels == set(page.texts("dt"))
     assert [fix.change for fix in report.fixes] == [
         text.split("finite")[0].removesuffix("still not ") for text in page.texts("li.fix")

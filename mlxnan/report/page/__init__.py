@@ -1,4 +1,7 @@
-"""The report as HTML: one self-contained page, or a fragment for a notebook. It has no script."""
+"""The report as HTML: one self-contained page, or a fragment for a notebook. It has no script.
+
+This file arranges the page, `markup.py` builds its tags, and each other file draws one part.
+"""
 
 import base64
 import hashlib
@@ -8,17 +11,19 @@ from dataclasses import replace
 from mlxnan.report import rows
 from mlxnan.report.findings import Findings
 from mlxnan.report.model import Fix, Row
-from mlxnan.report.page import elements, history, kernels, magnitudes, path, source, style
+from mlxnan.report.page import charts, kernels, places, style
 from mlxnan.report.page.markup import Content, Html, section, tag
 from mlxnan.report.sections.figures import Figures
 from mlxnan.report.sections.headroom import Headroom
 
 
 def as_fragment(report: Findings) -> str:
+    """Return a report with its style, for a notebook."""
     return f"<style>{style.REPORT}</style>{_article(report)}"
 
 
 def as_page(report: Findings) -> str:
+    """Return a report as a whole page, which loads nothing."""
     sheet = style.PAGE + style.REPORT
     digest = base64.b64encode(hashlib.sha256(sheet.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'sha256-{digest}'; img-src data:; base-uri 'none'"
@@ -34,7 +39,7 @@ def as_page(report: Findings) -> str:
 
 def _article(report: Findings) -> Html:
     figures = report.figures or Figures()
-    words = source.places(report), _table(_worded(report, figures)), _fixes(report.fixes)
+    words = places.cards(report), _table(_worded(report, figures)), _fixes(report.fixes)
     halves = tag("div", words), tag("div", _drawings(report, figures))
     # A wide screen has room for both side by side.
     body = tag("div.body.two" if report.path else "div.body", _heading(report), halves)
@@ -43,13 +48,13 @@ def _article(report: Findings) -> Html:
 
 
 def _drawings(report: Findings, figures: Figures) -> Iterator[Content]:
-    yield path.graph(report)
+    yield places.path_graph(report)
     yield _magnitudes(report, figures)
     if report.headroom is not None:
         yield _headroom(report.headroom)
-    yield elements.maps(figures.maps)
+    yield charts.element_maps(figures.maps)
     if report.history is not None:
-        yield history.charts(report.history)
+        yield charts.history_plots(report.history)
     yield kernels.listing(report, figures)
 
 
@@ -57,18 +62,15 @@ def _heading(report: Findings) -> Html:
     kind, status = ("nan", "Fault found") if report.found else ("finite", "No alarm")
     if report.hazards and not report.results and report.origin is None:
         kind, status = "inf", "Hazard"
-    above = (
-        tag("b.badge", status),
-        tag("span.dim", " · ".join(filter(None, ("mlxnan", report.when)))),
-    )
+    when = " · ".join(filter(None, ("mlxnan", report.when)))
+    above = tag("b.badge", status), tag("span.dim", when)
     return tag(f"header.top.{kind}", tag("p", above), tag("h1", report.headline))
 
 
 def _worded(report: Findings, figures: Figures) -> Iterator[Row]:
-    """The rows of the text, but for those that the page draws."""
-    undrawn = tuple(
-        each for each in report.sections if each not in (report.history, report.headroom)
-    )
+    """Yield the rows of the verbose text, but for those that the page draws."""
+    drawn = report.history, report.headroom
+    undrawn = tuple(each for each in report.sections if each not in drawn)
     rest = replace(report, path=(), hazards=(), sections=undrawn)
     yield from rows.before_fixes(rest)
     if report.headroom is not None:
@@ -83,21 +85,17 @@ def _table(labelled: Iterable[Row]) -> Html | None:
 
 
 def _lines(label: str, lines: Sequence[str]) -> Iterator[Html]:
-    """Code, commands and columns that are lined up with spaces need a fixed width."""
+    """Yield a row's lines. Code, commands and columns of spaces get a fixed width."""
     for line in lines:
         is_code = label in ("Next", "Source") or " | " in line
         yield tag("div.code" if is_code else "div.columns" if "  " in line else "div", line)
 
 
 def _fixes(fixes: Sequence[Fix]) -> Html | None:
-    items = [
-        tag(
-            "li.fix.good" if fix.finite else "li.fix.inf",
-            tag("span", fix.change),
-            tag("b", rows.outcome(fix)),
-        )
-        for fix in fixes
-    ]
+    items = []
+    for fix in fixes:
+        kind = "li.fix.good" if fix.finite else "li.fix.inf"
+        items.append(tag(kind, tag("span", fix.change), tag("b", rows.outcome(fix))))
     return section("Tried", tag("ul", items)) if items else None
 
 
@@ -107,11 +105,11 @@ def _magnitudes(report: Findings, figures: Figures) -> Html | None:
     named = [place.module for place in (report.origin, report.nan) if place and place.module]
     named += [name for name, _ in figures.spoiled[:1]]
     caveat = tag("p.dim", "These are the values without mx.compile.") if report.kernel else None
-    chart = magnitudes.chart(figures.layers, figures.spoiled, named)
+    chart = charts.magnitudes(figures.layers, figures.spoiled, named)
     return section("Magnitude by layer", caveat, chart)
 
 
 def _headroom(headroom: Headroom) -> Html:
     first = [name for name, _ in headroom.overflows[:3]]
-    chart = magnitudes.chart(headroom.layers, named=first) if headroom.layers else None
+    chart = charts.magnitudes(headroom.layers, named=first) if headroom.layers else None
     return section("Headroom by layer", tag("p.dim", headroom.coverage()), chart)

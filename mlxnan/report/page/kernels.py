@@ -9,15 +9,15 @@ from mlxnan.report.findings import Findings
 from mlxnan.report.model import Kernel
 from mlxnan.report.page.markup import Html, folded, section, tag
 from mlxnan.report.sections.figures import Figures
-from mlxnan.report.words import counted, location, op_in
+from mlxnan.report.words import counted, location
 
 _SHOWN, _MOST_FOLDED = 3, 100
 
 
 def listing(report: Findings, figures: Figures) -> Html | None:
-    on_path, others = (
-        list(_cards(k, report)) for k in (figures.kernels_on_path, figures.other_kernels)
-    )
+    """Draw the kernels on the causal path, and fold the others away."""
+    on_path = list(_cards(figures.kernels_on_path, report))
+    others = list(_cards(figures.other_kernels, report))
     if not on_path and not others:
         return None
     every = figures.kernels_on_path + figures.other_kernels
@@ -35,14 +35,14 @@ def listing(report: Findings, figures: Figures) -> Html | None:
 
 
 def _folded(summary: str, cards: list[Html]) -> Html | None:
-    cut = f", the first {_MOST_FOLDED}" * (len(cards) > _MOST_FOLDED)
+    cut = f", the first {_MOST_FOLDED}" if len(cards) > _MOST_FOLDED else ""
     return folded(summary + cut, cards[:_MOST_FOLDED]) if cards else None
 
 
 def _cards(kernels: Sequence[Kernel], report: Findings) -> Iterator[Html]:
-    """Kernels that differ only in their module, as in each layer of a model, are shown once."""
+    """Yield a card for each kernel. Those that differ only in their module share one."""
     blamed = {place.frame for place in (report.origin, report.nan) if place and place.frame}
-    alike = Counter((kernel.name, _by_line(kernel)) for kernel in kernels)
+    alike = Counter((kernel.name, kernel.by_line) for kernel in kernels)
     # Those that hold the origin come first.
     in_order = sorted(alike, key=lambda kernel: all(blamed.isdisjoint(f) for f, _ in kernel[1]))
     for name, lines in in_order:
@@ -53,15 +53,6 @@ def _cards(kernels: Sequence[Kernel], report: Findings) -> Iterator[Html]:
         rows = [_line(frames, ops, not blamed.isdisjoint(frames)) for frames, ops in lines]
         unmatched = tag("p.dim", "It could not be matched with the recorded ops.")
         yield tag("div.kernel", tag("p", title, count), rows or unmatched)
-
-
-def _by_line(kernel: Kernel) -> tuple[tuple[tuple[Frame, ...], tuple[str, ...]], ...]:
-    lines: dict[object, tuple[dict[Frame, None], dict[str, None]]] = {}
-    for op in kernel.ops:
-        frames, ops = lines.setdefault(op.frame and (op.frame.file, op.frame.line), ({}, {}))
-        frames.update({op.frame: None} if op.frame else {})
-        ops[op_in(op.phase, op.op)] = None
-    return tuple((tuple(frames), tuple(ops)) for frames, ops in lines.values())
 
 
 def _line(frames: tuple[Frame, ...], ops: tuple[str, ...], is_blamed: bool) -> Html:

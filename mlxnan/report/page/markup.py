@@ -14,16 +14,16 @@ class Html(str):
 Content: TypeAlias = "str | Iterable[Content] | None"
 
 
-def joined(content: Content) -> Html:
+def _joined(content: Content) -> Html:
     if isinstance(content, Html):
         return content
     if isinstance(content, str):
         return Html(_escaped(content))
-    return Html("".join(map(joined, content or ())))
+    return Html("".join(map(_joined, content or ())))
 
 
 def tag(name: str, *content: Content, **attributes: str | float | None) -> Html:
-    """`name` may carry classes, as in "p.dim". An underscore in an attribute is a hyphen."""
+    """Return an element. `name` may carry classes, as "p.dim" does, and `a_b` is written a-b."""
     element, *classes = name.split(".")
     attributes["class"] = " ".join(filter(None, classes)) or None
     written = "".join(
@@ -31,24 +31,26 @@ def tag(name: str, *content: Content, **attributes: str | float | None) -> Html:
         for key, value in attributes.items()
         if value is not None
     )
-    return Html(f"<{element}{written}>{joined(content)}</{element}>")
+    return Html(f"<{element}{written}>{_joined(content)}</{element}>")
 
 
 def section(title: str, *content: Content) -> Html:
+    """Return a section under a heading."""
     return tag("section", tag("h2", title), content)
 
 
 def folded(summary: str, *content: Content) -> Html:
+    """Return content that is hidden until its summary is clicked."""
     return tag("details", tag("summary", summary), content)
 
 
 def legend(entries: Iterable[tuple[str, str]]) -> Html:
-    """Each entry is a class that sets a colour, and its meaning."""
+    """Return a legend. Each entry is a class that sets a colour, and its meaning."""
     return tag("p.legend", (tag("span", tag(f"i.{kind}"), text) for kind, text in entries))
 
 
 def at(share: float) -> str:
-    """A position in a drawing that is as wide as the page, and whose text keeps its size."""
+    """Return a position as a percentage, so that a drawing stretches and its text does not."""
     return f"{share:.2%}"
 
 

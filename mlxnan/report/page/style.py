@@ -26,14 +26,10 @@ _RULES = """
 & .body { max-width: 890px; margin: auto }
 & :is(h1, h2, p, dl, dd, ol, ul, figure) { margin: 0; padding: 0; list-style: none }
 & h1 { font-size: 21px; line-height: 1.3; font-weight: 650; margin: 8px 0 18px }
-& h2 {
-  font-size: 14px; font-weight: 650; margin: 22px 0 10px; padding-top: 12px;
-  border-top: 1px solid var(--rule)
-}
-& code, & .code, & .columns {
-  font: 12.5px/1.6 var(--mono); background: none; color: inherit; padding: 0;
-  white-space: pre-wrap
-}
+& h2 { font-size: 14px; font-weight: 650; margin: 22px 0 10px; padding-top: 12px;
+  border-top: 1px solid var(--rule) }
+& code, & .code, & .columns { font: 12.5px/1.6 var(--mono); background: none; color: inherit;
+  padding: 0; white-space: pre-wrap }
 & small { font-size: 12px; color: var(--dim) }
 & .dim, & code.dim { color: var(--dim) }
 & svg { max-width: 100%; overflow: visible }
@@ -43,10 +39,8 @@ _RULES = """
 & details { margin-top: 8px }
 & summary { cursor: pointer; color: var(--dim); font-size: 13px }
 & .finite { --tone: var(--dim) }
-& .badge {
-  padding: 1px 8px; border-radius: 10px; background: var(--tone); color: var(--paper);
-  font-size: 12px; font-weight: 650; white-space: nowrap
-}
+& .badge { padding: 1px 8px; border-radius: 10px; background: var(--tone); color: var(--paper);
+  font-size: 12px; font-weight: 650; white-space: nowrap }
 & .top p, & .card header { display: flex; flex-wrap: wrap; gap: 2px 10px; align-items: baseline }
 
 & .card { margin: 12px 0; padding: 10px 12px; border: 1px solid var(--rule); border-radius: 8px }
@@ -60,10 +54,8 @@ _RULES = """
 & .number { flex: none; min-width: 44px; padding: 0 12px 0 6px; text-align: right;
   font: 12px/20px var(--mono); user-select: none }
 & .here { color: var(--ink); background: color-mix(in srgb, var(--tone) 12%, var(--paper)) }
-& mark {
-  background: none; color: inherit; font-weight: 700; text-decoration: underline var(--tone) 2px;
-  text-underline-offset: 4px; text-decoration-skip-ink: none
-}
+& mark { background: none; color: inherit; font-weight: 700; text-underline-offset: 4px;
+  text-decoration: underline var(--tone) 2px; text-decoration-skip-ink: none }
 & .stack li { margin: 4px 0 0 14px }
 & .stack li > code { display: block; padding-left: 16px }
 
@@ -75,10 +67,8 @@ _RULES = """
 & .path { display: flex; flex-wrap: wrap; row-gap: 8px }
 & .path li { display: flex; align-items: center; max-width: 100% }
 & .edge { flex: none; fill: none; stroke: var(--dim); stroke-width: 1.5 }
-& .node {
-  align-self: stretch; display: grid; align-content: center; max-width: 260px; padding: 4px 10px;
-  border: 1px solid var(--tone); border-radius: 7px; line-height: 1.35
-}
+& .node { align-self: stretch; display: grid; align-content: center; max-width: 260px;
+  padding: 4px 10px; border: 1px solid var(--tone); border-radius: 7px; line-height: 1.35 }
 & .node .badge { margin-left: 8px }
 & .turn, & .end { background: color-mix(in srgb, var(--tone) 12%, var(--paper)) }
 & .turn code, & .end code { font-weight: 700 }

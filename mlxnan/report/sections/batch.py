@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mlxnan.report.model import Row, Section
+from mlxnan.report.model import Row, Section, json_fields
 from mlxnan.report.words import listed
 
 _LISTED = 6
@@ -21,6 +21,8 @@ class RowInteraction:
 
 @dataclass(frozen=True)
 class Batch(Section):
+    """The bad rows of a batch, and whether each fails alone or only beside others."""
+
     json_field = "batch"
 
     size: int
@@ -37,15 +39,7 @@ class Batch(Section):
         return self.rows() if len(self.bad) < self.size or self.company else ()
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            "size": self.size,
-            "rows": list(self.bad),
-            "alone": list(self.alone),
-            "company": [
-                {"row": c.row, "beside": list(c.beside), "only": c.only} for c in self.company
-            ],
-            "rest_finite": self.rest_finite,
-        }
+        return json_fields(self, "size rows alone company rest_finite", rows=self.bad)
 
     def _sentences(self) -> Iterator[str]:
         told = len(self.alone) + len(self.company)
@@ -66,20 +60,17 @@ class Batch(Section):
         for beside, only in dict.fromkeys((c.beside, c.only) for c in self.company):
             rows = [c.row for c in self.company if (c.beside, c.only) == (beside, only)]
             yield f"{_rows(rows).capitalize()} {_fail(rows)} {_in_company(beside, only)}."
-        if self.rest_finite is not None and not self.company:
-            yield _of_the_rest(self.size - len(self.bad), self.rest_finite)
+        if self.rest_finite and not self.company:
+            rest = self.size - len(self.bad)
+            yield f"The other {'row is' if rest == 1 else f'{rest:,} rows are'} finite."
+        elif self.rest_finite is False and not self.company:
+            yield "Without the bad rows, the batch still fails."
 
 
 def _in_company(beside: tuple[int, ...], only: bool) -> str:
     if not beside:
         return "in this batch, but not among copies of itself"
     return f"only beside {_rows(beside)}" if only else f"beside {_rows(beside)}, but not alone"
-
-
-def _of_the_rest(count: int, finite: bool) -> str:
-    if not finite:
-        return "Without the bad rows, the batch still fails."
-    return f"The other {'row is' if count == 1 else f'{count:,} rows are'} finite."
 
 
 def _fail(rows: Sequence[int]) -> str:

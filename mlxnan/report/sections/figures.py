@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from mlxnan.report.kernel_text import kernel_dict
-from mlxnan.report.model import Kernel, Row, Section
+from mlxnan.report.model import Kernel, Row, Section, json_fields
 from mlxnan.report.sections.headroom import Layer, Part
 
 # A cell of a map, from the least to the most telling. A capital means all of its elements.
@@ -13,7 +12,7 @@ FINITE, CELL_KINDS = ".", {"m": "-inf", "p": "+inf", "n": "NaN"}
 
 
 def axis_across(shape: tuple[int, ...]) -> int:
-    """The last that is longer than 1. In a map, all before it run down."""
+    """Return the last axis that is longer than 1. In a map, all before it run down."""
     return max(axis for axis, length in enumerate(shape) if length > 1)
 
 
@@ -32,6 +31,8 @@ class ElementMap:
 
 @dataclass(frozen=True)
 class Figures(Section):
+    """The magnitudes, element maps and kernels of one failure."""
+
     json_field = "figures"
 
     layers: tuple[Layer, ...] = ()  # behind the bad results, in the order that they ran
@@ -45,7 +46,5 @@ class Figures(Section):
         return ()
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            "layers": [layer.as_json() for layer in self.layers],
-            "kernels": [kernel_dict(kernel) for kernel in self.kernels_on_path],
-        }
+        layers, kernels = self.layers, self.kernels_on_path
+        return {"layers": list(map(json_fields, layers)), "kernels": [k.as_json() for k in kernels]}

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from mlxnan.core.source import Frame
-from mlxnan.report.model import Row, Section
-from mlxnan.report.words import at, counted, few, line_fields, location
+from mlxnan.report.model import Row, Section, json_fields
+from mlxnan.report.words import at, counted, few, location
 
 LIMITS = {
     "float16": 65504.0,
@@ -38,6 +38,7 @@ class Peak:
 
     @property
     def share(self) -> float:
+        """The part of its dtype's range that it uses."""
         return self.value / LIMITS[self.dtype]
 
     @property
@@ -46,15 +47,16 @@ class Peak:
 
     @property
     def rank(self) -> tuple[bool, float]:
-        """What a model computes in float32 on purpose must not hide what it does not."""
+        """A key to sort by, so that what is float32 on purpose does not hide the rest."""
         return not self.stays_wide, self.value
 
     def where(self) -> str:
+        """Return its op and line."""
         return self.op + at(self.frame)
 
     def as_json(self) -> dict[str, Any]:
-        fields = {"value": self.value, "dtype": self.dtype, "limit": LIMITS[self.dtype]}
-        return fields | {"op": self.op} | line_fields(self.frame)
+        """Return its JSON."""
+        return json_fields(self, "value dtype limit op frame", limit=LIMITS[self.dtype])
 
 
 @dataclass(frozen=True)
@@ -74,13 +76,6 @@ class Layer:
     def largest(self) -> Peak:
         return max(self.peaks.values(), key=lambda peak: peak.rank)
 
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "activation": self.activation and self.activation.as_json(),
-            "gradient": self.gradient and self.gradient.as_json(),
-        }
-
 
 @dataclass(frozen=True)
 class MaskConstant:
@@ -91,6 +86,7 @@ class MaskConstant:
     input: str | None = None
 
     def text(self) -> str:
+        """Return it in words."""
         where = f"at {location(self.frame)}" if self.frame else f"in {self.input or 'an input'}"
         text = f"{self.value:.3g} {where} is {'-' if self.value < 0 else '+'}inf in float16"
         follows = abs(self.value) in LIMITS.values()
@@ -99,6 +95,8 @@ class MaskConstant:
 
 @dataclass(frozen=True)
 class Headroom(Section):
+    """The peaks of each layer, and what a cast to float16 would overflow."""
+
     json_field = "headroom"
 
     layers: tuple[Layer, ...]  # in the order that they ran
@@ -167,21 +165,17 @@ class Headroom(Section):
         return [f"{verdict}The nearest to 65,504 is {layer.name}, at {share}."]
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            "evaluations": self.evaluations,
-            "measured": self.measured,
-            "layers": [layer.as_json() for layer in self.layers],
-            "float16_overflows": [name for name, _ in self.overflows],
-            "inputs": [{"name": name, "value": value} for name, value in self.inputs],
-            "masks": [
-                {"value": m.value, "input": m.input} | line_fields(m.frame) for m in self.masks
-            ],
-        }
+        names = "evaluations measured layers float16_overflows inputs masks"
+        overflows = [name for name, _ in self.overflows]
+        inputs = [{"name": name, "value": value} for name, value in self.inputs]
+        return json_fields(self, names, float16_overflows=overflows, inputs=inputs)
 
 
 def notable(layers: Sequence[Layer], named: Iterable[str] = ()) -> list[Layer]:
-    """The named and the largest, in their order. One large value often fills all later blocks,
-    so layers that differ only in their numbers have to take turns."""
+    """Return the named layers and the largest, in their order.
+
+    One large value often fills all later blocks, so layers that differ only in number take turns.
+    """
     by_size = sorted((x for x in layers if x.peaks), key=lambda x: x.largest.rank, reverse=True)
     alike: Counter[str] = Counter()
     turn = {}
@@ -194,11 +188,12 @@ def notable(layers: Sequence[Layer], named: Iterable[str] = ()) -> list[Layer]:
 
 
 def magnitude(value: float) -> str:
-    """Three digits, or the whole number where it is compared with 65,504."""
+    """Return three digits, or the whole number where it is compared with 65,504."""
     return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
 
 
 def percent(share: float) -> str:
+    """Return a share as a short percentage."""
     if share < 1e-4:
         return "<0.01%"
     return f"{share:.0%}" if share >= 0.1 else f"{share * 100:.2g}%"

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
-from mlxnan.report.model import Row, Section
+from mlxnan.report.model import Row, Section, json_fields
 from mlxnan.report.words import counted, number
 
 Series = list[tuple[int, float]]
@@ -33,6 +33,8 @@ class Growth:
 
 @dataclass(frozen=True)
 class History(Section):
+    """The results of the calls or evaluations before a failure."""
+
     json_field = "history"
 
     unit: Literal["call", "evaluation"]
@@ -44,6 +46,7 @@ class History(Section):
         return hash((self.unit, self.failed_at, self.growth))
 
     def series(self) -> dict[str, Series]:
+        """Return the values of each result, by its name."""
         found: dict[str, Series] = {}
         for point in self.points:
             for name, value in {**point.magnitudes, **point.scalars}.items():
@@ -66,12 +69,11 @@ class History(Section):
         return f"{growth.name} grew from {start} to {end}."
 
     def as_json(self) -> dict[str, Any]:
-        points, growth = (list(map(asdict, part)) for part in (self.points, self.growth))
-        return {"unit": self.unit, "failed_at": self.failed_at, "growth": growth, "points": points}
+        return json_fields(self, "unit failed_at growth points")
 
     @staticmethod
     def from_json(data: Any) -> "History":
-        """The reverse of `as_json`. Raises ValueError, TypeError or KeyError for other data."""
+        """Read back what `as_json` gave. Raises ValueError, TypeError or KeyError otherwise."""
         if data["unit"] not in ("call", "evaluation"):
             raise ValueError(f"a history counts calls or evaluations, not {data['unit']!r}")
         points = tuple(

@@ -1,8 +1,7 @@
 """The origin in the terms of a model: its layer, weight and expert, and the token it was at."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from mlxnan.report.model import Row, Section
 from mlxnan.report.words import listed
@@ -10,6 +9,8 @@ from mlxnan.report.words import listed
 
 @dataclass(frozen=True)
 class ModelLocation(Section):
+    """Where the origin is in the model and in the data. What is not known is None."""
+
     json_field = "terms"
 
     layer: int | None = None
@@ -35,9 +36,6 @@ class ModelLocation(Section):
     def short_rows(self) -> Iterator[Row]:
         """The headline names the module, which leads to its layer and its parameters."""
         return replace(self, weight=None).rows()
-
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self) | {"zero_weights": list(self.zero_weights)}
 
     def _zeros(self) -> str:
         names = listed(self.zero_weights)

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from mlxnan.core.source import Frame
-from mlxnan.report.model import Row, Section
-from mlxnan.report.words import at, counted, few, kernel_name, line_fields, number
+from mlxnan.report.model import Row, Section, json_fields
+from mlxnan.report.words import at, counted, few, kernel_name, number
 
 _Z = 1.96  # for an interval of 95%
 
 
 def once_in(probability: float) -> str:
-    """Two digits, which is more than the estimate has."""
+    """Return a probability per call in words, with two digits at most."""
     if probability > 0.5:
         return f"in about {probability:.0%} of calls"
     calls = float(f"{1 / probability:.2g}")
@@ -35,16 +35,12 @@ class Draw:
     repeats: bool = False  # a compiled function gives it the same key in every call
 
     def text(self) -> str:
+        """Return it in words."""
         key = f", key [{self.key[0]}, {self.key[1]}]" if self.key else ""
         text = f"{self.op}{at(self.frame)}{key}"
         if self.index is None:
             return text
         return f"{text}: {f'element {list(self.index)}' if self.index else 'it'} is {self.value}"
-
-    def as_json(self) -> dict[str, Any]:
-        index = None if self.index is None else list(self.index)
-        fields = {"key": self.key and list(self.key), "index": index, "value": self.value}
-        return {"op": self.op, **line_fields(self.frame), **fields, "repeats": self.repeats}
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,7 @@ class Reruns:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Wilson's, which stays honest when none fail or all do."""
+        """Wilson's interval of the rate of failure, which holds when none fail or all do."""
         rate, weight = self.failed / self.tried, _Z**2 / self.tried
         middle = (rate + weight / 2) / (1 + weight)
         half = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4) / (1 + weight)
@@ -74,8 +70,8 @@ class Reruns:
         return f"{self.verdict.capitalize()}: {counts}{interval}."
 
     def as_json(self) -> dict[str, Any]:
-        counts = {"failed": self.failed, "tried": self.tried}
-        return {"verdict": self.verdict, **counts, "interval": list(self.interval)}
+        """Return its JSON."""
+        return json_fields(self, "verdict failed tried interval")
 
 
 @dataclass(frozen=True)
@@ -90,16 +86,12 @@ class Schedule:
     needs_extreme: bool  # it fails there only if a draw takes an extreme
 
     def text(self) -> str:
+        """Return it in words."""
         verb = "divides" if self.op == "divide" else "scales"
         subject = f"{self.name or 'A number'} {verb} the noise{at(self.frame)}"
         limit = f"at {self.fails_at:.2g} and nearer 0" if self.fails_at else "at 0"
         condition = ", if a draw takes an extreme" if self.needs_extreme else ""
         return f"{subject}. It is {number(self.value)} now, and the step fails {limit}{condition}."
-
-    def as_json(self) -> dict[str, Any]:
-        values = {"value": self.value, "fails_at": self.fails_at}
-        about = {"op": self.op, "name": self.name}
-        return line_fields(self.frame) | about | values | {"needs_extreme": self.needs_extreme}
 
 
 Effect = Literal["fails", "cures", "hides", "healthy"]
@@ -118,15 +110,12 @@ class Variant:
     fused: bool  # the ops of the original kernel are still in one kernel
 
     def outcome(self) -> str:
+        """Return its effect in words."""
         if self.effect == "fails":
             return "fails" if not self.finite else "differs from eager"
         if self.effect == "hides":
             return f"only hides: {'still fused' if self.agrees else 'differs from eager'}"
         return self.effect
-
-    def as_json(self) -> dict[str, Any]:
-        facts = {"finite": self.finite, "agrees": self.agrees, "fused": self.fused}
-        return {"name": self.name, "code": self.code, "effect": self.effect} | facts
 
 
 @dataclass(frozen=True)
@@ -156,6 +145,7 @@ class Stop:
         return self.leaks is False and False not in (self.values_agree, self.gradients_agree)
 
     def text(self) -> str:
+        """Return it in words."""
         if self.leaks is None:
             return f"stop_gradient{at(self.frame)}. {self.problem}"
         where = f"fused into {kernel_name(self.kernel)}" if self.kernel else "in no fused kernel"
@@ -169,19 +159,9 @@ class Stop:
         return " ".join([*sentences, *filter(None, [self.problem])])
 
     def table(self) -> list[str]:
+        """Return a line for each variant."""
         width = max((len(variant.code) for variant in self.variants), default=0)
         return [f"  {variant.code:{width}}  {variant.outcome()}" for variant in self.variants]
-
-    def as_json(self) -> dict[str, Any]:
-        return line_fields(self.frame) | {
-            "compiled": self.compiled,
-            "kernel": self.kernel,
-            "values_agree": self.values_agree,
-            "gradients_agree": self.gradients_agree,
-            "leaks": self.leaks,
-            "variants": [variant.as_json() for variant in self.variants],
-            "problem": self.problem,
-        }
 
 
 @dataclass(frozen=True)
@@ -193,13 +173,11 @@ class Audited:
     evaluations: int  # in which it was forced to its extremes
     problem: str | None = None  # why it was not, or not in all that were due
 
-    def as_json(self) -> dict[str, Any]:
-        outcome = {"evaluations": self.evaluations, "problem": self.problem}
-        return {"op": self.op, **line_fields(self.frame), **outcome}
-
 
 @dataclass(frozen=True)
 class Noise(Section):
+    """The draws behind a fault, or those that an audit forced to their extremes."""
+
     json_field = "noise"
 
     draws: tuple[Draw, ...] = ()
@@ -227,7 +205,7 @@ class Noise(Section):
             yield "Skipped", few([f"{d.op}{at(d.frame)}: {d.problem}" for d in missed])
 
     def _about_draws(self, verbose: bool) -> list[str]:
-        """Where any key fails, the draws are bystanders, and one line is enough."""
+        """Return the lines of the draws. Where any key fails, one is enough."""
         guilty = [draw.text() for draw in self.draws if draw.index is not None]
         if self.reruns is None:
             return guilty
@@ -236,7 +214,7 @@ class Noise(Section):
         return [*few([draw.text() for draw in self.draws]), self.reruns.text(verbose)]
 
     def _about_stops(self) -> list[str]:
-        """Of one that is not compiled there is nothing to say, unless it leaks."""
+        """Return the lines of each `stop_gradient` that is compiled or unsound."""
         notable = [stop for stop in self.stops if stop.compiled or not stop.is_sound]
         if not notable:
             return []
@@ -244,10 +222,5 @@ class Noise(Section):
         return [first.text(), *first.table(), *few([stop.text() for stop in others], 2)]
 
     def as_json(self) -> dict[str, Any]:
-        return {
-            "draws": [draw.as_json() for draw in self.draws],
-            "reruns": self.reruns and self.reruns.as_json(),
-            "schedules": [schedule.as_json() for schedule in self.schedules],
-            "stop_gradients": [stop.as_json() for stop in self.stops],
-            "audited": [draw.as_json() for draw in self.audited],
-        }
+        names = "draws reruns schedules stop_gradients audited"
+        return json_fields(self, names, stop_gradients=self.stops)

@@ -1,14 +1,15 @@
 """Which rank of a distributed job a report is of, and whether the fault was born there."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from mlxnan.report.model import Row, Section
 
 
 @dataclass(frozen=True)
 class Ranks(Section):
+    """This process's rank, and how the fault reached it."""
+
     json_field = "ranks"
 
     rank: int | None = None  # None if no known launcher started the process
@@ -24,6 +25,3 @@ class Ranks(Section):
             yield "Ranks", [f"It was born here, on {this}."]
         elif self.collective:
             yield "Ranks", [f"This is {this}. A rank that made it names the line."]
-
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self)

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from mlxnan.core.source import Frame, Place
 from mlxnan.report.model import Row, Section
-from mlxnan.report.words import at, counted, line_fields
+from mlxnan.report.words import at, counted
 
 SilentKind = Literal["index", "swallowed", "no-finite-logit"]
 
 
 @dataclass(frozen=True)
 class Silent(Section):
+    """The op that hides a fault, and the elements of its operand that are bad."""
+
     json_field = "silent"
 
     kind: SilentKind
@@ -36,8 +38,7 @@ class Silent(Section):
         return Silent(kind, *facts, low, bound)
 
     def rows(self) -> Iterator[Row]:
-        """An index is the origin itself, so the rest of the report has said it all."""
-        if self.kind == "index":
+        if self.kind == "index":  # it is the origin itself, so the report has said it all
             return
         op = f"{self.op}{at(self.frame)}" + (f" in {self.module}" if self.module else "")
         if self.kind == "no-finite-logit":
@@ -45,19 +46,6 @@ class Silent(Section):
             return
         what = "NaN" if self.value == "nan" else "Inf"
         size = counted(math.prod(self.shape), "value")
-        share = f" in {self.count:,} of {size}, the first at {list(self.index)}" * bool(self.shape)
-        yield "Silent", [f"{op} gets {what}{share}. What it gives is meaningless."]
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "kind": self.kind,
-            "op": self.op,
-            **line_fields(self.frame),
-            "module": self.module,
-            "shape": list(self.shape),
-            "count": self.count,
-            "index": list(self.index),
-            "value": self.value,
-            "low": self.low,
-            "bound": self.bound,
-        }
+        share = f" in {self.count:,} of {size}, the first at {list(self.index)}"
+        what += share if self.shape else ""
+        yield "Silent", [f"{op} gets {what}. What it gives is meaningless."]

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from mlxnan.core.source import Frame
 from mlxnan.report.model import Row, Section
-from mlxnan.report.words import at, line_fields
+from mlxnan.report.words import at
 
 
 @dataclass(frozen=True)
@@ -22,9 +21,9 @@ class Disagreement:
     here: str
 
     def sentence(self, there: str, here: str) -> str:
+        """Return it in words, given the names of the two platforms."""
         op = f"the gradient of {self.op}" if self.phase == "backward" else self.op
-        where = op + (f" in {self.module}" if self.module else "")
-        where += at(self.frame)
+        where = op + (f" in {self.module}" if self.module else "") + at(self.frame)
         index = f" at {list(self.index)}" if self.index else ""
         how = "on the same inputs" if self.index is not None else "by the ranges of their results"
         return (
@@ -35,6 +34,8 @@ class Disagreement:
 
 @dataclass(frozen=True)
 class WhatIf(Section):
+    """The changes that a capture was replayed with, and whether its fault stayed."""
+
     json_field = "what_if"
 
     changes: tuple[str, ...]  # such as "in float32"
@@ -50,23 +51,3 @@ class WhatIf(Section):
         yield "What if", [f"Replayed {changes}, the fault {outcome if self.stays else 'is gone'}."]
         if self.disagreement is not None:
             yield "Differs", [self.disagreement.sentence(self.there, self.here)]
-
-    def as_json(self) -> dict[str, Any]:
-        found = self.disagreement
-        return {
-            "changes": list(self.changes),
-            "stays": self.stays,
-            "same_origin": self.same_origin,
-            "there": self.there,
-            "here": self.here,
-            "disagreement": found
-            and {
-                "op": found.op,
-                "phase": found.phase,
-                **line_fields(found.frame),
-                "module": found.module,
-                "index": None if found.index is None else list(found.index),
-                "there": found.there,
-                "here": found.here,
-            },
-        }

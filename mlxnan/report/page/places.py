@@ -1,20 +1,23 @@
-"""Source lines, with the call underlined, and the stack that led there."""
+"""Where a fault went: source lines with their stacks, and the causal path as a graph."""
 
+import itertools
 from collections.abc import Iterator
 
-from mlxnan.core.source import Frame, Place
+from mlxnan.core.source import Frame, PathStep, Place
 from mlxnan.report import rows
 from mlxnan.report.findings import Findings
 from mlxnan.report.model import Hazard
-from mlxnan.report.page.markup import Content, Html, folded, tag
-from mlxnan.report.words import counted, location
+from mlxnan.report.page.markup import Content, Html, folded, section, tag
+from mlxnan.report.words import counted, listed, location, op_in, spelled
 
 _AROUND = range(-2, 3)
 _MOST_BEFORE, _MOST_CHARACTERS = 120, 400  # of a generated line
 _MOST_FRAMES = 100
+_FIRST, _LAST, _MOST_TURNS = 3, 1, 8
 
 
-def places(report: Findings) -> Iterator[Html]:
+def cards(report: Findings) -> Iterator[Html]:
+    """Yield a card for the origin, the NaN and each hazard."""
     origin, nan = report.origin, report.nan
     if origin is not None:
         yield _place("Origin", origin)
@@ -25,8 +28,8 @@ def places(report: Findings) -> Iterator[Html]:
     yield from map(_hazard, report.hazards)
 
 
-def tone(value: str | None) -> str:
-    """The class that colours a place's value."""
+def _tone(value: str | None) -> str:
+    """Return the class that colours a place's value."""
     return {"+inf": "inf", "-inf": "low", "finite": "finite"}.get(value or "", "nan")
 
 
@@ -35,7 +38,7 @@ def _place(title: str, place: Place) -> Html:
     shape = f"{place.dtype} {list(place.shape) or 'scalar'}"
     facts = " · ".join(filter(None, (place.module, shape, phase)))
     finding = tag("p.finding", rows.finding(place))
-    return _card(title, tone(place.value), place.frame, facts, [finding, _stack(place.stack)])
+    return _card(title, _tone(place.value), place.frame, facts, [finding, _stack(place.stack)])
 
 
 def _hazard(hazard: Hazard) -> Html:
@@ -95,3 +98,57 @@ def _stack(stack: tuple[Frame, ...]) -> Html | None:
     )
     order = "outermost first" if len(stack) <= _MOST_FRAMES else f"the innermost {_MOST_FRAMES}"
     return folded(f"Stack: {counted(len(stack), 'call')}, {order}", tag("ol.stack", entries))
+
+
+def path_graph(report: Findings) -> Html | None:
+    """Draw the path from the origin to the result."""
+    if not report.path:
+        return None
+    nodes = [_written(report.written)] if report.written else []
+    nodes += _steps(report.path, _tone(report.origin.value if report.origin else None))
+    nodes.append(_result(report))
+    items = (tag("li", _edge() if i else None, node) for i, node in enumerate(nodes))
+    return section("Path", tag("ol.path", items))
+
+
+def _steps(path: tuple[PathStep, ...], kind: str) -> Iterator[Html]:
+    turns = [i for i, step in enumerate(path) if step.value or step.phase != path[i - 1].phase]
+    shown = {*range(_FIRST), *turns[:_MOST_TURNS], *range(len(path) - _LAST, len(path))}
+    for is_shown, group in itertools.groupby(enumerate(path), lambda pair: pair[0] in shown):
+        steps = [step for _, step in group]
+        if not is_shown and len(steps) > 1:
+            yield _node(f"{kind}.many", f"{len(steps):,} more ops", _modules(steps))
+            continue
+        for step in steps:
+            kind = _tone(step.value) if step.value else kind
+            op = step.op if step.in_rule else op_in(step.phase, step.op)
+            yield _node(kind, op, step.module, step.value and spelled(step.value))
+
+
+def _modules(steps: list[PathStep]) -> str | None:
+    modules = [step.module for step in steps if step.module]
+    return " to ".join(dict.fromkeys(modules[:1] + modules[-1:])) or None
+
+
+def _written(place: Place) -> Html:
+    where = place.input or (location(place.frame) if place.frame else None)
+    return _node("finite", f"written {spelled(place.value)}", where)
+
+
+def _result(report: Findings) -> Html:
+    results = report.results
+    kind = "nan" if any(result.nan for result in results) else "inf" if results else "finite"
+    names = listed((result.name for result in results), most=1) if results else None
+    return _node(f"{kind}.end", "result", names)
+
+
+def _node(kind: str, title: str, detail: str | None, turns_to: str | None = None) -> Html:
+    badge = tag("b.badge", turns_to) if turns_to else None
+    name = tag("span", tag("code", title), badge)
+    small = tag("small", detail) if detail else None
+    return tag(f"div.node.{kind}.{'turn' if turns_to else ''}", name, small)
+
+
+def _edge() -> Html:
+    arrow = tag("path", d="M2 6H19M14 2L19 6L14 10")
+    return tag("svg.edge", arrow, width=22, height=12, aria_hidden="true")
