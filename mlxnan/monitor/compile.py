@@ -10,6 +10,7 @@ from typing import Any, Literal, ParamSpec, TypeVar, overload
 import mlx.core as mx
 
 from mlxnan.core import ranks
+from mlxnan.core.tracebacks import hide_own_frames
 from mlxnan.failures import forget_warnings, warn
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Input
@@ -139,24 +140,28 @@ class GuardedFunction:
         return getattr(self._compiled.function, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if thread.recorder is not None:
-            self._unchecked = None
-            if (recorder := active()) is None:
-                return self._compiled.run(args, kwargs, nullcontext)[0]
-            with paused():
-                return self._recorded(recorder, args, kwargs)
-        if thread.allowed or transform_probe.inside_transform():
-            return self._passed_through(args, kwargs)
-        self._since_check = (self._since_check + 1) % self._every
-        if self._no_inputs is not None:
-            return self._without_inputs(self._no_inputs, args, kwargs)
-        if not self._since_check:
-            return self._checked(args, kwargs)
-        if self._unchecked is None:
-            self._unchecked = UncheckedCalls(
-                self._compiled, self._inputs, self._outputs, _own_recording
-            )
-        return self._unchecked.call(args, kwargs)
+        try:
+            if thread.recorder is not None:
+                self._unchecked = None
+                if (recorder := active()) is None:
+                    return self._compiled.run(args, kwargs, nullcontext)[0]
+                with paused():
+                    return self._recorded(recorder, args, kwargs)
+            if thread.allowed or transform_probe.inside_transform():
+                return self._passed_through(args, kwargs)
+            self._since_check = (self._since_check + 1) % self._every
+            if self._no_inputs is not None:
+                return self._without_inputs(self._no_inputs, args, kwargs)
+            if not self._since_check:
+                return self._checked(args, kwargs)
+            if self._unchecked is None:
+                self._unchecked = UncheckedCalls(
+                    self._compiled, self._inputs, self._outputs, _own_recording
+                )
+            return self._unchecked.call(args, kwargs)
+        except FloatingPointError as error:
+            hide_own_frames(error)
+            raise
 
     def _passed_through(self, args: Args, kwargs: Kwargs) -> Any:
         """Call without a check. A trace that MLX keeps is still recorded, for later calls."""

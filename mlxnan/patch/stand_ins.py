@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from mlxnan.core.tracebacks import hide_own_frames
 from mlxnan.graph import functions
 
 # Takes a call in MLX's place, given the op's name, the real function, and the args and kwargs.
@@ -18,7 +19,11 @@ class StandIn:
         self.op, self.real, self.handler = op, real, handler
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.handler(self.op, self.real, args, kwargs)
+        try:
+            return self.handler(self.op, self.real, args, kwargs)
+        except FloatingPointError as error:
+            hide_own_frames(error)
+            raise
 
     def __eq__(self, other: object) -> bool:
         """A set or a dict that has the real function as a key must still find it."""
@@ -51,6 +56,10 @@ def method(op: str, real: functions.Function, handler: Handler) -> functions.Fun
 
     @functools.wraps(real, updated=())
     def stand_in(*args: Any, **kwargs: Any) -> Any:
-        return handler(op, real, args, kwargs)
+        try:
+            return handler(op, real, args, kwargs)
+        except FloatingPointError as error:
+            hide_own_frames(error)
+            raise
 
     return stand_in
