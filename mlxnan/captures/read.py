@@ -13,8 +13,18 @@ from mlxnan.checks import dtypes
 from mlxnan.core.source import Frame, Origin, PathStep, Place
 from mlxnan.graph import devices, modules, nodes
 from mlxnan.graph.construct import Shape, blank
-from mlxnan.graph.nodes import Body, Evaluation, Graph, Input, Node, Site, Trace, Value, Var
-from mlxnan.graph.provenance import Provenance
+from mlxnan.graph.nodes import (
+    Body,
+    Evaluation,
+    Graph,
+    Input,
+    Node,
+    Provenance,
+    Site,
+    Trace,
+    Value,
+    Var,
+)
 from mlxnan.replay import opaque
 from mlxnan.report.sections.history import Growth, History, Point
 from mlxnan.sampling import earlier_draws

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlxnan.graph.construct import Shape
-from mlxnan.graph.nodes import Evaluation, Node, Trace, Var
-from mlxnan.graph.provenance import BirthKind
+from mlxnan.graph.nodes import BirthKind, Evaluation, Node, Trace, Var
 from mlxnan.report.sections.history import History
 
 # What a function's Python gave when it was traced again at some shapes.

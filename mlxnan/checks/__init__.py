@@ -5,13 +5,7 @@ the CPU or plain MLX ops for each check.
 """
 
 from mlxnan.checks.blocks import Statistics
-from mlxnan.checks.paths import (
-    SelfCheck,
-    nonfinite,
-    scan_path,
-    self_check,
-    statistics,
-)
+from mlxnan.checks.paths import SelfCheck, nonfinite, scan_path, self_check, statistics
 
 __all__ = [
     "SelfCheck",

@@ -13,7 +13,7 @@ from mlxnan.fusion import description
 from mlxnan.graph.nodes import Evaluation, Trace
 from mlxnan.graph.walk import walk
 from mlxnan.monitor.output import say
-from mlxnan.record import trace_log
+from mlxnan.record.traces import MOST_TRACES, process_traces
 from mlxnan.report import json_view
 from mlxnan.report.model import Kernel
 from mlxnan.report.words import counted, location
@@ -31,7 +31,7 @@ def _show(traces: list[Trace], file: ReportFile | None) -> int:
     for line in _lines(kernels):
         print(literal(line).plain)
     summary = f"{counted(len(kernels), 'fused kernel')} in {counted(len(traces), 'trace')}"
-    say(summary + (", the last ones" if len(traces) == trace_log.MOST_TRACES else ""))
+    say(summary + (", the last ones" if len(traces) == MOST_TRACES else ""))
     fields = {"format": json_view.FORMAT, "kernels": [kernel.as_json() for kernel in kernels]}
     try:
         if file is not None:
@@ -62,5 +62,5 @@ class Mapper(Supervisor):
         """Check nothing, because a program with NaN in it has kernels too."""
 
     def conclude(self) -> int | None:
-        status = _show(list(trace_log.traces), self.settings.json)
+        status = _show(list(process_traces), self.settings.json)
         return 2 if status or self.recorder.failed else None

@@ -47,7 +47,7 @@ def _replay_capture(path: Path, options: argparse.Namespace) -> int:
     from mlxnan.report import text
 
     try:
-        changes = capture.changes_from(
+        changes = capture.what_if_options(
             options.dtype, options.device, not options.no_compile, options.seed
         )
     except ValueError as error:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from types import FrameType
 
 from mlxnan.cli import process
+from mlxnan.core.threads import INTERCEPTING
 
 _TICK_SECONDS = 0.05
 _QUIET_TICKS, _STUCK_TICKS, _NOTICE_TICKS = 10, 30, 200
@@ -113,7 +114,7 @@ def is_in_script(innermost: FrameType | None) -> bool:
 
 
 def _is_in_mlx(innermost: FrameType) -> bool:
-    return any(module_of(frame).startswith("mlxnan.record.") for frame in frames(innermost))
+    return any(module_of(frame).startswith(INTERCEPTING) for frame in frames(innermost))
 
 
 def _is_waiting(innermost: FrameType) -> bool:

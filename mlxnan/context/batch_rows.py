@@ -13,11 +13,9 @@ from mlxnan.context.batch_axis import BatchAxis
 from mlxnan.core.search import earliest_enough
 from mlxnan.graph import ops
 from mlxnan.origin.births import Birth
-from mlxnan.origin.replayed_fault import ReplayedFault
-from mlxnan.origin.search import BadElement
-from mlxnan.replay.reruns import Replays, crashing_op, until_out_of_replays
+from mlxnan.origin.search import BadElement, ReplayedFault
 from mlxnan.replay.symptom import newly_bad
-from mlxnan.replay.tapped_run import value_of
+from mlxnan.replay.tapped_run import Replays, crashing_op, until_out_of_replays, value_of
 from mlxnan.report.report import Report
 from mlxnan.report.sections.batch import Batch, RowInteraction
 
@@ -29,7 +27,7 @@ def add_batch(fault: ReplayedFault, report: Report) -> Report:
     if fault.causal_path is None or report.origin is None or report.compile_only:
         return report
     origin = fault.causal_path.origin
-    if origin.birth.story is not None and report.origin.kind != "input":
+    if origin.birth.earlier_origin is not None and report.origin.kind != "input":
         return report  # it was born in an earlier evaluation, whose batch is gone
     axis = batch_axis.find(fault.analysis, origin.birth.tap)
     if axis is None or crashing_op(fault.analysis.tapped.graph):

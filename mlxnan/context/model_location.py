@@ -18,8 +18,7 @@ from mlxnan.graph.nodes import Graph, Node
 from mlxnan.graph.ops import GRADS, LOOKUPS, MAKE_NO_TOKENS, ROUTED
 from mlxnan.graph.walk import Visit, walk
 from mlxnan.origin.births import BirthAnalysis
-from mlxnan.origin.replayed_fault import ReplayedFault
-from mlxnan.origin.search import BadElement, CausalPath
+from mlxnan.origin.search import BadElement, CausalPath, ReplayedFault
 from mlxnan.replay.interpreter import replay
 from mlxnan.replay.one_op import element
 from mlxnan.replay.tapped_run import TappedRun, op_name, operands, unmoved, value_of
@@ -30,7 +29,7 @@ _LAYER = re.compile(r"(?:^|\.)(\w*(?:layer|block)s?|h)\.(\d+)(?=\.|$)")
 _EXPERT = re.compile(r"(?:^|\.)\w*experts?\.(?:layers\.)?(\d+)(?=\.|$)")
 
 
-def add_terms(fault: ReplayedFault, report: Report) -> Report:
+def add_location(fault: ReplayedFault, report: Report) -> Report:
     """Return the report with the origin's place in the model."""
     if report.origin is None:
         return report
@@ -41,7 +40,7 @@ def add_terms(fault: ReplayedFault, report: Report) -> Report:
     return _with_layer(report, where)
 
 
-def add_index_terms(graph: Graph, visit: Visit, report: Report) -> Report:
+def add_index_location(graph: Graph, visit: Visit, report: Report) -> Report:
     """Do the same for an index out of range, where nothing can be replayed."""
     place, where = report.origin, ModelLocation(step=_step(graph, visit))
     assert place is not None
@@ -68,11 +67,11 @@ def _along_path(
     fault: ReplayedFault, causal_path: CausalPath, where: ModelLocation, is_input: bool
 ) -> ModelLocation:
     tapped, origin = fault.analysis.tapped, causal_path.origin
-    if origin.birth.story is not None and not is_input:
+    if origin.birth.earlier_origin is not None and not is_input:
         return where  # the step and the tokens of this evaluation are not those of the birth
     weights = weight_taps(fault.analysis)
     weight = _weight(tapped, weights, causal_path)
-    first = next(filter(None, (tapped.taps[i].visit for i in causal_path.path)), None)
+    first = next(filter(None, (tapped.taps[i].visit for i in causal_path.taps)), None)
     where = replace(
         where,
         weight=where.weight if weight is None else weights[weight],
@@ -95,7 +94,7 @@ def _weight(tapped: TappedRun, weights: dict[int, str], causal_path: CausalPath)
         return None
     before = tapped.ancestors([start], tapped.values) if visit.site.module is None else set()
     updates = any(tapped.taps[i].objective == "gradient" for i in before)
-    for i in causal_path.path if updates else [start]:
+    for i in causal_path.taps if updates else [start]:
         found = [weight_behind(tapped, weights, j) for j in operands(tapped, i)]
         read = [j for j in found if j is not None]
         read = [j for j in read if not updates or tapped.values[j].shape == shape]
@@ -165,7 +164,7 @@ def _with_token(
     where: ModelLocation, analysis: BirthAnalysis, causal_path: CausalPath, weights: dict[int, str]
 ) -> ModelLocation:
     """Add the token, if the model looks tokens up and the element belongs to just one."""
-    tapped, path = analysis.tapped, causal_path.path
+    tapped, path = analysis.tapped, causal_path.taps
     path = list(dropwhile(lambda i: weight_behind(tapped, weights, i) is not None, path))
     lookup = _embedding(tapped, weights, path[0]) if path else None
     if lookup is None:

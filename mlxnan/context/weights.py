@@ -12,8 +12,15 @@ from mlxnan.origin.births import BirthAnalysis
 from mlxnan.origin.search import BadElement
 from mlxnan.replay import limits
 from mlxnan.replay.one_op import element
-from mlxnan.replay.reruns import Replays, crashing_op, until_out_of_replays
-from mlxnan.replay.tapped_run import TappedRun, op_name, operands, unmoved
+from mlxnan.replay.tapped_run import (
+    Replays,
+    TappedRun,
+    crashing_op,
+    op_name,
+    operands,
+    unmoved,
+    until_out_of_replays,
+)
 
 
 def weight_taps(analysis: BirthAnalysis) -> dict[int, str]:

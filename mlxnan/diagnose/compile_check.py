@@ -14,8 +14,7 @@ from mlxnan.diagnose.preparation import ProgramRaised, retrace
 from mlxnan.fixes import trials
 from mlxnan.fusion import description, reproducer, stale_trace
 from mlxnan.fusion.isolation import Isolation, Isolator
-from mlxnan.graph.nodes import Trace
-from mlxnan.graph.provenance import BirthKind, Provenance
+from mlxnan.graph.nodes import BirthKind, Provenance, Trace
 from mlxnan.graph.walk import calls_compiled, walk, with_earlier
 from mlxnan.origin import search
 from mlxnan.origin.births import BirthAnalysis

@@ -20,7 +20,7 @@ from mlxnan.graph.walk import calls_compiled, walk
 from mlxnan.origin import rules, search
 from mlxnan.origin.births import BirthAnalysis
 from mlxnan.origin.description import ProvenanceWriter, describe_origin
-from mlxnan.origin.replayed_fault import ReplayedFault
+from mlxnan.origin.search import ReplayedFault
 from mlxnan.replay.limits import TooLarge
 from mlxnan.report import wording
 from mlxnan.report.wording import Unknown
@@ -132,7 +132,7 @@ def _describe(replayed: ReplayedFault, when: str) -> Fault:
     fault = replace(fault, compile_only=None if compiled else False)
     if causal_path is None:
         return fault
-    visits = (replayed.analysis.tapped.taps[i].visit for i in causal_path.path)
+    visits = (replayed.analysis.tapped.taps[i].visit for i in causal_path.taps)
     first = [visit.top for visit in visits if visit is not None][:1]
     origin = describe_origin(replayed.analysis, causal_path)
     return replace(fault, when=call_among(first, fault.when), origin=origin, unknown=None)

@@ -11,16 +11,15 @@ from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.options import DiagnosisOptions
 from mlxnan.fixes.trials import Trials
 from mlxnan.fusion import reproducer
-from mlxnan.fusion.script import Plan
+from mlxnan.fusion.reproducer import Plan
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph
 from mlxnan.origin import description, excerpt, inside_op, search
-from mlxnan.origin.replayed_fault import ReplayedFault
-from mlxnan.origin.search import CausalPath
+from mlxnan.origin.search import CausalPath, ReplayedFault
 from mlxnan.replay.one_op import OpAtIndex, element
 from mlxnan.replay.program import Program
-from mlxnan.replay.reruns import crashing_op
 from mlxnan.replay.symptom import Symptom
+from mlxnan.replay.tapped_run import crashing_op
 from mlxnan.report import wording
 from mlxnan.report.model import Baseline
 from mlxnan.report.report import Report
@@ -82,7 +81,7 @@ def find_another_fault(fault: Fault, report: Report, options: DiagnosisOptions) 
     target = {analysis.tapped.results[var]: mask for var, mask in replayed.alarming.items()}
     if (other := search.another(analysis, target, causal_path)) is None:
         return report
-    earlier = other.birth.story
+    earlier = other.birth.earlier_origin
     place = earlier.place if earlier else description.describe_place(analysis, other, False)
     return report.with_notes(wording.another_fault(place))
 
@@ -108,7 +107,7 @@ def _plans(
     if failing_op is not None:
         yield Plan(excerpt.alone(inside_op.shrink_operands(failing_op)))
     indices = {c.birth.tap: c.index for c in (causal_path.origin, causal_path.nan) if c}
-    computed = [i for i in causal_path.path if tapped.taps[i].is_computed]
+    computed = [i for i in causal_path.taps if tapped.taps[i].is_computed]
     # An origin in the data, or in an earlier evaluation, is no op of this evaluation.
     for i in [i for i in computed if i in indices][:1] or computed[:1]:
         found = element(tapped, i, indices.get(i, (0,) * tapped.values[i].ndim))

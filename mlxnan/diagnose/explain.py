@@ -11,7 +11,7 @@ from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.first_report import first_report
 from mlxnan.diagnose.options import DiagnosisOptions
 from mlxnan.graph.devices import device_for
-from mlxnan.origin.replayed_fault import ReplayedFault
+from mlxnan.origin.search import ReplayedFault
 from mlxnan.replay.limits import TooLarge
 from mlxnan.report import wording
 from mlxnan.report.report import Report
@@ -27,8 +27,8 @@ def if_replayed(add: Callable[[ReplayedFault, Report], Report]) -> Step:
 
 def _locate_in_model(fault: Fault, report: Report, options: DiagnosisOptions) -> Report:
     if fault.bad_index is not None:
-        return model_location.add_index_terms(*fault.bad_index, report)
-    return model_location.add_terms(fault.replayed, report) if fault.replayed else report
+        return model_location.add_index_location(*fault.bad_index, report)
+    return model_location.add_location(fault.replayed, report) if fault.replayed else report
 
 
 # Each gets the report so far, and returns it with what it has found. The key is shown while a

@@ -12,7 +12,7 @@ from mlxnan.core.source import Frame, Origin, Place
 from mlxnan.graph import collectives
 from mlxnan.graph.nodes import Evaluation, Graph, Node, Value, Var
 from mlxnan.graph.walk import Visit, walk
-from mlxnan.origin.replayed_fault import ReplayedFault
+from mlxnan.origin.search import ReplayedFault
 from mlxnan.report.model import BadResult
 from mlxnan.report.sections.silent import Silent
 from mlxnan.report.wording import Unknown

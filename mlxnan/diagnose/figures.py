@@ -16,7 +16,7 @@ from mlxnan.graph import ops
 from mlxnan.graph.nodes import Node, Trace
 from mlxnan.graph.walk import walk
 from mlxnan.headroom.peaks import PeakReader, Peaks, layer_name
-from mlxnan.origin.replayed_fault import ReplayedFault
+from mlxnan.origin.search import ReplayedFault
 from mlxnan.replay.one_op import Index
 from mlxnan.report.model import Kernel
 from mlxnan.report.report import Report
@@ -41,7 +41,7 @@ def add_figures(fault: ReplayedFault, report: Report) -> Report:
 def _with_layers(figures: Figures, fault: ReplayedFault) -> Figures:
     tapped, peaks = fault.analysis.tapped, Peaks()
     PeakReader(peaks, tapped.graph, tapped.taps, tapped.parents, tapped.values).run()
-    path = fault.causal_path.path if fault.causal_path else []
+    path = fault.causal_path.taps if fault.causal_path else []
     reached = tapped.descendants(tapped.bad.intersection(path), tapped.bad)
     bad: dict[tuple[str, Part], None] = {
         (layer_name(tap.visit.site), "gradient" if tap.backward else "activation"): None
@@ -109,7 +109,7 @@ def add_kernels(fault: ReplayedFault, report: Report) -> Report:
     """Return the report with its fused kernels, from the recorded ops. It builds none of them."""
     figures = report.figures or Figures()
     taps = fault.analysis.tapped.taps
-    path = [taps[i] for i in fault.causal_path.path] if fault.causal_path else []
+    path = [taps[i] for i in fault.causal_path.taps] if fault.causal_path else []
     passed = {(s.visit.node, s.backward) for s in path if s.visit and s.is_computed}
     calls = [outer.node for s in path if s.visit for outer in s.visit.ancestry()]
     traces = _first_calls(calls if path else _blamed_calls(fault, report))

@@ -10,8 +10,7 @@ from mlxnan.core.source import Frame
 from mlxnan.diagnose import preparation
 from mlxnan.diagnose.fault import unseen_in
 from mlxnan.graph import ops
-from mlxnan.graph.nodes import Evaluation, Graph, Var
-from mlxnan.graph.provenance import BirthKind
+from mlxnan.graph.nodes import BirthKind, Evaluation, Graph, Var
 from mlxnan.headroom.peaks import PeakReader, Peaks
 from mlxnan.origin import description
 from mlxnan.origin.births import BirthAnalysis, may_write_inf
@@ -108,7 +107,7 @@ def _kind(reader: PeakReader, i: int) -> object:
 def _births_by_element(graph: Graph, wanted: list[Var]) -> Iterator[str]:
     analysis = BirthAnalysis(graph, wanted)
     for birth in analysis.of_kind(BirthKind.FAULT):
-        if birth.story is None:
+        if birth.earlier_origin is None:
             place = description.describe_place(analysis, BadElement.first_of(birth), False)
             if place.frame is not None:
                 yield _note(place.op, place.frame, place.value, place.dtype, place.phase)

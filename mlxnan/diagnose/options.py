@@ -6,7 +6,7 @@ from pathlib import Path
 from mlxnan.core.budget import DEFAULT_SECONDS, Budget
 from mlxnan.diagnose.fault import Fault
 from mlxnan.graph.nodes import Trace
-from mlxnan.record import trace_log
+from mlxnan.record import traces
 from mlxnan.replay.limits import bearable_budget
 
 
@@ -22,7 +22,7 @@ class DiagnosisOptions:
     @property
     def traces(self) -> list[Trace]:
         """The traces that were made before the fault, whose kernels may have spoiled its own."""
-        return list(trace_log.traces if self.earlier is None else self.earlier)
+        return list(traces.process_traces if self.earlier is None else self.earlier)
 
     def budget_for(self, fault: Fault) -> Budget:
         """Return the budget of a fault's diagnosis, which began with the search for its origin."""

@@ -18,13 +18,11 @@ from mlxnan.diagnose.fault import Fault, call_among, unseen_in
 from mlxnan.failures import first_line, warn_once
 from mlxnan.graph import ops, trees
 from mlxnan.graph.devices import device_for
-from mlxnan.graph.nodes import Evaluation, Graph, Input, Value, Var
-from mlxnan.graph.provenance import BirthKind
+from mlxnan.graph.nodes import BirthKind, Evaluation, Graph, Input, Value, Var
 from mlxnan.graph.walk import Visit
 from mlxnan.origin import description, search
 from mlxnan.origin.births import BirthAnalysis
-from mlxnan.origin.replayed_fault import ReplayedFault
-from mlxnan.origin.search import CausalPath
+from mlxnan.origin.search import CausalPath, ReplayedFault
 from mlxnan.report import wording
 from mlxnan.report.sections.silent import Silent
 from mlxnan.report.wording import Unknown

@@ -19,9 +19,8 @@ from mlxnan.origin import causes
 from mlxnan.origin.births import Birth, BirthAnalysis
 from mlxnan.origin.search import BadElement, CausalPath
 from mlxnan.replay import edits
-from mlxnan.replay.edits import Edit
+from mlxnan.replay.edits import EVERYTHING, PRODUCTS, Edit, Scope
 from mlxnan.replay.one_op import OpAtIndex, element
-from mlxnan.replay.scopes import EVERYTHING, PRODUCTS, Scope
 from mlxnan.replay.tapped_run import TappedRun, op_name, operands
 
 ALL_FLOAT32 = (edits.cast(NARROW, mx.float32),)
@@ -52,7 +51,7 @@ def candidates(analysis: BirthAnalysis, causal_path: CausalPath) -> Iterator[Can
     if causal_path.nan is not None and causal_path.nan is not origin:
         yield from (replace(guard, fallback=True) for guard in _guards(analysis, causal_path.nan))
     if tap.visit is not None and causal_path.written is None and any(d in NARROW for d in dtypes):
-        yield from _wider(tapped, causal_path.path)
+        yield from _wider(tapped, causal_path.taps)
     behind = tapped.ancestors([origin.birth.tap], tapped.values)
     if tap.visit is not None and any(tapped.values[i].dtype in NARROW for i in behind):
         yield Candidate("everything in float32", ALL_FLOAT32)

@@ -86,8 +86,8 @@ _NEAREST = Var(mx.float32)
 def _nearest_finite(analysis: BirthAnalysis, causal_path: CausalPath) -> Tap | None:
     """Return the last op on the path with a finite value, for when no result has one."""
     tapped = analysis.tapped
-    origin = tapped.by_visit[tapped.taps[causal_path.path[0]].visit]
-    for i in reversed(origin + causal_path.path):
+    origin = tapped.by_visit[tapped.taps[causal_path.taps[0]].visit]
+    for i in reversed(origin + causal_path.taps):
         tap = tapped.taps[i]
         if tap.is_computed and not tap.derivative and tap.visit is not None:
             if ops.display_name(tap.visit.node) in ops.MOVES and i not in origin:

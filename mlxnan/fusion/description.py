@@ -13,8 +13,7 @@ from mlxnan.fusion import kernel_map, workarounds
 from mlxnan.fusion.isolation import Earlier, Isolation
 from mlxnan.fusion.kernel_map import FusedKernel
 from mlxnan.fusion.prebuild import without_data
-from mlxnan.fusion.regions import Port
-from mlxnan.fusion.units import Unit
+from mlxnan.fusion.regions import Port, Unit
 from mlxnan.graph.nodes import Node, Site, Trace
 from mlxnan.graph.ops import display_name
 from mlxnan.replay.edits import Edit

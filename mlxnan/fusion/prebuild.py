@@ -8,8 +8,7 @@ import mlx.core as mx
 
 from mlxnan.fusion import kernel_map
 from mlxnan.fusion.kernel_map import FusedKernel
-from mlxnan.fusion.regions import Region
-from mlxnan.fusion.units import Units
+from mlxnan.fusion.regions import Region, Units
 from mlxnan.graph.construct import blank
 from mlxnan.graph.nodes import Graph, Trace
 from mlxnan.graph.walk import Visit

@@ -13,8 +13,7 @@ import mlx.core as mx
 from mlxnan.checks.compare import close, same
 from mlxnan.core.search import earliest_enough, shortest_prefix
 from mlxnan.fusion import prebuild
-from mlxnan.fusion.regions import Region
-from mlxnan.fusion.units import Unit, Units
+from mlxnan.fusion.regions import Region, Unit, Units
 from mlxnan.graph.nodes import Node
 from mlxnan.replay.program import Program, compiled_calls, compiling, program_of
 from mlxnan.replay.symptom import FailureTest

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from mlxnan.fusion import prebuild
-from mlxnan.fusion.units import Unit
+from mlxnan.fusion.regions import Unit
 from mlxnan.graph import ops, trees
 from mlxnan.graph.nodes import Node
 from mlxnan.graph.walk import Visit
-from mlxnan.replay.edits import Edit, hook_for
+from mlxnan.replay.edits import Edit, Scope, hook_for
 from mlxnan.replay.program import Program, compiled_calls, compiling
-from mlxnan.replay.scopes import Scope
 from mlxnan.replay.symptom import FailureTest
 
 _MOST_UNITS = 6

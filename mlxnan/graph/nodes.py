@@ -1,14 +1,35 @@
 """What a recording is made of."""
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypedDict
 
 import mlx.core as mx
 
-from mlxnan.core.source import Frame, headline_frame
+from mlxnan.checks.masks import Mask
+from mlxnan.core.source import Frame, Origin, headline_frame
 from mlxnan.graph.modules import ModulePath
-from mlxnan.graph.provenance import Provenance
+
+
+class BirthKind(enum.Enum):
+    """How a non-finite value came about, which decides whether it raises an alarm."""
+
+    ALLOWED = "made inside `allow`"
+    WRITTEN = "an Inf that the program wrote; never an origin"
+    BENIGN_INF = "an Inf that does no harm until it becomes NaN or reaches a loss or a gradient"
+    DATA = "in data; does no harm until something is computed from it"
+    FAULT = "anything else"
+
+
+@dataclass(frozen=True, eq=False)
+class Provenance:
+    """Where some elements of an evaluated array came from. Later evaluations start from it."""
+
+    kind: BirthKind
+    mask: Mask
+    origin: Origin
+
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # the args and kwargs of an op
 # How an input came about: the program built it from Python values or loaded it, it is older than
@@ -177,4 +198,4 @@ class Evaluation:
     values: list[Value]
     wanted: list[Var] = field(default_factory=list)  # what the program asked for
     inspection: PendingCheck | None = None  # for silent faults
-    ending: Graph | None = None  # its last nodes, from the real arrays that went into them
+    last_ops: Graph | None = None  # its last nodes, from the real arrays that went into them

@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from mlxnan.graph import trees
 from mlxnan.graph.dag import Dag
-from mlxnan.graph.provenance import Provenance
+from mlxnan.graph.nodes import Provenance
 
 # By id: the array, a copy of it as it was, and what is known of that.
 _known: dict[int, tuple[weakref.ref[mx.array], mx.array, tuple[Provenance, ...]]] = {}

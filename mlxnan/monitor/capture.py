@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlxnan.captures import files, lookup
 from mlxnan.captures.lookup import Where
 from mlxnan.checks.dtypes import dtype_name
-from mlxnan.diagnose import capture_edits, what_if
+from mlxnan.diagnose import what_if
 from mlxnan.diagnose.options import DiagnosisOptions
 from mlxnan.diagnose.what_if import LoadCopy, WhatIfOptions
 from mlxnan.graph import devices
@@ -21,7 +21,7 @@ from mlxnan.graph.nodes import Evaluation, Graph, Var
 from mlxnan.record.state import paused
 from mlxnan.report.report import Report
 
-FLOAT_NAMES = tuple(map(dtype_name, capture_edits.FLOATS))
+FLOAT_NAMES = tuple(map(dtype_name, what_if.FLOATS))
 
 
 class ValueLookup:
@@ -103,14 +103,14 @@ class Capture(ValueLookup):
             False
         """
         with paused():
-            changes = changes_from(dtype, device, compile, seed)
+            changes = what_if_options(dtype, device, compile, seed)
             return what_if.diagnose_capture(self._load_copy, changes, DiagnosisOptions())[0]
 
 
 Capture.__module__ = "mlxnan"
 
 
-def changes_from(dtype: Any, device: Any, compile: bool, seed: Any) -> WhatIfOptions:
+def what_if_options(dtype: Any, device: Any, compile: bool, seed: Any) -> WhatIfOptions:
     """Return the arguments of `Capture.replay` as options. Raise `ValueError` for a bad one."""
     name = dtype_name(dtype) if isinstance(dtype, mx.Dtype) else dtype
     if name not in (None, *FLOAT_NAMES):

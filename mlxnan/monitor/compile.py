@@ -30,7 +30,7 @@ from mlxnan.record.recorder import Recorder, active
 from mlxnan.record.state import paused, thread
 from mlxnan.record.state_snapshot import Snapshot, StateView
 from mlxnan.record.traces import CompiledFunction, LiveTrace, Tracers
-from mlxnan.replay import memory
+from mlxnan.replay import limits
 
 # As with `mx.compile`, all live guards of one function share its traces.
 _tracers: Tracers = weakref.WeakValueDictionary()
@@ -204,7 +204,7 @@ class GuardedFunction:
     def _warn_of_memory(self, call: CheckedCall) -> None:
         """Warn if the inputs, which are still held, are what takes a call past the limit."""
         used, kept = mx.get_active_memory(), call.traced.changed_bytes
-        if used - kept <= memory.limit() < used:
+        if used - kept <= limits.memory_limit() < used:
             warn(
                 f"keeping the inputs of {self._compiled.name}() takes {kept / 1e6:,.0f} MB, "
                 "which passes the memory limit. keep_inputs=False would free that, but then an "

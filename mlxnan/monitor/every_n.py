@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlxnan.checks import compare
 from mlxnan.containment import contained
 from mlxnan.graph import trees
-from mlxnan.history.sources import CallHistory
+from mlxnan.history.log import CallHistory
 from mlxnan.monitor import array_provenance
 from mlxnan.monitor.alarm import Alarm
 from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite

@@ -14,8 +14,7 @@ from mlxnan.checks import masks
 from mlxnan.containment import contained
 from mlxnan.diagnose import detect
 from mlxnan.graph.dag import Dag
-from mlxnan.graph.nodes import Evaluation, Graph, Input, Value, Var
-from mlxnan.graph.provenance import BirthKind
+from mlxnan.graph.nodes import BirthKind, Evaluation, Graph, Input, Value, Var
 from mlxnan.graph.walk import reads, writes
 
 _SHORTEST, _LONGEST = 16, 256  # nodes
@@ -47,7 +46,7 @@ class MaskFastPath:
 
     def explains(self, evaluation: Evaluation) -> bool:
         """Return whether its last nodes wrote all its bad values, and give them provenance."""
-        last_ops, evaluation.ending = evaluation.ending, None
+        last_ops, evaluation.last_ops = evaluation.last_ops, None
         if last_ops is None:
             return False
         self._evaluations_left -= 1

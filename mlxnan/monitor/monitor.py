@@ -17,7 +17,7 @@ from mlxnan.diagnose.options import DEFAULT_OPTIONS, DiagnosisOptions
 from mlxnan.failures import forget_warnings, warn, warn_once
 from mlxnan.graph.nodes import Evaluation, Graph, Var
 from mlxnan.graph.walk import walk
-from mlxnan.history.sources import EvaluationHistory
+from mlxnan.history.log import EvaluationHistory
 from mlxnan.monitor.alarm import Alarm, sound
 from mlxnan.monitor.mask_fast_path import MaskFastPath
 from mlxnan.monitor.policy import Policy
@@ -128,7 +128,7 @@ class Monitor:
         if not strict and not self._fast_path.is_wanted:
             return
         known = {value.var: value.array for value in live if value.array is not None}
-        evaluation.ending = self._fast_path.cut(evaluation.graph, known)
+        evaluation.last_ops = self._fast_path.cut(evaluation.graph, known)
         if strict:
             self._check_indices(evaluation, known | self._trace_late(evaluation.graph))
 
@@ -137,7 +137,7 @@ class Monitor:
         evaluation.inspection = inspection
         if inspection is not None and inspection.bad_index:
             evaluations.flush(self.recorder)  # an earlier fault comes first
-            self(replace(evaluation, ending=None))
+            self(replace(evaluation, last_ops=None))
 
     def _trace_late(self, graph: Graph) -> dict[Var, mx.array]:
         """Trace the calls that were compiled before the recording. Return their frozen arrays."""

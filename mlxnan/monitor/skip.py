@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlxnan.diagnose.fault import Fault
 from mlxnan.graph import trees
-from mlxnan.graph.provenance import BirthKind
+from mlxnan.graph.nodes import BirthKind
 from mlxnan.monitor import peers
 from mlxnan.monitor.policy import Folder, Policy
 from mlxnan.record.recorder import Recorder

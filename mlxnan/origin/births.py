@@ -15,8 +15,7 @@ from mlxnan.checks.masks import Mask, Masks
 from mlxnan.core.source import Origin
 from mlxnan.graph import collectives, ops, trees
 from mlxnan.graph.names import Names
-from mlxnan.graph.nodes import Graph, Input, Node, Site, Var
-from mlxnan.graph.provenance import BirthKind
+from mlxnan.graph.nodes import BirthKind, Graph, Input, Node, Site, Var
 from mlxnan.origin.propagation import Propagation, Propagator
 from mlxnan.replay.tapped_run import TappedRun
 
@@ -28,7 +27,7 @@ class Birth:
     tap: int
     mask: Mask
     kind: BirthKind
-    story: Origin | None = None  # from the provenance, if an earlier evaluation made them
+    earlier_origin: Origin | None = None  # if an earlier evaluation made them
     from_written: bool = False  # they are NaN that this op made of a written Inf
 
 
@@ -110,8 +109,8 @@ class BirthAnalysis:
             self.propagator.born = masks.merge(self.propagator.born, allowed)
 
     def _time(self, birth: Birth) -> tuple[int, int]:
-        if birth.story is not None:
-            return 0, birth.story.time
+        if birth.earlier_origin is not None:
+            return 0, birth.earlier_origin.time
         if self.tapped.taps[birth.tap].side == "input":
             return 1, self.tapped.first_reader(birth.tap)
         return 2, birth.tap
@@ -121,7 +120,7 @@ class BirthAnalysis:
         if tap.visit is None:
             given = self.tapped.graph.inputs[tap.var]
             for part in given.provenance:
-                yield Birth(i, mask & part.mask, part.kind, part.story)
+                yield Birth(i, mask & part.mask, part.kind, part.origin)
                 mask = mask & ~part.mask
             kinds = _of_input(given, value, tap.var in self.names.weights)
         elif tap.derivative or not tap.is_computed:

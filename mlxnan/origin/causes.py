@@ -149,7 +149,7 @@ def _from_inf(op: OpAtIndex) -> Cause | None:
 def _random_tail(op: OpAtIndex) -> Cause | None:
     if not op.node.op.startswith("random.") or op.name not in ops.LOGARITHMS:
         return None
-    why = f"{op.name} takes the log of a uniform draw, and this draw was at the very end."
+    why = f"{op.name} takes the log of a uniform draw, and this draw was at the end of its range."
     return Cause(f"{number(op.value)} noise", why)
 
 
@@ -158,8 +158,10 @@ def _overflow(op: OpAtIndex) -> Cause | None:
         return None
     dtype = op.dtype
     exact = f"In {wider[0]} this value is {number(wider[1])}"
-    if abs(wider[1]) > mx.finfo(dtype).max:
-        return Cause(f"{dtype_name(dtype)} overflow", f"{exact}, but {_limit(op.dtype)}.")
+    if abs(wider[1]) > (limit := mx.finfo(dtype).max):
+        looks_equal = number(abs(wider[1])) == number(limit)
+        end = f"just past the end of {dtype_name(dtype)}" if looks_equal else f"but {_limit(dtype)}"
+        return Cause(f"{dtype_name(dtype)} overflow", f"{exact}, {end}.")
     why = f"{exact}, which fits {dtype_name(dtype)}: a step inside {op.name} does not."
     return Cause(number(op.value), why)
 

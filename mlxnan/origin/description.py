@@ -11,7 +11,7 @@ from mlxnan.checks.dtypes import dtype_name
 from mlxnan.checks.masks import Masks
 from mlxnan.core.source import Origin, PathStep, Place
 from mlxnan.graph import ops
-from mlxnan.graph.provenance import BirthKind, Provenance
+from mlxnan.graph.nodes import BirthKind, Provenance
 from mlxnan.origin import causes, search
 from mlxnan.origin.births import Birth, BirthAnalysis, sources
 from mlxnan.origin.search import BadElement, CausalPath
@@ -29,15 +29,15 @@ _MOST_ORIGINS = 8
 def describe_origin(analysis: BirthAnalysis, causal_path: CausalPath) -> Origin:
     """Return the origin of a causal path, which may continue one from an earlier evaluation."""
     first, nan = causal_path.origin, causal_path.nan
-    origin = first.birth.story or _new_origin(analysis, first)
+    origin = first.birth.earlier_origin or _new_origin(analysis, first)
     if origin.place.kind == "input":
-        origin = _with_input_name(analysis, origin, causal_path.path)
+        origin = _with_input_name(analysis, origin, causal_path.taps)
     if nan is None:
         origin = replace(origin, nan=None)
     elif nan is not first:
-        earlier = nan.birth.story.nan if nan.birth.story else None
+        earlier = nan.birth.earlier_origin.nan if nan.birth.earlier_origin else None
         origin = replace(origin, nan=earlier or describe_place(analysis, nan))
-    elif first.birth.story is None:
+    elif first.birth.earlier_origin is None:
         origin = replace(origin, nan=origin.place)
     if causal_path.written is not None:
         origin = replace(origin, written=written_place(analysis, causal_path.written))
@@ -46,8 +46,8 @@ def describe_origin(analysis: BirthAnalysis, causal_path: CausalPath) -> Origin:
 
 def written_place(analysis: BirthAnalysis, birth: Birth) -> Place:
     """Return where the program wrote the Inf of a birth."""
-    if birth.story is not None:
-        return birth.story.place
+    if birth.earlier_origin is not None:
+        return birth.earlier_origin.place
     found = describe_place(analysis, BadElement.first_of(birth), with_operands=False)
     return replace(found, input=analysis.names.of([analysis.tapped.taps[birth.tap].var])[0])
 
@@ -132,9 +132,9 @@ def _with_input_name(analysis: BirthAnalysis, origin: Origin, path: list[int]) -
 
 def _steps(analysis: BirthAnalysis, causal_path: CausalPath) -> tuple[PathStep, ...]:
     tapped, born = analysis.tapped, (causal_path.origin, causal_path.nan)
-    changes = {bad.birth.tap: bad for bad in born if bad and not bad.birth.story}
+    changes = {bad.birth.tap: bad for bad in born if bad and not bad.birth.earlier_origin}
     steps, was_bad = [], True
-    for i in causal_path.path:
+    for i in causal_path.taps:
         tap = tapped.taps[i]
         if i not in changes and not tap.is_computed:
             continue
@@ -202,7 +202,7 @@ class ProvenanceWriter:
             mask = analysis.reached(propagation, i) if carriers else masks.bad(propagation[i])
             alarming = self.alarming.get(i, mx.array(False))
             # The path was followed to one value only.
-            own = origin if causal_path.path[-1] == i else replace(origin, path=origin.path[:1])
+            own = origin if causal_path.taps[-1] == i else replace(origin, path=origin.path[:1])
             self._add(i, BirthKind.FAULT, mask & alarming, own)
             self._add(i, kind, mask & ~alarming, own)
         self.left = masks.nonempty(self.left)

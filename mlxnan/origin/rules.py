@@ -4,7 +4,7 @@ import mlx.core as mx
 
 from mlxnan.checks import masks
 from mlxnan.checks.masks import Masks
-from mlxnan.graph.provenance import BirthKind
+from mlxnan.graph.nodes import BirthKind
 from mlxnan.origin.births import BirthAnalysis, sources
 from mlxnan.origin.description import only_moves
 

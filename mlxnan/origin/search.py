@@ -7,12 +7,11 @@ import mlx.core as mx
 from mlxnan.checks import masks
 from mlxnan.checks.masks import Mask, Masks
 from mlxnan.core.search import earliest_enough, shortest_prefix
-from mlxnan.graph.nodes import Var
-from mlxnan.graph.provenance import BirthKind
+from mlxnan.graph.nodes import BirthKind, Evaluation, Var
 from mlxnan.origin.births import Birth, BirthAnalysis, sources
 from mlxnan.origin.propagation import Propagation
+from mlxnan.replay.edits import source_key
 from mlxnan.replay.one_op import Index
-from mlxnan.replay.scopes import source_key
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class CausalPath:
     origin: BadElement
     nan: BadElement | None  # where it became NaN
     written: Birth | None  # the written Inf, if one is part of it
-    path: list[int]
+    taps: list[int]  # from the origin to the target
     carriers: list[Birth]  # the births whose non-finite values arrive at the target
 
 
@@ -54,14 +53,14 @@ def find(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
         return None
     while earlier := _also_passed_on(analysis, found.origin):
         nan = (earlier.nan or found.nan) if found.nan is found.origin else found.nan
-        path = earlier.path + found.path[1:]
-        found = replace(earlier, nan=nan, path=path, carriers=found.carriers)
+        path = earlier.taps + found.taps[1:]
+        found = replace(earlier, nan=nan, taps=path, carriers=found.carriers)
     while hidden := _behind_finite_values(analysis, found.origin):
         if (earlier := _follow(analysis, hidden)) is None:
             break
         between = analysis.tapped.descendants(hidden, analysis.tapped.values)
-        bridge = analysis.tapped.path_to(found.path[0], between)
-        found = replace(found, origin=earlier.origin, path=earlier.path + bridge[1:-1] + found.path)
+        bridge = analysis.tapped.path_to(found.taps[0], between)
+        found = replace(found, origin=earlier.origin, taps=earlier.taps + bridge[1:-1] + found.taps)
     return found
 
 
@@ -251,3 +250,14 @@ def _large_but_finite(array: mx.array) -> mx.array:
         return mx.where(masks.bad(array), 0.5, array)
     large = mx.finfo(array.dtype).max ** 0.4
     return mx.nan_to_num(array, nan=0.5, posinf=min(large, 1e30), neginf=-min(large, 1e30))
+
+
+@dataclass(frozen=True, eq=False)
+class ReplayedFault:
+    """A faulty evaluation with the arrays of its uncompiled replay."""
+
+    evaluation: Evaluation
+    analysis: BirthAnalysis
+    causal_path: CausalPath | None  # None if no birth accounts for it, as with a wrong kernel
+    alarming: dict[Var, Mask]  # the elements of the results that raised the alarm
+    reproduces: bool  # the replay fails too

@@ -8,6 +8,7 @@ import itertools
 import math
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, MutableMapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -19,9 +20,9 @@ from mlxnan import compat
 from mlxnan.graph import trees
 from mlxnan.graph.construct import Shape, blank
 from mlxnan.graph.functions import Function
-from mlxnan.graph.nodes import Body, Graph, Trace
+from mlxnan.graph.nodes import Body, Graph, Input, Trace
 from mlxnan.patch.stand_ins import intercepted
-from mlxnan.record import collectives, sites, trace_log, transform_probe
+from mlxnan.record import collectives, sites, transform_probe
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.lazy import LiveValue, PendingNode, graph_of, upstream
 from mlxnan.record.reachable_state import ReachableState
@@ -116,7 +117,7 @@ class _TracedFunction:
         if trace_id == _UNCOMPILED:
             live_trace.trace.again = None
         elif is_the_programs:
-            failsafe(trace_log.remember)(live_trace.trace)
+            failsafe(_remember)(live_trace.trace)
         self.traces[trace_id] = live_trace
         return trace_id
 
@@ -275,3 +276,18 @@ class Retracer:
         assert live_trace is not None
         live_trace.trace.again = None
         return live_trace.trace
+
+
+MOST_TRACES = 512
+# Oldest first. They are the process's, since MLX's kernels are: one may spoil a later one.
+process_traces: deque[Trace] = deque(maxlen=MOST_TRACES)
+
+
+def _remember(trace: Trace) -> None:
+    """Log a trace without its function or data. Only one-element constants shape a kernel."""
+    inputs = {
+        var: input if input.array.size == 1 else Input(blank(input.array.shape, var.dtype), "given")
+        for var, input in trace.frozen.inputs.items()
+    }
+    frozen = Graph(inputs, trace.frozen.nodes)
+    process_traces.append(replace(trace, frozen=frozen, frozen_arrays={}, again=None))

@@ -1,17 +1,23 @@
 """The limits of size, memory and time within which a diagnosis stays."""
 
 import itertools
+import math
+import re
+import resource
+import subprocess
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 import mlx.core as mx
 
-from mlxnan.core import budget, ranks
+from mlxnan import compat
+from mlxnan.core import budget, interrupts, ranks
 from mlxnan.core.budget import Budget
 from mlxnan.graph import devices
 from mlxnan.graph.nodes import Graph
 from mlxnan.graph.ops import display_name
 from mlxnan.graph.walk import walk
-from mlxnan.replay import memory
 from mlxnan.replay.taps import Tap
 from mlxnan.report.words import location
 
@@ -40,7 +46,7 @@ def check_length(graph: Graph) -> None:
     ops = sum(1 for _ in itertools.islice(walk(graph.nodes), MOST_OPS + 1))
     most = MOST_OPS
     if ops * _BYTES_AN_OP > _ALWAYS_THERE:
-        most = min(most, int(max(memory.free(), _ALWAYS_THERE) / _BYTES_AN_OP))
+        most = min(most, int(max(free_memory(), _ALWAYS_THERE) / _BYTES_AN_OP))
     if ops > most:
         where = " in the free memory" if most < MOST_OPS else ""
         raise TooLarge(
@@ -51,10 +57,10 @@ def check_length(graph: Graph) -> None:
 
 def check_count(arrays: int) -> None:
     """Raise `TooLarge` if the device cannot keep so many arrays, and those of a replay too."""
-    if arrays > _SHARE * memory.most_buffers():
+    if arrays > _SHARE * most_buffers():
         raise TooLarge(
             f"This evaluation has {arrays:,} arrays, and the GPU can hold only "
-            f"{memory.most_buffers():,.0f} at once. Evaluate more often to get the origin."
+            f"{most_buffers():,.0f} at once. Evaluate more often to get the origin."
         )
 
 
@@ -69,7 +75,7 @@ class Room:
         """Return whether `size` more bytes fit beside what has been taken."""
         taken = mx.get_active_memory() - self._before
         if self._bytes is None and taken + size > _ALWAYS_THERE:
-            self._bytes = max(self._share * (memory.free() + taken), _ALWAYS_THERE)
+            self._bytes = max(self._share * (free_memory() + taken), _ALWAYS_THERE)
         return self._bytes is None or taken + size <= self._bytes
 
     def require(self, size: int) -> None:
@@ -119,3 +125,57 @@ def eval_in_batches(
             devices.evaluate(list(piece.values()))
             yield piece
             piece, size = {}, 0
+
+
+def memory_limit() -> int:
+    """Return the bytes that MLX should hold at most.
+
+    On a Mac its own limit is nearly all of the RAM, and the GPU fails or swaps well before that.
+    """
+    own = compat.memory_limit()
+    return int(min(own, compat.device_info().get("max_recommended_working_set_size", own)))
+
+
+def free_memory() -> float:
+    """Return the bytes left under `limit`, and under what the system can still give."""
+    on_the_card = compat.device_info().get("free_memory")  # only CUDA has memory of its own
+    if on_the_card is None:
+        outside = _left_on_macos() if sys.platform == "darwin" else _left_on_linux()
+    else:
+        outside = on_the_card
+    return max(0, min(memory_limit() - mx.get_active_memory(), outside + mx.get_cache_memory()))
+
+
+def most_buffers() -> float:
+    """Return how many arrays with data of their own the device can hold, however small."""
+    return float(compat.device_info().get("resource_limit", math.inf))
+
+
+def _left_on_macos() -> float:
+    try:
+        text = subprocess.run(["vm_stat"], capture_output=True, text=True, check=False).stdout
+    except OSError as error:
+        interrupts.pass_on(error)
+        return math.inf
+    pages = sum(map(int, re.findall(r"Pages (?:free|inactive|speculative): +(\d+)", text)))
+    size = re.search(r"page size of (\d+)", text)
+    return pages * int(size[1]) if size else math.inf
+
+
+def _left_on_linux() -> float:
+    left = [_number("/proc/meminfo", r"MemAvailable: +(\d+) kB", math.inf) * 1024]
+    container = _number("/sys/fs/cgroup/memory.max", r"(\d+)", math.inf)
+    left.append(container - _number("/sys/fs/cgroup/memory.stat", r"\banon (\d+)", 0))
+    for kind, field in (resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize"):
+        if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            left.append(cap - _number("/proc/self/status", rf"{field}:\s+(\d+) kB", 0) * 1024)
+    return min(left)
+
+
+def _number(file: str, pattern: str, otherwise: float) -> float:
+    try:
+        found = re.search(pattern, Path(file).read_text())
+    except OSError as error:
+        interrupts.pass_on(error)
+        return otherwise
+    return int(found[1]) if found else otherwise

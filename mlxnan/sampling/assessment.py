@@ -1,18 +1,29 @@
-"""Audits the draws of one line in one healthy evaluation."""
+"""Audits the draws of one line in one healthy evaluation, and tries fixes for a risky tail."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
+from mlxnan.checks import compare, masks
 from mlxnan.checks.dtypes import dtype_name
+from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.core.source import Frame, Origin, Place
+from mlxnan.fixes import candidates
+from mlxnan.fixes.candidates import Candidate
 from mlxnan.graph import ops
+from mlxnan.graph.nodes import Graph
 from mlxnan.origin import description
-from mlxnan.report.model import Fix, Hazard
+from mlxnan.origin.births import BirthAnalysis
+from mlxnan.origin.search import CausalPath
+from mlxnan.replay.edits import Edit, Scope, rewritten
+from mlxnan.replay.symptom import Results
+from mlxnan.report.model import Baseline, Fix, Hazard
 from mlxnan.report.sections.noise import Reruns, once_in
 from mlxnan.report.words import at, number, spelled
-from mlxnan.sampling import tail_fixes, tails
+from mlxnan.sampling import tails
 from mlxnan.sampling.forced_draws import ForcedDraws
 from mlxnan.sampling.probability import affordable_replays, drift, inner_extreme, per_call
 from mlxnan.sampling.quantiles import FIRST, LAST, Extreme
@@ -44,7 +55,7 @@ def assess(forced: ForcedDraws) -> Risk | None:
     chances = {tail: per_call(forced, tail) for tail in filter(None, found.values())}
     chances = {tail: p for tail, p in chances.items() if p >= NEGLIGIBLE}
     probability = 1 - math.prod(1 - p for p in chances.values())
-    if any(tail.pole.order for tail in chances):  # these are the same classes in other orders
+    if any(tail.extreme.order for tail in chances):  # these are the same classes in other orders
         probability = max(chances.values())
     ranked = sorted(chances, key=lambda tail: -chances[tail])
     collective = [extreme for extreme, tail in found.items() if _takes_many(forced, extreme, tail)]
@@ -65,7 +76,7 @@ def _takes_many(forced: ForcedDraws, extreme: Extreme, tail: Tail | None) -> boo
         return False
     if tail is not None and tail.elements.size > 1:
         return True
-    probability = min(tail.depth * 8, 0.5) if tail else 0
+    probability = min(tail.probability * 8, 0.5) if tail else 0
     return forced.fails_with(extreme, np.arange(forced.size), probability)
 
 
@@ -96,7 +107,7 @@ def explain(forced: ForcedDraws, risk: Risk, frame: Frame) -> tuple[Hazard, Fix 
         sentences.append(_silent(fault))
     outcome = " ".join(sentences) or _FAILS
     # The candidates read the diagnosis, which holds its values, so the draws may be set again.
-    fix = tail_fixes.first_cure(forced, risk.tails, diagnosis, lambda fixed: assess(fixed) is None)
+    fix = first_cure(forced, risk.tails, diagnosis, lambda fixed: assess(fixed) is None)
     return hazard(forced, risk, frame, outcome), fix
 
 
@@ -108,7 +119,7 @@ def hazard(forced: ForcedDraws, risk: Risk, frame: Frame, outcome: str = _FAILS)
 
 def _force_failure(forced: ForcedDraws, risk: Risk) -> None:
     if risk.tails:
-        forced.force(risk.tails[0].pole, risk.tails[0].elements, 0)
+        forced.force(risk.tails[0].extreme, risk.tails[0].elements, 0)
     else:
         forced.set(seed=risk.seed)
 
@@ -121,17 +132,17 @@ def _event(forced: ForcedDraws, risk: Risk) -> str:
     if not risk.tails:
         return f"{name} draws values that fail"
     tail = risk.tails[0]
-    if tail.depth == _HALFWAY:
+    if tail.probability == _HALFWAY:
         return f"{name} leans one way in many elements together"
     where = " in several elements together" if tail.elements.size > 1 else ""
-    if tail.pole.order:
-        return f"{name} picks one of its {tail.pole.order} classes{where}"
+    if tail.extreme.order:
+        return f"{name} picks one of its {tail.extreme.order} classes{where}"
     if draw.values is None:
         return f"{name} takes an extreme{where}"
-    indices = tail.pole.rungs(np.array([0, tail.depth * 0.99]), np.array(True))
+    indices = tail.extreme.indices(np.array([0, tail.probability * 0.99]), np.array(True))
     extreme, edge = (draw.values[int(i)].item() for i in indices)
     text = str(edge) if isinstance(edge, int) else number(float(f"{edge:.4g}"))
-    if tail.pole not in (FIRST, LAST):
+    if tail.extreme not in (FIRST, LAST):
         text = f"a value within {abs(edge):.2g} of 0" if draw.is_float and edge else f"{extreme:g}"
     elif extreme != edge:
         text += " or less" if extreme < edge else " or more"
@@ -158,3 +169,78 @@ def _consequence(origin: Origin) -> str:
         return f"Then {named(nan)} gives NaN."
     text = f"Then {named(place)} gives {spelled(place.value)}"
     return f"{text}, and {named(nan)} NaN." if nan and nan != place else f"{text}."
+
+
+_MOST_TRIED = 6
+_LEAST_CLIPPED = 2.0**-14  # of the draws, which keeps a bound a normal float16
+
+
+def first_cure(
+    forced: ForcedDraws,
+    found: list[Tail],
+    diagnosis: tuple[BirthAnalysis, CausalPath] | None,
+    is_safe: Callable[[ForcedDraws], bool],
+) -> Fix | None:
+    """Return the first fix that is safe at every extreme, or else the first that was tried."""
+    failed = None
+    for change in islice(_candidates(forced, found, diagnosis), _MOST_TRIED):
+        fixed = forced.on(rewritten(forced.graph, change.edits))
+        with suppressed(*REFUSALS) as trial:
+            still = any(fixed.fails_with(tail.extreme, tail.elements, 0) for tail in found)
+            if not still and is_safe(fixed):
+                fixed.set()
+                moved = compare.distance(*(_floats(fixed, g) for g in (fixed.graph, forced.graph)))
+                return Fix(
+                    change.title, True, moved, None if moved is None else Baseline("results")
+                )
+        if trial.error is None:
+            failed = failed or Fix(change.title, False)
+    return failed
+
+
+def _floats(forced: ForcedDraws, graph: Graph) -> Results:
+    return {var: x for var, x in forced.oracle.run(graph).items() if masks.is_float(x) and x.size}
+
+
+def _candidates(
+    forced: ForcedDraws, found: list[Tail], diagnosis: tuple[BirthAnalysis, CausalPath] | None
+) -> Iterator[Candidate]:
+    """Yield a clip of the draw, which changes the least, then the guards of the failing op."""
+    if found and all(tail.extreme in (FIRST, LAST) for tail in found):
+        yield from filter(None, (_clip(forced, found, margin) for margin in (4, 64)))
+    if diagnosis is not None:
+        yield from candidates.candidates(*diagnosis)
+
+
+def _clip(forced: ForcedDraws, found: list[Tail], margin: float) -> Candidate | None:
+    override = forced.first
+    probabilities = {tail.extreme: max(tail.probability * margin, _LEAST_CLIPPED) for tail in found}
+    if (
+        override.values is None
+        or not masks.is_float(override.values)
+        or max(probabilities.values()) > 0.05
+    ):
+        return None
+    middle, bounds = override.values[override.values.size // 2].item(), {}
+    for extreme, probability in probabilities.items():
+        value = override.values[int(extreme.indices(np.array(probability), np.array(True)))].item()
+        if not math.isfinite(value):
+            return None
+        bounds[value > middle] = _rounded_inwards(value, middle)
+    low, high = bounds.get(False), bounds.get(True)
+    name = ops.display_name(override.visit.node).removeprefix("random.")
+    title = f"clip({name}, {low}, {high})"
+    if low is None or high is None:
+        title = f"maximum({name}, {low:g})" if high is None else f"minimum({name}, {high:g})"
+    lines = dict.fromkeys(Scope.line_of(each.visit) for each in forced.starts)
+    return Candidate(title, tuple(Edit(line, "clip", (low, high)) for line in lines))
+
+
+def _rounded_inwards(value: float, middle: float) -> float:
+    """Round towards `middle`, to as few digits as keep the value within a small step."""
+    for digits in range(2, 8):
+        unit = 10.0 ** (math.floor(math.log10(abs(value) or 1)) + 1 - digits)
+        rounded = (math.ceil if value < middle else math.floor)(value / unit) * unit
+        if abs(rounded - value) <= abs(middle - value) * 0.005 * (1 + 4 * (abs(value) > 1)):
+            return float(f"{rounded:.{digits}g}")
+    return value

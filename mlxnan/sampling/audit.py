@@ -16,16 +16,15 @@ from mlxnan.failures import first_line
 from mlxnan.graph.nodes import Body, Evaluation, Graph, Node
 from mlxnan.graph.walk import Visit, visits, walk
 from mlxnan.replay.limits import bearable_budget
-from mlxnan.replay.reruns import crashing_op
 from mlxnan.replay.sandbox import Sandbox
 from mlxnan.replay.symptom import Symptom
+from mlxnan.replay.tapped_run import crashing_op
 from mlxnan.report.model import Fix, Hazard
 from mlxnan.report.sections.noise import Audited, Noise, Schedule, Stop
 from mlxnan.report.words import at
-from mlxnan.sampling import assessment, draws, earlier_draws, repeats, schedules, stop_gradient
+from mlxnan.sampling import assessment, draws, earlier_draws, schedules, stop_gradient
 from mlxnan.sampling.draws import Source
-from mlxnan.sampling.forced_draws import ForcedDraws
-from mlxnan.sampling.oracle import Oracle
+from mlxnan.sampling.forced_draws import ForcedDraws, Oracle
 
 # Of the evaluations that a line draws in. The last one is audited too, when the program ends.
 _DUE = frozenset({1, 2, 3, *(4**power for power in range(1, 16))})
@@ -94,7 +93,7 @@ class _Line:
     def _assess(self, forced: ForcedDraws, frame: Frame) -> None:
         visit = forced.first.visit
         if any(v.node.trace and v.node.trace.body.calls > 1 for v in visit.ancestry()):
-            self.repeats = self.repeats or repeats.among([visit]).get(visit)
+            self.repeats = self.repeats or draws.repeated_among([visit]).get(visit)
         risk = assessment.assess(forced)
         # Within its error, a later estimate is no news.
         if risk is not None and risk.probability > self.probability * 1.5:

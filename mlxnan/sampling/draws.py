@@ -1,17 +1,21 @@
-"""The random draws of a graph, and the same graph with other keys."""
+"""The random draws of a graph: those that repeat in every call, and the graph with other keys."""
 
+import functools
 import random
+from collections.abc import Iterable
 from dataclasses import replace
 
 import mlx.core as mx
 
 from mlxnan.core.source import Frame
+from mlxnan.fusion import stale_trace
 from mlxnan.graph import trees
 from mlxnan.graph.construct import new_node
-from mlxnan.graph.nodes import Graph, Node, Var
+from mlxnan.graph.nodes import Graph, Node, Trace, Var
 from mlxnan.graph.ops import MAKE_KEYS
 from mlxnan.graph.walk import Visit, walk
 from mlxnan.replay.rewrite import per_node
+from mlxnan.report.model import Hazard
 
 Source = tuple[str, Frame | None]
 
@@ -69,3 +73,21 @@ def is_noise(node: Node) -> bool:
 def source_of(visit: Visit) -> Source:
     """Return what all runs of one piece of source have in common, in every layer and call."""
     return visit.node.op, visit.site.frame
+
+
+def repeated_among(draws: Iterable[Visit]) -> dict[Visit, Hazard]:
+    """Return the draws that take their keys from `mx.random.state` where that is not captured."""
+    frozen_key, keyless = functools.cache(stale_trace.frozen_key), functools.cache(_keyless)
+    found = {}
+    for draw in draws:
+        call = next((v for v in reversed(draw.ancestry()) if v.node.trace), None)
+        if call is None or (trace := call.node.trace) is None:
+            continue
+        if draw.node.site.stack in keyless(trace) and (hazard := frozen_key(trace, call.site)):
+            found[draw] = hazard
+    return found
+
+
+def _keyless(trace: Trace) -> set[tuple[Frame, ...]]:
+    """Return the stacks of keyless draws, which `reseeded` keeps though it changes their `Var`s."""
+    return {node.site.stack for node in walk(trace.body.nodes) if node.op == "random.next_key"}

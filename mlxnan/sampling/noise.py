@@ -11,18 +11,16 @@ from mlxnan.core import budget, progress
 from mlxnan.core.budget import OutOfTime
 from mlxnan.core.search import shortest_prefix
 from mlxnan.graph.walk import Visit, visits, with_earlier
-from mlxnan.origin.replayed_fault import ReplayedFault
-from mlxnan.replay.reruns import crashing_op
+from mlxnan.origin.search import ReplayedFault
 from mlxnan.replay.sandbox import ChildFailed, Sandbox
 from mlxnan.replay.symptom import Symptom
-from mlxnan.replay.tapped_run import TappedRun
+from mlxnan.replay.tapped_run import TappedRun, crashing_op
 from mlxnan.report.report import Report
 from mlxnan.report.sections.noise import Draw, Noise, Reruns, Stop
 from mlxnan.report.words import number, spelled
-from mlxnan.sampling import compiled_runs, earlier_draws, repeats, schedules, stop_gradient
-from mlxnan.sampling.draws import is_noise, reseeded
-from mlxnan.sampling.forced_draws import ForcedDraws
-from mlxnan.sampling.oracle import Oracle
+from mlxnan.sampling import compiled_runs, earlier_draws, schedules, stop_gradient
+from mlxnan.sampling.draws import is_noise, repeated_among, reseeded
+from mlxnan.sampling.forced_draws import ForcedDraws, Oracle
 from mlxnan.sampling.overrides import DRAWN, ORIGINAL, DrawOverride
 
 _FEWEST_RERUNS, _MOST_RERUNS = 4, 100
@@ -40,7 +38,7 @@ def add_noise(fault: ReplayedFault, report: Report) -> Report:
     behind = _behind_the_fault(fault)
     draws = _draws_among(fault.analysis.tapped, behind)
     came_in = report.origin is not None and report.origin.kind == "input"
-    repeated = repeats.among(draws)
+    repeated = repeated_among(draws)
     noise = _about_draws(fault, report, draws, repeated) if draws else Noise()
     if came_in and noise.reruns and noise.reruns.failed == noise.reruns.tried:
         noise = Noise()  # nobody suspects the noise of a value that was loaded bad
@@ -61,7 +59,7 @@ def _behind_the_fault(fault: ReplayedFault) -> set[int]:
     if causal_path is None:
         return tapped.ancestors([tapped.results[var] for var in fault.alarming], tapped.values)
     births = [bad.birth.tap for bad in (causal_path.origin, causal_path.nan) if bad]
-    return tapped.ancestors(births, tapped.values) | set(causal_path.path)
+    return tapped.ancestors(births, tapped.values) | set(causal_path.taps)
 
 
 def _visits_of(tapped: TappedRun, taps: set[int]) -> list[Visit]:
@@ -201,6 +199,6 @@ def _is_worth_kernels(site: stop_gradient.StopSite, fault: ReplayedFault, report
         return True
     tapped = fault.analysis.tapped
     own = {i for visit in site.visits for i in tapped.by_visit.get(visit, ())}
-    if not own.isdisjoint(fault.causal_path.path):
+    if not own.isdisjoint(fault.causal_path.taps):
         return True
     return bool(_draws_among(tapped, tapped.ancestors(own, tapped.values)))

@@ -12,7 +12,7 @@ from mlxnan.checks.dtypes import to_numpy
 from mlxnan.graph import functions, trees
 from mlxnan.graph.walk import Visit
 from mlxnan.sampling import draws
-from mlxnan.sampling.quantiles import FIRST, LAST, WORDS, Extreme, ladder
+from mlxnan.sampling.quantiles import FIRST, LAST, WORDS, Extreme, quantile_keys
 
 # In place of a quantile index: the element as the trial's key gives it, and as the program drew it.
 DRAWN, ORIGINAL = -1, -2
@@ -117,7 +117,9 @@ class DrawOverride:
             return _element(self.op, parameters | own, key)
 
         flat = {name: mx.broadcast_to(x, indices.shape).flatten() for name, x in arrays.items()}
-        return mx.vmap(one)(mx.array(ladder().keys)[indices.flatten()], flat).reshape(indices.shape)
+        return mx.vmap(one)(mx.array(quantile_keys().keys)[indices.flatten()], flat).reshape(
+            indices.shape
+        )
 
     @property
     def can_force(self) -> bool:
@@ -135,7 +137,7 @@ class DrawOverride:
         if self.values is None or not self.values[0] * mx.sign(self.values[-1]) < 0:
             return [FIRST, LAST]
         sizes = abs(to_numpy(self.values))
-        return [FIRST, LAST, Extreme(float(np.median(ladder().words[sizes == sizes.min()])))]
+        return [FIRST, LAST, Extreme(float(np.median(quantile_keys().words[sizes == sizes.min()])))]
 
 
 def _batched(array: mx.array, make: Callable[[mx.array], mx.array]) -> mx.array:
@@ -161,7 +163,7 @@ def _layout(op: str, dtype: mx.Dtype) -> tuple[int, int] | None:
     plain: Parameters = {name: _PLAIN_BOUNDS[name] for name in names if name in _PLAIN_BOUNDS}
     if "dtype" in names and dtype in (mx.float16, mx.bfloat16):
         plain["dtype"] = dtype
-    some = mx.array(ladder().keys[500::1000])
+    some = mx.array(quantile_keys().keys[500::1000])
     for layout in _LAYOUTS:
         values = mx.vmap(functools.partial(_element, op, plain, layout=layout))(some)
         steps = np.diff(np.array(values.astype(mx.float32)))
@@ -172,7 +174,9 @@ def _layout(op: str, dtype: mx.Dtype) -> tuple[int, int] | None:
 
 @functools.lru_cache(maxsize=8)
 def _at_every_index(op: str, parameters: tuple[tuple[str, Any], ...]) -> mx.array:
-    values = mx.vmap(functools.partial(_element, op, dict(parameters)))(mx.array(ladder().keys))
+    values = mx.vmap(functools.partial(_element, op, dict(parameters)))(
+        mx.array(quantile_keys().keys)
+    )
     mx.eval(values)
     return values
 
@@ -188,7 +192,7 @@ def _classes(parameters: Parameters, indices: mx.array, order: str) -> mx.array:
     ranks = mx.broadcast_to(mx.arange(logits.shape[-1]), logits.shape)
     classes = mx.argsort({"rarest": weights, "last": -ranks}.get(order, ranks), axis=-1)
     below = mx.cumsum(mx.take_along_axis(weights, classes, axis=-1), axis=-1)
-    quantiles = mx.array(np.minimum(ladder().words / WORDS, 1 - 1e-6), mx.float32)[indices]
+    quantiles = mx.array(np.minimum(quantile_keys().words / WORDS, 1 - 1e-6), mx.float32)[indices]
     passed = below <= quantiles[..., None] * below[..., -1:]
     position = mx.minimum(passed.sum(axis=-1, keepdims=True), logits.shape[-1] - 1)
     return mx.take_along_axis(mx.broadcast_to(classes, passed.shape), position, axis=-1)[..., 0]

@@ -15,7 +15,7 @@ from mlxnan.graph.walk import walk
 from mlxnan.sampling import tails
 from mlxnan.sampling.forced_draws import ForcedDraws
 from mlxnan.sampling.overrides import DRAWN
-from mlxnan.sampling.quantiles import Extreme, ladder, nearest_indices
+from mlxnan.sampling.quantiles import Extreme, nearest_indices, quantile_keys
 from mlxnan.sampling.tails import Tail
 
 _ALIKE = 12  # single elements that must fail in a row for all to count as vulnerable
@@ -29,23 +29,23 @@ def per_call(forced: ForcedDraws, tail: Tail) -> float:
     """Return the chance that one call has enough elements in the tail to fail."""
     rng = np.random.default_rng(0)
     if tail.elements.size == 1 and tail.is_even and _all_are_vulnerable(forced, tail, rng):
-        return -math.expm1(forced.size * math.log1p(-tail.depth))
+        return -math.expm1(forced.size * math.log1p(-tail.probability))
     return _Trials(forced, tail, rng).estimate()
 
 
 def _all_are_vulnerable(forced: ForcedDraws, tail: Tail, rng: np.random.Generator) -> bool:
     singles = rng.permutation(forced.size)[:_ALIKE, None]
-    return all(forced.fails_with(tail.pole, one, tail.depth * 0.8) for one in singles)
+    return all(forced.fails_with(tail.extreme, one, tail.probability * 0.8) for one in singles)
 
 
 class _Trials:
     """At a *rate* r, each element is sent into the tail r times on average, and keeps its worst."""
 
     def __init__(self, forced: ForcedDraws, tail: Tail, rng: np.random.Generator) -> None:
-        self.forced, self.extreme, self.rng = forced, tail.pole, rng
+        self.forced, self.extreme, self.rng = forced, tail.extreme, rng
         # Where elements differ, one that was not tried may fail a little further out.
-        wider = min(2 * tail.depth, (1 + tail.depth) / 2)
-        self.probability = tail.depth if tail.is_even else wider
+        wider = min(2 * tail.probability, (1 + tail.probability) / 2)
+        self.probability = tail.probability if tail.is_even else wider
         self.together = tail.elements.size
 
     def estimate(self) -> float:
@@ -178,7 +178,7 @@ def inner_extreme(forced: ForcedDraws) -> Extreme | None:
     if values is None or not mx.issubdtype(values.dtype, mx.integer):
         return None
     _, starts, counts = np.unique(np.array(values), return_index=True, return_counts=True)
-    words = ladder().words
+    words = quantile_keys().words
     inner = nearest_indices((words[starts] + words[starts + counts - 1]) / 2)[1:-1]
 
     def fails(indices: np.ndarray, some: np.ndarray) -> bool:

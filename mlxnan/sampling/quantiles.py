@@ -22,7 +22,7 @@ class QuantileKeys(NamedTuple):
 
 
 @functools.cache
-def ladder() -> QuantileKeys:
+def quantile_keys() -> QuantileKeys:
     """Return the keys in the order of their words, with many near both ends and the middle."""
     seeds = np.array([*map(int, _RARE_SEEDS.split()), *range(_COMMON_SEEDS)], np.uint64)
     keys = np.stack([seeds // WORDS, seeds % WORDS], axis=1).astype(np.uint32)
@@ -34,7 +34,7 @@ def ladder() -> QuantileKeys:
 
 def nearest_indices(words: np.ndarray) -> np.ndarray:
     """Return the quantile index of the key whose word is nearest to each of these."""
-    known = ladder().words
+    known = quantile_keys().words
     return np.searchsorted((known[1:] + known[:-1]) / 2, words).astype(np.int32)
 
 
@@ -44,7 +44,7 @@ class Extreme(NamedTuple):
     word: float
     order: str = ""  # of the classes of a categorical draw
 
-    def rungs(self, probabilities: np.ndarray, above: np.ndarray) -> np.ndarray:
+    def indices(self, probabilities: np.ndarray, above: np.ndarray) -> np.ndarray:
         """Return the quantile index at each tail probability. `above` picks the side of a zero."""
         if self.word in (0, WORDS - 1):
             # The word at the very end already has a chance of one in `WORDS`.

@@ -20,11 +20,11 @@ from mlxnan.graph.functions import Function
 from mlxnan.graph.nodes import Call, Graph, Node, Var
 from mlxnan.graph.ops import ELEMENTWISE, REVERSE_MODE, display_name
 from mlxnan.graph.walk import Visit, walk
+from mlxnan.replay.edits import source_key
 from mlxnan.replay.interpreter import Run, replay
 from mlxnan.replay.program import compiled_calls, program_of
 from mlxnan.replay.rewrite import per_node, run_by
 from mlxnan.replay.sandbox import ChildFailed, Sandbox
-from mlxnan.replay.scopes import source_key
 from mlxnan.replay.symptom import Symptom
 from mlxnan.replay.taps import LazyTaps, Tap
 from mlxnan.report.sections import noise

@@ -20,11 +20,11 @@ _NARROWEST, _WIDEST = 0.5 / WORDS, 0.999
 
 @dataclass(frozen=True, eq=False)
 class Tail:
-    """The step fails when all of `elements` are within `depth` of the extreme."""
+    """The step fails when all of `elements` are in the tail of this `probability`."""
 
-    pole: Extreme
+    extreme: Extreme
     elements: np.ndarray
-    depth: float  # a tail probability
+    probability: float
     is_even: bool = True  # no element was seen to fail further out than the first that was found
 
 
@@ -53,7 +53,7 @@ def find(forced: ForcedDraws, extreme: Extreme) -> Tail | None:
         return None
     tail = Tail(extreme, needed, _edge(forced, extreme, needed, 0))
     for step in (4, 1.25):
-        while tail.depth * step < _WIDEST and (wider := _wider(forced, tail, step)):
+        while tail.probability * step < _WIDEST and (wider := _wider(forced, tail, step)):
             tail = wider
     return tail
 
@@ -65,7 +65,7 @@ def most_needed(size: int, chance: float) -> int:
 
 def _wider(forced: ForcedDraws, tail: Tail, step: float) -> Tail | None:
     """Return other elements, no more in number, that fail further from the extreme."""
-    extreme, probability = tail.pole, tail.depth * step
+    extreme, probability = tail.extreme, tail.probability * step
     if (group := _sparsest_failing(forced, extreme, probability)) is None:
         return None
     fails = partial(forced.fails_with, extreme, probability=probability)

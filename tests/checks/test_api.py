@@ -7,13 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxnan.checks import (
-    Statistics,
-    nonfinite,
-    scan_path,
-    self_check,
-    statistics,
-)
+from mlxnan.checks import Statistics, nonfinite, scan_path, self_check, statistics
 from mlxnan.checks.blocks import blocks
 
 

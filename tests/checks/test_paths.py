@@ -8,14 +8,7 @@ import numpy as np
 import pytest
 
 import mlxnan
-from mlxnan.checks import (
-    metal,
-    nonfinite,
-    paths,
-    scan_path,
-    self_check,
-    statistics,
-)
+from mlxnan.checks import metal, nonfinite, paths, scan_path, self_check, statistics
 
 LARGE = paths.SMALL + 1
 

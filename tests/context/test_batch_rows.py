@@ -9,7 +9,7 @@ import pytest
 from support import explain, needs_mlx
 
 import mlxnan
-from mlxnan.replay import reruns
+from mlxnan.replay import tapped_run as reruns
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 

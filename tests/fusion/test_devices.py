@@ -9,7 +9,7 @@ from support import needs_gpu
 
 import mlxnan
 from mlxnan.checks import compare
-from mlxnan.fusion.script import Plan, Script
+from mlxnan.fusion.reproducer import Plan, Script
 from mlxnan.graph.nodes import Graph
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder

@@ -10,12 +10,12 @@ import pytest
 from support import source_of
 
 import mlxnan
-from mlxnan.record import trace_log
+from mlxnan.record import traces
 
 
 @pytest.fixture(autouse=True)
 def no_earlier_traces():
-    trace_log.traces.clear()
+    traces.process_traces.clear()
 
 
 def alarm(step, *args):

@@ -11,10 +11,10 @@ import pytest
 from support import needs_mlx, python, source_of, write
 
 from mlxnan.fusion import description
-from mlxnan.fusion.matching import FUSED
+from mlxnan.fusion.kernel_map import FUSED
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.trees import arrays
-from mlxnan.record import trace_log
+from mlxnan.record import traces
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 
@@ -25,7 +25,7 @@ def mapped(function, *args, state=None, shapeless=False):
     with recording(Recorder()):
         outputs = mx.compile(function, state, state, shapeless)(*args)
     built = set(Dag(arrays((outputs, state))).makers.values())
-    kernels = description.kernels_of([trace_log.traces[-1]])
+    kernels = description.kernels_of([traces.process_traces[-1]])
     assert Counter(k.name for k in kernels) == Counter(
         p.label for p in built if p.label.startswith(FUSED)
     )

@@ -9,7 +9,7 @@ from support import needs_metal
 import mlxnan
 from mlxnan.core.budget import Budget
 from mlxnan.fusion import kernel_map, prebuild
-from mlxnan.record import trace_log
+from mlxnan.record import traces
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 from mlxnan.replay import pickling
@@ -58,7 +58,7 @@ def test_a_pickled_call_gives_the_same_values_and_passes_nan_on(hidden):
 def test_a_pickled_call_leaves_the_kernels_around_it_as_they_were(hidden):
     with recording(Recorder()):
         mx.compile(lambda x: mx.exp(hidden(mx.abs(-x)) + 1))(mx.ones(2))
-    program = prebuild.without_data(trace_log.traces[-1])
+    program = prebuild.without_data(traces.process_traces[-1])
     pickled = pickle.loads(pickling.dumps(program))
     here, there = ({kernel.name for kernel in kernel_map.kernels(p)} for p in (program, pickled))
     assert len(here) == 2 and here <= there

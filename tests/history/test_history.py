@@ -10,8 +10,8 @@ import mlx.optimizers as optim
 import pytest
 
 import mlxnan
+from mlxnan.captures.read import decode_history
 from mlxnan.history.log import HistoryLog
-from mlxnan.report.sections.history import History
 
 
 @contextmanager
@@ -116,10 +116,10 @@ def test_it_is_bounded_and_takes_few_samples_of_a_noisy_run():
 def test_it_survives_json_and_refuses_other_data():
     history = train(mlxnan.compile, "rate").history
     data = json.loads(json.dumps(history.as_json(), allow_nan=False))
-    assert History.from_json(data) == history
+    assert decode_history(data) == history
     point = data["points"][0]
     changes = [{"unit": "day"}, {"failed_at": "3"}, {"points": {}}, {"growth": [{}]}]
     changes += [{"points": [point | {"scalars": x}]} for x in ([], {"a": mx.nan}, {"a": 10**400})]
     for damaged in [None, [], {}, *(data | change for change in changes)]:
         with pytest.raises((ValueError, TypeError, KeyError)):
-            History.from_json(damaged)
+            decode_history(damaged)

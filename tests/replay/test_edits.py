@@ -10,9 +10,8 @@ from replay.replaying import recorded
 
 from mlxnan.graph.walk import visits, walk
 from mlxnan.replay import edits
-from mlxnan.replay.edits import Edit
+from mlxnan.replay.edits import EVERYTHING, Edit, Scope
 from mlxnan.replay.interpreter import replay
-from mlxnan.replay.scopes import EVERYTHING, Scope
 from mlxnan.replay.steps import replay_steps
 
 X = mx.array([0.0, 16.0])

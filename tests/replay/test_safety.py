@@ -15,7 +15,7 @@ import mlxnan
 from mlxnan import compat
 from mlxnan.core import ranks
 from mlxnan.graph import functions
-from mlxnan.replay import limits, memory, safety
+from mlxnan.replay import limits, safety
 
 MB, GB = 1 << 20, 1 << 30
 SOLVERS = [
@@ -175,7 +175,7 @@ def on_a_mac(monkeypatch, tmp_path):
 @pytest.mark.parametrize(("system", "free"), [(6 * GB, 2 * GB), (GB, GB)])
 def test_free_memory_on_a_mac_heeds_the_working_set_and_other_programs(on_a_mac, system, free):
     on_a_mac(system)
-    assert memory.free() == free
+    assert limits.free_memory() == free
 
 
 def test_a_step_with_more_arrays_than_the_gpu_can_hold_is_refused(on_a_mac):
@@ -187,7 +187,7 @@ def test_a_step_with_more_arrays_than_the_gpu_can_hold_is_refused(on_a_mac):
 def test_on_cuda_free_memory_is_the_cards(monkeypatch):
     monkeypatch.setattr(compat, "device_info", lambda: {"free_memory": 4096 * GB})
     monkeypatch.setattr(compat, "memory_limit", lambda: 8192 * GB)
-    assert memory.free() == pytest.approx(4096 * GB, rel=0.01)
+    assert limits.free_memory() == pytest.approx(4096 * GB, rel=0.01)
 
 
 def test_one_budget_ends_every_experiment_but_leaves_the_origin(tmp_path):

@@ -12,16 +12,16 @@ from support import explain
 
 import mlxnan
 from mlxnan.graph.nodes import Input
-from mlxnan.record import trace_log
+from mlxnan.record import traces as trace_log
 from mlxnan.report.sections.noise import Reruns, once_in
-from mlxnan.sampling.quantiles import ladder
+from mlxnan.sampling.quantiles import quantile_keys
 
 HALF = mx.float16
 
 
 def key_of_a_zero():
     """With it, a float16 draw of two starts with a uniform of 0."""
-    keys = mx.array(ladder().keys[:1]), mx.random.split(mx.random.key(0), 1 << 19)
+    keys = mx.array(quantile_keys().keys[:1]), mx.random.split(mx.random.key(0), 1 << 19)
     for some in keys:  # older MLX takes 16 bits, which are soon found
         first = mx.vmap(lambda key: mx.random.uniform(shape=(2,), dtype=HALF, key=key)[0])(some)
         if first.min() == 0:
@@ -113,7 +113,7 @@ def test_a_random_walk_keeps_no_chain_of_links():
 
 @pytest.mark.parametrize("captured", [False, True])
 def test_a_compiled_function_that_repeats_its_noise(captured, monkeypatch):
-    monkeypatch.setattr(trace_log, "traces", [])
+    monkeypatch.setattr(trace_log, "process_traces", [])
     state = {"inputs": mx.random.state, "outputs": mx.random.state} if captured else {}
     with pytest.raises(mlxnan.NonFiniteError) as caught, mlxnan.watch():
         shuffle = mx.compile(lambda x: mx.random.permutation(x), **state)

@@ -10,7 +10,7 @@ from sampling.auditing import audit, counted_rate, healthy_seed, line
 
 import mlxnan
 from mlxnan.replay.sandbox import OutOfTime
-from mlxnan.sampling.quantiles import WORDS, ladder
+from mlxnan.sampling.quantiles import WORDS, quantile_keys
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 HALF = mx.float16
@@ -41,7 +41,7 @@ def backward(noise):
 
 
 def test_the_quantile_keys_have_both_ends_and_no_wide_gap():
-    words = ladder().words
+    words = quantile_keys().words
     assert (words[0], words[-1]) == (0, WORDS - 1)
     for depths in (words + 1, (WORDS - words)[::-1]):
         assert (depths[1:] / depths[:-1])[depths[:-1] > 16].max() < 1.4

@@ -1,6 +1,5 @@
 """The calls before a failure: did the run diverge first, or fail at once?"""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -70,42 +69,3 @@ class History(Section):
 
     def as_json(self) -> dict[str, Any]:
         return json_fields(self, "unit failed_at growth points")
-
-    @staticmethod
-    def from_json(data: Any) -> "History":
-        """Read back what `as_json` gave. Raises ValueError, TypeError or KeyError otherwise."""
-        if data["unit"] not in ("call", "evaluation"):
-            raise ValueError(f"a history counts calls or evaluations, not {data['unit']!r}")
-        points = tuple(
-            Point(_typed(p["at"], int), _by_name(p["scalars"]), _by_name(p["magnitudes"]))
-            for p in _typed(data["points"], list)
-        )
-        growth = tuple(
-            Growth(
-                _typed(g["name"], str),
-                _typed(g["since"], int),
-                _finite(g["before"]),
-                _typed(g["until"], int),
-                _finite(g["after"]),
-            )
-            for g in _typed(data["growth"], list)
-        )
-        return History(data["unit"], _typed(data["failed_at"], int), points, growth)
-
-
-def _typed(value: Any, *kinds: type) -> Any:
-    if type(value) not in kinds:
-        raise TypeError(f"expected {kinds[0].__name__} in a history, not {type(value).__name__}")
-    if type(value) is int and value.bit_length() > 64:
-        raise ValueError("a number in a history is too large")
-    return value
-
-
-def _finite(value: Any) -> float:
-    if not math.isfinite(_typed(value, float, int)):
-        raise ValueError(f"a history holds finite numbers, not {value}")
-    return float(value)
-
-
-def _by_name(values: Any) -> dict[str, float]:
-    return {_typed(name, str): _finite(value) for name, value in _typed(values, dict).items()}
