@@ -11,7 +11,7 @@ import mlxnan
 from mlxnan.core.source import is_own_frame
 from mlxnan.graph.nodes import Evaluation, Var
 from mlxnan.monitor.capture import ValueLookup
-from mlxnan.record import sites
+from mlxnan.record import recorder
 from mlxnan.report.report import Report
 
 _HELP = (
@@ -22,7 +22,7 @@ _HELP = (
 
 def open_on(report: Report, evaluation: Evaluation, named: dict[Var, str] | None = None) -> None:
     """Open the debugger on a failing evaluation, and return when the user leaves it."""
-    inside = ValueLookup(evaluation, sites.variable_names() if named is None else named)
+    inside = ValueLookup(evaluation, recorder.variable_names() if named is None else named)
     names = {name: getattr(inside, name) for name in ("value", "values", "gradient", "gradients")}
     names |= {"report": report, "inputs": inside.inputs, "capture": inside}
     print(_HELP, file=sys.stderr)

@@ -25,7 +25,7 @@ from mlxnan.graph.construct import Shape, blank
 from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Evaluation, Graph, Input, Trace, Value
 from mlxnan.graph.walk import with_earlier
-from mlxnan.record import collectives, sites, traces
+from mlxnan.record import collectives, recorder, traces
 from mlxnan.replay.limits import TooLarge, room_for_an_experiment
 from mlxnan.replay.sandbox import Sandbox
 from mlxnan.replay.symptom import Symptom
@@ -85,7 +85,7 @@ def _contents(report: Report, evaluation: Evaluation, budget: Budget) -> Content
         Evaluation(graph, _results(evaluation, bool(report.silent))),
         report.to_dict(),
         versions(),
-        sites.variable_names(),
+        recorder.variable_names(),
         earlier=tuple(traces.process_traces) if of_compile else (),
         retraces=_retraces(graph) if report.hazards else {},
     )

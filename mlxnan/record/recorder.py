@@ -6,12 +6,13 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 import mlx.core as mx
 
 from mlxnan import compat
-from mlxnan.core.source import Frame
+from mlxnan.core.source import Frame, is_own_frame
 from mlxnan.failures import warn_once
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Body, Call, Evaluation, Input, Node, Site, Source, Trace, Var
@@ -213,3 +214,30 @@ def stacks_end_at_caller() -> Iterator[None]:
     """Leave the caller, and all that called it, out of the stacks recorded in this block."""
     with setting(boundary=sys._getframe(2)):
         yield
+
+
+# A batch may be a tuple or a dict of arrays. Anything longer is more likely the data set.
+_LONGEST = 32
+
+
+def variable_names() -> dict[Var, str]:
+    """Name values by the innermost variable that holds each. The thread must be paused."""
+    found: dict[Var, str] = {}
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and isinstance(recorder := thread.recorder, Recorder):
+        if not is_own_frame(frame):
+            for name, array in _arrays(dict(frame.f_locals)):
+                if (live := recorder.registry.get(array)) is not None:
+                    found.setdefault(live.var, name)
+        frame = frame.f_back
+    return found
+
+
+def _arrays(variables: dict[str, Any]) -> Iterator[tuple[str, mx.array]]:
+    pairs = list(variables.items())
+    for name, value in variables.items():
+        if type(value) in (tuple, list, dict) and len(value) <= _LONGEST:
+            items = value.items() if type(value) is dict else enumerate(value)
+            pairs += [(f"{name}.{key}", item) for key, item in items]
+    # Not isinstance, which would wake a lazy proxy.
+    return ((str(name), value) for name, value in pairs if issubclass(type(value), mx.array))

@@ -2,17 +2,13 @@
 
 import itertools
 import sys
-from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-import mlx.core as mx
-
 from mlxnan.core import threads
-from mlxnan.core.source import Frame, is_own_frame, is_own_module
+from mlxnan.core.source import Frame, is_own_module
 from mlxnan.graph.modules import module_type, path_of
-from mlxnan.graph.nodes import Site, Var
-from mlxnan.record.recorder import Recorder
+from mlxnan.graph.nodes import Site
 from mlxnan.record.state import thread
 
 # By code and instruction: the frame to show (None for our own), whether it may be a module's
@@ -75,30 +71,3 @@ def _position(frame: FrameType) -> tuple[int | None, ...]:
     positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
     line, end_line, column, end_column = next(positions)
     return line, end_line, column, end_column
-
-
-# A batch may be a tuple or a dict of arrays. Anything longer is more likely the data set.
-_LONGEST = 32
-
-
-def variable_names() -> dict[Var, str]:
-    """Name values by the innermost variable that holds each. The thread must be paused."""
-    found: dict[Var, str] = {}
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and isinstance(recorder := thread.recorder, Recorder):
-        if not is_own_frame(frame):
-            for name, array in _arrays(dict(frame.f_locals)):
-                if (live := recorder.registry.get(array)) is not None:
-                    found.setdefault(live.var, name)
-        frame = frame.f_back
-    return found
-
-
-def _arrays(variables: dict[str, Any]) -> Iterator[tuple[str, mx.array]]:
-    pairs = list(variables.items())
-    for name, value in variables.items():
-        if type(value) in (tuple, list, dict) and len(value) <= _LONGEST:
-            items = value.items() if type(value) is dict else enumerate(value)
-            pairs += [(f"{name}.{key}", item) for key, item in items]
-    # Not isinstance, which would wake a lazy proxy.
-    return ((str(name), value) for name, value in pairs if issubclass(type(value), mx.array))
