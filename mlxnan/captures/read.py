@@ -140,10 +140,8 @@ class _Reader:
             Provenance(schema.BIRTH_KINDS[kind], self.arrays[mask], self.origin(origin))
             for kind, mask, origin in entry["marks"]
         )
-        array, source = (
-            self.arrays[entry["array"]],
-            one_of(entry["source"], *get_args(nodes.Source)),
-        )
+        array = self.arrays[entry["array"]]
+        source = one_of(entry["source"], *get_args(nodes.Source))
         site, name = self.sites[entry["site"]], optional(entry["name"], str)
         return Input(array, source, site, name, provenance)
 

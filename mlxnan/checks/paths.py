@@ -26,9 +26,6 @@ _SIZE = 9001
 Kernel = tuple[str, mx.Dtype]
 KERNELS = [(check, dtype) for dtype in FLOAT_DTYPES for check in ("statistics", "nonfinite")]
 
-_Arguments = tuple[Any, ...]
-_Case = tuple[str, mx.Dtype, _Arguments]
-
 # The CPU reads up to this many values in about the time that a GPU takes to launch a kernel and
 # answer. A run from a file is no longer than this.
 SMALL = 1 << 18
@@ -97,23 +94,23 @@ def _path() -> ModuleType:
     return _metal_path if path is metal else path
 
 
-def _run(check: str, arrays: Sequence[mx.array], *arguments: Any) -> Any:
+def _run(check: str, arrays: Sequence[mx.array], argument: Any) -> Any:
     """Call the function named `check` of the path that suits `arrays`."""
     path = _path()
     if path is not cpu and sum(array.size for array in arrays) <= SMALL:
         path = cpu
     if path is not metal:
-        return getattr(path, check)(*arguments)
+        return getattr(path, check)(argument)
     # The inputs are already evaluated, so an error here is not the program's own.
     try:
         problems = _check_new_kernels(check, arrays)
         if not problems:
-            return getattr(metal, check)(*arguments)
+            return getattr(metal, check)(argument)
         _give_up_kernels(f"failed their self-check ({problems[0]})")
     except Exception as error:
         interrupts.pass_on(error)
         _give_up_kernels(f"raised {type(error).__name__} ({error})")
-    return getattr(cpu, check)(*arguments)
+    return getattr(cpu, check)(argument)
 
 
 def _check_new_kernels(check: str, arrays: Sequence[mx.array]) -> tuple[str, ...]:
@@ -139,18 +136,17 @@ def path_name(path: ModuleType) -> str:
 
 def compare(path: ModuleType, reference: ModuleType, kernels: Collection[Kernel]) -> SelfCheck:
     """Run both paths on the cases that reach `kernels`."""
-    cases = [
-        (check, dtype, arguments) for check, dtype in kernels for arguments in _CASES[check](dtype)
-    ]
-    problems = [_problem(path, reference, case) for case in cases]
+    cases = [(check, dtype, given) for check, dtype in kernels for given in _CASES[check](dtype)]
+    problems = [_problem(path, reference, *case) for case in cases]
     return SelfCheck(path_name(path), path_name(reference), len(cases), (*filter(None, problems),))
 
 
-def _problem(path: ModuleType, reference: ModuleType, case: _Case) -> str | None:
-    check, dtype, arguments = case
+def _problem(
+    path: ModuleType, reference: ModuleType, check: str, dtype: mx.Dtype, argument: Any
+) -> str | None:
     label = f"{check} of {dtype_name(dtype)}"
     try:
-        got, expected = (getattr(p, check)(*arguments) for p in (path, reference))
+        got, expected = (getattr(p, check)(argument) for p in (path, reference))
     except Exception as error:
         interrupts.pass_on(error)
         return f"{label} raised {type(error).__name__}: {error}"
@@ -167,13 +163,13 @@ def _ramp(dtype: mx.Dtype, size: int, planted: dict[int, float]) -> mx.array:
     return mx.array(values if dtype == mx.complex64 else values.real.copy()).astype(dtype)
 
 
-def _statistics_cases(dtype: mx.Dtype) -> Iterator[_Arguments]:
+def _statistics_cases(dtype: mx.Dtype) -> Iterator[mx.array]:
     mixed = {4400: math.inf, 4401: math.nan, 300: -math.inf, _SIZE - 1: math.nan}
     for size, planted in [(_SIZE, {}), (3, {1: -math.inf}), (_SIZE, mixed), (1, {0: math.nan})]:
-        yield (_ramp(dtype, size, planted),)
+        yield _ramp(dtype, size, planted)
 
 
-def _flag_cases(dtype: mx.Dtype) -> Iterator[_Arguments]:
+def _flag_cases(dtype: mx.Dtype) -> Iterator[list[mx.array]]:
     # An odd cycle over two launches shows each slot of the flag kernel different contents.
     cycle = [
         _ramp(dtype, _SIZE, {}),
@@ -182,7 +178,7 @@ def _flag_cases(dtype: mx.Dtype) -> Iterator[_Arguments]:
         _ramp(dtype, 3, {1: -math.inf}),
         _ramp(dtype, 40, {0: math.inf}),
     ]
-    yield ([cycle[i % len(cycle)] for i in range(2 * FLAG_SLOTS + 1)],)
+    yield [cycle[i % len(cycle)] for i in range(2 * FLAG_SLOTS + 1)]
 
 
 _CASES = {"statistics": _statistics_cases, "nonfinite": _flag_cases}

@@ -77,10 +77,6 @@ class ReportFile:
         self.write(_json_text(fields))
 
 
-def _as_json(report: Report) -> str:
-    return _json_text(report.to_dict())
-
-
 def _json_text(fields: dict[str, Any]) -> str:
     return json.dumps(fields, indent=2, allow_nan=False)
 
@@ -109,7 +105,7 @@ class Settings:
 
     def report_files(self) -> list[tuple[ReportFile, Callable[[Report], str]]]:
         """Return the files of `--json` and `--html`, each with the view that it takes."""
-        views = (self.json, _as_json), (self.html, page.as_page)
+        views = (self.json, lambda report: _json_text(report.to_dict())), (self.html, page.as_page)
         return [(file, view) for file, view in views if file is not None]
 
     def write(self, report: Report) -> bool:

@@ -14,9 +14,9 @@ from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 from mlxnan.cli import process
-from mlxnan.cli.watchdog import Watchdog, frames, is_in_script, module_of
+from mlxnan.cli.watchdog import Watchdog, is_in_script
 from mlxnan.core import threads
-from mlxnan.core.source import is_own_frame
+from mlxnan.core.source import frames, is_own_frame, module_of
 from mlxnan.diagnose import detect
 from mlxnan.diagnose.fault import results_with_nan
 from mlxnan.diagnose.silent_faults import inspection_of

@@ -8,12 +8,13 @@ import tarfile
 import threading
 import time
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 
 from mlxnan.cli import process
-from mlxnan.core.threads import INTERCEPTING
+from mlxnan.core.source import frames, module_of
+from mlxnan.core.threads import is_in_mlx
 
 _TICK_SECONDS = 0.05
 _QUIET_TICKS, _STUCK_TICKS, _NOTICE_TICKS = 10, 30, 200
@@ -88,7 +89,7 @@ class Watchdog:
 def _may_be_saving(frame: FrameType) -> bool:
     if _is_waiting(frame) and not _has_timeout(frame):
         return False
-    return _is_in_mlx(frame) or _holds_a_file(frame)
+    return is_in_mlx(frame) or _holds_a_file(frame)
 
 
 def _is_joining_at_exit(frame: FrameType) -> bool:
@@ -96,25 +97,9 @@ def _is_joining_at_exit(frame: FrameType) -> bool:
     return module_of(outermost) in ("threading", "mlxnan.cli.launch")
 
 
-def frames(innermost: FrameType | None) -> Iterator[FrameType]:
-    """Yield a stack's frames, from the innermost."""
-    while innermost is not None:
-        yield innermost
-        innermost = innermost.f_back
-
-
-def module_of(frame: FrameType) -> str:
-    """Return the name of a frame's module."""
-    return str(frame.f_globals.get("__name__"))
-
-
 def is_in_script(innermost: FrameType | None) -> bool:
     """Return whether a stack is the main thread's, before the program's last line."""
     return any(module_of(frame) == "mlxnan.cli.target" for frame in frames(innermost))
-
-
-def _is_in_mlx(innermost: FrameType) -> bool:
-    return any(module_of(frame).startswith(INTERCEPTING) for frame in frames(innermost))
 
 
 def _is_waiting(innermost: FrameType) -> bool:

@@ -2,7 +2,7 @@
 
 import itertools
 import linecache
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Literal
@@ -104,6 +104,18 @@ class Origin:
     unseen: bool = False  # `place` is only where it came out of a call we could not see into
     title_names_the_op: bool = False  # as "division by zero" does
     time: int = field(default_factory=lambda: next(_clock))
+
+
+def frames(innermost: FrameType | None) -> Iterator[FrameType]:
+    """Yield a stack's frames, from the innermost."""
+    while innermost is not None:
+        yield innermost
+        innermost = innermost.f_back
+
+
+def module_of(frame: FrameType) -> str:
+    """Return the name of a frame's module."""
+    return str(frame.f_globals.get("__name__"))
 
 
 def is_own_module(name: object) -> bool:

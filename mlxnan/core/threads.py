@@ -14,10 +14,11 @@ import signal
 import sys
 import threading
 import time
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 
-# A thread with a frame in one of these packages is inside a call of MLX.
-INTERCEPTING = ("mlxnan.patch.", "mlxnan.record.")
+from mlxnan.core.source import frames, module_of
+
+_INTERCEPTING = ("mlxnan.patch.", "mlxnan.record.")
 _MOST_SECONDS = 2.0
 # The system's id of each, by Python's. Python's is used again, but only once its thread is gone.
 _users: dict[int, int] = {}
@@ -50,20 +51,22 @@ def park_the_others() -> None:
     """Hold each daemon thread at its next use of MLX or import, and wait for those in one."""
     _exit.by = _thread.get_ident()
     deadline = time.monotonic() + _MOST_SECONDS
-    while _another_is_in_our_code() and time.monotonic() < deadline:
+    while _another_is_in_mlx() and time.monotonic() < deadline:
         time.sleep(0.002)
     # Never released. Python needs it as it shuts down, and would hang if a daemon thread had it.
     _imp.acquire_lock()
 
 
-def _another_is_in_our_code() -> bool:
-    for ident, innermost in sys._current_frames().items():
-        frame = None if ident in _parked or ident == _exit.by else innermost
-        while frame is not None:
-            if str(frame.f_globals.get("__name__")).startswith(INTERCEPTING):
-                return True
-            frame = frame.f_back
-    return False
+def _another_is_in_mlx() -> bool:
+    return any(
+        ident not in _parked and ident != _exit.by and is_in_mlx(innermost)
+        for ident, innermost in sys._current_frames().items()
+    )
+
+
+def is_in_mlx(innermost: FrameType) -> bool:
+    """Return whether a stack is inside a call of MLX, as a frame that intercepts one shows."""
+    return any(module_of(frame).startswith(_INTERCEPTING) for frame in frames(innermost))
 
 
 @atexit.register

@@ -12,7 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxnan.checks.dtypes import dtype_name
+from mlxnan.checks.dtypes import FORMATS, dtype_name
 from mlxnan.graph.nodes import Node
 
 PREFIX = "collective."
@@ -22,9 +22,7 @@ NAMES = (*SUMS, *BETWEEN_TWO, "all_gather", "all_max", "all_min")
 
 _OWN, _THEIRS, _CANCELLED = range(3)  # cancelled: this rank's Inf became NaN in a sum
 _BITS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
-_FLOATS = {
-    dtype_name(d): d for d in (mx.float16, mx.bfloat16, mx.float32, mx.float64, mx.complex64)
-}
+_FLOATS = {dtype_name(dtype): dtype for dtype in FORMATS}
 
 
 def name_of(node: Node) -> str | None:

@@ -55,8 +55,6 @@ def by_name(names: str, call: Call) -> Arguments:
 
 def clamped(op: str, call: Call) -> Call:
     """Return the call with each index moved into its range, so that it is safe on any values."""
-    if op not in _GATHERS:
-        return call
     try:
         found = limits(op, call)
     except (IndexError, ValueError) as error:

@@ -6,13 +6,12 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 import mlx.core as mx
 
 from mlxnan import compat
-from mlxnan.core.source import Frame, is_own_frame
+from mlxnan.core.source import Frame, frames, is_own_frame
 from mlxnan.failures import warn_once
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Body, Call, Evaluation, Input, Node, Site, Source, Trace, Var
@@ -223,13 +222,13 @@ _LONGEST = 32
 def variable_names() -> dict[Var, str]:
     """Name values by the innermost variable that holds each. The thread must be paused."""
     found: dict[Var, str] = {}
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and isinstance(recorder := thread.recorder, Recorder):
+    if not isinstance(recorder := thread.recorder, Recorder):
+        return found
+    for frame in frames(sys._getframe(1)):
         if not is_own_frame(frame):
             for name, array in _arrays(dict(frame.f_locals)):
                 if (live := recorder.registry.get(array)) is not None:
                     found.setdefault(live.var, name)
-        frame = frame.f_back
     return found
 
 

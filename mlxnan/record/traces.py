@@ -95,14 +95,8 @@ class _TracedFunction:
         with recording():
             result, live_trace = owner.trace(args, kwargs)
         with paused():
-            trace_id = (
-                _UNRECORDED if live_trace is None else self._keep(live_trace, owner.is_the_programs)
-            )
-            return (
-                compat.encode_trace_id(trace_id),
-                result,
-                self._received(live_trace),
-            )
+            trace_id = self._keep(live_trace, owner.is_the_programs) if live_trace else _UNRECORDED
+            return compat.encode_trace_id(trace_id), result, self._received(live_trace)
 
     def _received(self, live_trace: LiveTrace | None) -> list[mx.array]:
         """Return the results of a trace's collectives, as many as the first's where MLX insists."""
