@@ -87,11 +87,6 @@ def sealed(document: dict[str, Any]) -> dict[str, Any]:
     return content | {"sha256": hashlib.sha256(text.encode()).hexdigest()}
 
 
-def is_meant(path: Path) -> bool:
-    """Return whether a path names a capture, whole or not. A folder to run has a `__main__`."""
-    return path.name in (DOCUMENT, TENSORS) or (path.is_dir() and not any(path.glob("__main__.*")))
-
-
 def read(path: Path) -> Callable[[], Contents]:
     """Read a capture, and return what makes a new copy of its contents without the files.
 
@@ -105,6 +100,7 @@ def read(path: Path) -> Callable[[], Contents]:
         interrupts.pass_on(error)
         reason = getattr(error, "strerror", None) or str(error)
     except _MALFORMED as error:
+        interrupts.pass_on(error)
         detail = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         reason = f"it is damaged ({detail.partition(chr(10))[0][:200]})"
     raise Unusable(f"cannot open the capture {path}: {reason}")

@@ -11,6 +11,7 @@ from mlxnan.cli import imports, process
 from mlxnan.cli.import_hook import ImportHook
 from mlxnan.cli.options import Settings, UsageError, require_mlx
 from mlxnan.cli.target import Target
+from mlxnan.core import interrupts
 from mlxnan.failures import first_line
 from mlxnan.report.report import Report
 
@@ -82,6 +83,9 @@ class _Launch:
         except UsageError as error:
             self._give_up(str(error))
         except Exception as error:
+            if interrupts.is_interrupt(error):
+                self._give_up("the program is not checked: it interrupted its import of MLX")
+                raise
             self._give_up(f"the program is not checked: {first_line(error)}. Please report this.")
 
     def _give_up(self, problem: str) -> None:

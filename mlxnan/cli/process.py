@@ -13,6 +13,7 @@ from types import FrameType, TracebackType
 from typing import Any, TextIO
 
 from mlxnan.cli.target import Target
+from mlxnan.core import interrupts
 from mlxnan.core.tracebacks import without_own_frames
 
 _OUT_OF_THE_WAY = 200  # so that the program's files get the numbers that they would
@@ -47,7 +48,8 @@ def _original() -> TextIO | None:
 def _is_original(file: TextIO | None) -> bool:
     try:
         return file is not None and os.path.samestat(os.fstat(file.fileno()), _kept[0][1])
-    except (AttributeError, IndexError, OSError, ValueError):
+    except (AttributeError, IndexError, OSError, ValueError) as error:
+        interrupts.pass_on(error)
         return False
 
 
@@ -90,8 +92,10 @@ def interrupt_main(handler: Callable[[FrameType | None], None]) -> None:
 def flush() -> None:
     """Flush the program's output, so that a report comes after it."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with suppress(AttributeError, OSError, ValueError):
+        try:
             stream.flush()  # type: ignore[union-attr]
+        except (AttributeError, OSError, ValueError) as error:
+            interrupts.pass_on(error)
 
 
 def set_status(status: int) -> None:

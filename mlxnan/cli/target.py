@@ -126,13 +126,14 @@ def capture_in(options: argparse.Namespace) -> tuple[Path | None, argparse.Names
 
 
 def _is_capture(path: Path) -> bool:
+    """Return whether a path names a capture, whole or not. A folder to run has a `__main__`."""
     is_program = any(path.glob("__main__.*")) if path.is_dir() else path.suffix not in _DATA
     if is_program:  # decided here, because the reader of captures imports MLX
         return False
     require_mlx()
     from mlxnan.captures import files
 
-    return files.is_meant(path)
+    return path.is_dir() or (path.name in (files.DOCUMENT, files.TENSORS) and path.exists())
 
 
 def spare_capture(capture: Path, *outputs: str | None) -> None:

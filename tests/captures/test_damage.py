@@ -8,6 +8,7 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 from captures.mutating import mutated, rewrite
+from support import python
 
 import mlxnan
 from mlxnan.cli import main
@@ -121,3 +122,10 @@ def test_mutated_documents_open_or_are_refused(path):
             assert "\n" not in str(error) and str(error).startswith("cannot open the capture")
             outcomes.add("refused")
     assert outcomes == {"Capture", "refused"}
+
+
+@pytest.mark.parametrize("command", ["replay", "kernels"])
+def test_a_missing_document_gets_one_line(command, tmp_path):
+    done = python(tmp_path, "-m", "mlxnan", command, "gone/capture.json")
+    assert done.returncode == 2
+    assert done.stderr == "mlxnan: cannot run gone/capture.json: no such file\n"
