@@ -58,8 +58,8 @@ def explain(fault: Fault, options: DiagnosisOptions) -> Report:
     graph = fault.replayed.evaluation.graph if fault.replayed else None
     with progress.tracking(), budget.enforced(), device_for(graph):
         for stage, step in STEPS.items():
-            progress.stage(stage)
             with contained(stage), suppressed(TooLarge, OutOfTime) as experiment:
+                progress.stage(stage)
                 report = step(fault, report, options)
             if isinstance(experiment.error, OutOfTime):
                 report = report.with_notes(wording.budget_ended(budget.seconds))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from mlxnan import compat
+from mlxnan.containment import contained
 from mlxnan.core.source import Origin
 from mlxnan.diagnose.fault import Fault
 from mlxnan.graph import collectives
@@ -12,7 +13,13 @@ from mlxnan.report.sections.ranks import Ranks
 
 
 def first_report(fault: Fault) -> Report:
-    """Return the report of what detection found."""
+    """Return the report of what detection found. It gives a bare one rather than fail."""
+    with contained("wording the report"):
+        return _worded(fault)
+    return Report(True, "a fault that could not be described", fault.when, results=fault.results)
+
+
+def _worded(fault: Fault) -> Report:
     report = Report(
         True,
         _headline(fault),

@@ -41,9 +41,10 @@ def sound(
         policy.notice_fault()
     if not (policies := [policy for policy in policies if policy.should_report(fault.key)]):
         return False
-    with contained("writing the finding out"):  # in case the process does not outlive the rest
-        if announcing := [policy for policy in policies if policy.on_origin is not None]:
-            announcing[0].announce(first_report(fault))
+    announcers = [policy.on_origin for policy in policies if policy.on_origin]
+    if announcers and fault.replayed and not fault.is_from_another_rank:
+        with contained("writing the finding out"):  # the process may not outlive the experiments
+            announcers[0](first_report(fault))
     report = alarm.add_history(explain(fault, options))
     for folder in dict.fromkeys(policy.captures for policy in policies if policy.captures):
         report = save_capture(report, alarm.evaluation, folder, options.budget_for(fault))

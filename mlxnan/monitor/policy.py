@@ -77,11 +77,6 @@ class Policy:
         """Return whether a fault with this `Fault.key` gets a report."""
         return key not in self._reported
 
-    def announce(self, report: Report) -> None:
-        """Write out the origin, while the diagnosis goes on."""
-        if self.on_origin is not None:
-            self.on_origin(report)
-
     def act(self, report: Report, fault: Fault) -> None:
         """Raise, warn, or call the user's function."""
         self.took = time.monotonic() - fault.started

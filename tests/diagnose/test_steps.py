@@ -57,6 +57,29 @@ def test_a_step_that_runs_out_leaves_the_others_and_does_not_warn(error, monkeyp
     assert any("budget" in note for note in report.notes) == isinstance(error, OutOfTime)
 
 
+def test_a_progress_line_that_cannot_be_written_leaves_the_report(monkeypatch):
+    def stage(doing):
+        if doing == "trying fixes":
+            raise BrokenPipeError
+
+    monkeypatch.setattr("mlxnan.core.progress.stage", stage)
+    with pytest.warns(RuntimeWarning, match="trying fixes"):
+        assert noisy_logarithm().origin.op == "log"
+
+
+def test_a_failure_in_wording_the_report_leaves_the_alarm(monkeypatch):
+    monkeypatch.setattr("mlxnan.report.wording.headline", None)
+    with pytest.warns(RuntimeWarning, match="wording the report"):
+        report = alarm(mlxnan.compile(mx.log), mx.array(-1.0))
+    assert report.found and report.results[0].nan == 1
+
+
+@pytest.mark.parametrize("keep_inputs", [True, False])
+def test_it_says_that_it_looks_further_only_if_experiments_follow(keep_inputs, capfd):
+    alarm(mlxnan.compile(lambda x: mx.log(x), keep_inputs=keep_inputs), mx.array(-1.0))
+    assert ("Looking further" in capfd.readouterr().err) == keep_inputs
+
+
 def test_kernels_are_mapped_where_the_trace_evaluates_a_shape():
     def step(x):
         rows = mx.arange(3) + 1
