@@ -219,8 +219,7 @@ def _first_token_reached(
     bad_tokens = len(_tokens_in(masks.bad(tapped.values[per_token[0]]), shape))
     if bad_tokens > max(1, math.prod(shape) // 2):
         return None  # to name one would say that it is special
-    reached = mx.zeros(origin.birth.mask.shape, mx.bool_)
-    reached[origin.index] = True
+    reached = masks.only(origin.birth.mask.shape, origin.index)
     if per_token[0] != origin.birth.tap:
         propagation = analysis.propagate([replace(origin.birth, mask=reached)], keep=per_token[:1])
         reached = analysis.reached(propagation, per_token[0])

@@ -77,9 +77,11 @@ def _saved_op(tapped: TappedRun, i: int, origin: Place) -> SavedOp | None:
 
 def with_capture(contents: Contents) -> Disagreement | None:
     """Return the first difference from the stored op, or else from the stored ranges."""
-    saved = contents.witness
-    if saved and (found := _between(saved.port, saved.result, _again(saved))):
-        return found
+    if saved := contents.witness:
+        node, position = saved.port.nodes[0], saved.port.position
+        again = run_alone(node, trees.fill(node.template, saved.operands), position, saved.arriving)
+        if found := _between(saved.port, saved.result, again):
+            return found
     tapped = TappedRun(contents.evaluation.graph, _wanted(contents.evaluation))
     here = {_array_of(tapped, i): i for i in tapped.values if _is_compared(tapped, i)}
     for port, there in contents.fingerprints.items():
@@ -91,11 +93,6 @@ def with_capture(contents: Contents) -> Disagreement | None:
 
 def _wanted(evaluation: Evaluation) -> list[Var]:
     return [value.var for value in evaluation.values]
-
-
-def _again(saved: SavedOp) -> mx.array:
-    node, position = saved.port.nodes[0], saved.port.position
-    return run_alone(node, trees.fill(node.template, saved.operands), position, saved.arriving)
 
 
 def between(failing: Evaluation, other: Evaluation) -> Disagreement | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import closing
 
 from mlxnan.checks.dtypes import dtype_name
 from mlxnan.containment import contained, suppressed
@@ -78,12 +79,9 @@ class HeadroomMeter:
         return healthy.with_section(self.headroom()).with_notes(*self._notes)
 
     def _reader(self, graph: Graph, wanted: list[Var]) -> PeakReader:
-        lazy = LazyTaps(graph, wanted)
-        try:
+        with closing(LazyTaps(graph, wanted)) as lazy:
             arrays = dict(enumerate(lazy.arrays))
             return PeakReader(self._peaks, graph, lazy.taps, links(lazy), arrays)
-        finally:
-            lazy.close()
 
     def _harmless_births(self, reader: PeakReader, wanted: list[Var]) -> Iterator[str]:
         """Yield a note for each line that made a non-finite value which reached no result."""

@@ -1,7 +1,7 @@
 """What a recorded graph needs before it is replayed: its traces, and a device."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from mlxnan.core import interrupts
 from mlxnan.graph.construct import Shape
@@ -12,6 +12,11 @@ from mlxnan.record import collectives
 from mlxnan.record.compiled import attach
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
+
+
+def own_recording() -> AbstractContextManager[None]:
+    """Record a block, such as a trace, apart from any recording that is under way."""
+    return recording(Recorder())
 
 
 @contextmanager
@@ -28,7 +33,7 @@ def add_missing_traces(graph: Graph) -> None:
     late = [node for node in walk(graph.nodes) if node.late_trace is not None]
     for node in late:
         assert node.late_trace is not None
-        with recording(Recorder()):
+        with own_recording():
             trace = node.late_trace()
         attach(node, trace)
         graph.inputs.update(trace.frozen.inputs)
@@ -42,7 +47,7 @@ def retrace(trace: Trace, shapes: list[Shape]) -> Trace:
     """Trace a function again for these shapes. Raise `ProgramRaised` if its Python does."""
     assert trace.again is not None
     try:
-        with recording(Recorder()):
+        with own_recording():
             return trace.again(shapes)
     except Exception as error:
         interrupts.pass_on(error)

@@ -8,7 +8,6 @@ import mlx.core as mx
 
 from mlxnan import compat
 from mlxnan.captures.schema import Contents, Unusable
-from mlxnan.checks import dtypes
 from mlxnan.checks.dtypes import dtype_name, dtype_named
 from mlxnan.containment import suppressed
 from mlxnan.core import progress
@@ -136,8 +135,8 @@ def apply_what_if(load_copy: LoadCopy, changes: WhatIfOptions) -> Staged:
             contents = replace(contents, evaluation=uncompiled(contents.evaluation), earlier=())
             made.append("uncompiled")
         if changes.dtype is not None:
-            name, dtype = changes.dtype, dtypes.dtype_named(changes.dtype)
-            old = dtypes_to_replace(contents, dtype)
+            name, dtype = changes.dtype, dtype_named(changes.dtype)
+            old = _dtypes_to_replace(contents, dtype)
             apply_cast(contents, edits.cast(old, dtype))
             replaced = " and ".join(map(dtype_name, old))
             made.append(f"with {name} for {replaced}" if old else f"in {name}")
@@ -172,7 +171,6 @@ def diagnose_capture(
 def _examine(staged: Staged, options: DiagnosisOptions) -> Report:
     contents = staged.contents
     when = contents.report["when"] or "the capture"
-
     graph, wanted = contents.evaluation.graph, [value.var for value in contents.evaluation.values]
     fault, ran = None, "uncompiled"
     if contents.report.get("silent") is not None:
@@ -199,20 +197,19 @@ def _with_what_if(
     contents = staged.contents
     same = report.found and _place(report.to_dict()) == _place(contents.report)
     there, here = contents.versions["platform"], compat.platform_name()
-    notes = report.notes + staged.notes
+    report = report.with_notes(*staged.notes)
     if same:
         report = report.with_section(contents.history)
     if same and not staged.changes:
-        return replace(report, notes=notes)
+        return report
     inputs = contents.evaluation.graph.inputs.values()
     earlier = [part.origin.place.stack for held in inputs for part in held.provenance]
     if same and report.origin and report.origin.stack in earlier:
-        notes += (_FROM_BEFORE,)
+        report = report.with_notes(_FROM_BEFORE)
     only_moved = replace(changes, device=None) == WhatIfOptions()
     disagreement = _disagreement(load_copy, staged) if only_moved and not same else None
     made = staged.changes + ((f"with {here}",) if there != here and not staged.changes else ())
-    what_if = WhatIf(made, report.found, same, there, here, disagreement)
-    return replace(report, notes=notes).with_section(what_if)
+    return report.with_section(WhatIf(made, report.found, same, there, here, disagreement))
 
 
 def _place(report: dict[str, Any]) -> Any:
@@ -285,7 +282,7 @@ def _back_if_refused(visit: Visit, call: Call, run: Run) -> list[mx.array]:
     return run(call)
 
 
-def dtypes_to_replace(contents: Contents, dtype: mx.Dtype) -> list[mx.Dtype]:
+def _dtypes_to_replace(contents: Contents, dtype: mx.Dtype) -> list[mx.Dtype]:
     """Return the step's narrowest floats, and all that are narrower than `dtype`.
 
     So what a float16 model casts to float32 on purpose stays in float32.

@@ -20,14 +20,13 @@ from mlxnan.record import sites
 from mlxnan.record.compiled import attach
 from mlxnan.record.recorder import failsafe
 from mlxnan.record.traces import CompiledFunction, LiveTrace
-from mlxnan.report.report import Report
 from mlxnan.report.wording import Unknown
 
 
 class CheckedCall(NamedTuple):
     """One call, with the arrays that went in and the lazy ones that came out."""
 
-    compilation: CompiledFunction
+    compiled: CompiledFunction
     number: int
     traced: LiveTrace
     operands: list[mx.array]
@@ -43,7 +42,7 @@ class CheckedCall(NamedTuple):
 
     @property
     def when(self) -> str:
-        return when_of(self.compilation, self.number)
+        return when_of(self.compiled, self.number)
 
     def detect(self, history: CallHistory) -> Alarm | None:
         """Return the alarm of the evaluated call, if a result is a fault."""
@@ -55,11 +54,8 @@ class CheckedCall(NamedTuple):
 
     def alarm(self, fault: Fault, evaluation: Evaluation | None, history: CallHistory) -> Alarm:
         """Return the alarm for a fault of this call."""
-
-        def add_history(report: Report) -> Report:
-            return history.add_to(report, self.number, self.traced.trace, self.operands)
-
-        return Alarm(fault, evaluation, add_history)
+        call = self.number, self.traced.trace, self.operands
+        return Alarm(fault, evaluation, lambda report: history.add_to(report, *call))
 
     def carry_provenance(self) -> None:
         """Pass provenance on to state that the call leaves alone, but returns as new objects."""
@@ -88,9 +84,9 @@ class CheckedCall(NamedTuple):
         return Evaluation(graph, values, list(node.outputs))
 
 
-def when_of(compilation: CompiledFunction, number: int) -> str:
+def when_of(compiled: CompiledFunction, number: int) -> str:
     """Return words such as "call 3 of step()"."""
-    return f"call {number:,} of {compilation.name}()"
+    return f"call {number:,} of {compiled.name}()"
 
 
 def alarm_for_nan(

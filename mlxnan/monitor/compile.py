@@ -4,13 +4,14 @@ import functools
 import numbers
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import mlx.core as mx
 
 from mlxnan.core import ranks
 from mlxnan.core.tracebacks import hide_own_frames
+from mlxnan.diagnose.preparation import own_recording
 from mlxnan.failures import forget_warnings, warn
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Input
@@ -25,7 +26,6 @@ from mlxnan.monitor.skip import SkipPolicy
 from mlxnan.record import transform_probe
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.compiled import record_call
-from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder, active
 from mlxnan.record.state import paused, thread
 from mlxnan.record.state_snapshot import Snapshot, StateView
@@ -155,9 +155,7 @@ class GuardedFunction:
             if not self._since_check:
                 return self._checked(args, kwargs)
             if self._unchecked is None:
-                self._unchecked = UncheckedCalls(
-                    self._compiled, self._inputs, self._outputs, _own_recording
-                )
+                self._unchecked = UncheckedCalls(self._compiled, self._inputs, self._outputs)
             return self._unchecked.call(args, kwargs)
         except FloatingPointError as error:
             hide_own_frames(error)
@@ -168,7 +166,7 @@ class GuardedFunction:
         compiled = self._compiled
         operands = trees.arrays((args, kwargs, compiled.inputs))
         inline = transform_probe.inside_transform() and transform_probe.runs_inline(operands)
-        return compiled.run(args, kwargs, nullcontext if inline else _own_recording)[0]
+        return compiled.run(args, kwargs, nullcontext if inline else own_recording)[0]
 
     def _checked(self, args: Args, kwargs: Kwargs) -> Any:
         unchecked, before = self._unchecked, Snapshot(self._inputs, self._outputs)
@@ -186,7 +184,7 @@ class GuardedFunction:
         self, args: Args, kwargs: Kwargs, before: Snapshot, state: StateView
     ) -> tuple[Any, CheckedCall | None]:
         compiled, operands = self._compiled, trees.arrays((args, kwargs)) + before.arrays
-        result, traced = compiled.run(args, kwargs, _own_recording)
+        result, traced = compiled.run(args, kwargs, own_recording)
         if traced is None:
             return result, None
         outputs, is_new = trees.arrays(result) + state.arrays(), traced.trace.body.calls == 1
@@ -217,14 +215,14 @@ class GuardedFunction:
         if policy.strict:
             result, traced = self._run_strictly(args, kwargs), compiled.last
         else:
-            result, traced = compiled.run(args, kwargs, _own_recording)
+            result, traced = compiled.run(args, kwargs, own_recording)
         outputs = trees.arrays((result, compiled.outputs))
         checker.expect(outputs)
         if traced is not None:
             traced.exchanges.results = []
-        if traced is not None and not self._since_check:
-            sound(checker.detect(traced, outputs, history), [policy])
-            history.note(compiled.calls, traced.trace, outputs)
+            if not self._since_check:
+                sound(checker.detect(traced, outputs, history), [policy])
+                history.note(compiled.calls, traced.trace, outputs)
         return result
 
     def _run_strictly(self, args: Args, kwargs: Kwargs) -> Any:
@@ -243,7 +241,3 @@ class GuardedFunction:
         before = Snapshot(compiled.inputs, compiled.outputs)
         result = record_call(compiled, recorder, args, kwargs)
         return self._checker.check_watched(checking, result, before)
-
-
-def _own_recording() -> AbstractContextManager[None]:
-    return recording(Recorder())

@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from mlxnan.checks import compare
 from mlxnan.containment import contained
+from mlxnan.diagnose.preparation import own_recording
 from mlxnan.graph import trees
 from mlxnan.history.log import CallHistory
 from mlxnan.monitor import array_provenance
@@ -15,7 +16,7 @@ from mlxnan.monitor.alarm import Alarm
 from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.state_snapshot import Snapshot, StateView
-from mlxnan.record.traces import CompiledFunction, LiveTrace, Recording
+from mlxnan.record.traces import CompiledFunction, LiveTrace
 from mlxnan.replay.steps import Sources, replay_steps
 from mlxnan.report.wording import Unknown
 
@@ -28,17 +29,10 @@ _ARRAYS_ONLY = frozenset({mx.array})
 class UncheckedCalls:
     """Holds the state from its start, and of each call only what the one before did not give."""
 
-    def __init__(
-        self,
-        compilation: CompiledFunction,
-        inputs: StateView,
-        outputs: StateView,
-        recording: Recording,
-    ) -> None:
-        self._compilation, self._recording = compilation, recording
+    def __init__(self, compiled: CompiledFunction, inputs: StateView, outputs: StateView) -> None:
+        self._compiled, self._outputs = compiled, outputs
         self._start = Snapshot(inputs, outputs)
-        self._outputs = outputs
-        self._one_state = compilation.inputs is compilation.outputs
+        self._one_state = compiled.inputs is compiled.outputs
         self._log: list[tuple[int, LiveTrace, bool, Sources]] = []
         self._returned: list[mx.array] = []  # by the last call
         self._left: list[Any] | None = None  # in the state, by the last call
@@ -48,7 +42,7 @@ class UncheckedCalls:
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
         """Make and log an unchecked call. Each function call here costs a tiny step 1%."""
-        compilation, state, left = self._compilation, self._outputs, self._left
+        compiled, state, left = self._compiled, self._outputs, self._left
         is_flat = not kwargs and _ARRAYS_ONLY.issuperset(map(type, args))
         arguments = args if is_flat else trees.arrays((args, kwargs))
         now = state.peek() if self._one_state else ()
@@ -60,12 +54,12 @@ class UncheckedCalls:
             else:
                 sources = _locate(arguments, returned)
         else:
-            sources = _locate([*arguments, *trees.arrays(compilation.inputs)], self._last_outputs())
+            sources = _locate([*arguments, *trees.arrays(compiled.inputs)], self._last_outputs())
             state.arrays()  # the program may have changed its form
-        result, traced = compilation.run(args, kwargs, self._recording)
+        result, traced = compiled.run(args, kwargs, own_recording)
         if traced is not None:
             made_trace = traced.trace.body.calls == 1
-            self._log.append((compilation.calls, traced, made_trace, sources))
+            self._log.append((compiled.calls, traced, made_trace, sources))
             if made_trace or state.has_tuples:
                 state.arrays()  # a trace can change its form, and MLX makes new tuples
             self._left = state.peek()
@@ -127,7 +121,7 @@ class UncheckedCalls:
             self._reached, outputs = (outputs, operands) if outputs else None, new
             repeated = list(map(compare.repeats, _small_results(traced, outputs), kept))
             self.is_lost |= not all(repeated)
-            call = CheckedCall(self._compilation, number, traced, operands, outputs, made_trace)
+            call = CheckedCall(self._compiled, number, traced, operands, outputs, made_trace)
             call.carry_provenance()
             yield call
         self.is_lost |= not all(map(compare.repeats, outputs, self._last_outputs()))
@@ -136,7 +130,7 @@ class UncheckedCalls:
 
     def _put_back(self, outputs: list[mx.array], operands: list[mx.array]) -> bool:
         """Restore the state from the ends of both lists, or the start if its form changed."""
-        pairs = (self._compilation.outputs, outputs), (self._compilation.inputs, operands)
+        pairs = (self._compiled.outputs, outputs), (self._compiled.inputs, operands)
         counts = [len(trees.arrays(tree)) for tree, _ in pairs]
         if any(count > len(arrays) for count, (_, arrays) in zip(counts, pairs, strict=True)):
             return self._start.restore()

@@ -129,10 +129,9 @@ class Monitor:
             return
         known = {value.var: value.array for value in live if value.array is not None}
         evaluation.last_ops = self._fast_path.cut(evaluation.graph, known)
-        if strict:
-            self._check_indices(evaluation, known | self._trace_late(evaluation.graph))
-
-    def _check_indices(self, evaluation: Evaluation, known: dict[Var, mx.array]) -> None:
+        if not strict:
+            return
+        known |= self._trace_late(evaluation.graph)
         inspection = silent_faults.inspect(evaluation.graph, evaluation.wanted, known)
         evaluation.inspection = inspection
         if inspection is not None and inspection.bad_index:

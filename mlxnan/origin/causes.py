@@ -254,9 +254,9 @@ def _lost_epsilon(tapped: TappedRun, tap: int, found: OpAtIndex) -> str:
     adds_one = op_name(tapped.taps[maker]) in ops.ADD_AN_EPSILON
     if visit is None or not adds_one or not masks.is_float(array):
         return ""
-    for leaf in trees.leaves(visit.node.template):
-        if isinstance(leaf, float) and leaf and not mx.array(leaf, array.dtype):
+    for leaf in [x for x in trees.leaves(visit.node.template) if isinstance(x, float) and x]:
+        if not mx.array(leaf, array.dtype):
             return f"The epsilon {number(leaf)} before it is 0 in {dtype_name(array.dtype)}."
-        if isinstance(leaf, float) and leaf and not found.as_the_device_reads(leaf):
+        if not found.as_the_device_reads(leaf):
             return f"The epsilon {number(leaf)} before it is 0 on the GPU, which has no subnormals."
     return ""

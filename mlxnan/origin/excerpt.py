@@ -11,7 +11,7 @@ from mlxnan.origin import inside_op
 from mlxnan.replay import grad_mode
 from mlxnan.replay.one_op import OpAtIndex
 from mlxnan.replay.program import Program
-from mlxnan.replay.tapped_run import TappedRun
+from mlxnan.replay.tapped_run import TappedRun, operands
 
 _OPS_BEFORE = 4
 
@@ -61,8 +61,7 @@ def leading_to(tapped: TappedRun, tap: int, element: OpAtIndex) -> Program | Non
     builder, made, ops_left = _Builder(), {}, _OPS_BEFORE
 
     def sources(i: int) -> list[int]:
-        taps = ((j, tapped.taps[j]) for j in tapped.by_visit[tapped.taps[i].visit])
-        given = [j for j, each in taps if each.side == "operand" and not each.derivative]
+        given = operands(tapped, i)
         return [tapped.parents[j][0] if len(tapped.parents[j]) == 1 else j for j in given]
 
     def value(i: int) -> Var:
