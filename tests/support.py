@@ -3,9 +3,11 @@
 import json
 import linecache
 import os
+import signal
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
 from pathlib import Path
 
 import mlx.core as mx
@@ -100,3 +102,18 @@ def bisect(folder, *args, env=None):
     path = folder / "report.json"
     done = python(folder, "-m", "mlxnan", "bisect", "--json", path, *args, env=env)
     return done, json.loads(path.read_text()) if path.exists() else None
+
+
+@contextmanager
+def raised_by_a_handler(kind):
+    """Yield a function that sends a signal, whose handler's error must leave the block."""
+
+    def handler(number, frame):
+        raise kind("from the handler")
+
+    earlier = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(kind, match="from the handler"):
+            yield lambda *args: signal.raise_signal(signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)

@@ -14,13 +14,13 @@ from mlxnan.origin.births import BirthAnalysis
 from mlxnan.origin.search import CausalPath
 from mlxnan.replay import edits, limits
 from mlxnan.replay.interpreter import Run, replay
-from mlxnan.replay.limits import eval_in_batches
 from mlxnan.replay.symptom import FailureTest, Results
 from mlxnan.replay.taps import Tap
 from mlxnan.report.model import Baseline, Fix
 
 _CLOSE = 0.01  # a fix that moves the results further leaves room for a better one
 _BYTES_TO_COMPARE = 20  # for each element, in the temporaries of `distance`
+_NEAREST = Var(mx.float32)  # the key of `_nearest_finite`'s array among the results
 
 
 class Trials:
@@ -80,9 +80,6 @@ class Trials:
         return Fix(candidate.title, True, moved, reference, scalar(alarming))
 
 
-_NEAREST = Var(mx.float32)
-
-
 def _nearest_finite(analysis: BirthAnalysis, causal_path: CausalPath) -> Tap | None:
     """Return the last op on the path with a finite value, for when no result has one."""
     tapped = analysis.tapped
@@ -126,7 +123,7 @@ def _run(
         changed[var] = array.astype(var.dtype) if candidate.casts_back else array
     pending = dict(enumerate([*steps, *changed.values()]))
     steps.clear()
-    for piece in eval_in_batches(pending, room):
+    for piece in limits.eval_in_batches(pending, room):
         piece.clear()
     return changed
 

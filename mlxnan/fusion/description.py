@@ -16,6 +16,7 @@ from mlxnan.fusion.prebuild import without_data
 from mlxnan.fusion.regions import Port, Unit
 from mlxnan.graph.nodes import Node, Site, Trace
 from mlxnan.graph.ops import display_name
+from mlxnan.graph.walk import Visit
 from mlxnan.replay.edits import Edit
 from mlxnan.report.model import Kernel, KernelFault, KernelOp
 from mlxnan.report.words import location, number
@@ -23,16 +24,18 @@ from mlxnan.report.words import location, number
 _ROUNDING_STEPS = 4
 
 
-def _op(node: Node, site: Site, backward: bool) -> KernelOp:
+def _op(visit: Visit, call: Site, backward: bool) -> KernelOp:
+    site = visit.site.within(call)
     phase: Literal["forward", "backward"] = "backward" if backward else "forward"
-    return KernelOp(display_name(node), phase, site.frame, site.module_name)
+    return KernelOp(display_name(visit.node), phase, site.frame, site.module_name)
 
 
 def describe_kernel(fused: FusedKernel, trace: Trace, call: Site | None = None) -> Kernel:
     """Return a fused kernel with the op and the source line of each of its parts."""
+    call = call or trace.site
     parts = {(p.visit.node, p.backward): p.visit for p in fused.parts if p.visit}
-    ops = (_op(n, v.site.within(call or trace.site), back) for (n, back), v in parts.items())
-    return Kernel(fused.name, trace.name, tuple(ops), (call or trace.site).frame)
+    ops = (_op(visit, call, backward) for (_, backward), visit in parts.items())
+    return Kernel(fused.name, trace.name, tuple(ops), call.frame)
 
 
 def describe_fault(found: Isolation) -> KernelFault:
@@ -40,13 +43,12 @@ def describe_fault(found: Isolation) -> KernelFault:
     call, port = found.call, found.region.ports[found.port]
     assert call.trace is not None
     cause, guilty = _cause(found, port), found.kernels[-1] if found.kernels else None
-    backward = port.gradient is not None
     in_backward = {p.visit.node for k in found.kernels for p in k.parts if p.visit and p.backward}
     ops = [
         op
         for unit in found.units
         for op in _inside(unit, guilty, call)
-        or [_op(unit.node, unit.node.site.within(call.site), unit.node in in_backward)]
+        or [_op(Visit(unit.node), call.site, unit.node in in_backward)]
     ]
     is_kernel = guilty is not None and cause != "simplifier" and found.verified.smallest
     real = _real_kernel(found, guilty) if guilty and is_kernel else None
@@ -56,7 +58,7 @@ def describe_fault(found: Isolation) -> KernelFault:
         Kernel(guilty.name if guilty else "", call.trace.name, tuple(ops)),
         describe_kernel(real, call.trace, call.site) if real else None,
         found.verified.smallest,
-        _op(port.unit.node, port.unit.node.site.within(call.site), backward),
+        _op(Visit(port.unit.node), call.site, port.gradient is not None),
         *_difference(compiled, eager),
         alternatives=tuple(k.name for k in found.kernels[:-1]) if is_kernel else (),
         source=(found.source or _reconstruction(guilty)) if guilty and is_kernel else None,
@@ -76,9 +78,8 @@ def _inside(unit: Unit, guilty: FusedKernel | None, call: Node) -> list[KernelOp
 
 
 def _earlier(earlier: Earlier) -> Kernel:
-    return describe_kernel(
-        earlier.kernel or FusedKernel("a kernel", (), frozenset()), earlier.trace
-    )
+    kernel = earlier.kernel or FusedKernel("a kernel", (), frozenset())
+    return describe_kernel(kernel, earlier.trace)
 
 
 def _cause(found: Isolation, port: Port) -> Literal["history", "shape", "simplifier", "kernel"]:
@@ -88,9 +89,8 @@ def _cause(found: Isolation, port: Port) -> Literal["history", "shape", "simplif
         return "shape"
     # An op that the wrong value does not depend on can matter only by being taken for another.
     unrelated = set(found.units) - _leading_to(found, port)
-    return (
-        "simplifier" if found.verified.smallest and (unrelated or not found.kernels) else "kernel"
-    )
+    is_simplifier = found.verified.smallest and (unrelated or not found.kernels)
+    return "simplifier" if is_simplifier else "kernel"
 
 
 def _leading_to(found: Isolation, port: Port) -> set[Unit]:
@@ -148,7 +148,7 @@ def _difference(compiled: mx.array, eager: mx.array) -> tuple[tuple[int, ...], s
 
 def describe_workaround(edit: Edit, node: Node, call: Node) -> str:
     """Return the title of a workaround at one op of a compiled call."""
-    op = _op(node, node.site.within(call.site), False)
+    op = _op(Visit(node), call.site, False)
     line = location(op.frame) if op.frame else "its line"
     return workarounds.TITLES[edit.action].format(op=op.op, line=line)
 

@@ -16,7 +16,6 @@ from mlxnan.graph import ops, trees
 from mlxnan.graph.construct import copy_node, new_node, vjp_node, with_body
 from mlxnan.graph.functions import Function
 from mlxnan.graph.nodes import Graph, Input, Node, Var
-from mlxnan.graph.ops import GRADS
 from mlxnan.graph.walk import Visit, reads, writes
 from mlxnan.replay import grad_mode
 from mlxnan.replay.interpreter import Interpreter, unchanged
@@ -46,6 +45,15 @@ class Unit:
     writes: list[Var]
 
 
+class Port(NamedTuple):
+    """What one output of a region is in the whole program."""
+
+    var: Var
+    unit: Unit  # that computes it
+    backward: bool = False  # it is the gradient that the region sends to `var`
+    gradient: Gradient | None = None
+
+
 class Units:
     """Runs the program eagerly, to know what flows along every edge, in both directions."""
 
@@ -73,7 +81,7 @@ class Units:
         return var
 
     def _add(self, node: Node) -> None:
-        if node.op not in GRADS:
+        if node.op not in ops.GRADS:
             self.units.append(Unit(node, None, reads(node), writes(node)))
             self.items.append(self.units[-1])
             return
@@ -149,15 +157,6 @@ class _CotangentRecorder(Interpreter):
             return cotangent
 
         return gradient_hook(array, note)
-
-
-class Port(NamedTuple):
-    """What one output of a region is in the whole program."""
-
-    var: Var
-    unit: Unit  # that computes it
-    backward: bool = False  # it is the gradient that the region sends to `var`
-    gradient: Gradient | None = None
 
 
 class Region:

@@ -22,6 +22,7 @@ from mlxnan.replay.sandbox import PrivateCache
 
 DATA_FILE = "repro.npz"
 _MOST_INLINE = 8
+_TIMEOUT_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,35 @@ class Plan:
     empty_cache: bool = False
     keep_strides: bool = False
     atol: float = 1e-6
+
+
+def plans_for(found: Isolation, rounding: bool) -> Iterator[Plan]:
+    """Yield the ways to reproduce a wrong kernel, the most robust check first."""
+    first = found.earlier.program if found.earlier else None
+    on_disk_only = found.needs_history is not False and first is None
+    program = found.region.program
+    plan = Plan(program, found.port, "close", first, empty_cache=not on_disk_only)
+    if is_unordered(program):  # a check for equal bits would fail by chance
+        yield replace(plan, atol=max(plan.atol, compare.noise(program.eager()[found.port])))
+        return
+    if not rounding:
+        yield plan
+    yield replace(plan, compare="equal")
+
+
+def write(folder: Path, plans: Iterable[Plan], title: str) -> Path | None:
+    """Write the first plan's script that fails as it should, and return its path."""
+    progress.stage("running the reproducer")
+    tried = set()
+    for plan in (replace(p, keep_strides=keep) for p in plans for keep in (False, True)):
+        try:
+            script = Script(plan, title)
+        except Unprintable:
+            continue
+        if script.text not in tried and _publish_if_it_fails(script, folder):
+            return folder / "repro.py"
+        tried.add(script.text)
+    return None
 
 
 class Script:
@@ -77,9 +107,8 @@ class Script:
 
     def _array(self, array: mx.array) -> str:
         if self.plan.keep_strides and (layout := strides.layout(array)) is not None:
-            return (
-                f"mx.as_strided({self._array(layout.data)}, {', '.join(map(literal, layout[1:]))})"
-            )
+            view = ", ".join(map(literal, layout[1:]))
+            return f"mx.as_strided({self._array(layout.data)}, {view})"
         if array.size > _MOST_INLINE:
             key = f"a{len(self.data)}"
             self.data[key] = mx.contiguous(array, stream=mx.cpu)
@@ -117,7 +146,7 @@ class Script:
     def _comparison(self) -> list[str]:
         plan, lines = self.plan, []
         if plan.first is not None:
-            zeros = ", ".join(_zeros(x.shape, x.dtype) for x in plan.first.arguments.values())
+            zeros = _zeros_like(plan.first.arguments.values())
             lines += self._function("first", plan.first)
             lines += [f"mx.eval(mx.compile(first{_shapeless(plan.first)})({zeros}))", ""]
         program = plan.program
@@ -125,9 +154,7 @@ class Script:
         lines.append(f"args = [{', '.join(map(self._array, program.arguments.values()))}]")
         lines += ["mx.eval(args)", f"compiled_f = mx.compile(f{_shapeless(program)})"]
         if program.traced_at is not None:
-            lines.append(
-                f"compiled_f({', '.join(_zeros(x.shape, x.dtype) for x in program.stand_ins())})"
-            )
+            lines.append(f"compiled_f({_zeros_like(program.stand_ins())})")
         same = "mx.array_equal(compiled, eager, equal_nan=True)"
         if plan.compare == "close":
             same = f"mx.allclose(compiled, eager, rtol=0.01, atol={plan.atol:.2g}, equal_nan=True)"
@@ -147,44 +174,13 @@ def _default_device(programs: list[Program]) -> str:
     return "gpu" if any(devices.device_name(node.device) == "gpu" for node in nodes) else "cpu"
 
 
-def _zeros(shape: tuple[int, ...], dtype: mx.Dtype) -> str:
-    return f"mx.contiguous(mx.zeros({literal(shape)}, {literal(dtype)}))"
+def _zeros_like(arrays: Iterable[mx.array]) -> str:
+    zeros = (f"mx.contiguous(mx.zeros({literal(x.shape)}, {literal(x.dtype)}))" for x in arrays)
+    return ", ".join(zeros)
 
 
 def _shapeless(program: Program) -> str:
     return "" if program.traced_at is None else ", shapeless=True"
-
-
-_TIMEOUT_SECONDS = 120
-
-
-def plans_for(found: Isolation, rounding: bool) -> Iterator[Plan]:
-    """Yield the ways to reproduce a wrong kernel, the most robust check first."""
-    first = found.earlier.program if found.earlier else None
-    on_disk_only = found.needs_history is not False and first is None
-    program = found.region.program
-    plan = Plan(program, found.port, "close", first, empty_cache=not on_disk_only)
-    if is_unordered(program):  # a check for equal bits would fail by chance
-        yield replace(plan, atol=max(plan.atol, compare.noise(program.eager()[found.port])))
-        return
-    if not rounding:
-        yield plan
-    yield replace(plan, compare="equal")
-
-
-def write(folder: Path, plans: Iterable[Plan], title: str) -> Path | None:
-    """Write the first plan's script that fails as it should, and return its path."""
-    progress.stage("running the reproducer")
-    tried = set()
-    for plan in (replace(p, keep_strides=keep) for p in plans for keep in (False, True)):
-        try:
-            script = Script(plan, title)
-        except Unprintable:
-            continue
-        if script.text not in tried and _publish_if_it_fails(script, folder):
-            return folder / "repro.py"
-        tried.add(script.text)
-    return None
 
 
 def _publish_if_it_fails(script: Script, folder: Path) -> bool:

@@ -47,7 +47,7 @@ def retrace_and_compare(graph: Graph, retrace: Retrace) -> Retraced:
     found = [hazard for _, hazards in fresh.values() for hazard in hazards]
     found += filter(None, (frozen_key(node.trace, node.site) for node in calls if node.trace))
     unique = {(h.kind, h.frame.file, h.frame.line): h for h in reversed(found)}
-    return Retraced(tuple(reversed(unique.values())), _BodyReplacer(graph, bodies).graph)
+    return Retraced(tuple(reversed(unique.values())), _with_bodies(graph, bodies))
 
 
 def frozen_key(trace: Trace, call: Site) -> Hazard | None:
@@ -71,28 +71,25 @@ def _frozen_vars(trace: Trace) -> set[Var]:
     return {*trace.frozen.inputs, *(v for node in walk(trace.frozen.nodes) for v in node.outputs)}
 
 
-class _BodyReplacer:
-    """Gives calls their new bodies. Uncompiled, each draw takes the key from the one before."""
+def _with_bodies(graph: Graph, traces: dict[Node, Trace]) -> Graph:
+    """Give calls their new bodies. Uncompiled, each draw takes the key from the one before."""
+    key: Var | None = None
 
-    def __init__(self, graph: Graph, traces: dict[Node, Trace]) -> None:
-        self._traces = traces
-        self._key: Var | None = None
-        frozen = {
-            var: held for trace in traces.values() for var, held in trace.frozen.inputs.items()
-        }
-        self.graph = Graph(graph.inputs | frozen, list(map(self._node, graph.nodes)))
-
-    def _node(self, node: Node) -> Node:
-        trace = self._traces.get(node, node.trace)
+    def copy(node: Node) -> Node:
+        nonlocal key
+        trace = traces.get(node, node.trace)
         if trace is None:
-            bodies = [replace(b, nodes=list(map(self._node, b.nodes))) for b in node.bodies]
+            bodies = [replace(b, nodes=list(map(copy, b.nodes))) for b in node.bodies]
             return replace(node, bodies=bodies)
         body = trace.body.nodes
         if draws := _frozen_draws(trace):
-            body = [*([copy_node(self._key, draws[0].inputs[0])] if self._key else []), *body]
-            self._key = Var(mx.uint32)
-            body.append(copy_node(draws[-1].outputs[0], self._key))
+            body = [*([copy_node(key, draws[0].inputs[0])] if key else []), *body]
+            key = Var(mx.uint32)
+            body.append(copy_node(draws[-1].outputs[0], key))
         return with_body(replace(node, bodies=[trace.body]), body)
+
+    frozen = {var: held for trace in traces.values() for var, held in trace.frozen.inputs.items()}
+    return Graph(graph.inputs | frozen, list(map(copy, graph.nodes)))
 
 
 def _compare(
@@ -100,9 +97,9 @@ def _compare(
 ) -> tuple[Trace, list[Hazard]]:
     traced_at = [tuple(shape) for shape, _ in old.kinds]
     same_shape = retrace(old, traced_at)
-    hazards = [_hazard(old, same_shape, change, call) for change in _changes(old, same_shape)]
+    hazards = [h for c in _changes(old, same_shape) if (h := _hazard(old, same_shape, c, call))]
     if shapes == traced_at:
-        return same_shape, list(filter(None, hazards))
+        return same_shape, hazards
     new = retrace(old, shapes)
     for change in _changes(same_shape, new):
         advice = (
@@ -111,7 +108,7 @@ def _compare(
         )
         if frame := change.node.site.within(call).frame:
             hazards.append(Hazard("baked-shape", frame, advice))
-    return new, list(filter(None, hazards))
+    return new, hazards
 
 
 @dataclass(frozen=True)
@@ -138,9 +135,8 @@ def _changes(old: Trace, new: Trace) -> Iterator[_Difference]:
             return
         for then, now in zip_longest(trees.leaves(a.template), trees.leaves(b.template)):
             if not _equal(then, now):
-                yield _Difference(
-                    a, _spell(then), _spell(now), now if isinstance(now, (int, float)) else None
-                )
+                source = now if isinstance(now, (int, float)) else None
+                yield _Difference(a, _spell(then), _spell(now), source)
                 break
         for var, other in zip(a.inputs, b.inputs, strict=True):
             if var in frozen and other in new.frozen.inputs and a.op != "random.next_key":

@@ -14,8 +14,6 @@ from mlxnan.replay.program import Program, compiled_calls, compiling
 from mlxnan.replay.symptom import FailureTest
 
 _MOST_UNITS = 6
-
-
 # The actions to try, the simplest first, and how the report words each.
 TITLES = {
     "barrier after": "mx.contiguous around {op} at {line}",

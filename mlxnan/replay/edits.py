@@ -25,6 +25,10 @@ from mlxnan.replay.interpreter import Hook, Run
 from mlxnan.replay.rewrite import per_visit, run_by
 from mlxnan.replay.taps import gradient_hook
 
+Outputs = list[mx.array]
+Bound = float | None
+FloatName = Literal["float16", "bfloat16", "float32", "float64"]
+
 # Each kind of scope, and a pattern for its names, one to a line.
 _KINDS = {
     "everything": "",
@@ -89,11 +93,6 @@ class Scope:
 
 
 EVERYTHING, PRODUCTS = Scope("everything"), Scope("products")
-
-
-Outputs = list[mx.array]
-Bound = float | None
-FloatName = Literal["float16", "bfloat16", "float32", "float64"]
 
 
 def widener(narrow: list[mx.Dtype], wide: mx.Dtype) -> Callable[[Any], Any]:

@@ -12,11 +12,13 @@ import mlx.core as mx
 from mlxnan.graph import ops, trees
 from mlxnan.graph.deep_stack import on_a_deep_stack
 from mlxnan.graph.functions import Function, function_of, transform
-from mlxnan.graph.nodes import Body, Call, Graph, Node, Var
+from mlxnan.graph.nodes import Call, Graph, Node, Var
 from mlxnan.graph.walk import Visit, walk
 from mlxnan.replay import safety
 
 Run = Callable[[Call], list[mx.array]]
+# A hook stands in for a node: it may change the arguments, the outputs, or both.
+Hook = Callable[[Visit, Call, Run], list[mx.array]]
 
 _LONG_CHAIN = 2000
 _is_exact = ContextVar("is_exact", default=False)
@@ -24,10 +26,6 @@ _is_exact = ContextVar("is_exact", default=False)
 
 class CannotReplay(Exception):
     """The recording lacks something that this replay needs."""
-
-
-# A hook stands in for a node: it may change the arguments, the outputs, or both.
-Hook = Callable[[Visit, Call, Run], list[mx.array]]
 
 
 def unchanged(visit: Visit, call: Call, run: Run) -> list[mx.array]:
@@ -118,13 +116,6 @@ class Interpreter:
             outputs = self.hook(visit, call, partial(self._execute, visit))
             self.values.update(zip(node.outputs, outputs, strict=True))
 
-    def run_body(self, visit: Visit, body: Body, arguments: list[mx.array]) -> Any:
-        """Run one body of a node on its arguments, and return what it returned."""
-        # Not strict: the cotangents of a `vjp` that raised are arguments but no params.
-        self.values.update(zip(body.params, arguments, strict=False))
-        self.run(body.nodes, visit, body.role)
-        return trees.fill(body.template, self.read(body.outputs))
-
     def _execute(self, visit: Visit, call: Call) -> list[mx.array]:
         node = visit.node
         # The ops in a body have their own devices, and a hook's ops on float64 need the CPU.
@@ -160,5 +151,9 @@ class Interpreter:
         bodies = [body for body in visit.node.bodies if body.role == role]
         if runs[role] >= len(bodies):
             raise CannotReplay(f"the replay ran the {role} rule more often than the program did")
+        body, arguments = bodies[runs[role]], trees.arrays((args, kwargs))
         runs[role] += 1
-        return self.run_body(visit, bodies[runs[role] - 1], trees.arrays((args, kwargs)))
+        # Not strict: the cotangents of a `vjp` that raised are arguments but no params.
+        self.values.update(zip(body.params, arguments, strict=False))
+        self.run(body.nodes, visit, role)
+        return trees.fill(body.template, self.read(body.outputs))

@@ -26,19 +26,14 @@ MOST_OPS = 200_000
 _SHARE = 0.5
 _BYTES_AN_OP = 60_000  # of the graphs of one replay, for an op under grad
 _ALWAYS_THERE = 16 << 20  # a diagnosis as small as this does not ask
+_BATCH_BYTES = 4 << 20
+_BATCH_ARRAYS = 2000
 # In seconds. Metal ends a process whose GPU has waited about 5 s for a collective.
 _LONGEST_PAUSE_ON_METAL = 3.0
 
 
 class TooLarge(Exception):
     """A replay would pass a limit. The message is for the user."""
-
-
-def bearable_budget(seconds: float, started: float | None = None) -> Budget:
-    """Return a budget of `seconds`, or a shorter one if other ranks cannot wait that long."""
-    if ranks.own() and mx.metal.is_available() and mx.default_device() == mx.Device(mx.gpu):
-        seconds = min(seconds, _LONGEST_PAUSE_ON_METAL)
-    return Budget(seconds, started)
 
 
 def check_length(graph: Graph) -> None:
@@ -57,10 +52,11 @@ def check_length(graph: Graph) -> None:
 
 def check_count(arrays: int) -> None:
     """Raise `TooLarge` if the device cannot keep so many arrays, and those of a replay too."""
-    if arrays > _SHARE * most_buffers():
+    most = compat.device_info().get("resource_limit", math.inf)  # of arrays, however small
+    if arrays > _SHARE * most:
         raise TooLarge(
             f"This evaluation has {arrays:,} arrays, and the GPU can hold only "
-            f"{most_buffers():,.0f} at once. Evaluate more often to get the origin."
+            f"{most:,.0f} at once. Evaluate more often to get the origin."
         )
 
 
@@ -102,10 +98,6 @@ def shortage(first: Tap | None) -> TooLarge:
     )
 
 
-_BATCH_BYTES = 4 << 20
-_BATCH_ARRAYS = 2000
-
-
 def eval_in_batches(
     pending: dict[int, mx.array], room: Room | None = None
 ) -> Iterator[dict[int, mx.array]]:
@@ -127,6 +119,13 @@ def eval_in_batches(
             piece, size = {}, 0
 
 
+def bearable_budget(seconds: float, started: float | None = None) -> Budget:
+    """Return a budget of `seconds`, or a shorter one if other ranks cannot wait that long."""
+    if ranks.own() and mx.metal.is_available() and mx.default_device() == mx.Device(mx.gpu):
+        seconds = min(seconds, _LONGEST_PAUSE_ON_METAL)
+    return Budget(seconds, started)
+
+
 def memory_limit() -> int:
     """Return the bytes that MLX should hold at most.
 
@@ -137,18 +136,11 @@ def memory_limit() -> int:
 
 
 def free_memory() -> float:
-    """Return the bytes left under `limit`, and under what the system can still give."""
-    on_the_card = compat.device_info().get("free_memory")  # only CUDA has memory of its own
-    if on_the_card is None:
+    """Return the bytes left under `memory_limit`, and under what the system can still give."""
+    outside = compat.device_info().get("free_memory")  # only CUDA has memory of its own
+    if outside is None:
         outside = _left_on_macos() if sys.platform == "darwin" else _left_on_linux()
-    else:
-        outside = on_the_card
     return max(0, min(memory_limit() - mx.get_active_memory(), outside + mx.get_cache_memory()))
-
-
-def most_buffers() -> float:
-    """Return how many arrays with data of their own the device can hold, however small."""
-    return float(compat.device_info().get("resource_limit", math.inf))
 
 
 def _left_on_macos() -> float:

@@ -9,12 +9,15 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan.checks import masks
+from mlxnan.containment import suppressed
 from mlxnan.graph import trees
 from mlxnan.graph.construct import blank
 from mlxnan.graph.functions import Function
 from mlxnan.graph.nodes import Call, Graph, Node
 from mlxnan.graph.walk import Visit, walk
 from mlxnan.replay.interpreter import Run, replay
+
+Runs = list[tuple[list[mx.array], list[mx.array]]]  # operands and outputs
 
 
 def export(node: Node) -> bytes | None:
@@ -26,12 +29,11 @@ def export(node: Node) -> bytes | None:
 
     with tempfile.TemporaryDirectory(prefix="mlxnan-") as temp, mx.stream(node.device):
         path = Path(temp, "call.mlxfn")
-        try:
+        with suppressed(ValueError, RuntimeError):
             operands = [blank(var.shape or (), var.dtype) for var in node.inputs]
             mx.export_function(str(path), call, tuple(operands))
-        except (ValueError, RuntimeError):
-            return None
-        return path.read_bytes()
+            return path.read_bytes()
+    return None
 
 
 class Imported:
@@ -50,9 +52,6 @@ def _imported(exported: bytes) -> Function:
     with tempfile.NamedTemporaryFile(suffix=".mlxfn", delete=False) as file:
         file.write(exported)
     return mx.import_function(file.name)  # type: ignore[no-any-return]
-
-
-Runs = list[tuple[list[mx.array], list[mx.array]]]  # operands and outputs
 
 
 def runs_in(graph: Graph) -> dict[Node, Runs]:

@@ -9,7 +9,6 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan.checks import dtypes
-from mlxnan.checks.dtypes import dtype_name
 from mlxnan.graph import devices, strides
 from mlxnan.graph.construct import blank
 from mlxnan.graph.functions import Function
@@ -45,7 +44,7 @@ class _Pickler(pickle.Pickler):
             if (bits := _AS_BITS.get(value.dtype)) is not None:
                 return _viewed, (value.view(bits, stream=mx.cpu), value.dtype)
         if isinstance(value, mx.Dtype):
-            return dtypes.dtype_named, (dtype_name(value),)
+            return dtypes.dtype_named, (dtypes.dtype_name(value),)
         if devices.is_device(value):
             return devices.device_named, (devices.device_name(value),)
         if isinstance(value, Site):
@@ -67,13 +66,11 @@ class _Pickler(pickle.Pickler):
             return node.options["function"]
         if (exported := opaque.export(node)) is not None:
             return self._imported(exported)
-        runs = next(
-            filter(None, (opaque.runs_in(c.graph).get(node) for c in self._tests[::-1])), []
-        )
-        # With no runs it is in an earlier trace, whose kernels do not depend on its data.
-        return opaque.Recorded(
-            runs or [([], [blank(v.shape or (), v.dtype) for v in node.outputs])]
-        )
+        for test in reversed(self._tests):
+            if runs := opaque.runs_in(test.graph).get(node):
+                return opaque.Recorded(runs)
+        # It is in an earlier trace, whose kernels do not depend on its data.
+        return opaque.Recorded([([], [blank(v.shape or (), v.dtype) for v in node.outputs])])
 
 
 def _viewed(bits: mx.array, dtype: mx.Dtype) -> mx.array:

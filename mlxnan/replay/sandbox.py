@@ -25,24 +25,22 @@ from mlxnan.core import progress
 from mlxnan.core.budget import Budget, OutOfTime
 from mlxnan.replay import pickling
 
+T = TypeVar("T")
+
 _CPU_VARIABLE, _CUDA_VARIABLE = "MLX_CPU_CACHE_DIR", "MLX_PTX_CACHE_DIR"
 # A fused kernel's name starts with an output, its dtype, and a primitive.
 _STEP = r"[A-Z]+[a-zV]\d+[IO]?"
+# The parent writes nothing, so the read returns when it is gone.
+_END_WITH_PARENT = """
+import _thread, os, signal
+_thread.start_new_thread(lambda: (os.read(0, 1), os.killpg(0, signal.SIGKILL)), ())
+"""
+_SERVE = "from mlxnan.replay.sandbox import serve; serve()"
+_RUN = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 
 
-def _users_temp() -> str:
-    return next(filter(None, map(os.environ.get, ("TMPDIR", "TMP", "TEMP", "TEMPDIR"))), "/tmp")
-
-
-def users_folder() -> Path:
-    """Return the folder in which MLX keeps this user's CPU kernels."""
-    chosen = os.environ.get(_CPU_VARIABLE)
-    # Older versions ignore the variable, and never make the folder.
-    return Path(chosen) if chosen and os.path.isdir(chosen) else compat.kernel_folder(_users_temp())
-
-
-def _users_cuda_folder() -> Path:
-    return Path(os.environ.get(_CUDA_VARIABLE) or Path(_users_temp(), "mlx", mx.__version__, "ptx"))
+class ChildFailed(Exception):
+    """The child crashed, or its job raised."""
 
 
 class PrivateCache:
@@ -84,6 +82,50 @@ class PrivateCache:
         return next((_read(path) for path in paths if path.is_file()), None)
 
 
+class Sandbox:
+    """Child processes that share a budget, and a temporary folder for their kernel caches."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget, self._seconds = budget, budget.left
+        self._folder = tempfile.TemporaryDirectory(prefix="mlxnan-", ignore_cleanup_errors=True)
+
+    def __enter__(self) -> "Sandbox":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._folder.cleanup()
+
+    def cache(self, like_users: bool) -> PrivateCache:
+        """Return a new cache, which is empty or starts with the user's kernels."""
+        return PrivateCache(Path(tempfile.mkdtemp(dir=self._folder.name)), like_users)
+
+    def run(
+        self,
+        cache: PrivateCache,
+        job: Callable[..., Iterator[T]],
+        *arguments: Any,
+        share: float = 1,
+    ) -> Iterator[T]:
+        """Yield a job's values. Raises `OutOfTime` once that share of the time is spent."""
+        budget = Budget(self.budget.left - self._seconds * (1 - share))
+        return _run_job(job, arguments, cache.environment(), budget)
+
+
+def _users_temp() -> str:
+    return next(filter(None, map(os.environ.get, ("TMPDIR", "TMP", "TEMP", "TEMPDIR"))), "/tmp")
+
+
+def users_folder() -> Path:
+    """Return the folder in which MLX keeps this user's CPU kernels."""
+    chosen = os.environ.get(_CPU_VARIABLE)
+    # Older versions ignore the variable, and never make the folder.
+    return Path(chosen) if chosen and os.path.isdir(chosen) else compat.kernel_folder(_users_temp())
+
+
+def _users_cuda_folder() -> Path:
+    return Path(os.environ.get(_CUDA_VARIABLE) or Path(_users_temp(), "mlx", mx.__version__, "ptx"))
+
+
 def _read(path: Path) -> str:
     """Return a kernel without the preamble that CUDA and older versions put before it."""
     text = path.read_text(encoding="utf-8", errors="replace")
@@ -95,20 +137,6 @@ def is_source_of(source: str, primitives: list[str]) -> bool:
     """Return whether a source defines the kernel of these primitives, going by its name."""
     steps = "".join(rf"{_STEP}{re.escape(name)}[A-Z]+" for name in primitives)
     return re.search(rf"void {steps}_", source) is not None
-
-
-T = TypeVar("T")
-# The parent writes nothing, so the read returns when it is gone.
-_END_WITH_PARENT = """
-import _thread, os, signal
-_thread.start_new_thread(lambda: (os.read(0, 1), os.killpg(0, signal.SIGKILL)), ())
-"""
-_SERVE = "from mlxnan.replay.sandbox import serve; serve()"
-_RUN = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
-
-
-class ChildFailed(Exception):
-    """The child crashed, or its job raised."""
 
 
 def _run_job(
@@ -195,32 +223,3 @@ def serve() -> None:
     except Exception as error:
         answers.send_bytes(pickling.dumps(("error", traceback.format_exception_only(error)[0])))
     os._exit(0)
-
-
-class Sandbox:
-    """Child processes that share a budget, and a temporary folder for their kernel caches."""
-
-    def __init__(self, budget: Budget) -> None:
-        self.budget, self._seconds = budget, budget.left
-        self._folder = tempfile.TemporaryDirectory(prefix="mlxnan-", ignore_cleanup_errors=True)
-
-    def __enter__(self) -> "Sandbox":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._folder.cleanup()
-
-    def cache(self, like_users: bool) -> PrivateCache:
-        """Return a new cache, which is empty or starts with the user's kernels."""
-        return PrivateCache(Path(tempfile.mkdtemp(dir=self._folder.name)), like_users)
-
-    def run(
-        self,
-        cache: PrivateCache,
-        job: Callable[..., Iterator[T]],
-        *arguments: Any,
-        share: float = 1,
-    ) -> Iterator[T]:
-        """Yield a job's values. Raises `OutOfTime` once that share of the time is spent."""
-        budget = Budget(self.budget.left - self._seconds * (1 - share))
-        return _run_job(job, arguments, cache.environment(), budget)

@@ -15,11 +15,14 @@ from mlxnan.core.budget import Budget
 from mlxnan.graph import ops
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.nodes import Graph, Node, Var
-from mlxnan.graph.ops import HIDE_MLX_OPS
 from mlxnan.graph.walk import Visit, walk
 from mlxnan.replay import limits
-from mlxnan.replay.limits import eval_in_batches
 from mlxnan.replay.taps import LazyTaps, Tap, TapEdit
+
+# The limits of one search.
+_MOST_REPLAYS = 48
+_ALWAYS = 4  # replays, however long they take
+_MOST_SECONDS = 20.0
 
 
 class TappedRun:
@@ -62,7 +65,7 @@ class TappedRun:
         """Scan all of the arrays. They are returned if there is room for them."""
         room = limits.Room()
         kept: dict[int, mx.array] | None = {}
-        for piece in eval_in_batches(pending):
+        for piece in limits.eval_in_batches(pending):
             for i in self.nonfinite(piece):
                 piece[i] = self._note_bad(i, piece[i])
             if kept is not None:
@@ -103,23 +106,11 @@ class TappedRun:
 
     def ancestors(self, taps: Iterable[int], through: Container[int]) -> set[int]:
         """Return the taps, and all that they come from by way of `through` only."""
-        found = set(taps)
-        stack = list(found)
-        while stack:
-            new = [i for i in self.parents[stack.pop()] if i in through and i not in found]
-            found.update(new)
-            stack += new
-        return found
+        return _reachable(taps, self.parents, through)
 
     def descendants(self, taps: Iterable[int], through: Container[int]) -> set[int]:
         """Return the taps, and all that come from them by way of `through` only."""
-        found = set(taps)
-        stack = list(found)
-        while stack:
-            new = {i for i in self._children[stack.pop()] if i in through and i not in found}
-            found.update(new)
-            stack += new
-        return found
+        return _reachable(taps, self._children, through)
 
     @cached_property
     def _children(self) -> dict[int, list[int]]:
@@ -156,6 +147,18 @@ class TappedRun:
             if tap.side == "operand" and not tap.derivative:
                 found[tap.visit][tap.position] = i
         return {visit: [ports[n] for n in sorted(ports)] for visit, ports in found.items()}
+
+
+def _reachable(
+    taps: Iterable[int], edges: dict[int, list[int]], through: Container[int]
+) -> set[int]:
+    found = set(taps)
+    stack = list(found)
+    while stack:
+        new = {i for i in edges[stack.pop()] if i in through and i not in found}
+        found.update(new)
+        stack += new
+    return found
 
 
 def links(lazy: LazyTaps) -> dict[int, list[int]]:
@@ -211,9 +214,15 @@ def unmoved(tapped: TappedRun, i: int) -> Iterator[int]:
         i = before[0]
 
 
-_MOST_REPLAYS = 48
-_ALWAYS = 4  # replays, however long they take
-_MOST_SECONDS = 20.0
+def crashing_op(graph: Graph) -> str | None:
+    """Return the first op that could end the process on other values, whatever we do."""
+    return next((ops.display_name(node) for node in walk(graph.nodes) if _may_crash(node)), None)
+
+
+def _may_crash(node: Node) -> bool:
+    """Return whether an op may crash. An opaque one may hold a gather or a call of LAPACK."""
+    is_hidden = node.op == "opaque" and node.options["name"] in ops.HIDE_MLX_OPS
+    return is_hidden or compat.may_crash_on_other_values(node.op)
 
 
 class _TooCostly(Exception):
@@ -223,17 +232,6 @@ class _TooCostly(Exception):
 def until_out_of_replays() -> Containment:
     """Leave the block when the replays run out, or MLX refuses one, as for a singular matrix."""
     return suppressed(_TooCostly, RuntimeError)
-
-
-def crashing_op(graph: Graph) -> str | None:
-    """Return the first op that could end the process on other values, whatever we do."""
-    return next((ops.display_name(node) for node in walk(graph.nodes) if _may_crash(node)), None)
-
-
-def _may_crash(node: Node) -> bool:
-    """Return whether an op may crash. An opaque one may hold a gather or a call of LAPACK."""
-    is_hidden = node.op == "opaque" and node.options["name"] in HIDE_MLX_OPS
-    return is_hidden or compat.may_crash_on_other_values(node.op)
 
 
 class Replays:

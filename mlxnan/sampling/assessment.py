@@ -1,7 +1,7 @@
 """Audits the draws of one line in one healthy evaluation, and tries fixes for a risky tail."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -16,15 +16,13 @@ from mlxnan.fixes.candidates import Candidate
 from mlxnan.graph import ops
 from mlxnan.graph.nodes import Graph
 from mlxnan.origin import description
-from mlxnan.origin.births import BirthAnalysis
-from mlxnan.origin.search import CausalPath
 from mlxnan.replay.edits import Edit, Scope, rewritten
 from mlxnan.replay.symptom import Results
 from mlxnan.report.model import Baseline, Fix, Hazard
 from mlxnan.report.sections.noise import Reruns, once_in
 from mlxnan.report.words import at, number, spelled
 from mlxnan.sampling import tails
-from mlxnan.sampling.forced_draws import ForcedDraws
+from mlxnan.sampling.forced_draws import Diagnosis, ForcedDraws
 from mlxnan.sampling.probability import affordable_replays, drift, inner_extreme, per_call
 from mlxnan.sampling.quantiles import FIRST, LAST, Extreme
 from mlxnan.sampling.tails import NEGLIGIBLE, Tail
@@ -35,6 +33,8 @@ _RERUNS_OF_FLOATS, _RERUNS_OF_OTHERS, _RERUNS_TO_COUNT = 4, 24, 200
 _ENOUGH_FAILURES = 16  # for a count to be good to a quarter
 _COMMON = 0.1  # a chance at which counting beats estimating
 _HALFWAY = 0.5  # the tail probability of a drift, in which no one element need be in a tail
+_MOST_TRIED = 6
+_LEAST_CLIPPED = 2.0**-14  # of the draws, which keeps a bound a normal float16
 _FAILS = "The step then fails."
 
 
@@ -100,14 +100,17 @@ def _checked_by_counting(
 
 def explain(forced: ForcedDraws, risk: Risk, frame: Frame) -> tuple[Hazard, Fix | None]:
     """Return the hazard with what comes of the draw, and a fix that was tried against it."""
-    _force_failure(forced, risk)
+    if risk.tails:
+        forced.force(risk.tails[0].extreme, risk.tails[0].elements, 0)
+    else:
+        forced.set(seed=risk.seed)
     diagnosis = forced.oracle.diagnose(forced.graph)
     sentences = [_consequence(description.describe_origin(*diagnosis))] if diagnosis else []
     if fault := forced.oracle.silent_fault(forced.graph):
         sentences.append(_silent(fault))
     outcome = " ".join(sentences) or _FAILS
     # The candidates read the diagnosis, which holds its values, so the draws may be set again.
-    fix = first_cure(forced, risk.tails, diagnosis, lambda fixed: assess(fixed) is None)
+    fix = _first_fix(forced, risk.tails, diagnosis)
     return hazard(forced, risk, frame, outcome), fix
 
 
@@ -115,13 +118,6 @@ def hazard(forced: ForcedDraws, risk: Risk, frame: Frame, outcome: str = _FAILS)
     """Return the hazard that describes a risk."""
     advice = f"{once_in(risk.probability)}, {_event(forced, risk)}. {outcome}"
     return Hazard("sampling-tail", frame, advice, risk.probability)
-
-
-def _force_failure(forced: ForcedDraws, risk: Risk) -> None:
-    if risk.tails:
-        forced.force(risk.tails[0].extreme, risk.tails[0].elements, 0)
-    else:
-        forced.set(seed=risk.seed)
 
 
 def _event(forced: ForcedDraws, risk: Risk) -> str:
@@ -171,30 +167,20 @@ def _consequence(origin: Origin) -> str:
     return f"{text}, and {named(nan)} NaN." if nan and nan != place else f"{text}."
 
 
-_MOST_TRIED = 6
-_LEAST_CLIPPED = 2.0**-14  # of the draws, which keeps a bound a normal float16
-
-
-def first_cure(
-    forced: ForcedDraws,
-    found: list[Tail],
-    diagnosis: tuple[BirthAnalysis, CausalPath] | None,
-    is_safe: Callable[[ForcedDraws], bool],
-) -> Fix | None:
+def _first_fix(forced: ForcedDraws, found: list[Tail], diagnosis: Diagnosis) -> Fix | None:
     """Return the first fix that is safe at every extreme, or else the first that was tried."""
     failed = None
-    for change in islice(_candidates(forced, found, diagnosis), _MOST_TRIED):
-        fixed = forced.on(rewritten(forced.graph, change.edits))
+    for candidate in islice(_fixes(forced, found, diagnosis), _MOST_TRIED):
+        fixed = forced.on(rewritten(forced.graph, candidate.edits))
         with suppressed(*REFUSALS) as trial:
             still = any(fixed.fails_with(tail.extreme, tail.elements, 0) for tail in found)
-            if not still and is_safe(fixed):
+            if not still and assess(fixed) is None:
                 fixed.set()
                 moved = compare.distance(*(_floats(fixed, g) for g in (fixed.graph, forced.graph)))
-                return Fix(
-                    change.title, True, moved, None if moved is None else Baseline("results")
-                )
+                baseline = None if moved is None else Baseline("results")
+                return Fix(candidate.title, True, moved, baseline)
         if trial.error is None:
-            failed = failed or Fix(change.title, False)
+            failed = failed or Fix(candidate.title, False)
     return failed
 
 
@@ -202,9 +188,7 @@ def _floats(forced: ForcedDraws, graph: Graph) -> Results:
     return {var: x for var, x in forced.oracle.run(graph).items() if masks.is_float(x) and x.size}
 
 
-def _candidates(
-    forced: ForcedDraws, found: list[Tail], diagnosis: tuple[BirthAnalysis, CausalPath] | None
-) -> Iterator[Candidate]:
+def _fixes(forced: ForcedDraws, found: list[Tail], diagnosis: Diagnosis) -> Iterator[Candidate]:
     """Yield a clip of the draw, which changes the least, then the guards of the failing op."""
     if found and all(tail.extreme in (FIRST, LAST) for tail in found):
         yield from filter(None, (_clip(forced, found, margin) for margin in (4, 64)))
@@ -213,22 +197,18 @@ def _candidates(
 
 
 def _clip(forced: ForcedDraws, found: list[Tail], margin: float) -> Candidate | None:
-    override = forced.first
+    values = forced.first.values
     probabilities = {tail.extreme: max(tail.probability * margin, _LEAST_CLIPPED) for tail in found}
-    if (
-        override.values is None
-        or not masks.is_float(override.values)
-        or max(probabilities.values()) > 0.05
-    ):
+    if values is None or not masks.is_float(values) or max(probabilities.values()) > 0.05:
         return None
-    middle, bounds = override.values[override.values.size // 2].item(), {}
+    middle, bounds = values[values.size // 2].item(), {}
     for extreme, probability in probabilities.items():
-        value = override.values[int(extreme.indices(np.array(probability), np.array(True)))].item()
+        value = values[int(extreme.indices(np.array(probability), np.array(True)))].item()
         if not math.isfinite(value):
             return None
         bounds[value > middle] = _rounded_inwards(value, middle)
     low, high = bounds.get(False), bounds.get(True)
-    name = ops.display_name(override.visit.node).removeprefix("random.")
+    name = ops.display_name(forced.first.visit.node).removeprefix("random.")
     title = f"clip({name}, {low}, {high})"
     if low is None or high is None:
         title = f"maximum({name}, {low:g})" if high is None else f"minimum({name}, {high:g})"

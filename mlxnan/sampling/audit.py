@@ -39,7 +39,9 @@ Use = tuple[Source, int]
 class _Line:
     """What the audit has found of one line that draws."""
 
-    source: draws.Source
+    source: Source
+    uses: Counter[int] = field(default_factory=Counter)  # by kind of evaluation
+    holders: set[Node] = field(default_factory=set)  # the top-level nodes of its last evaluation
     evaluations: int = 0
     problem: str | None = None
     is_suspect: bool = False  # some forced replay failed, however unlikely that may be
@@ -82,8 +84,7 @@ class _Line:
 
     def _forced_draws(self, oracle: Oracle, begun: set[Node], is_old: bool) -> ForcedDraws:
         def is_chosen(visit: Visit) -> bool:
-            top = visit.top
-            return draws.source_of(visit) == self.source and (top in begun) == is_old
+            return draws.source_of(visit) == self.source and (visit.top in begun) == is_old
 
         forced = ForcedDraws(oracle, is_chosen)
         if forced.size > _MOST_ELEMENTS:
@@ -110,11 +111,9 @@ class Audit:
         self._budget = self._left = budget
         self._ready = ready
         self._lines: dict[Source, _Line] = {}
-        self._uses: dict[Source, Counter[int]] = {}
         self._last: dict[Evaluation, dict[Use, set[Node]]] = {}
         self._known: weakref.WeakKeyDictionary[Body, dict[object, list[Source]]]
         self._known = weakref.WeakKeyDictionary()
-        self._holders: dict[Source, set[Node]] = {}  # the top-level nodes of its last evaluation
         self._stops: dict[Source, Stop] = {}
 
     def see(self, evaluation: Evaluation) -> None:
@@ -143,11 +142,10 @@ class Audit:
 
     def _count(self, evaluation: Evaluation, source: Source, holders: set[Node]) -> None:
         line = self._lines.setdefault(source, _Line(source))
-        uses = self._uses.setdefault(source, Counter())
-        kind = len(evaluation.graph.nodes)
+        uses, kind = line.uses, len(evaluation.graph.nodes)
         kind = kind if kind in uses or len(uses) < _MOST_USES else -1
         uses[kind] += 1
-        begun, self._holders[source] = holders & self._holders.get(source, set()), holders
+        begun, line.holders = holders & line.holders, holders
         for pending in self._last.values():
             pending.pop((source, kind), None)
         # Half of the budget is kept for lines that are yet to come, and for the last evaluations.
@@ -209,17 +207,17 @@ class Audit:
         if not (found := [visit for visit in audited if draws.source_of(visit) == source]):
             return
         healthy = {v.var: mx.zeros(v.held.array.shape, mx.bool_) for v in evaluation.values}
-        path = stop_gradient.StopSite(Symptom(graph, healthy), found)
+        site = stop_gradient.StopSite(Symptom(graph, healthy), found)
         doing = f"checking stop_gradient{at(source[1])}"
         with (
             suppressed(Exception) as checking,
             self._spending(graph, doing) as budget,
             Sandbox(Budget(budget.left / 2)) as sandbox,
         ):
-            stop = path.check(sandbox, not stop_gradient.is_mlxs_own(found[0]))
+            stop = site.check(sandbox, not stop_gradient.is_mlxs_own(found[0]))
         if (error := checking.error) is not None:
             problem = f"Not checked: {_reason(error)}."
-            stop = Stop(source[1], path.is_compiled, None, problem=problem)
+            stop = Stop(source[1], site.is_compiled, None, problem=problem)
         self._stops[source] = stop
 
 

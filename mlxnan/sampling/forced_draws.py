@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from copy import copy
 from functools import cached_property
+from itertools import compress
 
 import mlx.core as mx
 import numpy as np
@@ -27,6 +28,10 @@ from mlxnan.sampling.overrides import DRAWN, DrawOverride
 from mlxnan.sampling.quantiles import Extreme
 from mlxnan.silent.inspection import BadIndex, Swallow, first_fault
 
+Diagnosis = tuple[BirthAnalysis, CausalPath] | None
+Indices = np.ndarray | None  # a quantile index for each element
+Probability = np.ndarray | float  # a tail probability for each element, or one for all
+
 
 class Oracle:
     """Applies the alarm rules to copies of `graph`, the evaluation's or one that starts earlier."""
@@ -36,12 +41,11 @@ class Oracle:
         self.results = {v.var: v.held.array for v in evaluation.values if v.is_result}
         self._symptom = Symptom(graph, alarming, self.results)
         nodes = list(walk(graph.nodes))
-        has_bad_inputs = any(checks.nonfinite([held.array for held in graph.inputs.values()]))
+        inputs = [held.array for held in graph.inputs.values()]
+        bad_inputs = list(compress(inputs, checks.nonfinite(inputs)))
         self._has_allow, self._is_strict = any(node.site.allowed for node in nodes), False
-        self._nan_may_be_allowed = self._has_allow or (
-            has_bad_inputs and any(_has_nan(held.array) for held in graph.inputs.values())
-        )
-        self._inf_may_be_allowed = has_bad_inputs or any(map(may_write_inf, nodes))
+        self._may_allow_nan = self._has_allow or any(checks.statistics(x).nan for x in bad_inputs)
+        self._may_allow_inf = bool(bad_inputs) or any(map(may_write_inf, nodes))
 
     def add_silent_faults(self) -> None:
         """Count silent faults as failures, unless the unchanged graph already has one."""
@@ -69,8 +73,7 @@ class Oracle:
 
     def _alarms(self, graph: Graph) -> bool:
         results = self.run(graph)
-        flags = checks.nonfinite(list(results.values()))
-        bad = {var: x for (var, x), flag in zip(results.items(), flags, strict=True) if flag}
+        bad = dict(compress(results.items(), checks.nonfinite(list(results.values()))))
         verdicts = [self._quick_verdict(var, array) for var, array in bad.items()]
         if True in verdicts or None not in verdicts:
             return True in verdicts
@@ -80,15 +83,12 @@ class Oracle:
         """Return whether a non-finite result alarms, or None if only the rules can tell."""
         if self._symptom.persists({var: array}, same_value=True):
             return True
-        if not self._nan_may_be_allowed and (
-            masks.nan(array).any() or not self._inf_may_be_allowed
-        ):
+        if not self._may_allow_nan and (masks.nan(array).any() or not self._may_allow_inf):
             return True
-        return (
-            None if (masks.bad(array) & ~compare.equal(array, self.results[var])).any() else False
-        )
+        is_new = masks.bad(array) & ~compare.equal(array, self.results[var])
+        return None if is_new.any() else False
 
-    def diagnose(self, graph: Graph) -> tuple[BirthAnalysis, CausalPath] | None:
+    def diagnose(self, graph: Graph) -> Diagnosis:
         """Return the origin of a failure, if that is a value which is not finite."""
         fault = None if self._alarms(graph) else self.silent_fault(graph)
         wanted = list(self.results)
@@ -100,13 +100,6 @@ class Oracle:
         target = rules.alarming(analysis)
         causal_path = search.find(analysis, target) if target else None
         return (analysis, causal_path) if causal_path else None
-
-
-def _has_nan(array: mx.array) -> bool:
-    return masks.is_float(array) and checks.statistics(array).nan > 0
-
-
-Probability = np.ndarray | float  # a tail probability for each element, or one for all
 
 
 class ForcedDraws:
@@ -158,9 +151,7 @@ class ForcedDraws:
         other.graph = graph
         return other
 
-    def set(
-        self, indices: np.ndarray | None = None, seed: int | None = None, order: str = ""
-    ) -> None:
+    def set(self, indices: Indices = None, seed: int | None = None, order: str = "") -> None:
         """Give each element a quantile index, and the draws another seed. None leaves them."""
         for override, start in self.starts.items():
             override.seed, override.order = seed, order
@@ -182,22 +173,22 @@ class ForcedDraws:
         """Return whether the step fails with the draws as they are set."""
         return self.oracle.fails(self.graph)
 
-    def fails_with(self, extreme: Extreme, elements: np.ndarray, probability: float) -> bool:
+    def fails_at(self, indices: Indices, seed: int | None = None, order: str = "") -> bool:
+        """Set the draws as `set` does, and return whether the step fails."""
+        self.set(indices, seed, order)
+        return self.fails()
+
+    def fails_with(self, extreme: Extreme, elements: np.ndarray, probability: Probability) -> bool:
         """Force some elements, and return whether the step fails."""
         self.force(extreme, elements, probability)
         return self.fails()
 
     def failing_seeds(self, seeds: range) -> list[int]:
         """Return the seeds with which the step fails, when the draws take other keys."""
-
-        def fails(seed: int) -> bool:
-            self.set(seed=seed)
-            return self.fails()
-
-        return list(filter(fails, seeds))
+        return [seed for seed in seeds if self.fails_at(None, seed)]
 
     def locate(self, element: int) -> tuple[DrawOverride, tuple[int, ...]]:
-        """Return the draw that holds an element of the row, and its index there."""
+        """Return the draw that holds an element, and its index there."""
         override = next(o for o, at in self.starts.items() if at <= element < at + o.size)
         index = np.unravel_index(element - self.starts[override], override.shape)
         return override, tuple(map(int, index))

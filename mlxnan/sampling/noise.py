@@ -81,10 +81,7 @@ def _about_draws(
     graph = earlier_draws.with_draws(fault.evaluation.graph)
     oracle = Oracle(fault.evaluation, graph, fault.alarming)
     forced = ForcedDraws(oracle, set(draws).__contains__)
-    listed = {
-        override: _describe(forced, override, override.visit in repeated)
-        for override in forced.starts
-    }
+    listed = {each: _describe(forced, each, each.visit in repeated) for each in forced.starts}
     noise, guilty = Noise(), _born_in_a_draw(forced, fault, report)
     if fault.causal_path is None:
         noise = Noise(reruns=_compiled_reruns(fault, draws) if report.compile_only else None)
@@ -138,8 +135,7 @@ def _needed_element(forced: ForcedDraws, healthy_seed: int) -> tuple[DrawOverrid
     def fails(count: int) -> bool:
         indices = np.full(forced.size, DRAWN, np.int32)
         indices[:count] = ORIGINAL
-        forced.set(indices, healthy_seed)
-        return forced.fails()
+        return forced.fails_at(indices, healthy_seed)
 
     return forced.locate(shortest_prefix(forced.size, fails) - 1)
 
@@ -155,9 +151,8 @@ def _compiled_reruns(fault: ReplayedFault, draws: list[Visit]) -> Reruns | None:
         Sandbox(budget.current()) as sandbox,
         suppress(OutOfTime, ChildFailed, pickle.PicklingError),
     ):
-        for outcome in sandbox.run(
-            sandbox.cache(like_users=True), compiled_runs.outcomes, symptoms
-        ):
+        cache = sandbox.cache(like_users=True)
+        for outcome in sandbox.run(cache, compiled_runs.outcomes, symptoms):
             failed.append(not outcome.finite)
     return Reruns(sum(failed[1:]), len(failed) - 1) if failed[1:] and failed[0] else None
 

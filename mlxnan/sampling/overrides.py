@@ -117,9 +117,8 @@ class DrawOverride:
             return _element(self.op, parameters | own, key)
 
         flat = {name: mx.broadcast_to(x, indices.shape).flatten() for name, x in arrays.items()}
-        return mx.vmap(one)(mx.array(quantile_keys().keys)[indices.flatten()], flat).reshape(
-            indices.shape
-        )
+        keys = mx.array(quantile_keys().keys)[indices.flatten()]
+        return mx.vmap(one)(keys, flat).reshape(indices.shape)
 
     @property
     def can_force(self) -> bool:
@@ -174,9 +173,8 @@ def _layout(op: str, dtype: mx.Dtype) -> tuple[int, int] | None:
 
 @functools.lru_cache(maxsize=8)
 def _at_every_index(op: str, parameters: tuple[tuple[str, Any], ...]) -> mx.array:
-    values = mx.vmap(functools.partial(_element, op, dict(parameters)))(
-        mx.array(quantile_keys().keys)
-    )
+    keys = mx.array(quantile_keys().keys)
+    values = mx.vmap(functools.partial(_element, op, dict(parameters)))(keys)
     mx.eval(values)
     return values
 

@@ -88,8 +88,7 @@ class _Trials:
     def _fails(self, rate: float, seed: int) -> bool:
         sent, inside, indices = self._drawn(rate, seed)
         indices[sent] = inside
-        self.forced.set(indices, order=self.extreme.order)
-        return self.forced.fails()
+        return self.forced.fails_at(indices, order=self.extreme.order)
 
     def _count(self, rate: float, seed: int) -> int | None:
         """Return how many elements a failed trial needed, or None if too many to matter."""
@@ -98,8 +97,7 @@ class _Trials:
         def fails(some: np.ndarray) -> bool:
             indices = outside.copy()
             indices[sent[some]] = inside[some]
-            self.forced.set(indices, order=self.extreme.order)
-            return self.forced.fails()
+            return self.forced.fails_at(indices, order=self.extreme.order)
 
         if not sent.size:
             return self.together
@@ -156,8 +154,7 @@ def drift(forced: ForcedDraws, extreme: Extreme) -> float:
 
     def fails(normals: np.ndarray) -> bool:
         probabilities = np.array(0.5 - 0.5 * mx.erf(mx.array(normals / math.sqrt(2))), np.float64)
-        forced.force(extreme, every, probabilities)
-        return forced.fails()
+        return forced.fails_with(extreme, every, probabilities)
 
     shift, most = 0.0, 8 / math.sqrt(forced.size)  # beyond that, the chance is negligible
     if not fails(rng.normal(most, size=forced.size)):
@@ -184,8 +181,7 @@ def inner_extreme(forced: ForcedDraws) -> Extreme | None:
     def fails(indices: np.ndarray, some: np.ndarray) -> bool:
         chosen = np.full(forced.size, DRAWN, np.int32)
         chosen[some] = indices[some]
-        forced.set(chosen)
-        return forced.fails()
+        return forced.fails_at(chosen)
 
     every = np.arange(forced.size)
     for start in range(0, len(inner), forced.size)[: affordable_replays(forced)]:

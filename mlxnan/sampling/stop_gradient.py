@@ -12,6 +12,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan.checks import masks
+from mlxnan.containment import suppressed
 from mlxnan.core.budget import OutOfTime
 from mlxnan.fusion import kernel_map
 from mlxnan.graph import trees
@@ -124,14 +125,15 @@ class StopSite:
     def _ask(self, sandbox: Sandbox, symptoms: list[Symptom]) -> tuple[list[Any], str | None]:
         answers: list[Any] = []
         cache = sandbox.cache(like_users=True)
-        try:
+        # The last three come from what cannot be pickled.
+        expected = OutOfTime, ChildFailed, pickle.PicklingError, TypeError, AttributeError
+        with suppressed(*expected) as asking:
             answers += sandbox.run(cache, compiled_runs.outcomes, symptoms)
             answers += sandbox.run(cache, compiled_runs.probed, self.symptom, self._probe())
-        except OutOfTime:
+            return answers, None
+        if isinstance(asking.error, OutOfTime):
             return answers, "The budget ended before its compiled replays had run."
-        except (ChildFailed, pickle.PicklingError, TypeError, AttributeError) as error:
-            return answers, f"A compiled replay failed: {str(error).strip()}."
-        return answers, None
+        return answers, f"A compiled replay failed: {str(asking.error).strip()}."
 
     def _probe(self) -> Readout:
         """Return the values and gradients to read out, which excludes those inside `vmap`."""

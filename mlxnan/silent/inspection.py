@@ -18,7 +18,7 @@ from mlxnan.replay.interpreter import CannotReplay, Run, replay
 from mlxnan.silent import discards, liveness, swallowers
 from mlxnan.silent.liveness import Live
 from mlxnan.silent.probes import Operands, Picks, Probe
-from mlxnan.silent.spans import Screen
+from mlxnan.silent.spans import Screen, is_within, measured
 
 
 class BadIndex(NamedTuple):
@@ -196,7 +196,7 @@ def _first_bad_index(gathers: list[tuple[Visit, Operands]]) -> BadIndex | None:
         variables = dict(zip(dict(operands), visit.node.inputs, strict=True))
         for limit in indexing.limits(visit.node.op, call):
             indices = arrays[variables[limit.path]] if limit.path in variables else limit.indices
-            if _passes(indices, limit):
+            if isinstance(indices, mx.array) and is_within(measured(indices), limit):
                 continue
             indices = np.array(indices)
             outside = np.asarray((indices < limit.low) | (indices >= limit.bound))
@@ -206,16 +206,6 @@ def _first_bad_index(gathers: list[tuple[Visit, Operands]]) -> BadIndex | None:
                 source = next(variables[at] for at, x in operands if x is limit.source)
                 return BadIndex(visit, limit, indices, outside, variables, source)
     return None
-
-
-def _passes(indices: object, limit: Limit) -> bool:
-    """Return True if the least and the greatest index are in range. This makes no copy."""
-    if not isinstance(indices, mx.array):
-        return False
-    found = checks.statistics(indices)
-    return all(
-        limit.low <= (end or 0) < limit.bound for end in (found.finite_min, found.finite_max)
-    )
 
 
 def _has_collective(live: Live) -> bool:

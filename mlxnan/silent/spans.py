@@ -192,18 +192,24 @@ class Screen:
         if isinstance(indices, Var):
             source = self._origin(indices)
             if in_a_body and self._may_measure and isinstance(source, Var):
-                self._keep(source, self._kept(source) or _measured(self._known[source]))
+                self._keep(source, self._kept(source) or measured(self._known[source]))
             span = self._span(indices)
         else:
             span = (indices, indices) if type(indices) is int else _of_numbers(indices)
-        return span is not None and limit.low <= span[0] and span[1] < limit.bound
+        return is_within(span, limit)
+
+
+def is_within(span: Span | None, limit: Limit) -> bool:
+    """Return whether indices are known to be in range."""
+    return span is not None and limit.low <= span[0] and span[1] < limit.bound
 
 
 def _of_numbers(numbers: Any) -> Span | None:
     return (int(np.min(numbers)), int(np.max(numbers))) if np.size(numbers) else None
 
 
-def _measured(array: mx.array) -> Span | None:
+def measured(array: mx.array) -> Span | None:
+    """Evaluate integers and return their span, or None if there are none. This makes no copy."""
     found = checks.statistics(array)
     low, high = found.finite_min, found.finite_max
     return None if low is None or high is None else (int(low), int(high))

@@ -4,7 +4,7 @@ import pickle
 
 import mlx.core as mx
 import pytest
-from support import needs_metal
+from support import needs_metal, raised_by_a_handler
 
 import mlxnan
 from mlxnan.core.budget import Budget
@@ -53,6 +53,14 @@ def test_a_pickled_call_gives_the_same_values_and_passes_nan_on(hidden):
     assert pickled.persists(
         {var: replay(pickled.graph, [var], inputs=spoiled)[0] for var in pickled.alarming}
     )
+
+
+@pytest.mark.parametrize("hidden", ["imported"], indirect=True)
+def test_an_error_from_a_signal_handler_is_no_refusal_to_export(hidden, monkeypatch):
+    symptom, _ = symptom_of(lambda: hidden(mx.array([1.0, 2.0])))
+    with raised_by_a_handler(RuntimeError) as send_signal:
+        monkeypatch.setattr(mx, "export_function", send_signal)
+        pickling.dumps(symptom)
 
 
 def test_a_pickled_call_leaves_the_kernels_around_it_as_they_were(hidden):

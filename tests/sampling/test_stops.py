@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 from sampling.auditing import audit
-from support import bisect, explain, needs_mlx, write
+from support import bisect, explain, needs_mlx, raised_by_a_handler, write
 
 from mlxnan.graph import functions
 from mlxnan.sampling import compiled_runs
@@ -80,6 +80,13 @@ def test_with_no_budget_the_kernel_is_still_named(tmp_path):
     (stop,) = bisect(tmp_path, "--budget", 0, write(tmp_path, source))[1]["noise"]["stop_gradients"]
     assert stop["kernel"] == "CompiledLogMultiply" and "budget" in stop["problem"]
     assert (stop["values_agree"], stop["variants"]) == (None, [])
+
+
+def test_an_error_from_a_signal_handler_is_no_failure_of_a_compiled_replay(monkeypatch):
+    step = mx.compile(lambda x: mx.stop_gradient(mx.log(x)) * x)
+    with raised_by_a_handler(TypeError) as send_signal:
+        monkeypatch.setattr("mlxnan.replay.sandbox.Sandbox.run", send_signal)
+        explain(step, mx.zeros(2))
 
 
 def test_an_ordinary_alarm_does_not_wait_for_one_that_only_feeds_it(monkeypatch):
