@@ -1,4 +1,7 @@
-"""The fixes worth trying for an origin. To add one, yield a `Candidate` from `candidates`."""
+"""The fixes worth trying for an origin.
+
+To add one, yield a `Candidate` from `candidates`, or from `_guards` if it is for one op.
+"""
 
 import math
 import re
