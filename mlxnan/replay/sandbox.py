@@ -30,9 +30,12 @@ T = TypeVar("T")
 _CPU_VARIABLE, _CUDA_VARIABLE = "MLX_CPU_CACHE_DIR", "MLX_PTX_CACHE_DIR"
 # A fused kernel's name starts with an output, its dtype, and a primitive.
 _STEP = r"[A-Z]+[a-zV]\d+[IO]?"
-# The parent writes nothing, so the read returns when it is gone.
-_END_WITH_PARENT = """
-import _thread, os, signal
+# PYTHONPATH comes before Python's own folders, and may have a `random.py`. And the parent writes
+# nothing, so the read returns when it is gone.
+_PRELUDE = """
+import os, sys
+sys.path.sort(key=lambda x: x != os.path.dirname(os.__file__) and not x.endswith("lib-dynload"))
+import _thread, signal
 _thread.start_new_thread(lambda: (os.read(0, 1), os.killpg(0, signal.SIGKILL)), ())
 """
 _SERVE = "from mlxnan.replay.sandbox import serve; serve()"
@@ -175,7 +178,7 @@ def _started(code: str, args: list[str], **options: Any) -> Iterator["subprocess
     """Start a Python that ends with the block, or with this process however that ends."""
     lifeline, held = os.pipe()
     with open(lifeline, "rb") as stdin, open(held, "wb"):
-        command = [sys.executable, "-c", _END_WITH_PARENT + code, *args]
+        command = [sys.executable, "-c", _PRELUDE + code, *args]
         # In a session of its own, so that its compiler can be ended with it.
         options |= {"stdin": stdin, "stdout": subprocess.DEVNULL, "start_new_session": True}
         with subprocess.Popen(command, **options) as process:

@@ -1,4 +1,4 @@
-"""The processes that a diagnosis starts end with their parent."""
+"""The processes that a diagnosis starts: what they import, and that they end with their parent."""
 
 import os
 import select
@@ -48,3 +48,11 @@ def test_a_script_gives_its_status_and_errors_or_runs_out_of_time(tmp_path):
     assert sandbox.run_script(script, dict(os.environ), 60) == (1, f"{script}\n".encode())
     with pytest.raises(sandbox.OutOfTime):
         sandbox.run_script(write(tmp_path, "while True: pass"), dict(os.environ), 0.1)
+
+
+def test_a_child_gets_pythons_own_modules_whatever_is_on_the_path(tmp_path, monkeypatch):
+    for name in ("random", "signal", "statistics", "tempfile"):
+        write(tmp_path, "raise SystemExit(3)", f"{name}.py")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with sandbox.Sandbox(sandbox.Budget(60)) as children:
+        assert list(children.run(children.cache(like_users=False), range, 3)) == [0, 1, 2]
