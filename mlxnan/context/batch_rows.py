@@ -14,8 +14,9 @@ from mlxnan.core.search import earliest_enough
 from mlxnan.graph import ops
 from mlxnan.origin.births import Birth
 from mlxnan.origin.search import BadElement, ReplayedFault
+from mlxnan.replay.safety import crashing_op
 from mlxnan.replay.symptom import newly_bad
-from mlxnan.replay.tapped_run import Replays, crashing_op, until_out_of_replays, value_of
+from mlxnan.replay.tapped_run import Replays, until_out_of_replays, value_of
 from mlxnan.report.report import Report
 from mlxnan.report.sections.batch import Batch, RowInteraction
 

@@ -12,10 +12,10 @@ from mlxnan.origin.births import BirthAnalysis
 from mlxnan.origin.search import BadElement
 from mlxnan.replay import limits
 from mlxnan.replay.one_op import element
+from mlxnan.replay.safety import crashing_op
 from mlxnan.replay.tapped_run import (
     Replays,
     TappedRun,
-    crashing_op,
     op_name,
     operands,
     unmoved,

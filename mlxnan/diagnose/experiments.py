@@ -18,8 +18,8 @@ from mlxnan.origin import description, excerpt, inside_op, search
 from mlxnan.origin.search import CausalPath, ReplayedFault
 from mlxnan.replay.one_op import OpAtIndex, element
 from mlxnan.replay.program import Program
+from mlxnan.replay.safety import crashing_op
 from mlxnan.replay.symptom import Symptom
-from mlxnan.replay.tapped_run import crashing_op
 from mlxnan.report import wording
 from mlxnan.report.model import Baseline
 from mlxnan.report.report import Report

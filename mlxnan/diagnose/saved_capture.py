@@ -17,7 +17,7 @@ from mlxnan.checks import masks
 from mlxnan.containment import suppressed
 from mlxnan.core import progress, ranks
 from mlxnan.core.budget import Budget, OutOfTime
-from mlxnan.diagnose import first_disagreement, preparation, what_if
+from mlxnan.diagnose import capture_runs, first_disagreement, preparation
 from mlxnan.failures import first_line
 from mlxnan.fusion import stale_trace
 from mlxnan.graph import devices
@@ -162,9 +162,9 @@ def _fails_again(contents: Contents, real: Evaluation, budget: Budget) -> bool:
     def is_as_bad(again: Evaluation) -> bool:
         return symptom.persists({v.var: v.held.array for v in again.values}, same_value=True)
 
-    if is_as_bad(what_if.run_eagerly(contents.evaluation)):
+    if is_as_bad(capture_runs.run_eagerly(contents.evaluation)):
         return True
-    if not what_if.has_traces(contents.evaluation.graph):
+    if not capture_runs.has_traces(contents.evaluation.graph):
         return False
     with Sandbox(budget) as sandbox:
-        return is_as_bad(what_if.run_compiled(contents, sandbox, with_users_cache=False))
+        return is_as_bad(capture_runs.run_compiled(contents, sandbox, with_users_cache=False))

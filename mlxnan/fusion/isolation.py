@@ -12,8 +12,9 @@ from mlxnan.fusion.regions import Region, Unit, Units
 from mlxnan.fusion.shrink import Verified
 from mlxnan.graph.nodes import Node, Trace
 from mlxnan.replay.edits import Edit
+from mlxnan.replay.kernel_cache import PrivateCache, is_source_of
 from mlxnan.replay.program import Program, compiled_calls, program_of
-from mlxnan.replay.sandbox import ChildFailed, PrivateCache, Sandbox, is_source_of
+from mlxnan.replay.sandbox import ChildFailed, Sandbox
 from mlxnan.replay.symptom import FailureTest, Results
 from mlxnan.report import wording
 

@@ -10,15 +10,14 @@ import mlx.core as mx
 
 from mlxnan.checks import compare
 from mlxnan.core import progress
-from mlxnan.core.budget import OutOfTime
 from mlxnan.fusion.isolation import Isolation
 from mlxnan.graph import devices, printing, strides
 from mlxnan.graph.nodes import Var
 from mlxnan.graph.printing import Printer, Unprintable, literal
 from mlxnan.graph.walk import walk
 from mlxnan.replay import sandbox
+from mlxnan.replay.kernel_cache import PrivateCache
 from mlxnan.replay.program import Program, is_unordered
-from mlxnan.replay.sandbox import PrivateCache
 
 DATA_FILE = "repro.npz"
 _MOST_INLINE = 8
@@ -202,10 +201,5 @@ def _publish_if_it_fails(script: Script, folder: Path) -> bool:
 
 
 def _status(path: Path, env: dict[str, str]) -> int | None:
-    """Return a script's exit status, or None if it raised, which also gives status 1."""
     progress.waiting()
-    try:
-        status, errors = sandbox.run_script(path, env, _TIMEOUT_SECONDS)
-    except OutOfTime:
-        return None
-    return None if b"Traceback" in errors else status
+    return sandbox.run_script(path, env, _TIMEOUT_SECONDS)

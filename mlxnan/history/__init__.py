@@ -1,5 +1,5 @@
 """Keeps the losses and magnitudes of healthy calls, to show how a run grew before it failed.
 
-Evaluated outputs go in, and the `History` section of a report comes out. All is in `log.py`:
-read `HistoryLog` first, then the two classes that choose what goes into one.
+Evaluated outputs go in, and the `History` section of a report comes out. Read `log.py` first;
+`sources.py` chooses what goes into a log.
 """

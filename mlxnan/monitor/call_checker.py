@@ -9,7 +9,7 @@ from mlxnan.checks import masks
 from mlxnan.diagnose import silent_faults
 from mlxnan.graph import devices, trees
 from mlxnan.graph.nodes import Evaluation
-from mlxnan.history.log import CallHistory
+from mlxnan.history.sources import CallHistory
 from mlxnan.monitor.alarm import sound
 from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite, when_of
 from mlxnan.monitor.every_n import UncheckedCalls

@@ -12,16 +12,16 @@ import mlx.core as mx
 from mlxnan.captures import files, lookup
 from mlxnan.captures.lookup import Where
 from mlxnan.checks.dtypes import dtype_name
-from mlxnan.diagnose import what_if
+from mlxnan.diagnose import capture_changes, what_if
+from mlxnan.diagnose.capture_changes import LoadCopy, WhatIfOptions
 from mlxnan.diagnose.options import DiagnosisOptions
-from mlxnan.diagnose.what_if import LoadCopy, WhatIfOptions
 from mlxnan.graph import devices
 from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Evaluation, Graph, Var
 from mlxnan.record.state import paused
 from mlxnan.report.report import Report
 
-FLOAT_NAMES = tuple(map(dtype_name, what_if.FLOATS))
+FLOAT_NAMES = tuple(map(dtype_name, capture_changes.FLOATS))
 
 
 class ValueLookup:
@@ -70,7 +70,7 @@ class Capture(ValueLookup):
     """A saved failing evaluation, from `mlxnan.load`. It needs neither its script nor its files."""
 
     def __init__(self, path: Path, load_copy: LoadCopy) -> None:
-        contents = what_if.apply_what_if(load_copy, WhatIfOptions()).contents
+        contents = capture_changes.apply_what_if(load_copy, WhatIfOptions()).contents
         super().__init__(contents.evaluation, contents.variables)
         self.path, self.versions, self._load_copy = path, contents.versions, load_copy
 

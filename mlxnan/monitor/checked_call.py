@@ -13,7 +13,7 @@ from mlxnan.failures import warn_once
 from mlxnan.graph import devices
 from mlxnan.graph.construct import new_node
 from mlxnan.graph.nodes import Evaluation, Graph, Input, Site, Value, Var
-from mlxnan.history.log import CallHistory
+from mlxnan.history.sources import CallHistory
 from mlxnan.monitor import array_provenance
 from mlxnan.monitor.alarm import Alarm
 from mlxnan.record import sites

@@ -10,7 +10,7 @@ from mlxnan.checks import compare
 from mlxnan.containment import contained
 from mlxnan.diagnose.preparation import own_recording
 from mlxnan.graph import trees
-from mlxnan.history.log import CallHistory
+from mlxnan.history.sources import CallHistory
 from mlxnan.monitor import array_provenance
 from mlxnan.monitor.alarm import Alarm
 from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite

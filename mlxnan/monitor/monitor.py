@@ -17,7 +17,7 @@ from mlxnan.diagnose.options import DEFAULT_OPTIONS, DiagnosisOptions
 from mlxnan.failures import forget_warnings, warn, warn_once
 from mlxnan.graph.nodes import Evaluation, Graph, Var
 from mlxnan.graph.walk import walk
-from mlxnan.history.log import EvaluationHistory
+from mlxnan.history.sources import EvaluationHistory
 from mlxnan.monitor.alarm import Alarm, sound
 from mlxnan.monitor.mask_fast_path import MaskFastPath
 from mlxnan.monitor.policy import Policy

@@ -10,7 +10,7 @@ from mlxnan.diagnose.fault import without_origin
 from mlxnan.graph import ops, trees
 from mlxnan.graph.nodes import Node, Trace, Var
 from mlxnan.graph.walk import Visit, reads, walk, writes
-from mlxnan.history.log import CallHistory
+from mlxnan.history.sources import CallHistory
 from mlxnan.monitor.alarm import Alarm
 from mlxnan.monitor.checked_call import CheckedCall, any_nonfinite
 from mlxnan.origin import births

@@ -1,4 +1,4 @@
-"""Makes an op safe to run on values that the program never gave it.
+"""Makes an op safe to run on values that the program never gave it, or says that it cannot be.
 
 MLX checks no index, and reads stray memory or crashes. LAPACK's iterative solvers, given a NaN
 or an Inf, print a line and end the process, or never return.
@@ -9,8 +9,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxnan.graph import indexing, trees
-from mlxnan.graph.nodes import Call
+from mlxnan import compat
+from mlxnan.graph import indexing, ops, trees
+from mlxnan.graph.nodes import Call, Graph, Node
+from mlxnan.graph.walk import walk
 
 _SAMPLER, _NORM = "random.multivariate_normal", "linalg.norm"
 # The leading parameters of each op that calls such a solver. The matrix is named "a" or "cov".
@@ -54,3 +56,14 @@ def _spoiled(op: str, output: mx.array, flags: mx.array, given: dict[str, Any]) 
     total = total.reshape((*total.shape, *[1] * added), stream=mx.cpu)
     # Adding 0 would lose the sign of a zero.
     return mx.subtract(output, total.astype(output.dtype, stream=mx.cpu), stream=mx.cpu)
+
+
+def crashing_op(graph: Graph) -> str | None:
+    """Return the first op that could end the process on other values, whatever we do."""
+    return next((ops.display_name(node) for node in walk(graph.nodes) if _may_crash(node)), None)
+
+
+def _may_crash(node: Node) -> bool:
+    """Return whether an op may crash. An opaque one may hold a gather or a call of LAPACK."""
+    is_hidden = node.op == "opaque" and node.options["name"] in ops.HIDE_MLX_OPS
+    return is_hidden or compat.may_crash_on_other_values(node.op)

@@ -1,12 +1,10 @@
 """Runs compiled replays in child processes, each with a private kernel cache.
 
-A wrong kernel stays in its process, and may crash. The CPU and CUDA back ends also keep their
-kernels on disk, and Metal does not.
+A wrong kernel stays in the process that built it, and may crash.
 """
 
 import os
 import pickle
-import re
 import signal
 import subprocess
 import sys
@@ -20,16 +18,12 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from mlxnan import compat
 from mlxnan.core import progress
 from mlxnan.core.budget import Budget, OutOfTime
 from mlxnan.replay import pickling
+from mlxnan.replay.kernel_cache import PrivateCache
 
 T = TypeVar("T")
-
-_CPU_VARIABLE, _CUDA_VARIABLE = "MLX_CPU_CACHE_DIR", "MLX_PTX_CACHE_DIR"
-# A fused kernel's name starts with an output, its dtype, and a primitive.
-_STEP = r"[A-Z]+[a-zV]\d+[IO]?"
 # PYTHONPATH comes before Python's own folders, and may have a `random.py`. And the parent writes
 # nothing, so the read returns when it is gone.
 _PRELUDE = """
@@ -39,50 +33,17 @@ import _thread, signal
 _thread.start_new_thread(lambda: (os.read(0, 1), os.killpg(0, signal.SIGKILL)), ())
 """
 _SERVE = "from mlxnan.replay.sandbox import serve; serve()"
-_RUN = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+RAISED = 70  # the status of a script that raises, where Python's own would be 1
+_RUN = f"""
+import runpy
+del sys.argv[0]
+sys.excepthook = lambda *error: os._exit({RAISED})
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 class ChildFailed(Exception):
     """The child crashed, or its job raised."""
-
-
-class PrivateCache:
-    """A cache for child processes, in a folder that the caller removes."""
-
-    def __init__(self, temp: Path, like_users: bool) -> None:
-        self.folder, self._cuda, self._temp = compat.kernel_folder(temp), temp / "ptx", temp
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self._users = [users_folder(), _users_cuda_folder()] if like_users else []
-        # MLX never writes to a kernel that exists, so links leave the user's files untouched.
-        for library in users_folder().glob("lib*.so") if like_users else ():
-            (self.folder / library.name).symlink_to(library.absolute())
-        self._link_cuda_kernels(fused_too=like_users)
-
-    def _link_cuda_kernels(self, fused_too: bool) -> None:
-        """Link the user's CUDA modules, so that no cache builds gathers and the like again."""
-        users = _users_cuda_folder().absolute()
-        for module in users.rglob("*.ptx"):
-            name = module.relative_to(users)  # a long one is split into folders
-            if fused_too or not re.match(f"{_STEP}[A-Z]", str(name)):
-                (self._cuda / name).parent.mkdir(parents=True, exist_ok=True)
-                for part in (name, name.with_suffix(".txt")):  # which lists its functions
-                    (self._cuda / part).symlink_to(users / part)
-
-    def environment(self) -> dict[str, str]:
-        """Return the environment in which a child uses this cache."""
-        kept = {name: value for name, value in os.environ.items() if name != _CPU_VARIABLE}
-        return kept | {"TMPDIR": str(self._temp), _CUDA_VARIABLE: str(self._cuda)}
-
-    def sources(self) -> dict[str, str]:
-        """Return the source of each kernel that was generated here, by file name."""
-        found = {path.name: path for path in self.folder.glob("*.cpp")}
-        found |= {str(path.relative_to(self._cuda)): path for path in self._cuda.rglob("*.cu")}
-        return {name: _read(path) for name, path in sorted(found.items())}
-
-    def source(self, name: str) -> str | None:
-        """Return the source of the kernel that this cache runs under a file name."""
-        paths = [folder / name for folder in (self.folder, self._cuda, *self._users)]
-        return next((_read(path) for path in paths if path.is_file()), None)
 
 
 class Sandbox:
@@ -114,34 +75,6 @@ class Sandbox:
         return _run_job(job, arguments, cache.environment(), budget)
 
 
-def _users_temp() -> str:
-    return next(filter(None, map(os.environ.get, ("TMPDIR", "TMP", "TEMP", "TEMPDIR"))), "/tmp")
-
-
-def users_folder() -> Path:
-    """Return the folder in which MLX keeps this user's CPU kernels."""
-    chosen = os.environ.get(_CPU_VARIABLE)
-    # Older versions ignore the variable, and never make the folder.
-    return Path(chosen) if chosen and os.path.isdir(chosen) else compat.kernel_folder(_users_temp())
-
-
-def _users_cuda_folder() -> Path:
-    return Path(os.environ.get(_CUDA_VARIABLE) or Path(_users_temp(), "mlx", mx.__version__, "ptx"))
-
-
-def _read(path: Path) -> str:
-    """Return a kernel without the preamble that CUDA and older versions put before it."""
-    text = path.read_text(encoding="utf-8", errors="replace")
-    start = text.find("template <") if path.suffix == ".cu" else text.rfind('extern "C"')
-    return text[max(start, 0) :]
-
-
-def is_source_of(source: str, primitives: list[str]) -> bool:
-    """Return whether a source defines the kernel of these primitives, going by its name."""
-    steps = "".join(rf"{_STEP}{re.escape(name)}[A-Z]+" for name in primitives)
-    return re.search(rf"void {steps}_", source) is not None
-
-
 def _run_job(
     job: Callable[..., Iterator[T]], arguments: tuple[Any, ...], env: dict[str, str], budget: Budget
 ) -> Iterator[T]:
@@ -154,7 +87,7 @@ def _run_job(
     ours, theirs = os.pipe()
     with Connection(ours, writable=False) as answers, ExitStack() as stack:
         try:
-            options = {"env": env, "stderr": subprocess.DEVNULL, "pass_fds": [theirs]}
+            options = {"env": env, "pass_fds": [theirs]}
             # -c puts the working folder on the path, and the user's may have a `random.py`.
             child = _started(_SERVE, [str(work), str(theirs)], cwd=work.parent, **options)
             stack.enter_context(child)
@@ -163,14 +96,12 @@ def _run_job(
         yield from _receive(answers, budget)
 
 
-def run_script(path: Path, env: dict[str, str], seconds: float) -> tuple[int, bytes]:
-    """Run a script that needs nothing of mlxnan, and return its exit status and stderr."""
-    with _started(_RUN, [str(path)], cwd=path.parent, env=env, stderr=subprocess.PIPE) as process:
-        try:
-            errors = process.communicate(timeout=seconds)[1]
-        except subprocess.TimeoutExpired:
-            raise OutOfTime from None
-        return process.returncode, errors
+def run_script(path: Path, env: dict[str, str], seconds: float) -> int | None:
+    """Run a script that needs nothing of mlxnan. Return its exit status, or None if time ends."""
+    started = _started(_RUN, [str(path)], cwd=path.parent, env=env)
+    with started as process, suppress(subprocess.TimeoutExpired):
+        return process.wait(seconds)
+    return None
 
 
 @contextmanager
@@ -179,9 +110,9 @@ def _started(code: str, args: list[str], **options: Any) -> Iterator["subprocess
     lifeline, held = os.pipe()
     with open(lifeline, "rb") as stdin, open(held, "wb"):
         command = [sys.executable, "-c", _PRELUDE + code, *args]
+        options |= {"stdin": stdin, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         # In a session of its own, so that its compiler can be ended with it.
-        options |= {"stdin": stdin, "stdout": subprocess.DEVNULL, "start_new_session": True}
-        with subprocess.Popen(command, **options) as process:
+        with subprocess.Popen(command, start_new_session=True, **options) as process:
             try:
                 yield process
             finally:

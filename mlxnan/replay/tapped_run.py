@@ -8,14 +8,14 @@ from functools import cached_property
 
 import mlx.core as mx
 
-from mlxnan import checks, compat
+from mlxnan import checks
 from mlxnan.containment import Containment, suppressed
 from mlxnan.core import progress
 from mlxnan.core.budget import Budget
 from mlxnan.graph import ops
 from mlxnan.graph.dag import Dag
-from mlxnan.graph.nodes import Graph, Node, Var
-from mlxnan.graph.walk import Visit, walk
+from mlxnan.graph.nodes import Graph, Var
+from mlxnan.graph.walk import Visit
 from mlxnan.replay import limits
 from mlxnan.replay.taps import LazyTaps, Tap, TapEdit
 
@@ -212,17 +212,6 @@ def unmoved(tapped: TappedRun, i: int) -> Iterator[int]:
         if tap.derivative or not is_move or not before:
             return
         i = before[0]
-
-
-def crashing_op(graph: Graph) -> str | None:
-    """Return the first op that could end the process on other values, whatever we do."""
-    return next((ops.display_name(node) for node in walk(graph.nodes) if _may_crash(node)), None)
-
-
-def _may_crash(node: Node) -> bool:
-    """Return whether an op may crash. An opaque one may hold a gather or a call of LAPACK."""
-    is_hidden = node.op == "opaque" and node.options["name"] in ops.HIDE_MLX_OPS
-    return is_hidden or compat.may_crash_on_other_values(node.op)
 
 
 class _TooCostly(Exception):

@@ -16,9 +16,9 @@ from mlxnan.failures import first_line
 from mlxnan.graph.nodes import Body, Evaluation, Graph, Node
 from mlxnan.graph.walk import Visit, visits, walk
 from mlxnan.replay.limits import bearable_budget
+from mlxnan.replay.safety import crashing_op
 from mlxnan.replay.sandbox import Sandbox
 from mlxnan.replay.symptom import Symptom
-from mlxnan.replay.tapped_run import crashing_op
 from mlxnan.report.model import Fix, Hazard
 from mlxnan.report.sections.noise import Audited, Noise, Schedule, Stop
 from mlxnan.report.words import at

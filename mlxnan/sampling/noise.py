@@ -12,9 +12,10 @@ from mlxnan.core.budget import OutOfTime
 from mlxnan.core.search import shortest_prefix
 from mlxnan.graph.walk import Visit, visits, with_earlier
 from mlxnan.origin.search import ReplayedFault
+from mlxnan.replay.safety import crashing_op
 from mlxnan.replay.sandbox import ChildFailed, Sandbox
 from mlxnan.replay.symptom import Symptom
-from mlxnan.replay.tapped_run import TappedRun, crashing_op
+from mlxnan.replay.tapped_run import TappedRun
 from mlxnan.report.report import Report
 from mlxnan.report.sections.noise import Draw, Noise, Reruns, Stop
 from mlxnan.report.words import number, spelled

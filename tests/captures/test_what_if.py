@@ -11,7 +11,7 @@ from support import bisect, python, write
 import mlxnan
 from mlxnan.captures import files
 from mlxnan.cli import main
-from mlxnan.diagnose import first_disagreement, what_if
+from mlxnan.diagnose import capture_changes, first_disagreement
 from mlxnan.graph.walk import walk
 
 
@@ -150,7 +150,7 @@ def test_a_gradient_that_disagrees_is_named(captured):
     assert (found.phase, found.index, found.there, found.here) == ("backward", (1,), "+inf", "1")
 
 
-@pytest.mark.skipif(what_if.has_gpu(), reason="it is about machines without a GPU")
+@pytest.mark.skipif(capture_changes.has_gpu(), reason="it is about machines without a GPU")
 def test_a_capture_from_a_gpu_runs_on_the_cpu(captured, capsys):
     path = Path(captured(chain, mx.array([0.1, 1.0])).capture)
     contents = files.read(path)()

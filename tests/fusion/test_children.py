@@ -43,11 +43,17 @@ def test_a_child_and_what_it_started_end_when_the_parent_is_killed(tmp_path, cal
         assert has_started and select.select([pipe], [], [], 30)[0] and pipe.read(1) == b""
 
 
-def test_a_script_gives_its_status_and_errors_or_runs_out_of_time(tmp_path):
-    script = write(tmp_path, "import sys\nif __name__ == '__main__':\n    sys.exit(__file__)")
-    assert sandbox.run_script(script, dict(os.environ), 60) == (1, f"{script}\n".encode())
-    with pytest.raises(sandbox.OutOfTime):
-        sandbox.run_script(write(tmp_path, "while True: pass"), dict(os.environ), 0.1)
+@pytest.mark.parametrize(
+    ("source", "seconds", "status"),
+    [
+        ("import sys\nif __name__ == '__main__':\n    sys.exit('Traceback')", 60, 1),
+        ("1 / 0", 60, sandbox.RAISED),
+        ("def", 60, sandbox.RAISED),
+        ("while True: pass", 0.1, None),
+    ],
+)
+def test_the_status_of_a_script_tells_an_exit_from_an_error(tmp_path, source, seconds, status):
+    assert sandbox.run_script(write(tmp_path, source), dict(os.environ), seconds) == status
 
 
 def test_a_child_gets_pythons_own_modules_whatever_is_on_the_path(tmp_path, monkeypatch):

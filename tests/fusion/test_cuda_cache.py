@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mlxnan.replay.sandbox import PrivateCache, is_source_of
+from mlxnan.replay.kernel_cache import PrivateCache, is_source_of
 
 FUSED = "Cf4IAbsADf4OAddCB_VV_f4f4_123"
 LONG = f"{'Cf4IExpA' * 30}Df4OA/bsC_V_f4_123"
