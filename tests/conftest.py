@@ -1,11 +1,15 @@
+import compileall
 import signal
 import warnings
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
 
 # A shell makes its background jobs ignore Ctrl-C, which the programs that we interrupt inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Under PYTHONDONTWRITEBYTECODE, each of several hundred children would compile the package again.
+compileall.compile_dir(Path(__file__).parents[1] / "mlxnan", quiet=2)
 
 
 @pytest.fixture

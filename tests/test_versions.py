@@ -116,7 +116,7 @@ def test_a_dead_guard_is_not_collected_while_its_function_is_traced():
 
     cycle = [mlxnan.compile(function)]
     cycle.append(cycle)
-    dead, step = weakref.ref(cycle[0]._compilation), mlxnan.compile(function)
+    dead, step = weakref.ref(cycle[0]._compiled), mlxnan.compile(function)
     gc.disable()
     try:
         del cycle

@@ -51,14 +51,14 @@ def test_all_is_restored_after_an_exception():
 
 
 @pytest.mark.parametrize("ending", [KeyboardInterrupt, SystemExit, mlxnan.NonFiniteError])
-def test_all_is_restored_however_nested_watches_end(last_ops):
+def test_all_is_restored_however_nested_watches_end(ending):
     def fail(x):
-        if last_ops is not mlxnan.NonFiniteError:
-            raise last_ops
+        if ending is not mlxnan.NonFiniteError:
+            raise ending
         return mx.log(x)
 
     before = identities()
-    with pytest.raises(last_ops), mlxnan.watch(on_nan="warn"), mlxnan.watch():
+    with pytest.raises(ending), mlxnan.watch(on_nan="warn"), mlxnan.watch():
         mx.eval(mx.vmap(mlxnan.compile(fail))(-mx.ones((2, 2))))
     assert identities() == before
 
