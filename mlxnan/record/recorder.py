@@ -5,7 +5,6 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 import mlx.core as mx
@@ -17,7 +16,7 @@ from mlxnan.graph import trees
 from mlxnan.graph.nodes import Body, Call, Evaluation, Input, Node, Site, Source, Trace, Var
 from mlxnan.record import lazy, sites, transform_probe
 from mlxnan.record.lazy import LiveValue, PendingNode
-from mlxnan.record.state import setting, thread, unrecorded
+from mlxnan.record.state import thread, unrecorded
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -172,14 +171,11 @@ class Recorder:
             bind(array, LiveValue(Var(array.dtype, array.shape), pending)).var for array in arrays
         ]
 
-    @contextmanager
-    def body(self, role: str, params: list[mx.array]) -> Iterator[Body]:
-        """Record the program's Python while a transform calls it."""
+    def open_body(self, role: str, params: list[mx.array]) -> Body:
+        """Return an empty body, to record the program's Python while a transform calls it."""
         assert thread.pending is not None
         bound = failsafe(self._bind)(params, thread.pending)
-        body = Body(role, bound or [Var(array.dtype) for array in params])
-        with setting(nodes=body.nodes, paused=False):
-            yield body
+        return Body(role, bound or [Var(array.dtype) for array in params])
 
     @failsafe
     def close_body(self, body: Body, returned: Any) -> None:
@@ -206,13 +202,6 @@ class Recorder:
 def active() -> Recorder | None:
     """Return the recorder that should see this thread's next call, if any."""
     return None if thread.paused else thread.recorder  # type: ignore[return-value]
-
-
-@contextmanager
-def stacks_end_at_caller() -> Iterator[None]:
-    """Leave the caller, and all that called it, out of the stacks recorded in this block."""
-    with setting(boundary=sys._getframe(2)):
-        yield
 
 
 # A batch may be a tuple or a dict of arrays. Anything longer is more likely the data set.

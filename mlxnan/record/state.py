@@ -40,7 +40,8 @@ class setting:
     """Changes this thread's state for a block.
 
     A signal handler may raise after any call. So the change is the last thing done on the way in,
-    and its undoing the first on the way out, and neither makes a call.
+    and its undoing the first on the way out, and neither makes a call. Keep it out of a
+    `contextmanager`: interrupted on its way out, that would undo the change at some later time.
     """
 
     def __init__(self, **values: Any) -> None:

@@ -6,6 +6,7 @@ import inspect
 import io
 import itertools
 import math
+import sys
 import threading
 import weakref
 from collections import deque
@@ -26,7 +27,7 @@ from mlxnan.record import collectives, sites, transform_probe
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.lazy import LiveValue, PendingNode, graph_of, upstream
 from mlxnan.record.reachable_state import ReachableState
-from mlxnan.record.recorder import Recorder, active, failsafe, stacks_end_at_caller
+from mlxnan.record.recorder import Recorder, active, failsafe
 from mlxnan.record.state import paused, setting, thread
 from mlxnan.record.state_snapshot import Snapshot
 
@@ -174,7 +175,8 @@ class CompiledFunction:
                 return self.function(*args, **kwargs), None
         params, names, trace = started
         with setting(pending=pending, allowed=False, paused=True):
-            with recorder.body("call", params) as body, stacks_end_at_caller():
+            body = recorder.open_body("call", params)
+            with setting(nodes=body.nodes, paused=False, boundary=sys._getframe()):
                 result = intercepted(self.function)(*args, **kwargs)
             recorder.close_body(body, trees.arrays((result, self.outputs)))
             body.names = dict(zip(body.params, names, strict=True))

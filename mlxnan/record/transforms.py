@@ -62,7 +62,8 @@ def _run_body(
     """Run and record one body. MLX calls a rule in the backward pass, long after its node."""
     if thread.recorder is not recorder or thread.pending is None:
         return function(*args, **kwargs)
-    with recorder.body(role, trees.arrays((args, kwargs))) as body:
+    body = recorder.open_body(role, trees.arrays((args, kwargs)))
+    with setting(nodes=body.nodes, paused=False):
         node.bodies.append(body)
         result = intercepted(function)(*args, **kwargs)
     with paused():

@@ -1,6 +1,7 @@
 """An exception from the program's signal handler reaches the program, wherever mlxnan is."""
 
 import functools
+import itertools
 import signal
 import sys
 import time
@@ -11,6 +12,8 @@ import pytest
 from support import explain
 
 import mlxnan
+from mlxnan.record.recorder import active
+from mlxnan.record.state import setting, thread
 
 
 def raising(kind):
@@ -103,3 +106,31 @@ def test_numpy_may_raise_on_nan_and_keeps_doing_so():
         report = explain(lambda x: mx.log(x).sum(), mx.array([2.0, -1.0]))
         assert report.why.startswith("log(-1) is NaN") and report.fixes
         assert set(np.geterr().values()) == {"raise"}
+
+
+def test_the_watch_goes_on_after_an_interrupt_at_each_call_of_a_transform():
+    x, alarms = mx.ones(3), []
+
+    def is_interrupted_at(nth):
+        calls = itertools.count()
+
+        def on_call(frame, event, argument):
+            # Python runs a handler as a function is entered, unless that was switched off.
+            if frame.f_code is not setting.__exit__.__code__ and next(calls) == nth:
+                raise KeyboardInterrupt(frame)  # which a real one holds in its traceback
+
+        try:
+            sys.settrace(on_call)
+            mx.grad(lambda x: x.sum())(x)
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+        return False
+
+    with mlxnan.watch(on_nan=alarms.append):
+        is_interrupted_at(None)  # fills the caches, so that each later run makes the same calls
+        for nth in itertools.takewhile(is_interrupted_at, itertools.count()):
+            assert active() is not None and thread.nodes is None, nth
+        mx.log(mx.array(-1.0)).item()
+    assert nth > 100 and len(alarms) == 1
