@@ -18,7 +18,11 @@ MODULES = {
     for path in PACKAGE.rglob("*.py")
     if "examples" not in path.relative_to(PACKAGE).parts
 }
-TREES = {name: ast.parse(path.read_text(encoding="utf-8")) for name, path in MODULES.items()}
+
+
+def syntax_trees():
+    """Parse anew each time: every `watch` looks through the heap, which these would fill."""
+    return {name: ast.parse(path.read_text(encoding="utf-8")) for name, path in MODULES.items()}
 
 
 def names_from_mlx(tree):
@@ -115,7 +119,7 @@ def test_an_import_circle_is_noticed():
 
 
 def test_no_module_is_in_an_import_circle():
-    assert import_circle(TREES) is None
+    assert import_circle(syntax_trees()) is None
 
 
 def is_boolean(node):
@@ -147,13 +151,15 @@ def test_multiplying_by_a_boolean_is_noticed(source):
 
 
 def test_nothing_is_multiplied_by_a_boolean():
-    found = {name: repeats_by_a_boolean(tree) for name, tree in TREES.items()}
+    found = {name: repeats_by_a_boolean(tree) for name, tree in syntax_trees().items()}
     assert {name: lines for name, lines in found.items() if lines} == {}
 
 
 def test_each_package_explains_itself_in_more_than_a_line():
     packages = [name for name, path in MODULES.items() if path.name == "__init__.py"]
-    assert [name for name in packages if "\n" not in (ast.get_docstring(TREES[name]) or "")] == []
+    assert [
+        name for name in packages if "\n" not in (ast.get_docstring(syntax_trees()[name]) or "")
+    ] == []
 
 
 @pytest.mark.parametrize("name", mlxnan.__all__)
