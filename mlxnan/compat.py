@@ -1,5 +1,6 @@
 """Everything that differs between MLX versions, or rests on how MLX is built."""
 
+import functools
 import gc
 import platform
 from pathlib import Path
@@ -103,6 +104,13 @@ def may_crash_on_other_values(op: str) -> bool:
     """Return whether an edited replay could abort the process at `op`."""
     is_old = VERSION < (0, 32)  # a failed factorisation aborts, and so can a jvp of added ops
     return is_old and (op == "jvp" or (op.startswith("linalg.") and op != "linalg.norm"))
+
+
+@functools.cache
+def eigh_reads_upper(uplo: str) -> bool:
+    """Return whether `eigh` reads the upper triangle. Older versions mix the two up."""
+    values = mx.linalg.eigvalsh(mx.array([[0.0, 1.0], [0.0, 0.0]]), uplo, stream=mx.cpu)
+    return any(values.tolist())
 
 
 def finish_failed_evaluation() -> None:

@@ -156,10 +156,9 @@ def test_nothing_is_multiplied_by_a_boolean():
 
 
 def test_each_package_explains_itself_in_more_than_a_line():
+    trees = syntax_trees()
     packages = [name for name, path in MODULES.items() if path.name == "__init__.py"]
-    assert [
-        name for name in packages if "\n" not in (ast.get_docstring(syntax_trees()[name]) or "")
-    ] == []
+    assert [name for name in packages if "\n" not in (ast.get_docstring(trees[name]) or "")] == []
 
 
 @pytest.mark.parametrize("name", mlxnan.__all__)

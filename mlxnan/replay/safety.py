@@ -49,7 +49,8 @@ def _is_spectral(matrix: mx.array, given: dict[str, Any]) -> bool:
 def _spoiled(op: str, output: mx.array, flags: mx.array, given: dict[str, Any]) -> mx.array:
     """Return `output` with NaN for all that comes from a matrix with a flagged element."""
     if "UPLO" in _SOLVERS[op]:  # the other triangle is never read
-        flags = (mx.triu if given.get("UPLO") == "U" else mx.tril)(flags, stream=mx.cpu)
+        is_upper = compat.eigh_reads_upper(given.get("UPLO", "L"))
+        flags = (mx.triu if is_upper else mx.tril)(flags, stream=mx.cpu)
     axes = given.get("axis") or (-2, -1)
     total = mx.sum(mx.abs(flags, stream=mx.cpu), axes, given.get("keepdims", False), stream=mx.cpu)
     added = 1 if op == _SAMPLER else output.ndim - total.ndim

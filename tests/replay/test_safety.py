@@ -18,11 +18,14 @@ from mlxnan.graph import functions
 from mlxnan.replay import limits, safety
 
 MB, GB = 1 << 20, 1 << 30
+needs_svd = needs_mlx("0.31.1", "an SVD that is known not to corrupt the heap")
 SOLVERS = [
-    *((f"linalg.{name}", ()) for name in ("eig", "eigvals", "svd", "pinv", "eigh", "eigvalsh")),
+    *((f"linalg.{name}", ()) for name in ("eig", "eigvals", "eigh", "eigvalsh")),
     ("linalg.eigh", ("U",)),
-    ("linalg.norm", (2, (1, 2))),
-    ("linalg.norm", ("nuc", (1, 2), True)),
+    pytest.param("linalg.svd", (), marks=needs_svd),
+    pytest.param("linalg.pinv", (), marks=needs_svd),
+    pytest.param("linalg.norm", (2, (1, 2)), marks=needs_svd),
+    pytest.param("linalg.norm", ("nuc", (1, 2), True), marks=needs_svd),
 ]
 
 
@@ -42,10 +45,18 @@ def test_a_solver_gives_its_own_bits_for_a_finite_matrix_and_nan_for_another(op,
 @pytest.mark.parametrize("triangle", ["L", "U"])
 def test_a_nan_in_the_triangle_that_is_not_read_stays_harmless(triangle):
     lower = mx.array([[2.0, math.nan], [1.0, 3.0]])
-    call = (lower if triangle == "L" else lower.T, triangle), {"stream": mx.cpu}
-    (values,) = safety.run("linalg.eigvalsh", mx.linalg.eigvalsh, call)
-    assert values.tolist() == mx.linalg.eigvalsh(*call[0], **call[1]).tolist()
-    assert values.tolist() == pytest.approx([1.381966, 3.618034])
+    calls = [((matrix, triangle), {"stream": mx.cpu}) for matrix in (lower, lower.T)]
+    values = [safety.run("linalg.eigvalsh", mx.linalg.eigvalsh, call)[0] for call in calls]
+    np.testing.assert_array_equal(values, [mx.linalg.eigvalsh(*a, **k) for a, k in calls])
+    assert pytest.approx([1.381966, 3.618034]) in [x.tolist() for x in values]
+
+
+@pytest.mark.parametrize("transform", [mx.vmap, mx.compile, mx.checkpoint])
+def test_the_triangle_is_found_out_inside_a_transform(transform):
+    compat.eigh_reads_upper.cache_clear()
+    found = []
+    transform(lambda x: found.append(compat.eigh_reads_upper("U")) or x)(mx.ones(2))
+    assert found == [not compat.eigh_reads_upper("L")]
 
 
 @needs_mlx("0.32.0", "a factorisation that raises when it fails")
