@@ -6,6 +6,8 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
+from mlxnan import compat
+
 # A shell makes its background jobs ignore Ctrl-C, which the programs that we interrupt inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Under PYTHONDONTWRITEBYTECODE, each of several hundred children would compile the package again.
@@ -27,3 +29,16 @@ def no_failure_of_our_own(monkeypatch):
     monkeypatch.setattr(warnings, "showwarning", lambda text, *a, **k: shown.append(str(text)))
     yield
     assert not [text for text in shown if text.startswith("mlxnan: ")]
+
+
+@pytest.fixture
+def allow_only(monkeypatch):
+    """Sets the limit so many bytes above what is in use, and returns it."""
+
+    def set_limit(size):
+        limit = mx.get_active_memory() + size
+        monkeypatch.setattr(compat, "memory_limit", lambda: limit)
+        mx.reset_peak_memory()
+        return limit
+
+    return set_limit

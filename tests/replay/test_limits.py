@@ -7,7 +7,6 @@ import pytest
 from support import bisect, explain, source_of, write
 
 import mlxnan
-from mlxnan import compat
 from mlxnan.replay import limits
 
 MB = 1 << 20
@@ -64,20 +63,9 @@ def layers(x, faulty):
     return x.sum()
 
 
-@pytest.fixture
-def free_memory(monkeypatch):
-    def leave(size):
-        limit = mx.get_active_memory() + size
-        monkeypatch.setattr(compat, "memory_limit", lambda: limit)
-        mx.reset_peak_memory()
-        return limit
-
-    return leave
-
-
-def test_without_room_for_its_arrays_a_diagnosis_says_so_and_stays_in_the_limit(free_memory):
+def test_without_room_for_its_arrays_a_diagnosis_says_so_and_stays_in_the_limit(allow_only):
     x = mx.ones(MB // 2)  # 40 of these take 80 MB
-    limit = free_memory(70 * MB)
+    limit = allow_only(70 * MB)
     report = explain(layers, x, 38)
     assert mx.get_peak_memory() < limit
     assert report.found and report.origin is None
@@ -86,22 +74,22 @@ def test_without_room_for_its_arrays_a_diagnosis_says_so_and_stays_in_the_limit(
     json.dumps(report.to_dict(), allow_nan=False)
 
 
-def test_a_long_graph_needs_room_of_its_own_and_a_short_one_none(free_memory):
-    free_memory(0)
+def test_a_long_graph_needs_room_of_its_own_and_a_short_one_none(allow_only):
+    allow_only(0)
     assert explain(layers, mx.ones(1), 1).origin.op == "log"
     report = explain(lambda x: sum([mx.log(x)] * 1000), mx.array(-1.0))
     assert report.found and "in the free memory" in report.why
 
 
-def test_arrays_that_are_all_nan_need_no_room(free_memory):
+def test_arrays_that_are_all_nan_need_no_room(allow_only):
     x = mx.ones(MB // 2)
-    limit = free_memory(70 * MB)
+    limit = allow_only(70 * MB)
     assert explain(layers, x, 1).origin.op == "log"
     assert mx.get_peak_memory() < limit
 
 
-def test_an_inf_that_could_not_be_judged_is_not_passed_off_as_clean(free_memory):
+def test_an_inf_that_could_not_be_judged_is_not_passed_off_as_clean(allow_only):
     x = mx.ones(MB // 2)
-    free_memory(70 * MB)
+    allow_only(70 * MB)
     with pytest.warns(RuntimeWarning, match="half the free memory"), mlxnan.watch():
         mx.eval(layers(x, None) / 0)

@@ -97,19 +97,6 @@ def test_a_guard_writes_the_finding_first_too_unless_a_function_takes_it(capfd):
     assert capfd.readouterr().err == ""
 
 
-@pytest.fixture
-def allow_only(monkeypatch):
-    """Sets the limit so many bytes above what is in use, and returns it."""
-
-    def set_limit(size):
-        limit = mx.get_active_memory() + size
-        monkeypatch.setattr(compat, "memory_limit", lambda: limit)
-        mx.reset_peak_memory()
-        return limit
-
-    return set_limit
-
-
 def half_model(layers, width):
     model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
     for layer in model.layers:
