@@ -4,10 +4,11 @@ import gc
 import sys
 import weakref
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-_ROOTS: dict[int, "_Root"] = {}
+from mlxnan.core.weak import WeakKeys
+
+_ROOTS: "WeakKeys[Any, _Root]" = WeakKeys()
 
 
 def module_type() -> type | None:
@@ -19,8 +20,7 @@ class _Root:
     """The outermost module on a call stack, which may still be part of a larger one."""
 
     def __init__(self, module: Any) -> None:
-        key = id(module)
-        self.module = weakref.ref(module, partial(_ROOTS.pop, key))
+        self.module = weakref.ref(module)
         self.paths: dict[int, tuple[weakref.ref[Any], ModulePath]] = {}
         self._prefix: str | None = None
 
@@ -67,7 +67,7 @@ def named(name: str, class_name: str) -> ModulePath:
 
 
 def _root(module: Any) -> _Root:
-    return _ROOTS.get(id(module)) or _ROOTS.setdefault(id(module), _Root(module))
+    return _ROOTS[module] if module in _ROOTS else _ROOTS.setdefault(module, _Root(module))
 
 
 def _name_in_largest_owner(module: Any) -> str:

@@ -4,38 +4,35 @@ An array may pass from one guarded function to another, so an entry belongs to i
 with it. Arrays take no attributes, so it is kept here.
 """
 
-import weakref
 from collections.abc import Sequence
-from functools import partial
 
 import mlx.core as mx
 
+from mlxnan.core.weak import WeakKeys
 from mlxnan.graph import trees
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.nodes import Provenance
 
-# By id: the array, a copy of it as it was, and what is known of that.
-_known: dict[int, tuple[weakref.ref[mx.array], mx.array, tuple[Provenance, ...]]] = {}
+# For each array: a copy of it as it was, and what is known of that.
+_known: WeakKeys[mx.array, tuple[mx.array, tuple[Provenance, ...]]] = WeakKeys()
 
 
 def is_in_use() -> bool:
     """Return whether any live array has a provenance. In a healthy program none has."""
-    return bool(_known)
+    return bool(_known.entries)
 
 
 def attach(array: mx.array, provenance: tuple[Provenance, ...]) -> None:
     """Remember where the non-finite elements of an array came from."""
     if provenance:
-        key = id(array)
-        reference = weakref.ref(array, partial(_known.pop, key))
-        _known[key] = reference, trees.snapshot(array), provenance
+        _known[array] = trees.snapshot(array), provenance
 
 
 def of(array: mx.array) -> tuple[Provenance, ...]:
     """Return what was attached, unless the program has updated the array in place since."""
-    if id(array) not in _known:
+    if array not in _known:
         return ()
-    _, as_it_was, provenance = _known[id(array)]
+    as_it_was, provenance = _known[array]
     now, then = Dag([array, as_it_was]).names
     return provenance if now == then else ()
 
@@ -48,7 +45,7 @@ def share(array: mx.array, original: mx.array) -> None:
 def copies(arrays: Sequence[mx.array]) -> list[mx.array]:
     """Return copies that keep their provenance, and are safe from a later `x[i] = ...`."""
     made = list(map(trees.snapshot, arrays))
-    if _known:
+    if _known.entries:
         for copy, array in zip(made, arrays, strict=True):
             share(copy, array)
     return made

@@ -2,7 +2,6 @@
 
 import functools
 import numbers
-import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Literal, ParamSpec, TypeVar, overload
@@ -33,7 +32,7 @@ from mlxnan.record.traces import CompiledFunction, LiveTrace, Tracers
 from mlxnan.replay import limits
 
 # As with `mx.compile`, all live guards of one function share its traces.
-_tracers: Tracers = weakref.WeakValueDictionary()
+_tracers = Tracers()
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -63,7 +63,6 @@ _is_active: Callable[[], object]
 _before_read: Callable[[mx.array], None]
 
 
-@_GetBuffer  # type: ignore[untyped-decorator]
 @interrupts.entered_without_signals
 def _get_buffer(array: mx.array, view: int, flags: int) -> int:
     try:
@@ -82,6 +81,9 @@ def _get_buffer(array: mx.array, view: int, flags: int) -> int:
         return -1
 
 
+_GET_BUFFER = _GetBuffer(_get_buffer)
+
+
 def install(
     is_active: Callable[[], object], before_read: Callable[[mx.array], None]
 ) -> Callable[[], None]:
@@ -94,7 +96,7 @@ def install(
     get_buffer = ctypes.c_void_p.from_address(field(_AS_BUFFER).value or 0)
     earlier = call.value, get_buffer.value
     _real_get_buffer = _GetBuffer(get_buffer.value or 0)
-    call.value, get_buffer.value = None, ctypes.cast(_get_buffer, ctypes.c_void_p).value
+    call.value, get_buffer.value = None, ctypes.cast(_GET_BUFFER, ctypes.c_void_p).value
     transformed = compat.transformed_type()
     flags, shortcut = field(_FLAGS, transformed), transformed.__flags__ & _HAVE_VECTORCALL
     flags.value = transformed.__flags__ & ~shortcut

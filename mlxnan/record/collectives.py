@@ -4,7 +4,6 @@ Evaluating a collective that the program has not would hang this rank. So a grap
 result itself, only a blank, and `fill_in` replaces the blanks of those that have been evaluated.
 """
 
-import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +11,7 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.checks.dtypes import dtype_name
+from mlxnan.core.weak import WeakKeys
 from mlxnan.graph import collectives, trees
 from mlxnan.graph.construct import blank
 from mlxnan.graph.dag import Dag
@@ -33,7 +33,7 @@ class _Awaited(Input):
 
 
 # Beside the inputs and not in them, so that nothing which copies or saves a graph meets a result.
-_results: weakref.WeakKeyDictionary[Input, mx.array | None] = weakref.WeakKeyDictionary()
+_results: WeakKeys[Input, mx.array | None] = WeakKeys()
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Exchanges:
         return [_awaited(exchange, result) for exchange, result in self.take()]
 
 
-_of_traces: weakref.WeakKeyDictionary[PendingNode, Exchanges] = weakref.WeakKeyDictionary()
+_of_traces: WeakKeys[PendingNode, Exchanges] = WeakKeys()
 
 
 def collective(recorder: Recorder, op: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -124,7 +124,7 @@ def _awaited(exchange: _Exchange, result: mx.array | None) -> Input:
 
 def close_trace(pending: PendingNode, trace: Trace, outputs: list[mx.array]) -> Exchanges:
     """Add a param to a trace for each of its collectives, and return them."""
-    if (exchanges := _of_traces.pop(pending, None)) is None:
+    if (exchanges := _of_traces.pop(pending)) is None:
         return Exchanges()
     trace.body.params = trace.body.params + exchanges.params
     trace.kinds = trace.kinds + [exchange.kind for exchange in exchanges.listed]
@@ -166,7 +166,7 @@ def fill_in(graph: Graph) -> None:
             lost = {Var(kind[1]): Input(blank(*kind), "unseen", node.site) for kind in kinds}
             graph.inputs.update(lost)
             _add_operands(node, list(lost))
-    if not _results:
+    if not _results.entries:
         return
     awaited = [input for input in with_earlier(graph).inputs.values() if input in _results]
     if any(node.op == "vmap" for node in walk(graph.nodes)):
@@ -177,7 +177,7 @@ def fill_in(graph: Graph) -> None:
     arrived = {input: known[input] for i, input in enumerate(known) if dag and dag.is_evaluated(i)}
     for input, result in arrived.items():
         input.array, input.source = collectives.received("", result), "data"
-        del _results[input]
+        _results.pop(input)
     flags = checks.nonfinite(list(arrived.values()))
     if bad := {input: arrived[input] for input, flag in zip(arrived, flags, strict=True) if flag}:
         _find_own_shares(graph, bad)

@@ -1,7 +1,6 @@
 """Records each call of a compiled function as one node, whose body is the trace that it used."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -20,7 +19,7 @@ from mlxnan.record.state import paused
 from mlxnan.record.traces import CompiledFunction, LiveTrace, Retracer, Tracers, name_of, resumed
 
 # MLX shares traces between all live `mx.compile(f)` of one `f`, so we share its stand-in.
-_tracers: Tracers = weakref.WeakValueDictionary()
+_tracers = Tracers()
 
 
 class CompiledStandIn:

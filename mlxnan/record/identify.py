@@ -4,21 +4,21 @@
 shows neither which transform a function is nor its `argnums`.
 """
 
-import contextlib
 import inspect
 import linecache
 import re
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
 from mlxnan import compat
+from mlxnan.containment import suppressed
 from mlxnan.core import interrupts
+from mlxnan.core.weak import WeakKeys
 from mlxnan.graph.functions import Function
 from mlxnan.graph.nodes import Options
 
 _ROLES = ("vjp", "jvp", "vmap")
-_noted_roles: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_noted_roles: WeakKeys[Any, str] = WeakKeys()
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _differentiated(transformed: Any, count: int, keywords: list[str]) -> Option
 
 def note_rule(rule: Any, role: str) -> None:
     """Remember the role that a function was registered for."""
-    with contextlib.suppress(TypeError):  # not every callable takes a weak reference
+    with suppressed(TypeError):  # not every callable takes a weak reference
         _noted_roles[rule] = role
 
 
@@ -121,14 +121,12 @@ def custom_rules(custom: Any) -> dict[str, Function] | None:
 
 def _role(rule: Any) -> str | None:
     """Work out a rule's role. MLX lists the rules that are set, but not which they are."""
-    with contextlib.suppress(TypeError, KeyError):
+    if rule in _noted_roles:
         return _noted_roles[rule]
-    with contextlib.suppress(TypeError, ValueError):
-        signature = inspect.signature(rule)
-        try:
-            signature.bind(None, None)
-        except TypeError:
-            return "vjp"  # the other two take two arguments
+    with suppressed(TypeError, ValueError) as binding:
+        inspect.signature(rule).bind(None, None)
+    if isinstance(binding.error, TypeError):
+        return "vjp"  # the other two take two arguments
     code = getattr(rule, "__code__", None)
     first_line = linecache.getline(code.co_filename, code.co_firstlineno) if code else ""
     decorator = re.fullmatch(r"\s*@[\w.]+\.(vjp|jvp|vmap)\s*(#.*)?\s*", first_line)

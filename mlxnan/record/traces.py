@@ -8,9 +8,8 @@ import itertools
 import math
 import sys
 import threading
-import weakref
 from collections import deque
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +17,8 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan import compat
+from mlxnan.containment import suppressed
+from mlxnan.core.weak import WeakKeys, WeakValues
 from mlxnan.graph import trees
 from mlxnan.graph.construct import Shape, blank
 from mlxnan.graph.functions import Function
@@ -85,14 +86,14 @@ class _TracedFunction:
     def __init__(self, function: Function) -> None:
         self.function = function
         self.traces: dict[int, LiveTrace] = {}
-        self.users: weakref.WeakSet[CompiledFunction] = weakref.WeakSet()
+        self.users: WeakKeys[CompiledFunction, None] = WeakKeys()
         self._trace_ids = itertools.count(_FIRST_ID)
         self._received_count: int | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Any, list[mx.array]]:
         owner, recording, spared = self._calling.now
         # When a user is collected MLX erases these traces, and before 0.32 even one in progress.
-        spared += self.users
+        spared += self.users.keys()
         with recording():
             result, live_trace = owner.trace(args, kwargs)
         with paused():
@@ -117,7 +118,7 @@ class _TracedFunction:
         return trace_id
 
 
-Tracers = MutableMapping[int, _TracedFunction]
+Tracers = WeakValues[int, _TracedFunction]
 
 
 class CompiledFunction:
@@ -134,12 +135,12 @@ class CompiledFunction:
         self.last: LiveTrace | None = None  # the trace of the last call
         self.is_the_programs = True  # not one that we make to trace again
         if not compat.can_share_traces(outputs):
-            shared = {}
+            shared = Tracers()
         self._use(shared.setdefault(id(function), _TracedFunction(function)))
 
     def _use(self, tracer: _TracedFunction) -> None:
         self._tracer = tracer
-        tracer.users.add(self)
+        tracer.users[self] = None
         self._compiled = _compile(tracer, self.inputs, self.outputs, self.shapeless)
 
     def forget_traces(self) -> None:
@@ -215,10 +216,9 @@ def resumed() -> AbstractContextManager[None]:
 
 def argument_names(function: Function, args: Args, kwargs: Kwargs) -> list[str]:
     """Name each array in a call, from the function's signature where it has one."""
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
+    parameters: list[inspect.Parameter] = []
+    with suppressed(TypeError, ValueError):
+        parameters += inspect.signature(function).parameters.values()
     known = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     labels = known[: len(args)] + [f"args.{i}" for i in range(len(known), len(args))]
     return trees.names(dict(zip(labels, args, strict=True))) + trees.names(kwargs)
@@ -266,7 +266,7 @@ class Retracer:
         return trace
 
     def _trace_apart(self, args: Args, kwargs: Kwargs) -> Trace:
-        fresh = CompiledFunction(self._function, self._inputs, self._outputs, False, {})
+        fresh = CompiledFunction(self._function, self._inputs, self._outputs, False, Tracers())
         fresh.is_the_programs = False
         live_trace = fresh.run(args, kwargs, resumed)[1]
         assert live_trace is not None

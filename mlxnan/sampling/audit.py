@@ -1,6 +1,5 @@
 """The audit of a healthy run: which evaluations to look into, and what came of it."""
 
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -12,6 +11,7 @@ from mlxnan.containment import suppressed
 from mlxnan.core import progress
 from mlxnan.core.budget import Budget, OutOfTime
 from mlxnan.core.source import Frame
+from mlxnan.core.weak import WeakKeys
 from mlxnan.failures import first_line
 from mlxnan.graph.nodes import Body, Evaluation, Graph, Node
 from mlxnan.graph.walk import Visit, visits, walk
@@ -112,8 +112,7 @@ class Audit:
         self._ready = ready
         self._lines: dict[Source, _Line] = {}
         self._last: dict[Evaluation, dict[Use, set[Node]]] = {}
-        self._known: weakref.WeakKeyDictionary[Body, dict[object, list[Source]]]
-        self._known = weakref.WeakKeyDictionary()
+        self._known: WeakKeys[Body, dict[object, list[Source]]] = WeakKeys()
         self._stops: dict[Source, Stop] = {}
 
     def see(self, evaluation: Evaluation) -> None:

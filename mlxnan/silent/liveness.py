@@ -1,11 +1,11 @@
 """Which of a graph's gathers, swallowers and integer ops an evaluation will really run."""
 
-import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlxnan.core.weak import WeakKeys
 from mlxnan.graph import indexing, ops
 from mlxnan.graph.collectives import is_collective
 from mlxnan.graph.nodes import Body, Node, Var
@@ -24,7 +24,7 @@ class Live(NamedTuple):
 
 # For a compiled function's body and the outputs in use: what runs in it, and what that reads.
 _Known = dict[tuple[tuple[Var, ...], bool], tuple[list[Live], set[Var]]]
-_compiled: "weakref.WeakKeyDictionary[Body, _Known]" = weakref.WeakKeyDictionary()
+_compiled: WeakKeys[Body, _Known] = WeakKeys()
 
 
 def behind(nodes: list[Node], wanted: Iterable[Var]) -> list[Live]:

@@ -1,19 +1,25 @@
 """An exception from the program's signal handler reaches the program, wherever mlxnan is."""
 
 import functools
+import gc
+import inspect
 import itertools
 import signal
 import sys
-import time
+import weakref
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 from support import explain
 
 import mlxnan
+from mlxnan.patch import type_slots
 from mlxnan.record.recorder import active
 from mlxnan.record.state import setting, thread
+
+WITHOUT_SIGNALS = setting.__exit__.__code__, type_slots._get_buffer.__code__
 
 
 def raising(kind):
@@ -42,39 +48,78 @@ HANDLERS = {
 
 
 @pytest.fixture(autouse=True)
-def own_timer():
+def own_handler():
     earlier = signal.getsignal(signal.SIGALRM)
     yield
-    signal.setitimer(signal.ITIMER_REAL, 0)
     signal.signal(signal.SIGALRM, earlier)
-
-
-def interrupted(kind, seconds, work):
-    """Does the exception arrive, rather than the work go on long after the timer ran out?"""
-    signal.signal(signal.SIGALRM, HANDLERS[kind])
-    try:
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-        deadline = time.monotonic() + 5
-        while time.monotonic() < deadline:
-            work()
-    except kind:
-        return True
-    return False
 
 
 def reads():
     x = (mx.ones(3) + 1) * 2
-    return x.sum().item(), np.array(x + 1), mx.grad(lambda x: x.sum())(x).tolist()
+    return x.sum().item(), np.array(x + 1)
+
+
+def interrupted_at(nth, kind, work):
+    """Signal as the nth Python function starts. Return whether it was sent, and arrived."""
+    calls = itertools.count()
+
+    def on_call(frame, event, argument):
+        # Python runs a handler as a function starts, unless that was switched off.
+        is_start = not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if is_start and frame.f_code not in WITHOUT_SIGNALS and next(calls) == nth:
+            signal.raise_signal(signal.SIGALRM)
+
+    signal.signal(signal.SIGALRM, HANDLERS[kind])
+    try:
+        sys.settrace(on_call)
+        work()
+    except kind:
+        return True, True
+    finally:
+        sys.settrace(None)
+    return nth is not None and next(calls) > nth, False
+
+
+@pytest.fixture
+def no_collection():
+    """The finalisers of other tests' garbage would take a signal, and lose its exception."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="3.10 runs handlers at any instruction")
 @pytest.mark.parametrize("kind", HANDLERS)
-def test_no_interrupt_of_a_watched_loop_is_lost_and_the_watch_goes_on(kind):
-    delays = np.random.default_rng(0).uniform(0.0005, 0.002, 150)
-    with mlxnan.watch(strict=True):
-        assert all(interrupted(kind, delay, reads) for delay in delays)
+def test_no_interrupt_of_a_watched_loop_is_lost_and_the_watch_goes_on(kind, no_collection):
+    with mlxnan.watch():
+        reads()  # fills the caches, so that each later run makes the same calls
+        for nth in itertools.count():
+            was_sent, has_arrived = interrupted_at(nth, kind, reads)
+            assert was_sent == has_arrived, nth
+            if not was_sent:
+                break
         with pytest.raises(mlxnan.NonFiniteError, match="NaN in log"):
             mx.log(mx.array(-1.0)).item()
+    assert nth > 100
+
+
+def test_freeing_what_was_recorded_runs_no_python_in_which_an_interrupt_would_be_lost():
+    custom = mx.custom_function(lambda x: x)
+    with mlxnan.watch():
+        custom.vjp(lambda primal, cotangent, output: cotangent)
+        made = [custom, nn.Linear(2, 2), mx.compile(lambda x: x[x.argmax()])]
+        made += [mlxnan.compile(lambda x: x - mx.inf), *(f(mx.ones(2)) for f in made)]
+        made.append(made[3](mx.ones(2)))
+        mx.eval(made[4:])
+    gone = [weakref.ref(item) for item in made[1:]]
+    del custom
+    gc.collect()
+    called = []
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
+    made.clear()
+    gc.collect()
+    sys.setprofile(None)
+    assert called == [] and not any(reference() for reference in gone)
 
 
 @pytest.mark.parametrize("kind", HANDLERS)
