@@ -10,7 +10,6 @@ SUMMARY = "run a program and name the line where its first NaN is born"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the arguments of the command."""
     parser.usage = "mlxnan bisect [options] (script.py | -m module) [args]"
     parser.description = "Run a program as python would, and stop at its first bad result."
     parser.epilog = "Exit status: 0 nothing found, 1 a fault found, 2 bad usage."

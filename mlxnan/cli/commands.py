@@ -16,7 +16,9 @@ def run(words: list[str]) -> int:
         options.words = words
         return options.run(options)  # type: ignore[no-any-return]
     except (UsageError, ValueError) as error:
-        if not _is_for_one_line(error):
+        # It is not imported, so that a program's own error does not load MLX.
+        schema = sys.modules.get("mlxnan.captures.schema")
+        if not isinstance(error, (UsageError, schema.Unusable) if schema else UsageError):
             raise
         from mlxnan.core.console import literal
 
@@ -40,13 +42,6 @@ def _parser(named: str) -> Parser:
         if hasattr(module, "add_arguments"):
             module.add_arguments(command)
     return parser
-
-
-def _is_for_one_line(error: Exception) -> bool:
-    """Return whether an error is bad usage, without importing MLX for a program's own error."""
-    captures = sys.modules.get("mlxnan.captures.schema")
-    is_unusable = captures is not None and isinstance(error, captures.Unusable)
-    return is_unusable or isinstance(error, UsageError)
 
 
 class _Version(argparse.Action):

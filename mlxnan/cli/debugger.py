@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 import mlxnan
-from mlxnan.core.source import is_own_frame
+from mlxnan.core.source import is_own_frame, module_of
 from mlxnan.graph.nodes import Evaluation, Var
 from mlxnan.monitor.capture import ValueLookup
 from mlxnan.record import recorder
@@ -36,12 +36,9 @@ def open_on(report: Report, evaluation: Evaluation, named: dict[Var, str] | None
 class _Debugger(pdb.Pdb):
     def get_stack(self, f: Any, t: Any) -> tuple[list[tuple[FrameType, int]], int]:
         """Leave out our own frames, so that one `up` is the program's line."""
-        stack = [entry for entry in super().get_stack(f, t)[0] if not _is_hidden(entry[0])]
+        whole = super().get_stack(f, t)[0]
+        stack = [(at, n) for at, n in whole if not is_own_frame(at) and module_of(at) != "runpy"]
         return stack, len(stack) - 1
-
-
-def _is_hidden(frame: FrameType) -> bool:
-    return is_own_frame(frame) or frame.f_globals.get("__name__") == "runpy"
 
 
 def _interact() -> None:

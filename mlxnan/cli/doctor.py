@@ -6,7 +6,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan import checks, compat
+from mlxnan.diagnose.saved_capture import versions
 from mlxnan.graph import devices
 from mlxnan.monitor import compile
 
@@ -24,12 +24,13 @@ _WIDTH, _BATCH = 128, 64
 
 def run(options: argparse.Namespace) -> int:
     """Print the facts, and return 2 if the self-check fails."""
+    known = versions()
     # Each row is printed at once, so that a crash in a kernel leaves the rows before it.
-    _row("mlxnan", _installed("mlxnan"))
-    _row("MLX", mx.__version__)
-    _row("mlx-lm", _installed("mlx-lm"))
+    _row("mlxnan", known.get("mlxnan", "not installed"))
+    _row("MLX", known["mlx"])
+    _row("mlx-lm", known.get("mlx-lm", "not installed"))
     _row("numpy", np.__version__)
-    _row("Python", platform.python_version())
+    _row("Python", known["python"])
     _row("OS", _system())
     _row("device", describe_device(compat.device_info()))
     _row("scan path", checks.scan_path())
@@ -52,13 +53,6 @@ def _row(label: str, text: str) -> None:
     for folder, short in ((tempfile.gettempdir(), "$TMPDIR"), (Path.home(), "~")):
         text = text.replace(f"{folder}/", f"{short}/")
     print(f"{label:<12}{text}", flush=True)
-
-
-def _installed(name: str) -> str:
-    try:
-        return version(name)
-    except PackageNotFoundError:
-        return "not installed"
 
 
 def _system() -> str:

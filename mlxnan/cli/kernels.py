@@ -13,7 +13,6 @@ SUMMARY = "map each fused kernel of a program or a capture to its ops and source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the arguments of the command."""
     parser.usage = "mlxnan kernels [--json FILE] (CAPTURE | script.py [args] | -m module [args])"
     parser.add_argument("--json", metavar="FILE", help="also write the map to FILE")
     target.add_arguments(parser)

@@ -8,7 +8,7 @@ from mlxnan.captures import files
 from mlxnan.cli.options import ReportFile
 from mlxnan.cli.supervisor import Supervisor
 from mlxnan.core.console import literal
-from mlxnan.diagnose import capture_changes
+from mlxnan.diagnose.capture_changes import WhatIfOptions, apply_what_if
 from mlxnan.fusion import description
 from mlxnan.graph.nodes import Evaluation, Trace
 from mlxnan.graph.walk import walk
@@ -21,10 +21,7 @@ from mlxnan.report.words import counted, location
 
 def show_capture(path: Path, file: ReportFile | None) -> int:
     """Print the kernels of a capture, and return the exit status."""
-    contents = capture_changes.apply_what_if(
-        files.read(path), capture_changes.WhatIfOptions()
-    ).contents
-    graph = contents.evaluation.graph
+    graph = apply_what_if(files.read(path), WhatIfOptions()).contents.evaluation.graph
     return _show(list(dict.fromkeys(n.trace for n in walk(graph.nodes) if n.trace)), file)
 
 

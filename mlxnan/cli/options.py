@@ -10,15 +10,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 from mlxnan.core import ranks
 from mlxnan.core.budget import DEFAULT_SECONDS
 from mlxnan.report import page
 from mlxnan.report.report import Report
-
-if TYPE_CHECKING:
-    from mlxnan.diagnose.options import DiagnosisOptions
 
 
 class UsageError(Exception):
@@ -97,12 +94,6 @@ class Settings:
     pdb: bool = False
     verbose: bool = False
 
-    def diagnosis_options(self) -> "DiagnosisOptions":
-        """Return the options of a diagnosis. This imports MLX."""
-        from mlxnan.diagnose.options import DiagnosisOptions
-
-        return DiagnosisOptions(self.budget, self.repro)
-
     def report_files(self) -> list[tuple[ReportFile, Callable[[Report], str]]]:
         """Return the files of `--json` and `--html`, each with the view that it takes."""
         views = (self.json, lambda report: _json_text(report.to_dict())), (self.html, page.as_page)
@@ -126,7 +117,6 @@ class Settings:
 
 
 def add_verbose(parser: argparse.ArgumentParser) -> None:
-    """Add `--verbose`."""
     parser.add_argument("--verbose", action="store_true", help="print every row of the report")
 
 

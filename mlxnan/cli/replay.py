@@ -1,6 +1,7 @@
 """`mlxnan replay`: run a capture again, or audit the random draws of a program."""
 
 import argparse
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,6 @@ SUMMARY = "diagnose a capture again, or force a program's random draws to their 
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the arguments of the command."""
     parser.usage = "mlxnan replay [options] (CAPTURE | script.py [args] | -m module [args])"
     parser.epilog = "Exit status: 0 nothing found, 1 a fault found, 2 bad usage or a bad capture."
     shared.add_to(parser)
@@ -43,6 +43,7 @@ def _replay_capture(path: Path, options: argparse.Namespace) -> int:
     from mlxnan.cli import debugger
     from mlxnan.core import console
     from mlxnan.diagnose import what_if
+    from mlxnan.diagnose.options import DiagnosisOptions
     from mlxnan.monitor import capture
     from mlxnan.report import text
 
@@ -54,10 +55,10 @@ def _replay_capture(path: Path, options: argparse.Namespace) -> int:
         raise UsageError(str(error)) from error
     settings = shared.settings(options, str(path))
     target.spare_capture(path, options.json, options.html)
-    report, edited = what_if.diagnose_capture(
-        files.read(path), changes, settings.diagnosis_options()
-    )
-    text.print_report(report, console.stdout_console(), settings.verbose)
+    diagnosis = DiagnosisOptions(settings.budget, settings.repro)
+    report, edited = what_if.diagnose_capture(files.read(path), changes, diagnosis)
+    # No program runs here, which would own stdout.
+    text.print_report(report, console.console_on(sys.stdout), settings.verbose)
     if not settings.write(report):
         return 2
     if settings.pdb:

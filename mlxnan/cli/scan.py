@@ -21,7 +21,6 @@ SUMMARY = "find NaN and Inf in safetensors, npz, npy and gguf files"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the arguments of the command."""
     parser.description = "Name each tensor that holds a NaN or an Inf, or would overflow float16."
     parser.epilog = "Exit status: 0 clean, 1 bad values, 2 something could not be read."
     parser.add_argument("--json", metavar="FILE", help="also write every tensor's figures to FILE")

@@ -7,11 +7,11 @@ from contextlib import ExitStack, suppress
 from types import FrameType
 
 from mlxnan.cli import debugger, process
-from mlxnan.cli.audit import AuditListener
-from mlxnan.cli.headroom import HeadroomListener
+from mlxnan.cli.listeners import AuditListener, HeadroomListener
 from mlxnan.cli.options import Settings
 from mlxnan.cli.stopping import Stopped, Stopper
 from mlxnan.core import interrupts, threads
+from mlxnan.diagnose.options import DiagnosisOptions
 from mlxnan.graph.nodes import Evaluation
 from mlxnan.monitor import peers
 from mlxnan.monitor.monitor import Listener, Monitor
@@ -34,7 +34,7 @@ class Supervisor(Monitor):
         policy.reports_once, policy.on_origin = settings.on_nan == "warn", self._announce
         listeners: list[Listener] = [HeadroomListener()] if settings.headroom else []
         listeners += [AuditListener(settings.budget)] if settings.audit else []
-        options = settings.diagnosis_options()
+        options = DiagnosisOptions(settings.budget, settings.repro)
         super().__init__(policy, listeners, from_start=True, sees_all=True, options=options)
         self.settings = settings
         self._found_status, self._clean_status = found_status, clean_status

@@ -38,16 +38,10 @@ class _Through:
 
 
 def stderr_console() -> Console:
-    """Return a console on `stream()`."""
-    return _console(stream())
+    return console_on(stream())
 
 
-def stdout_console() -> Console:
-    """Return a console on stdout, for a command that runs no program, which would own it."""
-    return _console(sys.stdout)
-
-
-def _console(file: TextIO | None) -> Console:
+def console_on(file: TextIO | None) -> Console:
     """Make a console. Rich takes care of `NO_COLOR`, pipes and `COLUMNS`."""
     console = Console(file=file, highlight=False, markup=False, emoji=False)
     console.width = min(console.width, WIDTH)

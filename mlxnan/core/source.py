@@ -114,7 +114,6 @@ def frames(innermost: FrameType | None) -> Iterator[FrameType]:
 
 
 def module_of(frame: FrameType) -> str:
-    """Return the name of a frame's module."""
     return str(frame.f_globals.get("__name__"))
 
 

@@ -23,9 +23,8 @@ def _with_results(evaluation: Evaluation, arrays: list[mx.array]) -> Evaluation:
 
 def run_eagerly(evaluation: Evaluation) -> Evaluation:
     """Return an evaluation with the results of an uncompiled replay."""
-    return _with_results(
-        evaluation, replay(evaluation.graph, [value.var for value in evaluation.values])
-    )
+    wanted = [value.var for value in evaluation.values]
+    return _with_results(evaluation, replay(evaluation.graph, wanted))
 
 
 def run_compiled(contents: Contents, sandbox: Sandbox, with_users_cache: bool) -> Evaluation:

@@ -123,12 +123,11 @@ def add_kernels(fault: ReplayedFault, report: Report) -> Report:
             holds = any(p.visit and (p.visit.node, p.backward) in passed for p in fused.parts)
             is_blamed = report.kernel is not None and kernel == report.kernel.real
             (on_path if holds or is_blamed else others).append(kernel)
-    left_out = figures.left_out
     if len(mapped) < len(traces) or max(len(on_path), len(others)) > _MOST_KERNELS:
-        left_out += ("Not all kernels are listed. `mlxnan kernels` lists them all.",)
-    kernels = tuple(on_path[:_MOST_KERNELS]), tuple(others[:_MOST_KERNELS])
-    figures = replace(figures, kernels_on_path=kernels[0], other_kernels=kernels[1])
-    return report.with_section(replace(figures, left_out=left_out))
+        reason = "Not all kernels are listed. `mlxnan kernels` lists them all."
+        figures = replace(figures, left_out=(*figures.left_out, reason))
+    first, rest = tuple(on_path[:_MOST_KERNELS]), tuple(others[:_MOST_KERNELS])
+    return report.with_section(replace(figures, kernels_on_path=first, other_kernels=rest))
 
 
 def _blamed_calls(fault: ReplayedFault, report: Report) -> list[Node]:

@@ -145,12 +145,11 @@ def _disagreement(
     for node in reversed(port.nodes):
         visit = Visit(node, visit)
     assert visit is not None
-    site = visit.site
     return Disagreement(
         op=display_name(visit.node),
         phase="backward" if "vjp" in port.derivative else "forward",
-        frame=site.frame,
-        module=site.module_name,
+        frame=visit.site.frame,
+        module=visit.site.module_name,
         index=index,
         there=there,
         here=here,

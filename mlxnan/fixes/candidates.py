@@ -23,7 +23,7 @@ from mlxnan.origin.births import Birth, BirthAnalysis
 from mlxnan.origin.search import BadElement, CausalPath
 from mlxnan.replay import edits
 from mlxnan.replay.edits import EVERYTHING, PRODUCTS, Edit, Scope
-from mlxnan.replay.one_op import OpAtIndex, element
+from mlxnan.replay.one_op import element
 from mlxnan.replay.tapped_run import TappedRun, op_name, operands
 
 ALL_FLOAT32 = (edits.cast(NARROW, mx.float32),)
@@ -105,7 +105,8 @@ def _guards(analysis: BirthAnalysis, bad_element: BadElement) -> Iterator[Candid
         smaller = math.copysign(_mask_value(dtype), constant)
         title = f"{smaller:g} in place of {constant:g}"
         yield _candidate(title, line, "replace number", constant, smaller)
-    elif name in ops.DOMAINS and not _within_domain(found):
+    # With valid operands, as when a division by a small number overflows, no domain is at fault.
+    elif name in ops.DOMAINS and (found.numbers() is None or causes.outside_domain(found)):
         yield from _domain_guards(visit, ops.DOMAINS[name], dtype)
     elif name in ("exp", "expm1"):
         top = math.floor(math.log(mx.finfo(dtype).max))
@@ -117,11 +118,6 @@ def _guards(analysis: BirthAnalysis, bad_element: BadElement) -> Iterator[Candid
         limit = mx.finfo(dtype).max
         title = f"{name} clipped to the range of {dtype_name(dtype)}"
         yield _candidate(title, line, "clip", -limit, limit)
-
-
-def _within_domain(found: OpAtIndex) -> bool:
-    """Return whether the operands are valid, as when a division by a small number overflows."""
-    return found.numbers() is not None and causes.outside_domain(found) is None
 
 
 def _is_all_zero(operand: Any) -> bool:
@@ -175,7 +171,8 @@ def _wider(tapped: TappedRun, path: list[int]) -> Iterator[Candidate]:
     title, scope = _surroundings(tapped.graph, visit)
     if scope != line:
         yield _in_float32(f"{title} in float32, cast back", (scope,), EVERYTHING)
-    add = next((i for i in path if tapped.taps[i].is_computed and _is_add(tapped, i)), None)
+    forward = (i for i in path if tapped.taps[i].is_computed and not tapped.taps[i].derivative)
+    add = next((i for i in forward if op_name(tapped.taps[i]) == "add"), None)
     if add is not None and (last := _last_product_of_residual(tapped, add)):
         # Products hold the weights and take the time, so they go back to the narrow dtype.
         if add == path[0]:
@@ -204,10 +201,6 @@ def _surroundings(graph: Graph, visit: Visit) -> tuple[str, Scope]:
     if frame is None or frame.function == "<module>":
         return ops.display_name(visit.node), Scope.line_of(visit)
     return f"{frame.function}()", Scope("function", (frame.file, frame.qualified_name))
-
-
-def _is_add(tapped: TappedRun, i: int) -> bool:
-    return op_name(tapped.taps[i]) == "add" and not tapped.taps[i].derivative
 
 
 def _last_product_of_residual(tapped: TappedRun, add: int) -> Visit | None:

@@ -176,7 +176,6 @@ class Printer:
 
 
 def indented(lines: list[str]) -> Iterator[str]:
-    """Indent lines by one level."""
     return (f"    {line}" for line in lines)
 
 

@@ -119,9 +119,7 @@ def _in_numpy(element: OpAtIndex, call: Call) -> Any:
         return array.astype(np.result_type(array, np.float64)) if masks.is_float(leaf) else array
 
     def compute() -> Any:
-        function: Any = np
-        for part in element.name.split("."):
-            function = getattr(function, part)
+        function = operator.attrgetter(element.name)(np)
         args, kwargs = trees.map_leaves(widest, call)
         kwargs.pop("stream", None)
         args = args[::-1] if is_reflected(element.node) else args

@@ -108,7 +108,6 @@ class KernelOp:
     module: str | None = None
 
     def as_json(self) -> dict[str, Any]:
-        """Return its JSON."""
         return json_fields(self, "op phase module frame")
 
 
@@ -137,7 +136,6 @@ class Kernel:
         return tuple((tuple(frames), tuple(ops)) for frames, ops in lines.values())
 
     def as_json(self) -> dict[str, Any]:
-        """Return its JSON."""
         return json_fields(self, "name function call lines ops")
 
 

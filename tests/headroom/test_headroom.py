@@ -12,7 +12,7 @@ import pytest
 from support import bisect, bits, explain, python, write
 
 import mlxnan
-from mlxnan.cli import headroom as command
+from mlxnan.cli import listeners as command
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlxnan.cli.audit import ready
+from mlxnan.cli.listeners import ready
 from mlxnan.monitor.monitor import Monitor, running
 from mlxnan.monitor.policy import Policy
 from mlxnan.report.sections.noise import Noise

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from mlxnan.core.source import Frame, PathStep, Place
 from mlxnan.report import rows
 from mlxnan.report.findings import Findings
-from mlxnan.report.model import Hazard
 from mlxnan.report.page.markup import Content, Html, folded, section, tag
 from mlxnan.report.words import counted, listed, location, op_in, spelled
 
@@ -25,7 +24,9 @@ def cards(report: Findings) -> Iterator[Html]:
         yield _place("Became NaN", nan)
     if origin is None and report.kernel is not None and report.kernel.wrong.frame is not None:
         yield _card("Wrong value", "nan", report.kernel.wrong.frame, "", None)
-    yield from map(_hazard, report.hazards)
+    for hazard in report.hazards:
+        title = hazard.kind.replace("-", " ").capitalize()
+        yield _card(title, "inf", hazard.frame, "", tag("p", hazard.advice))
 
 
 def _tone(value: str | None) -> str:
@@ -39,11 +40,6 @@ def _place(title: str, place: Place) -> Html:
     facts = " · ".join(filter(None, (place.module, shape, phase)))
     finding = tag("p.finding", rows.finding(place))
     return _card(title, _tone(place.value), place.frame, facts, [finding, _stack(place.stack)])
-
-
-def _hazard(hazard: Hazard) -> Html:
-    title = hazard.kind.replace("-", " ").capitalize()
-    return _card(title, "inf", hazard.frame, "", tag("p", hazard.advice))
 
 
 def _card(title: str, kind: str, frame: Frame | None, facts: str, body: Content) -> Html:

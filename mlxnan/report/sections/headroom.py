@@ -55,7 +55,6 @@ class Peak:
         return self.op + at(self.frame)
 
     def as_json(self) -> dict[str, Any]:
-        """Return its JSON."""
         return json_fields(self, "value dtype limit op frame", limit=LIMITS[self.dtype])
 
 
@@ -86,7 +85,6 @@ class MaskConstant:
     input: str | None = None
 
     def text(self) -> str:
-        """Return it in words."""
         where = f"at {location(self.frame)}" if self.frame else f"in {self.input or 'an input'}"
         text = f"{self.value:.3g} {where} is {'-' if self.value < 0 else '+'}inf in float16"
         follows = abs(self.value) in LIMITS.values()

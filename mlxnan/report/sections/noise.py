@@ -35,7 +35,6 @@ class Draw:
     repeats: bool = False  # a compiled function gives it the same key in every call
 
     def text(self) -> str:
-        """Return it in words."""
         key = f", key [{self.key[0]}, {self.key[1]}]" if self.key else ""
         text = f"{self.op}{at(self.frame)}{key}"
         if self.index is None:
@@ -70,7 +69,6 @@ class Reruns:
         return f"{self.verdict.capitalize()}: {counts}{interval}."
 
     def as_json(self) -> dict[str, Any]:
-        """Return its JSON."""
         return json_fields(self, "verdict failed tried interval")
 
 
@@ -86,7 +84,6 @@ class Schedule:
     needs_extreme: bool  # it fails there only if a draw takes an extreme
 
     def text(self) -> str:
-        """Return it in words."""
         verb = "divides" if self.op == "divide" else "scales"
         subject = f"{self.name or 'A number'} {verb} the noise{at(self.frame)}"
         limit = f"at {self.fails_at:.2g} and nearer 0" if self.fails_at else "at 0"
@@ -145,7 +142,6 @@ class Stop:
         return self.leaks is False and False not in (self.values_agree, self.gradients_agree)
 
     def text(self) -> str:
-        """Return it in words."""
         if self.leaks is None:
             return f"stop_gradient{at(self.frame)}. {self.problem}"
         where = f"fused into {kernel_name(self.kernel)}" if self.kernel else "in no fused kernel"
