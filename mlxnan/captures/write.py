@@ -133,13 +133,9 @@ class _Writer:
         }
 
     def place(self, place: Place) -> dict[str, Any]:
-        plain = ("op", "kind", "phase", "module", "input", "dtype", "count", "value", "part")
-        return {name: getattr(place, name) for name in plain} | {
-            "stack": list(map(self.frame, place.stack)),
-            "shape": list(place.shape),
-            "index": list(place.index),
-            "operands": list(place.operands),
-        }
+        names = ("op", "kind", "phase", "module", "input", "part", "dtype", "shape", "count")
+        entry = {name: getattr(place, name) for name in (*names, "index", "value", "operands")}
+        return entry | {"stack": list(map(self.frame, place.stack))}
 
     def node(self, node: Node) -> int:
         return self._entry("nodes", node, lambda: self._node(node))
@@ -203,11 +199,8 @@ class _Writer:
         return self._entry("traces", trace, make)
 
     def array_of_op(self, array_of_op: ArrayOfOp) -> list[Any]:
-        return [
-            list(map(self.node, array_of_op.nodes)),
-            array_of_op.position,
-            list(array_of_op.derivative),
-        ]
+        around, position, derivative = array_of_op
+        return [list(map(self.node, around)), position, derivative]
 
     def saved_op(self, saved_op: SavedOp) -> dict[str, Any]:
         return {

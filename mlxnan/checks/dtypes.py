@@ -1,22 +1,19 @@
 """The names, bit layouts and devices of dtypes."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 
-@dataclass(frozen=True, eq=False)
 class Format:
     """A float as an integer. Without its sign, a NaN is above `infinity` and a number below."""
 
-    signed: np.dtype[Any]
-    unsigned: np.dtype[Any]
-    sign: int
-    infinity: int
-    # A numpy float that starts with the same bits. It is wider for bfloat16, which numpy lacks.
-    container: np.dtype[Any]
+    def __init__(self, width: int, infinity: int, container: str) -> None:
+        self.signed, self.unsigned = np.dtype(f"i{width}"), np.dtype(f"u{width}")
+        self.sign, self.infinity = 1 << (8 * width - 1), infinity
+        # A numpy float that starts with the same bits. It is wider for bfloat16, which numpy lacks.
+        self.container = np.dtype(container)
 
     def value(self, bits: int) -> float:
         """Return the number that `bits` stands for."""
@@ -25,21 +22,16 @@ class Format:
         return float(np.array(aligned, f"u{width}").view(self.container))
 
 
-def _format(width: int, infinity: int, container: str) -> Format:
-    sign = 1 << (8 * width - 1)
-    return Format(np.dtype(f"i{width}"), np.dtype(f"u{width}"), sign, infinity, np.dtype(container))
-
-
 NARROW = [mx.float16, mx.bfloat16]
 
-FLOAT32 = _format(4, 0x7F80_0000, "float32")
+FLOAT32 = Format(4, 0x7F80_0000, "float32")
 
 # A dtype that is missing here cannot hold a NaN or an Inf.
 FORMATS: dict[mx.Dtype, Format] = {
-    mx.float16: _format(2, 0x7C00, "float16"),
-    mx.bfloat16: _format(2, 0x7F80, "float32"),
+    mx.float16: Format(2, 0x7C00, "float16"),
+    mx.bfloat16: Format(2, 0x7F80, "float32"),
     mx.float32: FLOAT32,
-    mx.float64: _format(8, 0x7FF0 << 48, "float64"),
+    mx.float64: Format(8, 0x7FF0 << 48, "float64"),
     mx.complex64: FLOAT32,
 }
 

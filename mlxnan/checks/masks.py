@@ -7,6 +7,7 @@ from typing import TypeAlias
 import mlx.core as mx
 import numpy as np
 
+from mlxnan.checks.blocks import unravel
 from mlxnan.checks.dtypes import stream_for
 
 Mask: TypeAlias = mx.array
@@ -72,5 +73,4 @@ def first(mask: Mask, how_many: int) -> tuple[Mask, tuple[int, ...]]:
     flat: np.ndarray = np.array(mask).reshape(-1)
     last = np.flatnonzero(flat)[how_many - 1]
     flat[last + 1 :] = False
-    index = tuple(int(i) for i in np.unravel_index(last, mask.shape))
-    return mx.array(flat).reshape(mask.shape), index
+    return mx.array(flat).reshape(mask.shape), unravel(int(last), mask.shape)

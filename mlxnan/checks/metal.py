@@ -88,10 +88,11 @@ def _launch_flags(batch: list[mx.array]) -> mx.array:
 
 def _tally(block: mx.array) -> Tally:
     output = launch("statistics", [_as_input(block), _counts([block.size])], block.size)
-    nan, posinf, neginf, first, inverted_least, greatest = output.tolist()
+    nan, posinf, neginf, inverted_first, inverted_least, greatest = output.tolist()
     form = FORMATS[block.dtype]
     ends = _value(inverted_least ^ _ALL_BITS, form), _value(greatest, form)
-    return Tally(nan, posinf, neginf, _position(first), ends if greatest else None)
+    first_bad = inverted_first ^ _ALL_BITS if inverted_first else None
+    return Tally(nan, posinf, neginf, first_bad, ends if greatest else None)
 
 
 def _as_input(block: mx.array) -> mx.array:
@@ -108,10 +109,6 @@ def _as_input(block: mx.array) -> mx.array:
 
 def _counts(sizes: list[int]) -> mx.array:
     return mx.array(sizes, mx.uint32)
-
-
-def _position(inverted: int) -> int | None:
-    return inverted ^ _ALL_BITS if inverted else None
 
 
 def _value(key: int, form: Format) -> float:

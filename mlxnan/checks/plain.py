@@ -40,10 +40,6 @@ def _finite_blocks(array: mx.array) -> list[mx.array]:
     return [mx.isfinite(_parts(block)).all() for _, block in blocks(array, BLOCK)]
 
 
-def _first(mask: mx.array) -> int | None:
-    return int(mask.reshape(-1).argmax().item()) if mask.any().item() else None
-
-
 def _integer_tally(block: mx.array) -> Tally:
     if block.itemsize < 4:  # MLX 0.26.2 compares these as unsigned
         block = block.astype(mx.int32)
@@ -61,4 +57,5 @@ def _tally(block: mx.array) -> Tally:
     mx.eval(counts, least, greatest)
     nans, posinfs, neginfs = counts.tolist()
     finite_range = (least.item(), greatest.item()) if least.item() < math.inf else None
-    return Tally(nans, posinfs, neginfs, _first(~finite), finite_range)
+    first_bad = int((~finite).argmax().item()) if nans or posinfs or neginfs else None
+    return Tally(nans, posinfs, neginfs, first_bad, finite_range)

@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan.checks import compare, masks
+from mlxnan.checks.blocks import unravel
 from mlxnan.checks.dtypes import to_numpy
 from mlxnan.fusion import kernel_map, workarounds
 from mlxnan.fusion.isolation import Earlier, Isolation
@@ -51,7 +52,10 @@ def describe_fault(found: Isolation) -> KernelFault:
         or [_op(Visit(unit.node), call.site, unit.node in in_backward)]
     ]
     is_kernel = guilty is not None and cause != "simplifier" and found.verified.smallest
-    real = _real_kernel(found, guilty) if guilty and is_kernel else None
+    real = source = None
+    if guilty and is_kernel:
+        real = _real_kernel(found, guilty)
+        source = found.source or " > ".join(p.primitive for p in guilty.parts) or guilty.name
     compiled, eager = found.verified.wrong[found.port], found.region.program.eager()[found.port]
     return KernelFault(
         cause,
@@ -61,7 +65,7 @@ def describe_fault(found: Isolation) -> KernelFault:
         _op(Visit(port.unit.node), call.site, port.gradient is not None),
         *_difference(compiled, eager),
         alternatives=tuple(k.name for k in found.kernels[:-1]) if is_kernel else (),
-        source=(found.source or _reconstruction(guilty)) if guilty and is_kernel else None,
+        source=source,
         reconstructed=is_kernel and found.source is None,
         after=_earlier(found.earlier) if found.earlier else None,
     )
@@ -121,10 +125,6 @@ def _real_kernel(found: Isolation, guilty: FusedKernel) -> FusedKernel | None:
     return best if best and likeness(best)[0] else None
 
 
-def _reconstruction(fused: FusedKernel) -> str:
-    return " > ".join(part.primitive for part in fused.parts) or fused.name
-
-
 def _difference(compiled: mx.array, eager: mx.array) -> tuple[tuple[int, ...], str, str, bool]:
     """Return where the two differ most, both values, and whether that is within rounding."""
     if (compiled.shape, compiled.dtype) != (eager.shape, eager.dtype):
@@ -138,7 +138,7 @@ def _difference(compiled: mx.array, eager: mx.array) -> tuple[tuple[int, ...], s
     beyond_noise = ~alike & ~(apart <= compare.noise(eager))
     if beyond_noise.any():  # a sum that cancels differs by a large share in any other order
         gap = np.where(beyond_noise, gap, -1)
-    index = tuple(int(i) for i in np.unravel_index(gap.argmax(), gap.shape))
+    index = unravel(int(gap.argmax()), gap.shape)
     eps = mx.finfo(eager.dtype).eps if masks.is_float(eager) else 0
     rounding = bool(1e-300 < gap[index] <= _ROUNDING_STEPS * eps)
     values = [x[index].item() for x in (compiled, eager)]

@@ -35,14 +35,12 @@ class Gradient:
     units: list["Unit"] = field(default_factory=list)
 
 
-@dataclass(eq=False)
 class Unit:
     """The smallest piece that the shrinker keeps or drops."""
 
-    node: Node
-    gradient: Gradient | None
-    reads: list[Var]
-    writes: list[Var]
+    def __init__(self, node: Node, gradient: Gradient | None) -> None:
+        self.node, self.gradient = node, gradient
+        self.reads, self.writes = reads(node), writes(node)
 
 
 class Port(NamedTuple):
@@ -82,7 +80,7 @@ class Units:
 
     def _add(self, node: Node) -> None:
         if node.op not in ops.GRADS:
-            self.units.append(Unit(node, None, reads(node), writes(node)))
+            self.units.append(Unit(node, None))
             self.items.append(self.units[-1])
             return
         body = node.bodies[0]
@@ -91,9 +89,7 @@ class Units:
         self.same_as.update(zip(node.outputs[:values], body.outputs, strict=False))
         results = dict(zip(_differentiated(node), node.outputs[values:], strict=True))
         gradient = Gradient(node, body.outputs[0], results)
-        gradient.units = [
-            Unit(inner, gradient, reads(inner), writes(inner)) for inner in body.nodes
-        ]
+        gradient.units = [Unit(inner, gradient) for inner in body.nodes]
         self.units += gradient.units
         self.items.append(gradient)
 

@@ -23,7 +23,6 @@ from mlxnan.report.sections.noise import Reruns, once_in
 from mlxnan.report.words import at, number, spelled
 from mlxnan.sampling import tails
 from mlxnan.sampling.forced_draws import Diagnosis, ForcedDraws
-from mlxnan.sampling.probability import affordable_replays, drift, inner_extreme, per_call
 from mlxnan.sampling.quantiles import FIRST, LAST, Extreme
 from mlxnan.sampling.tails import NEGLIGIBLE, Tail
 from mlxnan.silent.inspection import BadIndex, Swallow
@@ -49,22 +48,22 @@ class Risk:
 
 def assess(forced: ForcedDraws) -> Risk | None:
     """Return the risk of some draws, or None if it is negligible."""
-    draw, inner = forced.first, inner_extreme(forced)
+    draw, inner = forced.first, tails.inner_extreme(forced)
     extremes = [*draw.extremes(), *filter(None, [inner])]
     found = {extreme: tails.find(forced, extreme) for extreme in extremes}
-    chances = {tail: per_call(forced, tail) for tail in filter(None, found.values())}
+    chances = {tail: tails.per_call(forced, tail) for tail in filter(None, found.values())}
     chances = {tail: p for tail, p in chances.items() if p >= NEGLIGIBLE}
     probability = 1 - math.prod(1 - p for p in chances.values())
     if any(tail.extreme.order for tail in chances):  # these are the same classes in other orders
         probability = max(chances.values())
     ranked = sorted(chances, key=lambda tail: -chances[tail])
     collective = [extreme for extreme, tail in found.items() if _takes_many(forced, extreme, tail)]
-    drifts = {extreme: drift(forced, extreme) for extreme in collective}
+    drifts = {extreme: tails.drift(forced, extreme) for extreme in collective}
     if sum(drifts.values()) > max(2 * probability, NEGLIGIBLE):
         probability, everything = min(sum(drifts.values()), 1), np.arange(forced.size)
         ranked = [Tail(x, everything, _HALFWAY) for x in sorted(drifts, key=lambda x: -drifts[x])]
     reruns = _RERUNS_OF_FLOATS if draw.can_force and draw.is_float else _RERUNS_OF_OTHERS
-    reruns = max(reruns, affordable_replays(forced)) if collective else reruns
+    reruns = max(reruns, tails.affordable_replays(forced)) if collective else reruns
     checked, seed = _checked_by_counting(forced, probability, reruns)
     is_explained = checked < 4 * probability  # or else the tails are not what usually fails
     return Risk(checked, ranked if is_explained else [], seed) if checked else None

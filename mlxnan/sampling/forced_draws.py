@@ -10,6 +10,7 @@ import numpy as np
 
 from mlxnan import checks
 from mlxnan.checks import compare, masks
+from mlxnan.checks.blocks import unravel
 from mlxnan.checks.masks import Mask
 from mlxnan.containment import suppressed
 from mlxnan.core import progress
@@ -190,5 +191,4 @@ class ForcedDraws:
     def locate(self, element: int) -> tuple[DrawOverride, tuple[int, ...]]:
         """Return the draw that holds an element, and its index there."""
         override = next(o for o, at in self.starts.items() if at <= element < at + o.size)
-        index = np.unravel_index(element - self.starts[override], override.shape)
-        return override, tuple(map(int, index))
+        return override, unravel(element - self.starts[override], override.shape)

@@ -12,6 +12,7 @@ from mlxnan.core.budget import OutOfTime
 from mlxnan.core.search import shortest_prefix
 from mlxnan.graph.walk import Visit, visits, with_earlier
 from mlxnan.origin.search import ReplayedFault
+from mlxnan.replay.edits import source_key
 from mlxnan.replay.safety import crashing_op
 from mlxnan.replay.sandbox import ChildFailed, Sandbox
 from mlxnan.replay.symptom import Symptom
@@ -167,8 +168,12 @@ def _about_stops(fault: ReplayedFault, report: Report, behind: set[int]) -> tupl
             return ()  # a trace froze something, so no replay stands for the uncompiled program
         graph = with_earlier(graph)  # where the kernel gave a wrong value that was finite
         found = list(visits([node for node in graph.nodes if node.trace]))
-    lines = stop_gradient.by_line(visit for visit in found if stop_gradient.is_stop(visit.node))
-    sites = [stop_gradient.StopSite(Symptom(graph, fault.alarming), line) for line in lines]
+    lines: dict[tuple[str, ...], list[Visit]] = {}
+    for visit in found:
+        if stop_gradient.is_stop(visit.node):
+            lines.setdefault(source_key(visit), []).append(visit)
+    symptom = Symptom(graph, fault.alarming)
+    sites = [stop_gradient.StopSite(symptom, line) for line in lines.values()]
     wrong = report.kernel and (report.kernel.real or report.kernel.region).name
     suspects = [site for site in sites if wrong and site.kernel[0] == wrong]
     own = [site for site in sites if not stop_gradient.is_mlxs_own(site.visits[0])]

@@ -1,7 +1,7 @@
 """Numbers that scale or divide noise, such as a temperature, and how small each may become."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,14 +68,15 @@ def _written_in(node: Node) -> NoiseScale | None:
     return NoiseScale(node, float(mx.array(numbers[0], dtype).item()), dtype)
 
 
-def _noise_scales(graph: Graph, is_chosen: Callable[[Visit], bool]) -> dict[NoiseScale, Visit]:
+def _noise_scales(graph: Graph, chosen: set[Visit]) -> dict[NoiseScale, Visit]:
     """Return each scale of the chosen draws' noise, with the op that applies it."""
     found: dict[object, tuple[NoiseScale, Visit]] = {}
 
     def step(visit: Visit, operands: list[Any]) -> Any:
         node, name = visit.node, ops.display_name(visit.node)
         if draws.is_draw(node):
-            return _NOISE if _is_float(node.outputs[0]) and is_chosen(visit) else None
+            is_float = mx.issubdtype(node.outputs[0].dtype, mx.floating)
+            return _NOISE if is_float and visit in chosen else None
         if name not in ops.ELEMENTWISE | ops.MOVES:
             return None
         if _NOISE not in operands:
@@ -90,14 +91,10 @@ def _noise_scales(graph: Graph, is_chosen: Callable[[Visit], bool]) -> dict[Nois
     scalars = {
         var: NoiseScale(var, held.array.item(), var.dtype)
         for var, held in graph.inputs.items()
-        if _is_float(var) and held.array.size == 1
+        if mx.issubdtype(var.dtype, mx.floating) and held.array.size == 1
     }
     follow(graph, scalars, step)
     return {scale: visit for scale, visit in found.values() if math.isfinite(scale.value)}
-
-
-def _is_float(var: Var) -> bool:
-    return bool(mx.issubdtype(var.dtype, mx.floating))
 
 
 def _applied(node: Node, operands: list[Any]) -> NoiseScale | None:
@@ -112,8 +109,7 @@ def _applied(node: Node, operands: list[Any]) -> NoiseScale | None:
 
 def sweep(forced: ForcedDraws, is_failing: bool) -> Iterator[Schedule]:
     """Yield the limit of each scale of the draws that can make the step fail."""
-    chosen = {override.visit for override in forced.starts}
-    found = _noise_scales(forced.oracle.graph, chosen.__contains__)
+    found = _noise_scales(forced.oracle.graph, {override.visit for override in forced.starts})
     for scale, visit in list(found.items())[:_MOST_SWEPT]:
         search = _Sweep(forced, scale)
         limit = search.upwards() if is_failing else search.downwards()

@@ -4,7 +4,6 @@ MLX removes it before fusion, so it separates nothing in the forward pass.
 """
 
 import pickle
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -21,7 +20,6 @@ from mlxnan.graph.functions import Function
 from mlxnan.graph.nodes import Call, Graph, Node, Var
 from mlxnan.graph.ops import ELEMENTWISE, REVERSE_MODE, display_name
 from mlxnan.graph.walk import Visit, walk
-from mlxnan.replay.edits import source_key
 from mlxnan.replay.interpreter import Run, replay
 from mlxnan.replay.program import compiled_calls, program_of
 from mlxnan.replay.rewrite import per_node, run_by
@@ -44,14 +42,6 @@ def is_stop(node: Node) -> bool:
 def is_mlxs_own(visit: Visit) -> bool:
     """Return whether MLX's own Python made the call."""
     return any(frame.in_mlx for frame in visit.site.stack[-1:])
-
-
-def by_line(visits: Iterable[Visit]) -> list[list[Visit]]:
-    """Group visits by their place in the source."""
-    lines: dict[tuple[str, ...], list[Visit]] = {}
-    for visit in visits:
-        lines.setdefault(source_key(visit), []).append(visit)
-    return list(lines.values())
 
 
 class StopSite:

@@ -96,32 +96,27 @@ def _is_index(path: Path) -> bool:
 def _add(path: Path, listing: Listing) -> None:
     if _is_index(path):
         listing.indexes.append(path)
-        _add_parts(_shard_names(path, listing), path, listing)
+        _add_shards(path, listing)
     elif path.suffix.lower() in SUFFIXES:
         listing.files.append(path)
     elif path.suffix.lower() in _OTHER_WEIGHTS:
         listing.other_formats.append(path)
 
 
-def _shard_names(index: Path, listing: Listing) -> set[str]:
+def _add_shards(index: Path, listing: Listing) -> None:
     try:
         names = {os.fspath(name) for name in json.loads(index.read_bytes())["weight_map"].values()}
         if not names:
             raise KeyError("weight_map")
-        return names
     except OSError as error:
         listing.errors[index] = str(error.strerror)
     except ValueError as error:
         listing.errors[index] = f"not valid JSON ({error})"
     except (AttributeError, KeyError, TypeError):
         listing.errors[index] = "has no weight_map from tensor names to files"
-    return set()
-
-
-def _add_parts(names: set[str], source: Path, listing: Listing) -> None:
-    for name in sorted(names):
-        path = source.parent / name
-        if os.path.lexists(path):
-            listing.files.append(path)
-        else:
-            listing.errors.setdefault(path, f"missing, but {source.name} calls for it")
+    else:
+        for path in (index.parent / name for name in sorted(names)):
+            if os.path.lexists(path):
+                listing.files.append(path)
+            else:
+                listing.errors.setdefault(path, f"missing, but {index.name} calls for it")

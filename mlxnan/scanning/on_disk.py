@@ -51,7 +51,8 @@ class FileScanner:
 
     def _scan_all(self, path: Path, items: list[Tensor | Skipped]) -> Iterator[Scanned | Skipped]:
         own, config = _by_name(items), Config(path.parent)
-        others = ChainMap(own, self._shards_with(path) if _has_packed(own) else {})
+        has_packed = any(tensor.dtype.startswith(("uint", "float8")) for tensor in own.values())
+        others = ChainMap(own, self._shards_with(path) if has_packed else {})
         for item in items:
             if isinstance(item, Skipped):
                 yield item
@@ -79,10 +80,6 @@ def _family(path: Path) -> tuple[Path, str]:
 
 def _by_name(items: list[Tensor | Skipped]) -> dict[str, Tensor]:
     return {item.name: item for item in items if isinstance(item, Tensor)}
-
-
-def _has_packed(tensors: dict[str, Tensor]) -> bool:
-    return any(tensor.dtype.startswith(("uint", "float8")) for tensor in tensors.values())
 
 
 def _contents(path: Path, stack: ExitStack) -> list[Tensor | Skipped]:

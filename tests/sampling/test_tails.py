@@ -307,6 +307,6 @@ def test_a_search_that_runs_out_of_time_says_what_it_saw(monkeypatch):
     def out_of_time(*arguments):
         raise OutOfTime
 
-    monkeypatch.setattr("mlxnan.sampling.assessment.per_call", out_of_time)
+    monkeypatch.setattr("mlxnan.sampling.tails.per_call", out_of_time)
     (draw,) = audit(lambda: gumbel() * 0, complete=False).noise.audited
     assert "failed when forced" in draw.problem
