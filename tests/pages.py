@@ -38,7 +38,7 @@ def overflow(folder, name="square", comment="", file="program.py"):
     return replace(
         report.with_section(History("call", 5, points, (Growth(name, 1, 10, 4, 1e4),))),
         hazards=(Hazard("frozen-key", report.origin.frame, name),),
-        fixes=(*report.fixes, Fix(name, True)),
+        fixes=(*report.fixes, Fix(name, "cures")),
         notes=(name, f"{name}  {name}"),
         capture=name,
     )

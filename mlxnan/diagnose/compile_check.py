@@ -141,8 +141,10 @@ def _workaround(found: Isolation, symptom: Symptom) -> Fix:
     assert found.call.trace is not None
     eager = symptom.run()
     if found.workaround is None:
-        return Fix(f"leave {found.call.trace.name}() uncompiled", True, value=trials.scalar(eager))
+        return Fix(
+            f"leave {found.call.trace.name}() uncompiled", "cures", value=trials.scalar(eager)
+        )
     edit, node, results = found.workaround
     title = description.describe_workaround(edit, node, found.call)
     moved = compare.distance(results, eager)
-    return Fix(title, True, moved, Baseline("uncompiled"), trials.scalar(results))
+    return Fix(title, "cures", moved, Baseline("uncompiled"), trials.scalar(results))

@@ -16,7 +16,7 @@ from mlxnan.replay import edits, limits
 from mlxnan.replay.interpreter import Run, replay
 from mlxnan.replay.symptom import FailureTest, Results
 from mlxnan.replay.taps import Tap
-from mlxnan.report.model import Baseline, Fix
+from mlxnan.report.model import Baseline, Fix, Verdict
 
 _CLOSE = 0.01  # a fix that moves the results further leaves room for a better one
 _BYTES_TO_COMPARE = 20  # for each element, in the temporaries of `distance`
@@ -71,13 +71,15 @@ class Trials:
         changed = _run(self._analysis, candidate, list(self._results), self._nearest, room)
         room.require(_BYTES_TO_COMPARE * max((x.size for x in changed.values()), default=0))
         if self._test.fails_anywhere({var: changed[var] for var in self._results}):
-            return Fix(candidate.title, False)
+            return Fix(candidate.title, "fails")
         distances = ((distance(changed, old), name) for name, old in self._references.items())
         moved, reference = next((d for d in distances if d[0] is not None), (None, None))
         alarming = {var: changed[var] for var in self._test.alarming}
         if candidate.edits == ALL_FLOAT32:
             self._references = {Baseline("float32"): alarming}
-        return Fix(candidate.title, True, moved, reference, scalar(alarming))
+        is_exact = reference == Baseline("float32") and (moved or 0) < _CLOSE
+        verdict: Verdict = "cures" if is_exact or candidate.edits == ALL_FLOAT32 else "hides"
+        return Fix(candidate.title, verdict, moved, reference, scalar(alarming))
 
 
 def _nearest_finite(analysis: BirthAnalysis, causal_path: CausalPath) -> Tap | None:

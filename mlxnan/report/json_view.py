@@ -8,6 +8,7 @@ from mlxnan.report.findings import STANDARD_SECTIONS, Findings
 from mlxnan.report.model import KernelFault, json_fields
 
 FORMAT = 1
+_FIX = "change finite moved reference value verdict"
 
 
 def as_dict(report: Findings) -> dict[str, Any]:
@@ -19,7 +20,7 @@ def as_dict(report: Findings) -> dict[str, Any]:
         nan=_place(report.nan),
         written=_place(report.written),
         path=[json_fields(step, "op module value phase") for step in report.path],
-        fixes=[json_fields(fix, "change finite moved reference value") for fix in report.fixes],
+        fixes=[json_fields(fix, _FIX) for fix in report.fixes],
         kernel=report.kernel and _fault(report.kernel),
     )
     absent = dict.fromkeys(kind.json_field for kind in STANDARD_SECTIONS)

@@ -67,15 +67,26 @@ class Baseline:
     op: str = ""
 
 
+# From the best to the worst. A fix cures if it gives what exact arithmetic would, or removes a
+# divergence. It guards if no true value exists and it changes nothing that was healthy. Any other
+# that makes the results finite only hides the fault.
+Verdict = Literal["cures", "guards", "hides", "fails"]
+
+
 @dataclass(frozen=True)
 class Fix:
     """A change that was tried by replay."""
 
     change: str
-    finite: bool
+    verdict: Verdict
     moved: float | None = None  # the largest difference, over the largest reference magnitude
     baseline: Baseline | None = None
     value: float | None = None  # of the first bad result that is a scalar, such as the loss
+
+    @property
+    def finite(self) -> bool:
+        """Whether the results are finite with it."""
+        return self.verdict != "fails"
 
     @property
     def reference(self) -> str | None:

@@ -177,9 +177,9 @@ def _first_fix(forced: ForcedDraws, found: list[Tail], diagnosis: Diagnosis) -> 
                 fixed.set()
                 moved = compare.distance(*(_floats(fixed, g) for g in (fixed.graph, forced.graph)))
                 baseline = None if moved is None else Baseline("results")
-                return Fix(candidate.title, True, moved, baseline)
+                return Fix(candidate.title, "guards", moved, baseline)
         if trial.error is None:
-            failed = failed or Fix(candidate.title, False)
+            failed = failed or Fix(candidate.title, "fails")
     return failed
 
 

@@ -53,7 +53,7 @@ def huge(report, size, letter="x"):
     frames = [dataclasses.replace(f, excerpt={f.line: sentence}) for f in frames]
     ops = tuple(KernelOp(name, "backward", frame, name) for frame in frames)
     kernel = Kernel("Compiled" + "Add" * size, name, ops, frames[0])
-    failing = [Fix(f"{i} {sentence}", False) for i in range(size)]
+    failing = [Fix(f"{i} {sentence}", "fails") for i in range(size)]
     return dataclasses.replace(
         report,
         headline=sentence,
@@ -66,7 +66,7 @@ def huge(report, size, letter="x"):
         ),
         hazards=tuple(Hazard("frozen-key", frame, sentence) for frame in frames),
         sections=tuple(section(f"S{i}", [sentence] * 3) for i in range(size)),
-        fixes=(*failing, Fix(f"The cure. {sentence}", True, 0.5, Baseline("output", name))),
+        fixes=(*failing, Fix(f"The cure. {sentence}", "cures", 0.5, Baseline("output", name))),
         notes=tuple(f"{i} {sentence}" for i in range(size)),
         capture=f"/{name}/capture",
         repro=f"/{name}/repro.py",
@@ -103,15 +103,19 @@ def test_a_new_section_is_in_the_short_text(report):
 
 
 def test_the_short_text_has_the_fixes_that_work_and_the_close_ones_first(report):
-    far, close = (Fix(n, True, x, Baseline("float32")) for n, x in (("far", 0.4), ("close", 0.01)))
-    text = words(str(dataclasses.replace(report, fixes=(Fix("vain", False), far, close))))
+    far, close = (
+        Fix(n, "cures", x, Baseline("float32")) for n, x in (("far", 0.4), ("close", 0.01))
+    )
+    text = words(str(dataclasses.replace(report, fixes=(Fix("vain", "fails"), far, close))))
     assert "Tried close finite, within 1% of float32 far finite, but 40% away from" in text
     assert "vain" not in text
-    assert "vain  still not finite" in str(dataclasses.replace(report, fixes=(Fix("vain", False),)))
+    assert "vain  still not finite" in str(
+        dataclasses.replace(report, fixes=(Fix("vain", "fails"),))
+    )
 
 
 def test_an_outcome_says_what_was_compared():
-    fix = Fix("a change", True, 0.012, Baseline("output", "square"))
+    fix = Fix("a change", "cures", 0.012, Baseline("output", "square"))
     assert outcome(fix) == "finite, square's other outputs move by up to 1.2%"
     assert fix.reference == "old square"
 
