@@ -23,6 +23,8 @@ TYPE_CHECKING = False  # not from `typing`, in case the current folder has a fil
 
 
 def _is_our_command() -> bool:
+    if "_is_in_a_child" in globals():  # set by cli/startup.py
+        return True
     if _sys.argv[:1] == ["-m"]:
         return _sys.orig_argv[-len(_sys.argv)].removeprefix("-m") == "mlxnan"
     return bool(_sys.argv) and _os.path.basename(_sys.argv[0]) == "mlxnan"

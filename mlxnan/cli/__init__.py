@@ -9,6 +9,11 @@ import sys
 
 from mlxnan.cli import imports
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from mlxnan.cli.import_hook import ImportHook
+    from mlxnan.cli.startup import Hooks
+
 
 def main(argv: list[str] | None = None) -> int:
     """Run a command. Without `argv`, it is the process's own, and takes charge of its imports."""
@@ -17,3 +22,23 @@ def main(argv: list[str] | None = None) -> int:
     from mlxnan.cli import commands
 
     return commands.run(list(sys.argv[1:] if argv is None else argv))
+
+
+def join(hooks: "Hooks", path: list[str]) -> "ImportHook":
+    """Check this child process, which began with `path` and is about to import MLX."""
+    imports.keep_apart(path)
+    imports.follow_path()
+    try:
+        from mlxnan.cli import launch
+
+        return launch.join(hooks)
+    except Exception:
+        imports.end()
+        raise
+
+
+def resume(hooks: "Hooks") -> int:
+    """Go on with a run whose root process has called `os.exec*`, and return its status."""
+    from mlxnan.cli import launch
+
+    return launch.resume(hooks)

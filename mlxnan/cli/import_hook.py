@@ -21,6 +21,11 @@ class ImportHook:
         # MLX's own. They free what a last check would make again, so they must run after it.
         self.exit_handlers: list[Callable[[], Any]] = []
 
+    @property
+    def is_importing(self) -> bool:
+        """Whether an import of MLX or of mlxnan is under way."""
+        return bool(self._open)
+
     def install(self) -> None:
         """Call the function now if MLX is loaded, or else wait for its import."""
         if _MLX in sys.modules:

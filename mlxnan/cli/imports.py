@@ -36,15 +36,19 @@ _swap = _thread.RLock()
 _originals: "list[tuple[Any, str, Any]]" = []
 
 
-def keep_apart() -> None:
-    """Take charge of imports. Until `follow_path` is called, all of them are ours."""
+def keep_apart(first_path: list[str] | None = None) -> None:
+    """Take charge of imports. Until `follow_path` is called, all of them are ours.
+
+    `first_path` is what `sys.path` was before the program began, if it has begun.
+    """
     given = {os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p}
-    path = sys.path[0 if getattr(sys.flags, "safe_path", False) else 1 :]
+    path = first_path or sys.path[0 if getattr(sys.flags, "safe_path", False) else 1 :]
     _installed[:] = [entry for entry in path if entry not in given]
     _own_path[:] = _installed + [entry for entry in path if entry not in _installed]
     names = list(sys.modules)  # in the order in which their imports ended
     start = names.index("site" if "site" in names else "__main__") + 1
-    _loaded.update(name for name in names[start:] if "." not in name)
+    if first_path is None:
+        _loaded.update(name for name in names[start:] if "." not in name)
     _at_start.update(name.partition(".")[0] for name in names[:start] if name != "__main__")
     _importing.add(_thread.get_ident())
     finders: list[Any] = sys.meta_path

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from mlxnan.cli import launch, target
 from mlxnan.cli.options import ReportFile, Settings
+from mlxnan.cli.shared_run import SharedRun
 
 if TYPE_CHECKING:
     from mlxnan.cli.supervisor import Supervisor
@@ -24,14 +25,15 @@ def run(options: argparse.Namespace) -> int:
     program = target.Target(str(path), []) if path else target.Target.of(options)
     file = None if options.json is None else ReportFile(options.json, program.name)
     if path is None:
-        return launch.run(program, Settings(), lambda _: _mapper(file))
+        return launch.run(program, Settings(), lambda run: _mapper(run, file), follows=False)
     target.spare_capture(path, options.json)
     from mlxnan.cli.mapper import show_capture
 
     return show_capture(path, file)
 
 
-def _mapper(file: ReportFile | None) -> "Supervisor":
+def _mapper(run: SharedRun, file: ReportFile | None) -> "Supervisor":
     from mlxnan.cli.mapper import Mapper
 
-    return Mapper(Settings(file, strict=False))
+    run.settings = Settings(file, strict=False)
+    return Mapper(run)

@@ -21,6 +21,8 @@ _kept: list[tuple[TextIO, os.stat_result]] = []
 # Interrupts the main thread. Hardly any program uses it, and it does nothing by default.
 _SIGNAL = signal.SIGURG
 _handlers: list[Callable[[FrameType | None], None]] = []
+_on_waking: list[Callable[[], None]] = []
+_elsewhere: list[TextIO] = []  # stands for stderr in a child
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
@@ -32,6 +34,11 @@ def keep_stderr() -> None:
         file = open(copy, "w", 1, encoding, "backslashreplace", closefd=False)  # noqa: SIM115
         _kept.append((file, os.fstat(copy)))
         os.register_at_fork(after_in_child=_let_go)
+
+
+def write_to(file: TextIO) -> None:
+    """Send all that mlxnan says to a file, in place of stderr."""
+    _elsewhere[:] = [file]
 
 
 def _let_go() -> None:
@@ -57,7 +64,8 @@ def _is_original(file: TextIO | None) -> bool:
 def original_stderr() -> Iterator[None]:
     """Make `sys.__stderr__`, where mlxnan writes, lead to the user for a block."""
     theirs = sys.__stderr__
-    if _is_original(theirs) or (ours := _original()) is None:
+    ours = _elsewhere[0] if _elsewhere else None if _is_original(theirs) else _original()
+    if ours is None:
         yield
         return
     sys.__stderr__ = ours  # type: ignore[assignment, misc]
@@ -73,14 +81,30 @@ def write_stderr(text: str) -> None:
         print(text, end="", file=sys.__stderr__, flush=True)
 
 
-def reserve_signal() -> None:
+def write_unbuffered(data: bytes) -> None:
+    """Write to the same stderr from a signal handler, which may have interrupted a write."""
+    file = _original()
+    while data and file is not None:
+        data = data[os.write(file.fileno(), data) :]
+
+
+def reserve_signal(on_waking: Callable[[], None]) -> None:
     """Take the signal. Only the main thread may, so it cannot wait until there is a fault."""
-    signal.signal(_SIGNAL, _handle)
+    _on_waking[:] = [on_waking]
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(_SIGNAL, _handle)
+
+
+def wake(pid: int) -> None:
+    """Have another process of the run call its `on_waking`, even out of a wait."""
+    with suppress(OSError):
+        os.kill(pid, _SIGNAL)
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
     if _handlers:
         _handlers.pop()(frame)
+    _on_waking[0]()
 
 
 def interrupt_main(handler: Callable[[FrameType | None], None]) -> None:

@@ -27,6 +27,7 @@ from mlxnan.graph.walk import walk
 _MOST_TRAINING_STEPS = 2  # a save may have to evaluate those that were still lazy
 _SPARE_ROUNDS = 20
 _MOST_CATCHES = 5
+_CALM_TICKS = 4
 # What a save does to one array, as often as it likes: in slices, or in another dtype.
 _COPIES = ("__getitem__", "astype", "reshape", "flatten", "view", "contiguous", "slice", "split")
 
@@ -36,13 +37,19 @@ ThreadStack = tuple[int, tuple[tuple[str, int], ...]]  # a thread, and its stack
 class Stopped(SystemExit):
     """Unwinds the program quietly. `except Exception` does not catch it."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SystemExit, self.args  # a worker sends it to a parent that may not have mlxnan
+
 
 class Stopper:
     """Raises `Stopped` in each thread of a program that goes on after a fault."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_caught: Callable[[], None] | None = None) -> None:
+        """In a child, `on_caught` is called once the stop has been caught and dealt with."""
+        self._on_caught, self._calm_ticks = on_caught, 0
         self.status: int | None = None  # set once the program is to stop
-        self._watchdog = Watchdog(self._interrupt)
+        self._watchdog = Watchdog(self._interrupt, self._tick)
+        self._watchdog.gives_notice = on_caught is None
         self._fault: ThreadStack | None = None
         self._most_rounds = 0
         self._rounds: Counter[ThreadStack] = Counter()
@@ -57,8 +64,19 @@ class Stopper:
         self._most_rounds = live_arrays + _SPARE_ROUNDS
         threading.excepthook = _unless_stopped(threading.excepthook)
         sys.unraisablehook = _unless_stopped(sys.unraisablehook)
+        if self._on_caught is not None and (pool := sys.modules.get("multiprocessing.pool")):
+            # A worker sends back only an `Exception`, and its pool waits for ever for a lost task.
+            vars(pool)["Exception"] = (Exception, Stopped)
         self._watchdog.start()
         self._raise()
+
+    def _tick(self, goes_on: bool) -> None:
+        handled = sys._current_exceptions().values()
+        errors = [each[1] if isinstance(each, tuple) else each for each in handled]  # before 3.12
+        is_calm = goes_on and not any(map(_comes_of_a_stop, errors))
+        self._calm_ticks = self._calm_ticks + 1 if is_calm else 0
+        if self._calm_ticks == _CALM_TICKS and self._on_caught is not None:
+            self._on_caught()
 
     def see(self, evaluation: Evaluation) -> None:
         """Let an evaluation pass if it may be part of a save."""
@@ -155,7 +173,10 @@ def _is_cleaning_up() -> bool:
 
 
 def _is_handling_a_stop() -> bool:
-    error = sys.exc_info()[1]
+    return _comes_of_a_stop(sys.exc_info()[1])
+
+
+def _comes_of_a_stop(error: BaseException | None) -> bool:
     while error is not None and not isinstance(error, Stopped):
         error = error.__context__
     return error is not None

@@ -1,16 +1,20 @@
 """Checks a running program, reports what it finds, and has a finding stop the program."""
 
+import hashlib
 import os
 import sys
 import threading
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from types import FrameType
 
-from mlxnan.cli import debugger, process
+from mlxnan.cli import debugger, process, startup, summary
 from mlxnan.cli.listeners import AuditListener, HeadroomListener
-from mlxnan.cli.options import Settings
+from mlxnan.cli.shared_run import NAMED, SHOWN, STOP, UNWRITTEN, SharedRun, Tally
 from mlxnan.cli.stopping import Stopped, Stopper
-from mlxnan.core import interrupts, threads
+from mlxnan.cli.watchdog import is_in_script
+from mlxnan.core import interrupts, ranks, threads
 from mlxnan.diagnose.options import DiagnosisOptions
 from mlxnan.graph.nodes import Evaluation
 from mlxnan.monitor import peers
@@ -20,79 +24,184 @@ from mlxnan.monitor.policy import Policy, say_origin
 from mlxnan.record.patch import recording_everywhere
 from mlxnan.record.state import ThreadState, setting
 from mlxnan.report.report import Report
+from mlxnan.report.sections.process import Process
 from mlxnan.report.words import counted
 
 # Seconds. No daemon thread gets a turn to enter MLX between our last step and Python's shutdown.
 _UNTIL_THE_END = 0.25
 
 
+class _RunPolicy(Policy):
+    """A policy that also leaves out what another process has reported."""
+
+    is_new_to_the_run: Callable[[Hashable], bool]
+
+    def should_report(self, key: Hashable) -> bool:
+        return super().should_report(key) and self.is_new_to_the_run(key)
+
+
 class Supervisor(Monitor):
     """The monitor of a whole process. `launch.py` starts it with MLX, and finishes it at exit."""
 
-    def __init__(self, settings: Settings, found_status: int = 1, clean_status: int | None = None):
-        policy = Policy(self._found, settings.capture, settings.strict)
+    def __init__(self, run: SharedRun, found_status: int = 1, clean_status: int | None = None):
+        settings = run.settings
+        policy = _RunPolicy(self._found, settings.capture, settings.strict)
         policy.reports_once, policy.on_origin = settings.on_nan == "warn", self._announce
+        policy.is_new_to_the_run = self._should_diagnose
         listeners: list[Listener] = [HeadroomListener()] if settings.headroom else []
         listeners += [AuditListener(settings.budget)] if settings.audit else []
         options = DiagnosisOptions(settings.budget, settings.repro)
         super().__init__(policy, listeners, from_start=True, sees_all=True, options=options)
-        self.settings = settings
+        self.settings, self._run = settings, run
         self._found_status, self._clean_status = found_status, clean_status
+        self._patches = ExitStack()
+        self._ended_well, self._has_own_status = True, False
+        self._cannot_compute = False
+        self._begin()
+
+    def _begin(self) -> None:
+        """Set what a forked process does not take over from its parent."""
         self._status: int | None = None  # once set, it overrides the program's
         self._first: Report | None = None
-        self._findings, self._is_written = 0, True
+        self._mark = ""  # of the fault that is being diagnosed
+        self._name = os.urandom(8).hex()  # a process id is used again, and outlives `os.exec*`
+        self._ops_before, self.arrays, self.evaluations = self.recorder.ops, 0, 0
         self._one_at_a_time = threading.RLock()
-        self._patches = ExitStack()
-        self._ended_well, self._is_finished = True, False
-        self._stopper = Stopper()
+        self._is_finished = False
+        # A child stops the others only once it has cleaned up, because its parent may then kill it.
+        self._stopper = Stopper(None if self._run.is_root else self._run.stop)
 
     @property
     def is_stopped(self) -> bool:
         return self._status is not None
 
-    def start(self, boundary: FrameType) -> None:
+    def start(self, boundary: FrameType | None) -> None:
         """Record all threads. `boundary` is the frame that runs the program."""
         ThreadState.boundary = boundary
-        os.register_at_fork(after_in_child=_stop_recording)
         self._patches.enter_context(recording_everywhere(self.recorder))
+        if not self._run.is_root:
+            self._post(is_complete=_may_be_killed())
+
+    def forked(self) -> None:
+        """Go on as a child. If MLX has run, its threads are gone now, and a check would hang."""
+        if self.evaluations or self.recorder.waiting:
+            self._cannot_compute, self.recorder.preview = True, None
+            self.recorder.waiting.clear()
+        self._begin()
 
     def __call__(self, evaluation: Evaluation) -> None:
         threads.note_use()
         with self._one_at_a_time:
-            if self._is_finished:  # only a daemon thread comes so late
+            if self._is_finished or self._run.is_over:  # only a daemon comes so late
+                return
+            if self._cannot_compute:
+                if evaluation.graph.nodes:
+                    self._run.give_up("it was forked after MLX had run")
                 return
             if self._status is not None:
                 self._stopper.see(evaluation)
                 return
-            with process.original_stderr():
-                super().__call__(evaluation)
+            if self._run.has(STOP):
+                self._stop()
+            try:
+                with process.original_stderr():
+                    super().__call__(evaluation)
+            finally:
+                self._run.end_turn()
+                if not self._run.is_root:
+                    self._post(is_complete=_may_be_killed())
+
+    def _should_diagnose(self, key: Hashable) -> bool:
+        """Return whether a fault is new. A rank has first to learn whether it is the origin."""
+        self._mark = SHOWN + hashlib.sha256(repr(key).encode()).hexdigest()
+        if self._is_one_of_the_ranks() or self._is_new():
+            return True
+        if self.settings.on_nan != "warn":
+            self._stop()
+        return False
+
+    def _is_one_of_the_ranks(self) -> bool:
+        return not self._run.is_root and ranks.own() is not None
+
+    def _is_new(self) -> bool:
+        """Wait for another process's diagnosis, and return whether this fault is still news."""
+        self._run.take_turn()
+        goes_on = self.settings.on_nan == "warn"
+        return not (self._run.has(self._mark) if goes_on else self._run.reports())
 
     def _announce(self, report: Report) -> None:
-        say_origin(report)
-        if self._first is None:
-            self.settings.write(report)
+        if self._is_new():
+            say_origin(report)
+            if not self._run.reports():
+                self.settings.write(self._labelled(report))
+            if not self._run.is_root:
+                self._run.mark(NAMED)
+
+    def _labelled(self, report: Report) -> Report:
+        if self._run.is_root:
+            return report
+        label = Process(os.getpid(), startup.command_line())
+        return replace(report, sections=(label, *report.sections))
 
     def _found(self, report: Report) -> None:
         process.flush()
-        show(report, "\n", self.settings.verbose)
-        self._findings += 1
-        if self._first is None:
-            self._first, self._is_written = report, self.settings.write(report)
-        if self.settings.on_nan != "warn":
-            self._status = self.status_of_findings()
-        if self.settings.pdb and self.faulty is not None:
-            debugger.open_on(report, self.faulty)
-        if self._status is not None:
+        stops = self.settings.on_nan != "warn"
+        has_arrived = bool(self._is_one_of_the_ranks() and report.ranks and report.ranks.collective)
+        if has_arrived and stops:  # the report of the rank where it was born is the better one
             peers.wait(report, self.policy.took)
-            self._stopper.stop(self._status, len(self.recorder.registry.live()))
+        if self._is_new():
+            self._publish(report, "\n", replaces=self._is_one_of_the_ranks() and not has_arrived)
+        self._run.end_turn()
+        if stops:
+            self._status = self.status_of_findings()
+        if self.settings.pdb and self.faulty is not None and self._run.is_root:
+            debugger.open_on(report, self.faulty)
+        if stops:
+            if not has_arrived:
+                peers.wait(report, self.policy.took)
+            self._stop()
+
+    def _publish(self, report: Report, lead: str = "", replaces: bool = False) -> None:
+        """Show a finding, and write it to the files if it is the first or `replaces` that."""
+        self._first, report = self._first or report, self._labelled(report)
+        show(report, lead, self.settings.verbose)
+        if (replaces or not self._run.reports()) and not self.settings.write(report):
+            self._run.mark(UNWRITTEN)
+        self._run.mark(self._mark or SHOWN)
+
+    def _stop(self) -> None:
+        self._status = self.status_of_findings() or self._found_status
+        if self._run.is_root:
+            self._run.stop()
+        self._stopper.stop(self._status, len(self.recorder.registry.live()))
+
+    def stop_with_the_run(self) -> None:
+        """Stop the main thread after a child's fault, unless it is ending already."""
+        if self._status is None and is_in_script(sys._getframe()):
+            self._stop()
 
     def status_of_findings(self) -> int | None:
-        """Return the exit status if a fault was reported."""
-        return None if self._first is None else self._found_status if self._is_written else 2
+        """Return the exit status if any process has reported a fault."""
+        if not self._run.reports() and not self._run.has(NAMED):
+            return None
+        return 2 if self._run.has(UNWRITTEN) else self._found_status
 
-    def finish(self, ended_well: bool) -> int | None:
+    def _tally(self, is_complete: bool) -> Tally:
+        ops, unseen = self.recorder.ops - self._ops_before, len(self.recorder.unseen)
+        command = startup.command_line()
+        return Tally(command, self.arrays, ops, unseen, self.recorder.failed, is_complete)
+
+    def _post(self, is_complete: bool) -> None:
+        self._run.post(self._name, self._tally(is_complete))
+
+    def hand_in(self) -> None:
+        """Make the last checks and publish the counts, before `os.exec*` ends this program."""
+        self.catch_up()
+        self._post(is_complete=True)
+
+    def finish(self, ended_well: bool, has_own_status: bool) -> int | None:
         """Make the last checks, and return the status if that is ours to set."""
-        self._ended_well = ended_well
+        self._ended_well, self._has_own_status = ended_well, has_own_status
         with suppress(Stopped):
             interrupts.undelivered.error = None
             self.catch_up()
@@ -101,8 +210,10 @@ class Supervisor(Monitor):
             # A daemon thread may be in mid-diagnosis.
             with self._one_at_a_time, process.original_stderr(), setting(recorder=None):
                 self._is_finished = True
-                if self._status is None:
+                if self._run.is_root:
                     self._end_run()
+                else:
+                    self._end_child()
         finally:
             threads.park_the_others()
             threads.wait_until_gone()
@@ -110,11 +221,31 @@ class Supervisor(Monitor):
             self._patches.close()
         return self._status
 
+    def _end_child(self) -> None:
+        self._post(is_complete=True)
+        if self._status is not None:
+            process.flush()
+            self._run.stop()
+        elif self.evaluations and self._first is None:
+            report = self.summary()
+            if report.found:
+                self._publish(report)
+            elif _has_rows(report):
+                show(self._labelled(report), verbose=self.settings.verbose)
+
     def _end_run(self) -> None:
+        self._run.take_turn()  # a child may be in mid-diagnosis
+        self._run.relay()
+        if self._status is not None:
+            return
         process.flush()
-        if self._findings:
-            say(f"{counted(self._findings, 'fault')} reported above")
-        self._status = self.status_of_findings() if self._findings else self.conclude()
+        self._status = self.status_of_findings()
+        if self._status is None:
+            self._status = self.conclude()
+        elif not self._run.reports():
+            say("a child process ended before it could finish its report")
+        elif self.settings.on_nan == "warn":
+            say(f"{counted(self._run.reports(), 'fault')} reported above")
         if self._status:  # the launcher would kill ranks that are still at work
             peers.wait(self._first, self.policy.took, all_go_on=True)
         else:
@@ -122,18 +253,29 @@ class Supervisor(Monitor):
 
     def conclude(self) -> int | None:
         """Report on a run that raised no alarm, and return its status if that is ours to set."""
-        caveat = "" if self._ended_well else " before the program ended"
-        if any(name.startswith("multiprocessing.popen_") for name in list(sys.modules)):
-            caveat += "; its child processes were not checked"
-        report = self.summary(caveat)
-        if report.hazards or any(next(iter(section.rows()), None) for section in report.sections):
+        own, children = self._tally(is_complete=True), self._run.tallies()
+        headline = summary.headline(own, children, self._run.unfollowed(), self._ended_well)
+        report = Report(False, headline, unseen=tuple(self.recorder.unseen))
+        report = self._with_listeners(report)
+        if _has_rows(report):
             show(report, verbose=self.settings.verbose)
         else:
             say(report.headline)
-        if not self.settings.write(report) or self.recorder.failed:
+        tallies = [own, *children]
+        if not self.settings.write(report) or any(tally.has_failed for tally in tallies):
+            return 2
+        if not any(tally.arrays for tally in tallies) and not self._has_own_status:
             return 2
         return self._found_status if report.found else self._clean_status
 
 
-def _stop_recording() -> None:
-    ThreadState.recorder = None
+def _has_rows(report: Report) -> bool:
+    return bool(report.hazards) or any(next(iter(part.rows()), None) for part in report.sections)
+
+
+def _may_be_killed() -> bool:
+    """Return whether this is a worker that a healthy parent kills, as a `Pool` does."""
+    module = sys.modules.get("multiprocessing.process")
+    own = module and module.current_process()
+    # A worker does not know what it is while it imports the main module.
+    return bool(own and (own.daemon or getattr(own, "_inheriting", False)))

@@ -21,6 +21,8 @@ _QUIET_TICKS, _STUCK_TICKS, _NOTICE_TICKS = 10, 30, 200
 _NOTICE = "mlxnan: the program is still cleaning up, or going on. Ctrl-C interrupts it.\n"
 _WAITS = {"wait", "join", "_wait_for_tstate_lock", "_shutdown"}
 _C_WAITS = {"get", "acquire"}  # of a `SimpleQueue` and of a lock, which have no frame
+# The outermost frame of a script, of a module, and of a process that a thread has forked.
+_ENTRIES = ("<module>", "_run_module_as_main", "_bootstrap")
 _FILES = (io.IOBase, zipfile.ZipFile, tarfile.TarFile)
 
 
@@ -31,11 +33,15 @@ class Watchdog:
     for one another, and then the signal ends only the wait.
     """
 
-    def __init__(self, interrupt: Callable[[FrameType | None], None]) -> None:
+    def __init__(
+        self, interrupt: Callable[[FrameType | None], None], on_tick: Callable[[bool], None]
+    ) -> None:
         self._interrupt = interrupt
+        self._on_tick = on_tick  # is told whether the main thread knows, and is still in the script
         self.main_knows = False
         self.evaluations = 0
         self.is_done = False
+        self.gives_notice = True
         self._seen: dict[int, tuple[FrameType, int]] = {}
         self._polling: set[int] = set()
 
@@ -53,12 +59,13 @@ class Watchdog:
             stacks = {ident: f for ident, f in sys._current_frames().items() if ident != own}
             is_busy = evaluations != self.evaluations or any(map(_may_be_saving, stacks.values()))
             is_running = is_in_script(stacks.get(main))
+            self._on_tick(is_running and self.main_knows)
             quiet = quiet + 1 if is_running and not self.main_knows and not is_busy else 0
             stuck = stuck + 1 if self._all_wait(stacks, main) else 0
             if (quiet >= _QUIET_TICKS or stuck >= _STUCK_TICKS) and not self.is_done:
                 process.interrupt_main(self._interrupt)
                 quiet = stuck = 0
-            if (ticks := ticks + 1) == _NOTICE_TICKS:
+            if (ticks := ticks + 1) == _NOTICE_TICKS and self.gives_notice:
                 process.write_stderr(_NOTICE)
             del stacks  # they would keep the program's variables alive
 
@@ -94,12 +101,12 @@ def _may_be_saving(frame: FrameType) -> bool:
 
 def _is_joining_at_exit(frame: FrameType) -> bool:
     outermost = list(frames(frame))[-1]
-    return module_of(outermost) in ("threading", "mlxnan.cli.launch")
+    return module_of(outermost) in ("threading", "mlxnan.cli.launch", "sitecustomize")
 
 
 def is_in_script(innermost: FrameType | None) -> bool:
     """Return whether a stack is the main thread's, before the program's last line."""
-    return any(module_of(frame) == "mlxnan.cli.target" for frame in frames(innermost))
+    return innermost is not None and list(frames(innermost))[-1].f_code.co_name in _ENTRIES
 
 
 def _is_waiting(innermost: FrameType) -> bool:

@@ -203,11 +203,6 @@ def test_a_killed_run_leaves_no_older_verdict(tmp_path):
     assert (done.returncode, report["found"]) == (3, False) and "killed" in report["headline"]
 
 
-def test_child_processes_are_not_called_clean(tmp_path):
-    source = "import multiprocessing as m\nif __name__ == '__main__':\n    m.Process().start()"
-    assert "child processes were not checked" in bisect(tmp_path, write(tmp_path, source))[0].stderr
-
-
 def test_warnings_as_errors_do_not_cost_the_alarm(tmp_path):
     source = "import warnings, mlx.core as mx\nwarnings.simplefilter('error')\n"
     done, report = bisect(tmp_path, write(tmp_path, source + "print(mx.zeros((0, 3)).mean(0))"))

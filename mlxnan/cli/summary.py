@@ -1,0 +1,36 @@
+"""The last line of a run that raised no alarm: what was checked, and what was not."""
+
+from mlxnan.cli.shared_run import Tally
+from mlxnan.report.words import counted
+
+_MOST_NAMED = 3
+
+
+def headline(own: Tally, children: list[Tally], unfollowed: list[str], ended_well: bool) -> str:
+    """Return the line. `unfollowed` names the children that were not checked at all."""
+    tallies = [own, *children]
+    arrays, ops = sum(each.arrays for each in tallies), sum(each.ops for each in tallies)
+    if arrays:
+        text = f"nothing found in {counted(arrays, 'array')} from {counted(ops, 'op')}"
+    else:
+        text = "nothing was checked: no MLX array was seen to be evaluated"
+    if any(each.arrays for each in children):
+        count = sum(each.arrays > 0 for each in tallies)
+        text += f" in {count:,} processes" if count > 1 else " in a child process"
+    if unseen := sum(each.unseen for each in tallies):
+        text += f", but could not see into {counted(unseen, 'call')}"
+    if any(each.has_failed for each in tallies):
+        text += ", but part of the recording failed"
+    if not ended_well:
+        text += " before the program ended"
+    if cut_short := [each.command for each in children if not each.is_complete]:
+        text += f"; killed or still running: {_listed(cut_short)}"
+    if unfollowed:
+        text += f"; not checked: {_listed(unfollowed)}"
+    return text
+
+
+def _listed(commands: list[str]) -> str:
+    names = sorted(set(commands))
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
