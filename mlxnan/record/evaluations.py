@@ -52,6 +52,7 @@ def evaluate(
     interrupts.raise_undelivered()
     if recorder.listener is None:
         return action()
+    recorder.reads += len(arrays)
     roots = _roots(recorder, arrays) or []
     if thread.pending is not None:
         # A transform is still open, so there is no node to replay yet.

@@ -52,6 +52,7 @@ class Recorder:
     ) -> None:
         self.listener = listener
         # Gets each evaluation before it runs, with the program's lazy arrays in it. It may raise.
+        self.reads = 0  # arrays that the program asked for, computed or not
         self.preview: Callable[[Evaluation, list[LiveValue]], None] | None = None
         self.from_start = from_start
         self.registry = lazy.Registry()
