@@ -12,7 +12,7 @@ SUMMARY = "run a program and name the line where its first NaN is born"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "mlxnan bisect [options] (script.py | -m module) [args]"
     parser.description = "Run a program as python would, and stop at its first bad result."
-    parser.epilog = "Exit status: 0 nothing found, 1 a fault found, 2 bad usage."
+    parser.epilog = "Exit status: 0 nothing found, 1 a fault found, 2 bad usage or nothing checked."
     shared.add_to(parser)
     add = parser.add_argument
     add("--capture", metavar="DIR", help="save the failing step under DIR, for `mlxnan replay`")

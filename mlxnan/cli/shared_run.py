@@ -32,6 +32,7 @@ class Tally:
     command: str
     arrays: int
     ops: int
+    reads: int  # of arrays, also of mere data, which needs no check
     unseen: int
     has_failed: bool
     is_complete: bool  # it would be no loss if the process ended now

@@ -6,14 +6,19 @@ from mlxnan.report.words import counted
 _MOST_NAMED = 3
 
 
+def is_empty(tallies: list[Tally], unfollowed: list[str]) -> bool:
+    """Return whether nothing was checked. Reading data counts, if no work may have gone unseen."""
+    return not any(each.arrays or (each.reads and not unfollowed) for each in tallies)
+
+
 def headline(own: Tally, children: list[Tally], unfollowed: list[str], ended_well: bool) -> str:
     """Return the line. `unfollowed` names the children that were not checked at all."""
     tallies = [own, *children]
     arrays, ops = sum(each.arrays for each in tallies), sum(each.ops for each in tallies)
-    if arrays:
+    if not is_empty(tallies, unfollowed):
         text = f"nothing found in {counted(arrays, 'array')} from {counted(ops, 'op')}"
     else:
-        text = "nothing was checked: no MLX array was seen to be evaluated"
+        text = "nothing was checked: mlxnan saw MLX compute no result"
     if any(each.arrays for each in children):
         count = sum(each.arrays > 0 for each in tallies)
         text += f" in {count:,} processes" if count > 1 else " in a child process"

@@ -188,8 +188,8 @@ class Supervisor(Monitor):
 
     def _tally(self, is_complete: bool) -> Tally:
         ops, unseen = self.recorder.ops - self._ops_before, len(self.recorder.unseen)
-        command = startup.command_line()
-        return Tally(command, self.arrays, ops, unseen, self.recorder.failed, is_complete)
+        command, reads = startup.command_line(), self.recorder.reads
+        return Tally(command, self.arrays, ops, reads, unseen, self.recorder.failed, is_complete)
 
     def _post(self, is_complete: bool) -> None:
         self._run.post(self._name, self._tally(is_complete))
@@ -254,7 +254,8 @@ class Supervisor(Monitor):
     def conclude(self) -> int | None:
         """Report on a run that raised no alarm, and return its status if that is ours to set."""
         own, children = self._tally(is_complete=True), self._run.tallies()
-        headline = summary.headline(own, children, self._run.unfollowed(), self._ended_well)
+        unfollowed = self._run.unfollowed()
+        headline = summary.headline(own, children, unfollowed, self._ended_well)
         report = Report(False, headline, unseen=tuple(self.recorder.unseen))
         report = self._with_listeners(report)
         if _has_rows(report):
@@ -264,7 +265,7 @@ class Supervisor(Monitor):
         tallies = [own, *children]
         if not self.settings.write(report) or any(tally.has_failed for tally in tallies):
             return 2
-        if not any(tally.arrays for tally in tallies) and not self._has_own_status:
+        if summary.is_empty(tallies, unfollowed) and not self._has_own_status:
             return 2
         return self._found_status if report.found else self._clean_status
 

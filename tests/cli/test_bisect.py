@@ -39,7 +39,7 @@ def test_the_program_finds_itself_as_under_python(tmp_path, command):
     for name in ("tool.py", "__main__.py"):
         write(tmp_path, SURROUNDINGS, f"pack/{name}")
     done, report = bisect(tmp_path, *command)
-    assert (done.returncode, report["found"]) == (0, False)
+    assert (done.returncode, report["found"]) == (2, False)  # it uses no MLX
     assert done.stdout == python(tmp_path, *command).stdout
 
 
@@ -58,7 +58,7 @@ def test_a_program_that_fails_by_itself_keeps_its_traceback_and_status(tmp_path,
     plain, (done, report) = python(tmp_path, script), bisect(tmp_path, script)
     *own, ours = done.stderr.splitlines()
     assert (done.returncode, own) == (plain.returncode, plain.stderr.splitlines())
-    assert ours.startswith("mlxnan: nothing found") and report["found"] is False
+    assert ours.startswith("mlxnan: nothing was checked") and report["found"] is False
 
 
 def test_a_clean_run_ends_with_one_line_that_says_what_was_checked(tmp_path):
@@ -97,7 +97,7 @@ def test_no_program_hides_a_finding(tmp_path, rest):
 def test_a_forked_child_neither_reports_nor_ends_the_run(tmp_path):
     script = write(tmp_path, "import os, sys\nif not os.fork():\n    sys.exit()\nos.wait()")
     done, _ = bisect(tmp_path, script)
-    assert (done.returncode, done.stderr.count("mlxnan:")) == (0, 1)
+    assert (done.returncode, done.stderr.count("mlxnan:")) == (2, 1)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ import pytest
 
 from mlxnan.captures import files
 from mlxnan.cli import launch, process
+from mlxnan.cli.options import Settings
+from mlxnan.cli.shared_run import SharedRun
 
 
 @pytest.fixture
@@ -43,7 +45,7 @@ def test_while_the_checks_start(interrupting, monkeypatch):
     said = []
     monkeypatch.setattr(process, "write_stderr", said.append)
     with pytest.raises(TimeoutError, match="the program's"):
-        launch._Launch(interrupting(TimeoutError))._start()
+        launch._Launch(SharedRun(Settings()), interrupting(TimeoutError))._start()
     assert said == ["mlxnan: the program is not checked: it interrupted its import of MLX\n"]
 
 

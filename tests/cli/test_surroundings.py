@@ -113,7 +113,7 @@ def test_a_target_may_be_written_as_for_the_shell(tmp_path, target, said):
     folder = install(tmp_path, "tool.run", "installed").parent
     path = os.pathsep.join([str(folder), os.path.dirname(sys.executable)])
     done, report = bisect(tmp_path, *target, env={"PATH": path})
-    assert (done.returncode, done.stdout.strip(), report["found"]) == (0, said, False)
+    assert (done.returncode, done.stdout.strip(), report["found"]) == (2, said, False)
 
 
 def test_another_python_is_refused_with_the_command_to_run(tmp_path, capsys):
@@ -179,4 +179,4 @@ def test_doctor_gives_the_memory_of_either_kind_of_gpu():
 def test_the_program_sets_its_variables_before_numpy_and_mlx_are_loaded(tmp_path, command):
     source = "import sys\nprint({'numpy', 'mlx'} & set(sys.modules))"
     done = python(tmp_path, "-m", "mlxnan", command, "--json", "r.json", write(tmp_path, source))
-    assert (done.returncode, done.stdout) == (0, "set()\n")
+    assert (done.returncode, done.stdout) == (0 if command == "kernels" else 2, "set()\n")
