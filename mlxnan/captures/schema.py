@@ -23,7 +23,7 @@ OPTIONS = {
     **dict.fromkeys(("vjp", "jvp", "checkpoint", "call"), ()),
 }
 
-# By their names in the format.
+# By their names in the format. What was suspect is a fault by the time that it is captured.
 BIRTH_KINDS = {
     "meant": BirthKind.ALLOWED,
     "written": BirthKind.WRITTEN,

@@ -109,7 +109,7 @@ class _Writer:
 
     def input(self, var: Var, given: Input) -> dict[str, Any]:
         provenance = [
-            [_KIND_NAMES[part.kind], self.array(part.mask), self.origin(part.origin)]
+            [_KIND_NAMES.get(part.kind, "fault"), self.array(part.mask), self.origin(part.origin)]
             for part in given.provenance
         ]
         return {

@@ -204,7 +204,7 @@ class Supervisor(Monitor):
         self._ended_well, self._has_own_status = ended_well, has_own_status
         with suppress(Stopped):
             interrupts.undelivered.error = None
-            self.catch_up()
+            self.conclude_suspects()
         self._stopper.end()
         try:
             # A daemon thread may be in mid-diagnosis.

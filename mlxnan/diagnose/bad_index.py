@@ -11,14 +11,18 @@ from mlxnan.graph import ops
 from mlxnan.graph.names import Names
 from mlxnan.graph.nodes import Graph, Var
 from mlxnan.graph.walk import Visit, calls_compiled
+from mlxnan.report import wording
 from mlxnan.report.sections.silent import Silent
 from mlxnan.silent.inspection import BadIndex, Inspection
 
 
-def find(graph: Graph, wanted: list[Var], when: str) -> Fault | None:
+def find(
+    graph: Graph, wanted: list[Var], when: str, even_if_discarded: bool = False
+) -> Fault | None:
     """Return the fault of a bad index, by a replay that runs no gather before it is checked."""
-    inspection = Inspection(graph, wanted)
+    inspection = Inspection(graph, wanted, only_indices=True)
     found = inspection.bad_index or inspection.late_bad_index()
+    found = found or next(iter(inspection.discarded), None) if even_if_discarded else found
     return found and describe(graph, found, when)
 
 
@@ -44,6 +48,13 @@ def describe(graph: Graph, found: BadIndex, when: str) -> Fault:
         is_at_silent_op=True,
         bad_index=(graph, visit),
     )
+
+
+def note_on(graph: Graph, found: BadIndex) -> str:
+    """Return the note on an index whose values are discarded."""
+    place = describe(graph, found, "").place
+    assert place is not None
+    return wording.discarded_index(place)
 
 
 def compile_only(graph: Graph) -> bool | None:

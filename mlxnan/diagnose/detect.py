@@ -8,19 +8,27 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.checks import masks
-from mlxnan.checks.masks import Mask
+from mlxnan.checks.masks import Mask, Masks
 from mlxnan.containment import contained, suppressed
 from mlxnan.core import progress
 from mlxnan.diagnose import bad_index, preparation
-from mlxnan.diagnose.fault import Fault, call_among, results_with_nan, unseen_in, without_origin
+from mlxnan.diagnose.fault import (
+    Fault,
+    Suspicion,
+    call_among,
+    results_with_nan,
+    unseen_in,
+    without_origin,
+)
 from mlxnan.failures import first_line, warn, warn_once
 from mlxnan.graph.devices import device_for
-from mlxnan.graph.nodes import Evaluation, Value, Var
+from mlxnan.graph.names import is_weight_key
+from mlxnan.graph.nodes import BirthKind, Evaluation, Use, Value, Var
 from mlxnan.graph.walk import calls_compiled, walk
 from mlxnan.origin import rules, search
 from mlxnan.origin.births import BirthAnalysis
 from mlxnan.origin.description import ProvenanceWriter, describe_origin
-from mlxnan.origin.search import ReplayedFault
+from mlxnan.origin.search import CausalPath, ReplayedFault
 from mlxnan.replay.limits import TooLarge
 from mlxnan.report import wording
 from mlxnan.report.wording import Unknown
@@ -29,8 +37,9 @@ from mlxnan.report.wording import Unknown
 def detect(evaluation: Evaluation, when: str) -> Fault | None:
     """Return the fault of an evaluation, or None if each non-finite result is harmless.
 
-    Either way each non-finite array gets its provenance, for the evaluations to come. It tries no
-    fix and writes no report. The thread must be paused.
+    A fault with a `suspicion` raises no alarm yet. Either way each non-finite array gets its
+    provenance, for the evaluations to come. It tries no fix and writes no report. The thread
+    must be paused.
     """
     bad: list[Value] = []
     started = time.monotonic()
@@ -85,32 +94,48 @@ def _by_replay(evaluation: Evaluation, bad: list[Value], when: str) -> Fault | N
 
 def _apply_rules(evaluation: Evaluation, bad: list[Value], when: str) -> Fault | None:
     analysis = BirthAnalysis(evaluation.graph, list(dict.fromkeys(value.var for value in bad)))
-    tapped, by_the_rules = analysis.tapped, rules.alarming(analysis)
+    tapped, is_saved = analysis.tapped, evaluation.use is Use.SAVE
+    weights = [tapped.results[v.var] for v in bad if is_saved and is_weight_key(v.name or "")]
+    verdict = rules.judge(analysis, weights)
+    harmed = rules.harmed_by_use(analysis, evaluation.use) if verdict.suspects else set()
+    faults = masks.merge(verdict.faults, {i: m for i, m in verdict.suspects.items() if i in harmed})
 
-    def as_replayed(value: Value) -> Mask:
-        return by_the_rules.get(tapped.results[value.var], mx.array(False))
+    def among(found: Masks) -> dict[Var, Mask]:
+        return _bad_elements(bad, lambda v: found.get(tapped.results[v.var], mx.array(False)))
 
     def unlike_the_replay(value: Value) -> Mask:
         again = tapped.values[tapped.results[value.var]]
         return ~masks.bad(again) | (masks.nan(value.held.array) & ~masks.nan(again))
 
-    reproduced = _bad_elements(bad, as_replayed)
+    reproduced = among(faults)
     alarming = reproduced or _bad_elements(bad, unlike_the_replay)
-    # A replay cannot give what stray memory held. Strict mode has looked already.
-    if alarming and evaluation.inspection is None:
+    # A replay cannot give what stray memory held. Strict mode has looked already, but it passes
+    # what a weight of 0 discards, and that leaves a NaN.
+    if alarming and not (reproduced and evaluation.inspection):
         with contained("checking indices"):
-            if fault := bad_index.find(evaluation.graph, list(alarming), when):
+            if fault := bad_index.find(evaluation.graph, list(alarming), when, not reproduced):
                 return fault
     if alarming:
         progress.stage("searching for the origin")
-    causal_path = search.locate(analysis, reproduced)
-    provenance = ProvenanceWriter(analysis, by_the_rules).assign(causal_path)
+    suspect = {} if alarming else among(verdict.suspects)
+    causal_path = search.locate(analysis, reproduced or suspect)
+    provenance = ProvenanceWriter(analysis, *verdict).assign(causal_path)
     for value in bad:
         value.held.provenance = tuple(provenance[tapped.results[value.var]])
+    if suspect:
+        fault = _describe(ReplayedFault(evaluation, analysis, causal_path, suspect, True), when)
+        return replace(fault, suspicion=suspicion_of(causal_path))
     if not alarming:
         return None
     replayed = ReplayedFault(evaluation, analysis, causal_path, alarming, bool(reproduced))
     return _describe(replayed, when)
+
+
+def suspicion_of(causal_path: CausalPath | None) -> Suspicion:
+    """Return which kind of suspect value is at the end of a path."""
+    kinds = [birth.kind for birth in causal_path.carriers] if causal_path else []
+    is_overflow = BirthKind.GRADIENT_OVERFLOW in kinds
+    return Suspicion.GRADIENT_OVERFLOW if is_overflow else Suspicion.MISSING
 
 
 def _bad_elements(values: list[Value], among: Callable[[Value], Mask]) -> dict[Var, Mask]:

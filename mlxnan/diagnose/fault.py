@@ -1,5 +1,6 @@
 """What detection finds: typed facts, with no report made of them yet."""
 
+import enum
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -16,6 +17,16 @@ from mlxnan.origin.search import ReplayedFault
 from mlxnan.report.model import BadResult
 from mlxnan.report.sections.silent import Silent
 from mlxnan.report.wording import Unknown
+
+
+class Suspicion(enum.Enum):
+    """Why a value may yet prove harmless. Each says what the report notes if it does not."""
+
+    MISSING = "The program never tested or discarded it, as it would a missing value."
+    GRADIENT_OVERFLOW = "The program never tested it, as a loss scaler would."
+    TESTED = "The program never masked it."
+    RAISED = ""  # by MLX, whose own traceback comes first
+    GARBAGE = "The program never masked what the op made of it."
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +47,8 @@ class Fault:
     is_at_silent_op: bool = False  # that op is the origin, as for an index out of range
     is_before_silent_op: bool = False  # `replayed` ends at that op's operand, not at a result
     bad_index: tuple[Graph, Visit] | None = None  # the gather or scatter
+    suspicion: Suspicion | None = None  # if it is a fault only by what follows
+    garbage: dict[Var, Mask] = field(default_factory=dict)  # the finite results that it spoils
     started: float = field(default_factory=time.monotonic)  # when the search for it began
 
     @property

@@ -126,4 +126,4 @@ def _births_from_finite_arrays(reader: PeakReader, bad: list[int]) -> Iterator[s
 
 def _note(op: str, frame: Frame, value: str, dtype: str, phase: str) -> str:
     where = f"{dtype} in the backward pass" if phase == "backward" else dtype
-    return f"{op} at {location(frame)} gives {spelled(value)} in {where}, which reaches no result."
+    return f"{op} at {location(frame)} gives {spelled(value)} in {where}, but no result holds it."

@@ -17,7 +17,7 @@ from mlxnan.checks import masks
 from mlxnan.containment import suppressed
 from mlxnan.core import progress, ranks
 from mlxnan.core.budget import Budget, OutOfTime
-from mlxnan.diagnose import capture_runs, first_disagreement, preparation
+from mlxnan.diagnose import capture_runs, first_disagreement, preparation, silent_faults
 from mlxnan.failures import first_line
 from mlxnan.fusion import stale_trace
 from mlxnan.graph import devices
@@ -31,7 +31,6 @@ from mlxnan.replay.sandbox import Sandbox
 from mlxnan.replay.symptom import Symptom
 from mlxnan.replay.tapped_run import TappedRun
 from mlxnan.report.report import Report
-from mlxnan.silent.inspection import first_fault
 
 _NO_INPUTS = "No capture was saved: the guard did not keep the inputs of this call."
 _HEALTHY = "The capture does not fail when it is loaded and run again."
@@ -150,7 +149,8 @@ def _fails_again(contents: Contents, real: Evaluation, budget: Budget) -> bool:
     """Return whether a loaded capture fails as on a machine with none of this one's kernels."""
     evaluation = contents.evaluation
     if contents.report["silent"] is not None:
-        return first_fault(evaluation.graph, [value.var for value in evaluation.values]) is not None
+        inspection = silent_faults.inspect(evaluation.graph, [v.var for v in evaluation.values])
+        return silent_faults.detect_silent(inspection, "") is not None
     before = {a.var: b.held.array for a, b in zip(evaluation.values, _results(real), strict=True)}
     counts = {var: checks.statistics(array) for var, array in before.items()}
     # Beside a NaN, an Inf may be a mask.

@@ -3,6 +3,14 @@
 from mlxnan.graph.modules import ModulePath
 from mlxnan.graph.nodes import Graph, Node, Var
 
+_WEIGHTS = {"weight", "bias", "w", "b", "scale", "scales", "biases", "embedding", "kernel", "gamma"}
+
+
+def is_weight_key(key: str) -> bool:
+    """Return whether an array's key in a file is a path in a model, such as "layers.0.up"."""
+    *path, last = key.split(".")
+    return bool(path) and (last in _WEIGHTS or path[0] == "model" or any(map(str.isdigit, path)))
+
 
 class Names:
     """Names arrays: a weight by its path in the model, and others by their key or argument."""
@@ -28,6 +36,10 @@ class Names:
                 self._visit(body.nodes, outer)
                 for param, name in body.names.items():
                     self._others.setdefault(outer[param], name)
+
+    def is_weight(self, var: Var) -> bool:
+        """Return whether an array belongs to a module, or was loaded from a model's file."""
+        return var in self.weights or is_weight_key(self.checkpoint.get(var, ""))
 
     def of(self, variables: list[Var]) -> tuple[str | None, str | None]:
         """Return the best name among several values that are all one array, and its module."""

@@ -19,7 +19,18 @@ class BirthKind(enum.Enum):
     WRITTEN = "an Inf that the program wrote; never an origin"
     BENIGN_INF = "an Inf that does no harm until it becomes NaN or reaches a loss or a gradient"
     DATA = "in data; does no harm until something is computed from it"
+    MISSING = "computed from such data; suspect, for it may mark a missing value"
+    GRADIENT_OVERFLOW = "suspect, for a loss scaler may test it and drop the step"
     FAULT = "anything else"
+
+
+class Use(enum.Enum):
+    """What the program does with the results of an evaluation."""
+
+    EVALUATE = "nothing yet"
+    READ = "takes their values into Python"
+    SAVE = "writes them to a file"
+    RETURN = "gets them from a guard"
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +151,8 @@ class Input:
     provenance: tuple[Provenance, ...] = ()  # of its non-finite elements, as far as it is known
     made_by: "Graph | None" = None  # kept for a while, if a compiled call went into it
     drawn_by: "Graph | None" = None  # the few ops that made it, if a random draw is among them
+    is_gradient: bool = False
+    is_tested: bool = False  # by `isnan` or the like, so the program knows that it may hold NaN
 
 
 @dataclass(eq=False, slots=True)
@@ -183,8 +196,11 @@ class Value:
 class PendingCheck(Protocol):
     """A check that began before an evaluation, and ends after it."""
 
-    def start(self) -> None:
-        """Evaluate what the check will need. It is called on the thread that evaluates."""
+    def before_run(self) -> bool:
+        """Do what must come first, and return whether MLX can run the graph."""
+
+    def after_run(self) -> None:
+        """Evaluate what the check will need. Both are called on the thread that evaluates."""
 
 
 @dataclass(eq=False, slots=True)
@@ -199,3 +215,4 @@ class Evaluation:
     wanted: list[Var] = field(default_factory=list)  # what the program asked for
     inspection: PendingCheck | None = None  # for silent faults
     last_ops: Graph | None = None  # its last nodes, from the real arrays that went into them
+    use: Use = Use.SAVE  # under which all that is suspect is a fault, as it is in a capture

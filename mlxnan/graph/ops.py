@@ -88,6 +88,17 @@ MASKING = _names("multiply and iand logical_and bitwise_and")  # give 0 where an
 WRITE_A_CONSTANT = _names("where setitem pad put_along_axis nan_to_num")  # store it as given
 WRITE_A_FLOOR = _names("add subtract maximum clip")  # write a mask with a negative number only
 
+# Ops that look at a value and give a truth.
+
+TESTS = _names("isnan isinf isfinite isposinf isneginf")
+COMPARISONS = _names("""
+    eq ne lt le gt ge equal not_equal less less_equal greater greater_equal allclose isclose
+    array_equal
+""")
+LOGIC = _names("and iand or ior invert logical_and logical_or logical_not bitwise_and bitwise_or")
+SORTS = _names("sort argsort partition argpartition")  # put NaN last
+SUMS = _names("sum mean var std cumsum linalg.norm")
+
 # Python's name for an operator: MLX's name for the op, and its symbol.
 _OPERATORS = {
     "add": ("add", "+"),

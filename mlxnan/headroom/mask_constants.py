@@ -4,31 +4,21 @@ import math
 from collections.abc import Iterable
 
 import mlx.core as mx
-import numpy as np
 
 from mlxnan.checks import Statistics
 from mlxnan.checks.dtypes import dtype_name
-from mlxnan.graph import ops, trees
+from mlxnan.graph import ops
 from mlxnan.graph.nodes import Node
+from mlxnan.origin.mask_overflow import SMALLEST
 from mlxnan.report.sections.headroom import LIMITS
 
-_SMALLEST = 9_000  # BERT's mask is -10,000, which bfloat16 rounds to -9,984
 # Masked scores may be scaled down on their way to the softmax.
 _SHRINKS_BY = 64
 
 
 def ends(found: Statistics) -> list[float]:
     """Return the ends of an array's finite range that are large enough to be a mask constant."""
-    return [end for end in (found.finite_min, found.finite_max) if end and abs(end) >= _SMALLEST]
-
-
-def constants(node: Node) -> list[float]:
-    """Return the large finite numbers that are written in a call."""
-    leaves = trees.leaves(node.template)
-    numbers = [float(x) for x in leaves if isinstance(x, (int, float, np.floating))]
-    tables = [x for x in leaves if isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.size]
-    numbers += [float(table.min()) for table in tables]
-    return [number for number in numbers if _SMALLEST <= abs(number) < math.inf]
+    return [end for end in (found.finite_min, found.finite_max) if end and abs(end) >= SMALLEST]
 
 
 def written(node: Node, given: list[float], array: mx.array, found: Statistics) -> float | None:
@@ -70,7 +60,7 @@ def carried(arriving: list[float], found: Statistics) -> float | None:
 
 def without(constant: float, array: mx.array) -> mx.array:
     """Return the array with 0 for each masked element."""
-    edge = max(abs(constant) / _SHRINKS_BY, _SMALLEST / 2)
+    edge = max(abs(constant) / _SHRINKS_BY, SMALLEST / 2)
     return mx.where(array <= -edge if constant < 0 else array >= edge, 0, array)
 
 

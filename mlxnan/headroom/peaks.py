@@ -14,6 +14,7 @@ from mlxnan.graph import ops
 from mlxnan.graph.names import Names
 from mlxnan.graph.nodes import Graph, Site
 from mlxnan.headroom import mask_constants
+from mlxnan.origin import mask_overflow
 from mlxnan.replay.limits import eval_in_batches
 from mlxnan.replay.taps import Tap
 from mlxnan.report.sections.headroom import FLOAT16_OVERFLOWS_AT, Layer, MaskConstant, Part, Peak
@@ -179,7 +180,7 @@ class PeakReader:
     def _mask_constant(self, i: int, array: mx.array, found: Statistics) -> float | None:
         visit = self.taps[i].visit
         assert visit is not None
-        given = mask_constants.constants(visit.node)
+        given = mask_overflow.constants(visit.node)
         if not mask_constants.ends(found):
             if given and (idle := mask_constants.unused(visit.node, given, found)):
                 self.peaks.add_mask(idle, visit.site.frame)

@@ -8,7 +8,7 @@ from typing import Any
 from mlxnan.checks import masks
 from mlxnan.diagnose import silent_faults
 from mlxnan.graph import devices, trees
-from mlxnan.graph.nodes import Evaluation
+from mlxnan.graph.nodes import Evaluation, Use
 from mlxnan.history.sources import CallHistory
 from mlxnan.monitor.alarm import sound
 from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite, when_of
@@ -120,7 +120,7 @@ class CallChecker:
 
         try:
             with self._rollback_on_error(before.restore), monitor.under(self.policy):
-                evaluations.evaluate(recorder, outputs, run, names=names)
+                evaluations.evaluate(recorder, outputs, run, Use.RETURN, names=names)
         except _MustNotRun:
             start_record(recorder, result := placeholder_for(result), "data")
             return result

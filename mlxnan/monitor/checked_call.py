@@ -12,7 +12,7 @@ from mlxnan.diagnose.fault import Fault, results_with_nan, without_origin
 from mlxnan.failures import warn_once
 from mlxnan.graph import devices
 from mlxnan.graph.construct import new_node
-from mlxnan.graph.nodes import Evaluation, Graph, Input, Site, Value, Var
+from mlxnan.graph.nodes import Evaluation, Graph, Input, Site, Use, Value, Var
 from mlxnan.history.sources import CallHistory
 from mlxnan.monitor import array_provenance
 from mlxnan.monitor.alarm import Alarm
@@ -81,7 +81,7 @@ class CheckedCall(NamedTuple):
             for i in self.traced.changed
         ]
         graph = Graph(trace.frozen.inputs | inputs, [*trace.frozen.nodes, node])
-        return Evaluation(graph, values, list(node.outputs))
+        return Evaluation(graph, values, list(node.outputs), use=Use.RETURN)
 
 
 def when_of(compiled: CompiledFunction, number: int) -> str:

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlxnan.diagnose.headroom_meter import HeadroomMeter, computes
 from mlxnan.graph import devices, trees
-from mlxnan.graph.nodes import Evaluation, Site
+from mlxnan.graph.nodes import Evaluation, Site, Use
 from mlxnan.monitor.monitor import Monitor, running
 from mlxnan.monitor.policy import NonFiniteError, Policy
 from mlxnan.patch.stand_ins import intercepted
@@ -71,6 +71,10 @@ def explain(
             _evaluate(recorder, fun, intercepted(fun)(*args, **kwargs), (args, kwargs))
         except NonFiniteError as error:  # also of a `mlxnan.compile` or `watch` inside
             return monitor.reports[0] if monitor.reports else error.report
+        except Exception:  # which a NaN may have caused
+            monitor.conclude_suspects()
+            if not monitor.reports:
+                raise
     if monitor.reports:
         return monitor.reports[0]
     return monitor.meter.added_to(monitor.summary())
@@ -80,7 +84,9 @@ def _evaluate(recorder: Recorder, fun: Any, result: Any, given: Any) -> None:
     with paused():
         arrays = trees.arrays(result) + _stored_arrays(recorder, fun, (result, *given))
         names = trees.names(result, "output")
-        evaluations.evaluate(recorder, arrays, lambda: devices.evaluate(arrays), names=names)
+        evaluations.evaluate(
+            recorder, arrays, lambda: devices.evaluate(arrays), Use.READ, names=names
+        )
 
 
 def _stored_arrays(recorder: Recorder, fun: Any, data: Any) -> list[mx.array]:

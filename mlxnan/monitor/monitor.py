@@ -1,7 +1,7 @@
 """A recording whose evaluations are checked: what `watch`, `explain` and `bisect` share."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol
@@ -10,25 +10,28 @@ import mlx.core as mx
 
 from mlxnan.containment import contained
 from mlxnan.core import interrupts
-from mlxnan.diagnose import preparation, silent_faults
+from mlxnan.diagnose import bad_index, preparation, silent_faults
 from mlxnan.diagnose.detect import detect
-from mlxnan.diagnose.fault import Fault
+from mlxnan.diagnose.fault import Fault, Suspicion
 from mlxnan.diagnose.options import DEFAULT_OPTIONS, DiagnosisOptions
 from mlxnan.failures import forget_warnings, warn, warn_once
-from mlxnan.graph.nodes import Evaluation, Graph, Var
+from mlxnan.graph.nodes import Evaluation, Graph, Use, Var
 from mlxnan.graph.walk import walk
 from mlxnan.history.sources import EvaluationHistory
 from mlxnan.monitor.alarm import Alarm, sound
 from mlxnan.monitor.mask_fast_path import MaskFastPath
 from mlxnan.monitor.policy import Policy
+from mlxnan.monitor.suspects import Suspect, Suspects
 from mlxnan.record import evaluations
 from mlxnan.record.lazy import LiveValue
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 from mlxnan.record.state import paused, thread
+from mlxnan.report import wording
 from mlxnan.report.report import Report
 from mlxnan.report.words import counted
 from mlxnan.sampling import earlier_draws
+from mlxnan.silent.inspection import Inspection
 
 _UNCHECKED = (
     "{}() was compiled before the watch began, so it is not checked for silent faults. "
@@ -73,10 +76,12 @@ class Monitor:
         self._inner = threading.local()
         self._history = EvaluationHistory()
         self._fast_path = MaskFastPath()
+        self._suspects, self._harmless = Suspects(), silent_faults.HarmlessInfs()
+        self._notes: dict[str, None] = {}
         self._unchecked: set[str] = set()
 
     def __call__(self, evaluation: Evaluation) -> None:
-        """Check one evaluation. One without values has not run, and has an index out of range."""
+        """Check one evaluation. One without values has not run, and may crash MLX if it does."""
         number, inspection = self.evaluations + 1, silent_faults.inspection_of(evaluation)
         when, fault = f"evaluation {number:,}", None
         if evaluation.values:
@@ -85,23 +90,61 @@ class Monitor:
             if not self._fast_path.explains(evaluation):
                 fault = detect(evaluation, when)
             self._fast_path.note(evaluation)
+            self._follow_suspects(evaluation, inspection, number)
         evaluation.inspection = None
         # Such an index has had its alarm before the evaluation ran, and the program went on.
         has_had_its_alarm = inspection and inspection.bad_index and evaluation.values
-        if not has_had_its_alarm and not self._sound(fault, evaluation, number):
-            self._sound(silent_faults.detect_silent(inspection, when), evaluation, number)
+        if not has_had_its_alarm and not self._judge(fault, evaluation, number):
+            silent = silent_faults.detect_silent(inspection, when, evaluation.use, self._harmless)
+            self._judge(silent, evaluation, number)
         if evaluation.values:
             self._history.note(evaluation, number)
             for listener in self._listeners:
                 listener.see(evaluation)
 
-    def _sound(self, fault: Fault | None, evaluation: Evaluation, number: int) -> bool:
+    def _follow_suspects(
+        self, evaluation: Evaluation, inspection: Inspection | None, number: int
+    ) -> None:
+        """Settle the suspects that an evaluation deals with, and sound those that it cannot."""
+        if inspection is not None:
+            if inspection.has_tests:
+                held = evaluation.graph.inputs | {v.var: v.held for v in evaluation.values}
+                for var in inspection.uses.tested.intersection(held):
+                    held[var].is_tested = True
+            for found in inspection.discarded:
+                self.add_note(bad_index.note_on(evaluation.graph, found))
+        used = None
+        with contained("following suspect values"):
+            used = self._suspects.follow(evaluation, number)
+        self._sound_suspects([used] if used else [])
+        # A guard's policy is for its own call, and an evaluation that waits may mask the value.
+        if evaluation.use is not Use.RETURN and not self.recorder.waiting:
+            self._sound_suspects(self._suspects.dropped(self.recorder.registry))
+
+    def _judge(self, fault: Fault | None, evaluation: Evaluation, number: int) -> bool:
+        """Sound a fault, or keep it if it is only suspect. Return whether there was an alarm."""
         if fault is None:
             return False
+        if fault.suspicion is not None:
+            if self._suspects.add(fault, evaluation, number) is None:
+                return False
+            return self._sound(replace(fault, suspicion=None), evaluation, number)
+        # The evaluation in which a gradient overflowed is the one that experiments can change.
+        earlier = self._suspects.take(fault.key)
+        if earlier and earlier.facts.suspicion is Suspicion.GRADIENT_OVERFLOW and earlier.searched:
+            fault = earlier.as_a_fault(wording.used_later(fault.when))
+            return self._sound(fault, earlier.evaluation, earlier.number)
+        return self._sound(fault, evaluation, number)
 
+    def _sound_suspects(self, suspects: Iterable[Suspect]) -> None:
+        for suspect in list(suspects):
+            self._sound(suspect.as_a_fault(), suspect.evaluation, suspect.number)
+
+    def _sound(self, fault: Fault, evaluation: Evaluation | None, number: int) -> bool:
         def add_history(report: Report) -> Report:
-            report = self._with_listeners(self._history.add_to(report, evaluation, number))
-            self._listeners = ()
+            if evaluation is not None:
+                report = self._history.add_to(report, evaluation, number)
+            report, self._listeners = self._with_listeners(report), ()
             return report
 
         self.faulty = evaluation
@@ -109,6 +152,16 @@ class Monitor:
             return sound(Alarm(fault, evaluation, add_history), self._policies(), self._options)
         finally:
             self.faulty = None
+
+    def add_note(self, note: str) -> None:
+        """Keep a remark for the summary."""
+        self._notes[note] = None
+
+    def conclude_suspects(self, since: int = 0) -> None:
+        """Sound what is still suspect at the end of a run, or of a block after `since`."""
+        self.catch_up()
+        with paused():
+            self._sound_suspects(self._suspects.since(since))
 
     def _policies(self) -> list[Policy]:
         """Return the policies for an alarm. An inner block's replaces ours, unless we see all."""
@@ -172,7 +225,7 @@ class Monitor:
         if self.recorder.failed:
             text += ", but part of the recording failed"
         report = Report(False, text + caveat, unseen=tuple(self.recorder.unseen))
-        return self._with_listeners(report)
+        return self._with_listeners(report.with_notes(*self._notes))
 
     def catch_up(self) -> None:
         """Check what `async_eval` has started."""
@@ -202,5 +255,6 @@ def running(monitor: Monitor) -> Iterator[None]:
             yield
         except Exception:
             interrupts.raise_undelivered()  # the better account of a failed `memoryview`
+            monitor.conclude_suspects()
             raise
-        monitor.catch_up()
+        monitor.conclude_suspects()

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,8 +16,10 @@ from mlxnan.core.source import Origin
 from mlxnan.graph import collectives, ops, trees
 from mlxnan.graph.names import Names
 from mlxnan.graph.nodes import BirthKind, Graph, Input, Node, Site, Var
+from mlxnan.origin import gradient_overflow
+from mlxnan.origin.mask_overflow import MaskedElements, constants
 from mlxnan.origin.propagation import Propagation, Propagator
-from mlxnan.replay.tapped_run import TappedRun
+from mlxnan.replay.tapped_run import TappedRun, op_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +46,7 @@ class BirthAnalysis:
         self.names = Names(graph)
         self.propagator = Propagator(self.tapped)
         found = [b for i, mask in self.propagator.born.items() for b in self._classify(i, mask)]
-        self.births = [birth for birth in found if masks.count(birth.mask)]
+        self.births = [birth for birth in self._with_exemptions(found) if masks.count(birth.mask)]
         # A written Inf is part of the program, and stays in every replay.
         written = sources(self.of_kind(BirthKind.WRITTEN, BirthKind.ALLOWED))
         infs = {i: mask & masks.inf(self.tapped.values[i]) for i, mask in written.items()}
@@ -57,9 +59,9 @@ class BirthAnalysis:
         return [birth for birth in self.births if birth.kind in kinds]
 
     @property
-    def suspects(self) -> list[Birth]:
+    def candidates(self) -> list[Birth]:
         """The births that can be an origin."""
-        return self.of_kind(BirthKind.BENIGN_INF, BirthKind.DATA, BirthKind.FAULT)
+        return [b for b in self.births if b.kind not in (BirthKind.WRITTEN, BirthKind.ALLOWED)]
 
     def propagate(
         self, births: Iterable[Birth], barriers: Masks | None = None, keep: Container[int] = ()
@@ -94,6 +96,40 @@ class BirthAnalysis:
         tap = self.tapped.taps[i]
         return tap.visit.site if tap.visit else self.tapped.graph.inputs[tap.var].site
 
+    def _with_exemptions(self, births: list[Birth]) -> Iterator[Birth]:
+        """Yield the births, with the overflows of masks and of gradients split off the faults."""
+        tapped, masked = self.tapped, MaskedElements(self.tapped)
+        own = [b for b in births if b.kind is BirthKind.FAULT and b.earlier_origin is None]
+        overflows = gradient_overflow.among(tapped, masks.nonempty(sources(own))) if own else {}
+        for birth in births:
+            i, mask = birth.tap, birth.mask
+            if birth in own and i in overflows:
+                yield Birth(i, mask & overflows[i], BirthKind.GRADIENT_OVERFLOW)
+                mask = mask & ~overflows[i]
+            elif birth in own and tapped.taps[i].visit and i not in tapped.all_nan:
+                yield Birth(i, mask & masked.of(i), BirthKind.BENIGN_INF)
+                mask = mask & ~masked.of(i)
+            yield replace(birth, mask=mask)
+
+    def _goes_into(self, i: int, names: Container[str]) -> bool:
+        """Return whether one of these ops gives a bad value that may come from the tap."""
+        reached = (self.tapped.taps[j] for j in self.tapped.descendants([i], self.tapped.bad))
+        return any(tap.is_computed and op_name(tap) in names for tap in reached)
+
+    def _of_input(self, i: int, given: Input) -> "Kinds":
+        """Classify an input. A mask is only ever added or compared, and never multiplied."""
+        var, value = self.tapped.taps[i].var, self.tapped.values[i]
+        if given.source in ("unseen", "dropped"):
+            return BirthKind.FAULT, BirthKind.FAULT, BirthKind.BENIGN_INF
+        if (given.source == "file" or var in self.names.weights) and not _looks_like_a_mask(value):
+            is_corrupt = self._goes_into(i, _MULTIPLY_WEIGHTS)
+            negative = BirthKind.DATA if is_corrupt else BirthKind.BENIGN_INF
+            return BirthKind.DATA, BirthKind.DATA, negative
+        nan, positive, negative = _of_data(value)
+        if positive is BirthKind.BENIGN_INF and self._goes_into(i, ops.PRODUCTS | ops.SUMS):
+            positive = BirthKind.DATA
+        return nan, positive, negative
+
     def _add_conversions(self) -> None:
         """Add the places where a written Inf becomes NaN, and where any Inf does inside `allow`."""
         converted = self.propagator.conversions(self.written)
@@ -102,7 +138,7 @@ class BirthAnalysis:
             self.births.append(Birth(i, mask, kind, from_written=True))
         self.propagator.born = masks.merge(self.propagator.born, converted)
         if any(self.site(i).allowed for i in self.tapped.bad if self.tapped.taps[i].visit):
-            every_inf = masks.merge(self.written, sources(self.suspects))
+            every_inf = masks.merge(self.written, sources(self.candidates))
             converted = self.propagator.conversions(every_inf)
             allowed = {i: mask for i, mask in converted.items() if self.site(i).allowed}
             self.births += [Birth(i, mask, BirthKind.ALLOWED) for i, mask in allowed.items()]
@@ -122,7 +158,7 @@ class BirthAnalysis:
             for part in given.provenance:
                 yield Birth(i, mask & part.mask, part.kind, part.origin)
                 mask = mask & ~part.mask
-            kinds = _of_input(given, value, tap.var in self.names.weights)
+            kinds = self._of_input(i, given)
         elif tap.derivative or not tap.is_computed:
             kinds = BirthKind.FAULT, BirthKind.FAULT, BirthKind.FAULT
         else:
@@ -137,14 +173,9 @@ class BirthAnalysis:
 
 
 Kinds = tuple[BirthKind, BirthKind, BirthKind]  # of NaN, of +inf and of -inf
-
-
-def _of_input(given: Input, value: mx.array, is_weight: bool) -> Kinds:
-    if given.source in ("unseen", "dropped"):
-        return BirthKind.FAULT, BirthKind.FAULT, BirthKind.BENIGN_INF
-    if (given.source == "file" or is_weight) and not _looks_like_a_mask(value):
-        return BirthKind.DATA, BirthKind.DATA, BirthKind.DATA
-    return _of_data(value)
+_MULTIPLY_WEIGHTS = ops.PRODUCTS | {
+    *("conv1d", "conv2d", "conv3d", "conv_general", "einsum", "fast.rms_norm", "fast.layer_norm")
+}
 
 
 def _of_data(value: mx.array) -> Kinds:
@@ -161,7 +192,7 @@ def _looks_like_a_mask(value: mx.array) -> bool:
 
 def _of_op(node: Node, value: mx.array) -> Kinds:
     name = ops.display_name(node)
-    nan = BirthKind.DATA if name in ops.MOVES else BirthKind.FAULT
+    nan = BirthKind.DATA if name in ops.MOVES or name == "where" else BirthKind.FAULT
     if _writes_inf(node):
         is_data = name in ("array", "asarray")
         return _of_data(value) if is_data else (nan, BirthKind.WRITTEN, BirthKind.WRITTEN)
@@ -173,8 +204,8 @@ def _of_op(node: Node, value: mx.array) -> Kinds:
 
 
 def _writes_inf(node: Node) -> bool:
-    constants = trees.leaves(node.template)
-    return any(map(_holds_inf, constants)) or ops.display_name(node) in ops.RUNNING_BESTS
+    written = trees.leaves(node.template)
+    return any(map(_holds_inf, written)) or ops.display_name(node) in ops.RUNNING_BESTS
 
 
 def _gives_benign_inf(node: Node) -> bool:
@@ -184,7 +215,7 @@ def _gives_benign_inf(node: Node) -> bool:
 
 def may_write_inf(node: Node) -> bool:
     """Return whether an op can start an Inf that is no fault."""
-    return _writes_inf(node) or _gives_benign_inf(node)
+    return _writes_inf(node) or _gives_benign_inf(node) or min(constants(node), default=0) < 0
 
 
 def _holds_inf(constant: Any) -> bool:

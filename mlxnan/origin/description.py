@@ -47,7 +47,7 @@ def describe_origin(analysis: BirthAnalysis, causal_path: CausalPath) -> Origin:
 def written_place(analysis: BirthAnalysis, birth: Birth) -> Place:
     """Return where the program wrote the Inf of a birth."""
     if birth.earlier_origin is not None:
-        return birth.earlier_origin.place
+        return birth.earlier_origin.written or birth.earlier_origin.place
     found = describe_place(analysis, BadElement.first_of(birth), with_operands=False)
     return replace(found, input=analysis.names.of([analysis.tapped.taps[birth.tap].var])[0])
 
@@ -110,11 +110,11 @@ def _new_origin(analysis: BirthAnalysis, bad_element: BadElement) -> Origin:
 
 
 def only_moves(tap: Tap) -> bool:
-    """Return whether nothing happens to a value here, beyond being placed, reshaped or cast."""
+    """Return whether nothing happens to a value here, beyond being placed, chosen or cast."""
     if tap.derivative or tap.objective:
         return False
     node = tap.visit.node if tap.visit and tap.is_computed else None
-    return node is None or ops.display_name(node) in ops.MOVES
+    return node is None or ops.display_name(node) in (*ops.MOVES, "where", "sort")
 
 
 def _with_input_name(analysis: BirthAnalysis, origin: Origin, path: list[int]) -> Origin:
@@ -150,8 +150,8 @@ def _steps(analysis: BirthAnalysis, causal_path: CausalPath) -> tuple[PathStep, 
 class ProvenanceWriter:
     """Finds the origin of each bad element of the wanted values, for the evaluations to come."""
 
-    def __init__(self, analysis: BirthAnalysis, alarming: Masks) -> None:
-        self.analysis, self.alarming = analysis, alarming
+    def __init__(self, analysis: BirthAnalysis, faults: Masks, suspects: Masks) -> None:
+        self.analysis, self.faults, self.suspects = analysis, faults, suspects
         tapped = analysis.tapped
         results = tapped.results.values()
         self.provenance: dict[int, list[Provenance]] = {i: [] for i in results}
@@ -189,9 +189,16 @@ class ProvenanceWriter:
             if ends := [i for i in reached if i in self.left]:
                 origin = Origin(written_place(analysis, birth))
             for i in ends:
-                harmless = masks.bad(passed[i]) & ~self.alarming.get(i, mx.array(False))
+                harmless = masks.bad(passed[i]) & ~self.faults.get(i, mx.array(False))
+                if kind is BirthKind.WRITTEN and origin.place.value == "-inf":
+                    self._add_negated(i, harmless & (mx.real(tapped.values[i]) > 0))
                 self._add(i, kind, harmless, origin)
         self.left = masks.nonempty(self.left)
+
+    def _add_negated(self, i: int, mask: mx.array) -> None:
+        """Keep the op that made +inf of a written -inf, which is the origin if a loss gets it."""
+        if masks.count(mask) and (found := search.written_objective(self.analysis, {i: mask})):
+            self._add(i, BirthKind.WRITTEN, mask, describe_origin(self.analysis, found))
 
     def _add_path(self, causal_path: CausalPath) -> None:
         analysis, carriers = self.analysis, causal_path.carriers
@@ -200,9 +207,10 @@ class ProvenanceWriter:
         kind = carriers[0].kind if carriers else BirthKind.FAULT
         for i in list(self.left):
             mask = analysis.reached(propagation, i) if carriers else masks.bad(propagation[i])
-            alarming = self.alarming.get(i, mx.array(False))
             # The path was followed to one value only.
             own = origin if causal_path.taps[-1] == i else replace(origin, path=origin.path[:1])
-            self._add(i, BirthKind.FAULT, mask & alarming, own)
-            self._add(i, kind, mask & ~alarming, own)
+            self._add(i, BirthKind.FAULT, mask & self.faults.get(i, mx.array(False)), own)
+            if kind is BirthKind.DATA and i in self.suspects:
+                self._add(i, BirthKind.MISSING, mask & self.suspects[i], own)
+            self._add(i, kind, mask, own)
         self.left = masks.nonempty(self.left)

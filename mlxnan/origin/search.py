@@ -48,7 +48,7 @@ def locate(analysis: BirthAnalysis, elements: dict[Var, Mask]) -> CausalPath | N
 
 def find(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
     """Return the causal path to the target's elements, or None if no replay shows one."""
-    found = _follow(analysis, target) or _written_objective(analysis, target)
+    found = _follow(analysis, target) or written_objective(analysis, target)
     if found is None:
         return None
     while earlier := _also_passed_on(analysis, found.origin):
@@ -72,7 +72,7 @@ def another(analysis: BirthAnalysis, target: Masks, causal_path: CausalPath) -> 
         return source_key(visit) if visit else birth.tap
 
     known = {source(birth) for birth in (causal_path.origin.birth, *causal_path.carriers[:1])}
-    others = [birth for birth in analysis.suspects if source(birth) not in known]
+    others = [birth for birth in analysis.candidates if source(birth) not in known]
     blamed = _Trial(analysis, target, [], {}).blame(others)
     return blamed[0] if blamed else None
 
@@ -117,7 +117,7 @@ def _follow(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
     tapped = analysis.tapped
     upstream = tapped.ancestors(target, tapped.bad)
     trial = _Trial(analysis, target, [], {})
-    blamed = trial.blame([birth for birth in analysis.suspects if birth.tap in upstream])
+    blamed = trial.blame([birth for birth in analysis.candidates if birth.tap in upstream])
     if blamed is None:
         return None
     origin, needed = blamed
@@ -169,7 +169,7 @@ def _written_at(analysis: BirthAnalysis, tap: int) -> Birth | None:
     return next((birth for birth in written if birth.tap == tap), None)
 
 
-def _written_objective(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
+def written_objective(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
     """Return the path of a written Inf that reaches a loss or a gradient and never becomes NaN.
 
     The line that wrote it is not at fault. We blame the op that makes +inf of a -inf mask, as the
@@ -182,12 +182,14 @@ def _written_objective(analysis: BirthAnalysis, target: Masks) -> CausalPath | N
     hits = masks.nonempty({i: m & masks.bad(passed[i]) for i, m in target.items()})
     path = _written_path(analysis, min(hits)) if hits else []
     computed = [i for i in path[1:] if tapped.taps[i].is_computed]
+    written = _written_at(analysis, path[0]) if path else None
+    if written and written.earlier_origin and written.earlier_origin.written:  # negated back then
+        return CausalPath(BadElement.first_of(written), None, written, path, [])
     if not computed:
         return None
     positive = masks.nonempty({i: (mx.real(passed[i]) == mx.inf).any() for i in path})
     blamed = next((i for i in computed if i in positive and path[0] not in positive), computed[-1])
     birth = Birth(blamed, masks.bad(passed[blamed]), BirthKind.FAULT, from_written=True)
-    written = _written_at(analysis, path[0])
     return CausalPath(BadElement.first_of(birth), None, written, path[path.index(blamed) :], [])
 
 
@@ -198,7 +200,7 @@ def _also_passed_on(analysis: BirthAnalysis, bad_element: BadElement) -> CausalP
     """
     tapped, i = analysis.tapped, bad_element.birth.tap
     upstream = tapped.ancestors([i], tapped.bad) - {i}
-    if bad_element.birth.from_written or not any(b.tap in upstream for b in analysis.suspects):
+    if bad_element.birth.from_written or not any(b.tap in upstream for b in analysis.candidates):
         return None
     tamed = analysis.without_birth(i)
     if any(masks.bad(given[bad_element.index]) for _, given in tamed.propagate([]).given([i])):
@@ -213,7 +215,7 @@ def _behind_finite_values(analysis: BirthAnalysis, bad_element: BadElement) -> M
     """
     tapped, birth = analysis.tapped, bad_element.birth
     upstream = tapped.ancestors([birth.tap], tapped.values) - {birth.tap}
-    starts = [b.tap for b in analysis.suspects if b.tap in upstream]
+    starts = [b.tap for b in analysis.candidates if b.tap in upstream]
     earlier = sorted((tapped.descendants(starts, tapped.bad) & upstream) - tapped.repeats.keys())
     if not earlier:
         return {}

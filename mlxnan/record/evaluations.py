@@ -11,7 +11,10 @@ from mlxnan.core import interrupts
 from mlxnan.graph import trees
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.functions import Function
-from mlxnan.graph.nodes import Evaluation, Input, Value
+from mlxnan.graph.names import is_weight_key
+from mlxnan.graph.nodes import Evaluation, Input, Use, Value
+from mlxnan.graph.ops import REVERSE_MODE
+from mlxnan.record import sites
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.lazy import LiveValue, PendingNode, graph_of, upstream
 from mlxnan.record.recorder import Recorder, failsafe
@@ -26,18 +29,24 @@ _MOST_WAITING = 16
 
 def read(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     """Handle a call that evaluates its arguments and waits for them."""
-    return evaluate(recorder, trees.arrays((args, kwargs)), lambda: real(*args, **kwargs))
+    use = Use.READ if name.startswith("array.") else Use.EVALUATE
+    return evaluate(recorder, trees.arrays((args, kwargs)), lambda: real(*args, **kwargs), use)
 
 
 def read_later(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     """Handle `async_eval`, whose results are checked when the program next waits."""
     arrays = trees.arrays((args, kwargs))
-    return evaluate(recorder, arrays, lambda: real(*args, **kwargs), blocking=False)
+    return evaluate(recorder, arrays, lambda: real(*args, **kwargs), Use.EVALUATE, blocking=False)
 
 
 def save(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     """Handle a write to a file. The check comes first, so that an alarm spares the earlier file."""
-    read(recorder, name, mx.eval, (trees.arrays((args, kwargs)),), {})
+    found = dict(trees.with_paths((args, kwargs)))
+    by_a_module = any(frame.in_mlx for frame in sites.here()[0].stack[-1:])
+    keys = [path[-1] if isinstance(path[-1], str) else "" for path in found]
+    names = [f"model.{key}" if by_a_module and not is_weight_key(key) else key for key in keys]
+    arrays = list(found.values())
+    evaluate(recorder, arrays, lambda: mx.eval(arrays), Use.SAVE, names=names)
     return real(*args, **kwargs)
 
 
@@ -45,6 +54,7 @@ def evaluate(
     recorder: Recorder,
     arrays: list[mx.array],
     action: Callable[[], T],
+    use: Use,
     blocking: bool = True,
     names: list[str] | None = None,
 ) -> T:
@@ -59,7 +69,7 @@ def evaluate(
         result = action()
         thread.pending.reads += roots
         return result
-    opened = _open(recorder, roots)
+    opened = _open(recorder, roots, use)
     result = action()
     _close(recorder, opened, dict.fromkeys(roots) | dict(zip(roots, names or (), strict=False)))
     flush(recorder, leave=0 if blocking else _MOST_WAITING)
@@ -71,7 +81,7 @@ def check_reads(recorder: Recorder, pending: PendingNode) -> None:
     """Catch up on what the program evaluated inside a transform that has now ended."""
     roots, pending.reads = pending.reads, []
     if roots:
-        _close(recorder, _open(recorder, roots), dict.fromkeys(roots))
+        _close(recorder, _open(recorder, roots, Use.EVALUATE), dict.fromkeys(roots))
         flush(recorder)
 
 
@@ -95,14 +105,19 @@ def _roots(recorder: Recorder, arrays: list[mx.array]) -> list[LiveValue]:
     return values
 
 
-def _open(recorder: Recorder, roots: list[LiveValue]) -> tuple[Evaluation, Kept] | None:
+def _open(recorder: Recorder, roots: list[LiveValue], use: Use) -> tuple[Evaluation, Kept] | None:
     """Return the evaluation that is about to run, and the values in it that will outlive it."""
     if (found := _behind(roots)) is None:
         return None
     evaluation, values, nodes = found
+    evaluation.use = use
     if recorder.preview is not None and nodes:
         recorder.preview(evaluation, values)
     kept = _let_go(recorder, roots, values, nodes)
+    check = evaluation.inspection
+    if check is not None and recorder.listener is not None and not check.before_run():
+        flush(recorder)  # an earlier fault comes first
+        recorder.listener(replace(evaluation, last_ops=None))
     return None if kept is None else (evaluation, kept)
 
 
@@ -169,7 +184,7 @@ def _close(
     results = [
         Value(live.var, live.input, True, name)
         for live, name in roots.items()
-        if live.input is not None and _may_alarm(live.input, bool(recorder.waiting))
+        if live.input is not None and _may_alarm(live.input, evaluation.use, bool(recorder.waiting))
     ]
     # An operand need not have been evaluated (`zeros_like` reads only its shape), so ask MLX.
     others = [live for live in kept if live not in roots]
@@ -177,7 +192,7 @@ def _close(
     evaluated = [live for i, live in enumerate(others) if dag and dag.is_evaluated(i)]
     made = []
     for live in [live for live in kept if live in roots] + evaluated:
-        input = Input(live.array, "earlier")
+        input = Input(live.array, "earlier", is_gradient=_is_gradient(live))
         live.mark_evaluated(input)
         made.append(input)
         if live in roots or kept[live]:
@@ -186,14 +201,21 @@ def _close(
     if results:
         recorder.waiting.append(replace(evaluation, values=results))
         if evaluation.inspection is not None:
-            evaluation.inspection.start()
+            evaluation.inspection.after_run()
 
 
-def _may_alarm(input: Input, scans_are_due: bool) -> bool:
+def _is_gradient(live: LiveValue) -> bool:
+    node = live.step.node if live.step else None
+    if node is None or node.op not in REVERSE_MODE:
+        return False
+    return node.op == "grad" or live.var not in node.outputs[: len(node.bodies[0].outputs)]
+
+
+def _may_alarm(input: Input, use: Use, scans_are_due: bool) -> bool:
     """Return whether a result that this evaluation does not compute needs a scan."""
     if input.source == "earlier":
         return bool(input.provenance) or scans_are_due
-    return input.source in ("unseen", "dropped")
+    return use is Use.SAVE or input.source in ("unseen", "dropped")
 
 
 def _check_unknown_arrays(recorder: Recorder) -> None:

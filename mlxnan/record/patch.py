@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan.graph.functions import Function
+from mlxnan.graph.nodes import Use
 from mlxnan.patch import stand_ins
 from mlxnan.patch.install import Interceptor, patched
 from mlxnan.patch.stand_ins import StandIn
@@ -147,7 +148,7 @@ def _kernel_call(recorder: Recorder, name: str, real: Function, args: Args, kwar
 def _before_read(array: mx.array) -> None:
     if (recorder := active()) is not None:
         with paused():
-            evaluations.evaluate(recorder, [array], lambda: mx.eval(array))
+            evaluations.evaluate(recorder, [array], lambda: mx.eval(array), Use.READ)
 
 
 _INTERCEPTOR = Interceptor(

@@ -51,6 +51,14 @@ NO_SILENT_REPRODUCER = "A silent fault gets no reproducer. Save it with --captur
 NO_LOGIT = "A draw needs one finite logit. With none it gives a fixed token, usually 0."
 NO_KEY = "The mask leaves a query no key to attend to. The GPU gives 0 for it, and the CPU NaN."
 
+_SILENT_VERBS = {
+    "swallowed": "is swallowed by",
+    "no-finite-logit": "leaves no finite logit for",
+    "tested": "is only tested by",
+    "compared": "is swallowed by",
+    "overflow": "ends as wrong values in",
+    "unsolvable": "goes into",
+}
 _KERNEL_CAUSES = {
     "kernel": "a wrong fused kernel",
     "history": "a fused kernel that MLX takes for another",
@@ -71,9 +79,7 @@ def headline(origin: Origin, platform: str, silent: Silent | None = None) -> str
     if not origin.unseen and origin.nan is not None and origin.nan != place:
         effects.append(f"became NaN in {short_name(origin.nan)}")
     if silent is not None:
-        is_a_row = silent.kind == "no-finite-logit"
-        verb = "leaves no finite logit for" if is_a_row else "is swallowed by"
-        effects.append(f"{verb} {silent.op}")
+        effects.append(f"{_SILENT_VERBS[silent.kind]} {silent.op}")
     text = f"{start}, which {', and '.join(effects)}" if effects else start
     return f"{text}: a fault inside the op, with {platform}" if origin.inside_op else text
 
@@ -116,6 +122,19 @@ def from_another_rank(place: Place, is_a_sum: bool) -> tuple[str, str]:
         why += ", or the sum overflowed" if place.kind == "inf" else ", or two sent opposite Infs"
     headline = f"{value} arrived through a collective, {place.op}"
     return headline, f"{why}. In a replay, no op of this rank makes it."
+
+
+def discarded_index(place: Place) -> str:
+    """Return the note on an index that is out of range, but whose values reach no result."""
+    return (
+        f"{place.name}{at(place.frame)} reads stray memory for the index {int(place.value):,}. "
+        "What it fetches is discarded, but replace such indices by 0 to be safe."
+    )
+
+
+def used_later(when: str) -> str:
+    """Return the note on a suspect value that has since done harm."""
+    return f"It did harm in {when}. A loss scaler would test the gradients and drop the step."
 
 
 def another_fault(place: Place) -> str:

@@ -149,7 +149,7 @@ def _silent(fault: BadIndex | Swallow) -> str:
     op = f"{ops.display_name(visit.node)}{at(visit.site.frame)}"
     if isinstance(fault, BadIndex):
         return f"Then {op} takes an index that is out of range."
-    if fault.bad.kind == "swallowed":
+    if fault.bad.kind != "no-finite-logit":
         return f"No result shows it: {op} swallows it."
     return f"Then {op} gets a row with no finite value."
 

@@ -78,7 +78,7 @@ class Oracle:
         verdicts = [self._quick_verdict(var, array) for var, array in bad.items()]
         if True in verdicts or None not in verdicts:
             return True in verdicts
-        return bool(rules.alarming(BirthAnalysis(graph, list(bad))))
+        return bool(rules.judge(BirthAnalysis(graph, list(bad))).both)
 
     def _quick_verdict(self, var: Var, array: mx.array) -> bool | None:
         """Return whether a non-finite result alarms, or None if only the rules can tell."""
@@ -98,7 +98,7 @@ class Oracle:
                 return None  # what it maps over cannot be read out
             wanted = [fault.operand.var]
         analysis = BirthAnalysis(graph, wanted)
-        target = rules.alarming(analysis)
+        target = rules.judge(analysis).both
         causal_path = search.find(analysis, target) if target else None
         return (analysis, causal_path) if causal_path else None
 

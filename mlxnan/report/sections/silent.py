@@ -9,7 +9,20 @@ from mlxnan.core.source import Frame, Place
 from mlxnan.report.model import Row, Section
 from mlxnan.report.words import at, counted
 
-SilentKind = Literal["index", "swallowed", "no-finite-logit"]
+SilentKind = Literal[
+    "index", "swallowed", "no-finite-logit", "tested", "compared", "overflow", "unsolvable"
+]
+_COMPARISONS = {
+    **{"lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"},
+    **{"eq": "equal", "ne": "not_equal"},
+}
+_OUTCOMES = {
+    "swallowed": "What it gives is meaningless.",
+    "tested": "No result shows the value itself.",
+    "compared": "A comparison with NaN is False.",
+    "overflow": "It gives finite values, which a replay in a wider dtype shows to be wrong.",
+    "unsolvable": "It raises for that, or ends the process.",
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +47,15 @@ class Silent(Section):
         kind: SilentKind, op: Place, low: int | None = None, bound: int | None = None
     ) -> "Silent":
         """Return the section for an op and the elements of its operand that are at fault."""
-        facts = op.op, op.frame, op.module, op.shape, op.count, op.index, op.value
+        facts = (
+            _COMPARISONS.get(op.op, op.op),
+            op.frame,
+            op.module,
+            op.shape,
+            op.count,
+            op.index,
+            op.value,
+        )
         return Silent(kind, *facts, low, bound)
 
     def rows(self) -> Iterator[Row]:
@@ -48,4 +69,4 @@ class Silent(Section):
         size = counted(math.prod(self.shape), "value")
         share = f" in {self.count:,} of {size}, the first at {list(self.index)}"
         what += share if self.shape else ""
-        yield "Silent", [f"{op} gets {what}. What it gives is meaningless."]
+        yield "Silent", [f"{op} gets {what}. {_OUTCOMES[self.kind]}"]
