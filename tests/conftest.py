@@ -7,6 +7,7 @@ import mlx.core as mx
 import pytest
 
 from mlxnan import compat
+from mlxnan.record import patch
 
 # A shell makes its background jobs ignore Ctrl-C, which the programs that we interrupt inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -29,6 +30,13 @@ def no_failure_of_our_own(monkeypatch):
     monkeypatch.setattr(warnings, "showwarning", lambda text, *a, **k: shown.append(str(text)))
     yield
     assert not [text for text in shown if text.startswith("mlxnan: ")]
+
+
+@pytest.fixture(autouse=True)
+def no_leftovers():
+    """A block's lazy arrays keep MLX patched, and may live on in a test's traceback."""
+    yield
+    patch.drop_leftovers()
 
 
 @pytest.fixture

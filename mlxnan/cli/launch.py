@@ -16,6 +16,7 @@ from mlxnan.cli.startup import Hooks
 from mlxnan.cli.successor import Successor
 from mlxnan.cli.target import Target
 from mlxnan.core import interrupts
+from mlxnan.core.exit_status import set_status
 from mlxnan.failures import first_line
 from mlxnan.report.report import Report
 
@@ -175,7 +176,7 @@ class _Launch:
     def _finish(self) -> None:
         try:
             if (status := self._conclude()) is not None:
-                process.set_status(status)
+                set_status(status)
         finally:
             if self._shared.is_root:
                 self._shared.close()

@@ -187,9 +187,9 @@ def _has_gradient(node: Node) -> bool:
 
 
 def _is_harmful(evaluation: Evaluation) -> bool:
-    """Return whether an evaluation has a fault. One without values has a bad index."""
+    """Return whether an evaluation has a fault. One without values must not run."""
     inspection = inspection_of(evaluation)
-    if not evaluation.values or (inspection and next(inspection.swallows(), None)):
+    if not evaluation.values or (inspection and inspection.first_swallowed()):
         return True
     return bool(results_with_nan(detect.bad_values(evaluation)))
 

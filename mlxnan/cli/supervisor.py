@@ -196,7 +196,7 @@ class Supervisor(Monitor):
 
     def hand_in(self) -> None:
         """Make the last checks and publish the counts, before `os.exec*` ends this program."""
-        self.catch_up()
+        self.conclude_suspects()
         self._post(is_complete=True)
 
     def finish(self, ended_well: bool, has_own_status: bool) -> int | None:
@@ -204,7 +204,10 @@ class Supervisor(Monitor):
         self._ended_well, self._has_own_status = ended_well, has_own_status
         with suppress(Stopped):
             interrupts.undelivered.error = None
-            self.conclude_suspects()
+            if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+                self.catch_up()  # the program might yet have dealt with what is suspect
+            else:
+                self.conclude_suspects()
         self._stopper.end()
         try:
             # A daemon thread may be in mid-diagnosis.
@@ -257,7 +260,7 @@ class Supervisor(Monitor):
         unfollowed = self._run.unfollowed()
         headline = summary.headline(own, children, unfollowed, self._ended_well)
         report = Report(False, headline, unseen=tuple(self.recorder.unseen))
-        report = self._with_listeners(report)
+        report = self._with_listeners(report.with_notes(*self.notes))
         if _has_rows(report):
             show(report, verbose=self.settings.verbose)
         else:
@@ -271,7 +274,9 @@ class Supervisor(Monitor):
 
 
 def _has_rows(report: Report) -> bool:
-    return bool(report.hazards) or any(next(iter(part.rows()), None) for part in report.sections)
+    return bool(report.hazards or report.notes) or any(
+        next(iter(part.rows()), None) for part in report.sections
+    )
 
 
 def _may_be_killed() -> bool:

@@ -6,20 +6,26 @@ from dataclasses import replace
 from typing import Any
 
 from mlxnan.checks import masks
+from mlxnan.containment import contained
 from mlxnan.diagnose import silent_faults
+from mlxnan.diagnose.fault import Suspicion
 from mlxnan.graph import devices, trees
-from mlxnan.graph.nodes import Evaluation, Use
+from mlxnan.graph.nodes import Call, Evaluation, Use
 from mlxnan.history.sources import CallHistory
-from mlxnan.monitor.alarm import sound
+from mlxnan.monitor.alarm import Alarm, sound
 from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite, when_of
 from mlxnan.monitor.every_n import UncheckedCalls
+from mlxnan.monitor.index_arguments import IndexArguments
 from mlxnan.monitor.monitor import Monitor
 from mlxnan.monitor.policy import Policy
 from mlxnan.monitor.skip import SkipPolicy, mark_as_data, placeholder_for
+from mlxnan.monitor.suspects import OF_AN_ORIGIN, Suspect
 from mlxnan.record import evaluations
 from mlxnan.record.calls import start_record
+from mlxnan.record.state import paused
 from mlxnan.record.state_snapshot import Snapshot
 from mlxnan.record.traces import CompiledFunction
+from mlxnan.report import wording
 from mlxnan.report.wording import Unknown
 from mlxnan.silent.inspection import Inspection
 
@@ -35,18 +41,73 @@ class CallChecker:
         self._compiled, self.policy = compiled, policy
         self.skipping = policy if isinstance(policy, SkipPolicy) else None
         self.history = CallHistory()
+        self.indices = IndexArguments(compiled.shapeless)
+        self.unchecked: UncheckedCalls | None = None  # since the last check
+        self._overflow: Suspect | None = None  # of the last call's gradients
 
-    def check(
-        self, call: CheckedCall, result: Any, before: Snapshot, unchecked: UncheckedCalls | None
-    ) -> Any:
-        """Check a call whose inputs were kept, with the `unchecked` ones before it."""
+    def check(self, call: CheckedCall, result: Any, before: Snapshot, new: Call | None) -> Any:
+        """Check a call whose inputs were kept, and the unchecked ones before it.
+
+        `new` are its arguments, if they may hold indices that have not been seen to be in range.
+        """
         if self.policy.strict:
             return self._check_strictly(call, result, before)
-        if any_nonfinite(call.changed() + (unchecked.results if unchecked else [])):
-            self._diagnose(call, before, unchecked)
+        has_bad_index = new is not None and self.check_indices(call, new, before)
+        # Ranks vote once for each call, and the others may have had no index to check.
+        votes = call.traced.exchanges.groups
+        if has_bad_index and not votes and self._skips(before, has_run=False):
+            return placeholder_for(result)
+        unchecked, self.unchecked = self.unchecked, None
+        try:
+            changed = call.changed()
+        except RuntimeError:  # as a factorisation raises for a NaN
+            self.inspect_by_replay(call, before)
+            if self._skips(before, has_run=False):
+                return placeholder_for(result)
+            raise
+        if any_nonfinite(changed + unchecked.results.arrays() if unchecked else changed):
+            if not has_bad_index:
+                self._diagnose(call, before, unchecked)
+        else:
+            self._overflow = None
         if self.skipping is None or not self._skips(before):
             self.history.note(call.number, call.traced.trace, call.outputs)
         return result
+
+    def check_indices(self, call: CheckedCall, arguments: Call, before: Snapshot) -> bool:
+        """Check the labels and ids of a call that has not run. Return whether one is bad."""
+        evaluation, inspection = replace(call.evaluation(), values=[]), None
+        with paused(), contained("checking indices"):
+            inspection = self.indices.check(arguments, evaluation)
+        if inspection is None:
+            return False
+        self.check_last_calls(undoes=True)
+        with self._rollback_on_error(before.restore):
+            self._sound_silent(call, evaluation, inspection)
+        return True
+
+    def check_last_calls(self, undoes: bool = False) -> None:
+        """Check the calls since the last check, for no further one is to come."""
+        unchecked, self.unchecked = self.unchecked, None
+        if unchecked is not None:
+            with self._rollback_on_error(unchecked.undo if undoes else lambda: False):
+                for alarm in unchecked.alarms(None, self.history):
+                    self._sound(alarm)
+
+    def _sound(self, alarm: Alarm | None) -> bool:
+        """Raise an alarm, unless it is for a value that only the program's next steps can judge."""
+        if alarm is None:
+            return False
+        fault, overflow, self._overflow = alarm.fault, self._overflow, None
+        if fault.suspicion is Suspicion.GRADIENT_OVERFLOW and alarm.evaluation is not None:
+            self._overflow = Suspect.of(fault, alarm.evaluation, self._compiled.calls)
+            self._overflow.let_go_if_large()
+        if fault.suspicion in OF_AN_ORIGIN:
+            return False
+        if overflow is not None and fault.place is not None and fault.place.kind == "input":
+            cause = overflow.as_a_fault(wording.used_later(fault.when))
+            alarm = Alarm(cause, overflow.evaluation)
+        return sound(alarm, [self.policy])
 
     def check_unrecorded(self, result: Any, before: Snapshot) -> Any:
         """Check a call with no trace. A NaN is sure to be a fault if the state had none."""
@@ -68,25 +129,25 @@ class CallChecker:
         if unchecked is not None:
             with self._rollback_on_error(unchecked.undo):
                 for alarm in unchecked.alarms(call, self.history):
-                    sound(alarm, [self.policy])
+                    self._sound(alarm)
         # The state from before this call may be what the lost calls have spoiled.
         lost = unchecked if unchecked is not None and unchecked.is_lost else None
         with self._rollback_on_error(before.restore if lost is None else lost.undo):
             found = call.detect(self.history)
             if found is not None and lost is not None:
                 found = found.with_note(Unknown.CALLS_DIFFER.value)
-            return sound(found, [self.policy])
+            return self._sound(found)
 
     def _check_strictly(self, call: CheckedCall, result: Any, before: Snapshot) -> Any:
         with self._rollback_on_error(before.restore):
             evaluation = call.evaluation()
             inspection = silent_faults.inspect(evaluation.graph, evaluation.wanted)
-            if has_bad_index := bool(inspection and inspection.bad_index):
+            if must_not_run := bool(inspection and not inspection.may_run()):
                 self._sound_silent(call, replace(evaluation, values=[]), inspection)
         if self._skips(before, has_run=False):
             return placeholder_for(result)
         is_bad = any_nonfinite(call.changed())
-        if not has_bad_index and not (is_bad and self._diagnose(call, before, None)):
+        if not must_not_run and not (is_bad and self._diagnose(call, before, None)):
             with self._rollback_on_error(before.restore):
                 self._sound_silent(call, evaluation, inspection)
         if not self._skips(before):
@@ -94,7 +155,7 @@ class CallChecker:
         return result
 
     def inspect_by_replay(self, call: CheckedCall, before: Snapshot) -> None:
-        """Make all strict checks, ahead of a call whose inputs will not be kept while it runs."""
+        """Make all strict checks, with no use of the call's own results."""
         with self._rollback_on_error(before.restore):
             evaluation = replace(call.evaluation(), values=[])
             inspection = silent_faults.inspect(evaluation.graph, evaluation.wanted)
@@ -103,8 +164,8 @@ class CallChecker:
     def _sound_silent(
         self, call: CheckedCall, evaluation: Evaluation, inspection: Inspection | None
     ) -> None:
-        if (fault := silent_faults.detect_silent(inspection, call.when)) is not None:
-            sound(call.alarm(fault, evaluation, self.history), [self.policy])
+        if (fault := silent_faults.detect_silent(inspection, call.when, Use.RETURN)) is not None:
+            self._sound(call.alarm(fault, evaluation, self.history))
 
     def check_watched(self, monitor: Monitor, result: Any, before: Snapshot) -> Any:
         """Check a call inside `watch` or `bisect`, whose recording reaches back before the call."""
@@ -113,8 +174,7 @@ class CallChecker:
         names = trees.names(result, "output") + trees.names(state, "state")
 
         def run() -> None:
-            is_strict = self.policy.strict or monitor.policy.strict
-            if is_strict and self._skips(before, has_run=False):
+            if monitor.is_strict and self._skips(before, has_run=False):
                 raise _MustNotRun
             devices.evaluate(outputs)
 
@@ -145,7 +205,8 @@ class CallChecker:
     @contextmanager
     def _rollback_on_error(self, restore: Callable[[], bool]) -> Iterator[None]:
         try:
-            yield
+            with paused():  # another thread's `watch` may record this one
+                yield
         except _MustNotRun:
             raise
         except BaseException:  # Ctrl-C during the diagnosis too

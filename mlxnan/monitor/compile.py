@@ -15,10 +15,10 @@ from mlxnan.failures import forget_warnings, warn
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Input
 from mlxnan.monitor import monitor
-from mlxnan.monitor.alarm import sound
 from mlxnan.monitor.call_checker import CallChecker
 from mlxnan.monitor.checked_call import CheckedCall
 from mlxnan.monitor.every_n import UncheckedCalls
+from mlxnan.monitor.last_calls import LastCalls
 from mlxnan.monitor.no_inputs import NoInputsChecker
 from mlxnan.monitor.policy import Folder, OnNan, Policy
 from mlxnan.monitor.skip import SkipPolicy
@@ -26,7 +26,7 @@ from mlxnan.record import transform_probe
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.compiled import record_call
 from mlxnan.record.recorder import Recorder, active
-from mlxnan.record.state import paused, thread
+from mlxnan.record.state import allowed, paused, thread
 from mlxnan.record.state_snapshot import Snapshot, StateView
 from mlxnan.record.traces import CompiledFunction, LiveTrace, Tracers
 from mlxnan.replay import limits
@@ -86,7 +86,8 @@ def compile(
             the random stream, and returns the bad results. With "warn" (once for each origin) or a
             function that takes the `Report`, the call stands.
         every: Check only each Nth call, and find the first bad one by replay.
-        strict: Also check for silent faults: an index out of range, or NaN that an op swallows.
+        strict: Also look for the silent faults that take a replay, such as a NaN that an op
+            swallows. Labels and ids among the arguments are checked without it.
         keep_inputs: False frees the inputs' memory, but an alarm has no origin and no rollback.
         capture: A folder in which to save a failing call.
 
@@ -126,8 +127,10 @@ class GuardedFunction:
         self._compiled, self._checker = compiled, CallChecker(compiled, policy)
         # Among several ranks the first call is checked, as it may turn out to hold a collective.
         self._every, self._since_check = every, every - 1 if ranks.own() and keep_inputs else 0
-        self._unchecked: UncheckedCalls | None = None
-        self._no_inputs = None if keep_inputs else NoInputsChecker(compiled)
+        self._no_inputs = None if keep_inputs else NoInputsChecker(compiled, policy)
+        self._check_last_calls = (self._no_inputs or self._checker).check_last_calls
+        self._last_calls = LastCalls(self._check_last_calls) if every > 1 else None
+        self._checker.indices.may_have_any = not policy.strict  # which checks them all
         # A `StateView` holds on to the tuples of the state, and so to the arrays in them.
         self._inputs = StateView(compiled.inputs if keep_inputs else None)
         has_own_outputs = keep_inputs and compiled.outputs is not compiled.inputs
@@ -141,21 +144,22 @@ class GuardedFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             if thread.recorder is not None:
-                self._unchecked = None
                 if (recorder := active()) is None:
                     return self._compiled.run(args, kwargs, nullcontext)[0]
                 with paused():
                     return self._recorded(recorder, args, kwargs)
-            if thread.allowed or transform_probe.inside_transform():
+            if allowed.get() or transform_probe.inside_transform():
                 return self._passed_through(args, kwargs)
             self._since_check = (self._since_check + 1) % self._every
+            checker = self._checker
+            has_new = checker.indices.may_have_any and checker.indices.are_new(args, kwargs)
             if self._no_inputs is not None:
-                return self._without_inputs(self._no_inputs, args, kwargs)
-            if not self._since_check:
-                return self._checked(args, kwargs)
-            if self._unchecked is None:
-                self._unchecked = UncheckedCalls(self._compiled, self._inputs, self._outputs)
-            return self._unchecked.call(args, kwargs)
+                return self._without_inputs(self._no_inputs, args, kwargs, has_new)
+            if has_new or not self._since_check:
+                return self._checked(args, kwargs, has_new)
+            if checker.unchecked is None:
+                checker.unchecked = UncheckedCalls(self._compiled, self._inputs, self._outputs)
+            return checker.unchecked.call(args, kwargs)
         except FloatingPointError as error:
             hide_own_frames(error)
             raise
@@ -167,14 +171,15 @@ class GuardedFunction:
         inline = transform_probe.inside_transform() and transform_probe.runs_inline(operands)
         return compiled.run(args, kwargs, nullcontext if inline else own_recording)[0]
 
-    def _checked(self, args: Args, kwargs: Kwargs) -> Any:
-        unchecked, before = self._unchecked, Snapshot(self._inputs, self._outputs)
+    def _checked(self, args: Args, kwargs: Kwargs, has_new_indices: bool) -> Any:
+        before = Snapshot(self._inputs, self._outputs)
         result, call = self._call(args, kwargs, before, self._outputs)
-        self._unchecked = None
         if call is None:
+            self._checker.unchecked = None
             return self._checker.check_unrecorded(result, before)
         call.carry_provenance()
-        result = self._checker.check(call, result, before, unchecked)
+        new = (args, kwargs) if has_new_indices or call.made_trace else None
+        result = self._checker.check(call, result, before, new)
         if call.made_trace:
             self._warn_of_memory(call)
         return result
@@ -208,32 +213,32 @@ class GuardedFunction:
                 "alarm has no origin and no rollback."
             )
 
-    def _without_inputs(self, checker: NoInputsChecker, args: Args, kwargs: Kwargs) -> Any:
+    def _without_inputs(
+        self, checker: NoInputsChecker, args: Args, kwargs: Kwargs, has_new_indices: bool
+    ) -> Any:
         checker.look_at_inputs(args, kwargs)
-        compiled, policy, history = self._compiled, self._checker.policy, self._checker.history
-        if policy.strict:
-            result, traced = self._run_strictly(args, kwargs), compiled.last
+        compiled = self._compiled
+        if self._checker.policy.strict or has_new_indices:
+            result, traced = self._inspected(args, kwargs), compiled.last
         else:
             result, traced = compiled.run(args, kwargs, own_recording)
-        outputs = trees.arrays((result, compiled.outputs))
-        checker.expect(outputs)
-        if traced is not None:
-            traced.exchanges.results = []
-            if not self._since_check:
-                sound(checker.detect(traced, outputs, history), [policy])
-                history.note(compiled.calls, traced.trace, outputs)
+        checker.see(traced, result, is_due=not self._since_check)
         return result
 
-    def _run_strictly(self, args: Args, kwargs: Kwargs) -> Any:
+    def _inspected(self, args: Args, kwargs: Kwargs) -> Any:
         """Check by replay, holding the inputs only until the call is made but not evaluated."""
         before = Snapshot(self._compiled.inputs, self._compiled.outputs)
         result, call = self._call(args, kwargs, before, StateView(self._compiled.outputs))
-        if call is not None:
+        if call is not None and self._checker.policy.strict:
             self._checker.inspect_by_replay(call, before)
+        elif call is not None:
+            self._checker.check_indices(call, (args, kwargs), before)
         return result
 
     def _recorded(self, recorder: Recorder, args: Args, kwargs: Kwargs) -> Any:
         compiled, checking = self._compiled, monitor.current()
+        if not transform_probe.inside_transform():
+            self._check_last_calls()
         if checking is None or transform_probe.inside_transform():
             return record_call(compiled, recorder, args, kwargs)
         checking.catch_up()

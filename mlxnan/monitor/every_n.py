@@ -13,16 +13,14 @@ from mlxnan.graph import trees
 from mlxnan.history.sources import CallHistory
 from mlxnan.monitor import array_provenance
 from mlxnan.monitor.alarm import Alarm
-from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite
+from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite, when_of
+from mlxnan.monitor.kept_results import MOST_BYTES_KEPT, KeptResults
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.state_snapshot import Snapshot, StateView
 from mlxnan.record.traces import CompiledFunction, LiveTrace
 from mlxnan.replay.steps import Sources, replay_steps
 from mlxnan.report.wording import Unknown
 
-# A returned array up to this size, such as a loss, is kept for the next check. Its NaN may never
-# reach the state.
-_MOST_BYTES_KEPT = 4096
 _ARRAYS_ONLY = frozenset({mx.array})
 
 
@@ -38,13 +36,15 @@ class UncheckedCalls:
         self._left: list[Any] | None = None  # in the state, by the last call
         self._reached: tuple[list[mx.array], list[mx.array]] | None = None
         self.is_lost = False
-        self.results: list[mx.array] = []
+        self.results = KeptResults()
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
         """Make and log an unchecked call. Each function call here costs a tiny step 1%."""
         compiled, state, left = self._compiled, self._outputs, self._left
         is_flat = not kwargs and _ARRAYS_ONLY.issuperset(map(type, args))
         arguments = args if is_flat else trees.arrays((args, kwargs))
+        if self.results.large:
+            self.results.reduce_large(arguments)
         now = state.peek() if self._one_state else ()
         if left and len(now) == len(left) and all(map(is_, now, left)):
             returned = self._returned
@@ -64,17 +64,19 @@ class UncheckedCalls:
                 state.arrays()  # a trace can change its form, and MLX makes new tuples
             self._left = state.peek()
             self._returned = [result] if type(result) is mx.array else trees.arrays(result)
-            for array in self._returned:
-                if array.nbytes <= _MOST_BYTES_KEPT:
-                    self.results.append(trees.snapshot(array))
+            self.results.add(self._returned)
         return result
 
     def _last_outputs(self) -> list[mx.array]:
         return self._returned + (self._outputs.arrays_in(self._left) if self._left else [])
 
-    def alarms(self, checked: CheckedCall, history: CallHistory) -> Iterator[Alarm]:
-        """Yield an alarm for each bad call. Meanwhile `undo` goes back to before that call."""
-        if not any_nonfinite(checked.operands + self.results):
+    def alarms(self, checked: CheckedCall | None, history: CallHistory) -> Iterator[Alarm]:
+        """Yield an alarm for each bad call. Meanwhile `undo` goes back to before that call.
+
+        `checked` is the call after these, if it has run.
+        """
+        kept = self.results.arrays() + ([] if checked else self._last_outputs())
+        if not self._log or not any_nonfinite(kept + (checked.operands if checked else [])):
             return  # nothing bad came before the checked call
         alarms, has_alarmed = self._replayed_alarms(checked, history), False
         while True:  # the caller acts on each alarm outside the containment
@@ -86,18 +88,21 @@ class UncheckedCalls:
                 break
             has_alarmed = True
             yield alarm
-        if self.is_lost and not has_alarmed and not any_nonfinite(checked.changed()):
-            names, when = ["output"] * len(self.results), f"the calls before {checked.when}"
-            if alarm := alarm_for_nan(names, self.results, when, Unknown.CALLS_DIFFER):
+        if self.is_lost and not has_alarmed and not (checked and any_nonfinite(checked.changed())):
+            when = f"the calls up to {when_of(self._compiled, self._log[-1][0])}"
+            if alarm := alarm_for_nan(["output"] * len(kept), kept, when, Unknown.CALLS_DIFFER):
                 yield alarm
 
-    def _replayed_alarms(self, checked: CheckedCall, history: CallHistory) -> Iterator[Alarm]:
+    def _replayed_alarms(
+        self, checked: CheckedCall | None, history: CallHistory
+    ) -> Iterator[Alarm]:
         if any(traced.exchanges.listed for _, traced, _, _ in self._log):
             self.is_lost = True
             return
         for _ in self._replay():  # to know beforehand whether the replay can be trusted
             pass
-        note = f"The check of {checked.when} noticed it, and a replay found this call."
+        check = f"The check of {checked.when}" if checked else "A check of the last calls"
+        note = f"{check} noticed it, and a replay found this call."
         for call in self._replay():
             if any_nonfinite(call.changed()) and (alarm := call.detect(history)):
                 yield alarm.with_note(Unknown.CALLS_DIFFER.value if self.is_lost else note)
@@ -115,7 +120,7 @@ class UncheckedCalls:
         They do if the program updated an array in place, which leaves no sign.
         """
         outputs: list[mx.array] = []
-        kept = iter(self.results)
+        kept = iter(self.results.small)
         steps = replay_steps((traced.trace, sources) for _, traced, _, sources in self._log)
         for (number, traced, made_trace, _), (operands, new) in zip(self._log, steps, strict=True):
             self._reached, outputs = (outputs, operands) if outputs else None, new
@@ -149,6 +154,6 @@ def _locate(operands: Sequence[mx.array], outputs: list[mx.array]) -> Sources:
 
 
 def _small_results(traced: LiveTrace, outputs: list[mx.array]) -> list[mx.array]:
-    """Return the outputs of a call that `UncheckedCalls.results` has too."""
+    """Return the outputs of a call that `KeptResults.small` has too."""
     named = zip(outputs, traced.trace.output_names, strict=True)
-    return [x for x, name in named if name.startswith("output") and x.nbytes <= _MOST_BYTES_KEPT]
+    return [x for x, name in named if name.startswith("output") and x.nbytes <= MOST_BYTES_KEPT]

@@ -4,7 +4,7 @@ The check of a call's indices takes a partial replay. So a guard keeps, for each
 leads to a gather or a scatter, the interval that has passed, and later calls cost two reductions.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -12,78 +12,102 @@ import numpy as np
 
 from mlxnan.core.search import shortest_prefix
 from mlxnan.graph import indexing, trees
-from mlxnan.graph.nodes import Evaluation, Node, Var
+from mlxnan.graph.nodes import Call, Evaluation, Var
 from mlxnan.graph.walk import Visit, follow
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.silent import liveness
+from mlxnan.silent.inspection import Inspection
 from mlxnan.silent.liveness import INTEGERS
 from mlxnan.silent.spans import Screen, Span
 
 _LARGEST = 2**31 - 1
+_MOST_MARKERS = 8
+_FEW = 256  # elements, of which Python finds the least sooner than numpy
+_ARRAYS_ONLY = frozenset({mx.array})
 
 
 class IndexArguments:
-    """The intervals that have passed, by the shapes of a call's arguments and by position."""
+    """The intervals that have passed, by the form of a call's arguments and by position."""
 
     def __init__(self, shapeless: bool) -> None:
         self.may_have_any = True  # so that a function with none pays nothing
         self._shapeless = shapeless
         self._passed: dict[Hashable, dict[int, Span]] = {}
+        self._markers: set[int] = set()  # out of range but masked, such as a label of -100
 
     def are_new(self, args: Args, kwargs: Kwargs) -> bool:
         """Return whether a call needs the check. This evaluates its integer arguments."""
-        arrays = trees.arrays((args, kwargs))
-        if (passed := self._passed.get(self._key(arrays))) is None:
+        key, arrays = self._form(args, kwargs)
+        if (passed := self._passed.get(key)) is None:
             has_any = any(array.dtype in INTEGERS for array in arrays)
             self.may_have_any = has_any or bool(self._passed)
             return has_any
         for i, (low, high) in passed.items():
-            least, greatest = _span(arrays[i])
+            least, greatest = self._span(arrays[i])
             if least < low or greatest > high:
                 return True
         return False
 
-    def gathers(self, evaluation: Evaluation, count: int) -> dict[Visit, set[int]]:
-        """Return the ops that are indexed by the first `count` operands, with their positions."""
-        call, found = evaluation.graph.nodes[-1], {}
-
-        def transfer(visit: Visit, given: list[Any]) -> set[int] | None:
-            positions: set[int] = set().union(*filter(None, given))
-            if positions and indexing.takes_indices(visit.node.op):
-                found[visit] = positions
-            is_float = mx.issubdtype(visit.node.outputs[0].dtype, mx.inexact)
-            return None if is_float else positions
-
-        integers = {var: {i} for i, var in enumerate(call.inputs[:count]) if var.dtype in INTEGERS}
-        if integers:
-            follow(evaluation.graph, integers, transfer)
-        return found
-
-    def add(self, evaluation: Evaluation, count: int, gathers: dict[Visit, set[int]]) -> None:
-        """Note that a call has passed, and widen its intervals to what is sure to pass too."""
-        call = evaluation.graph.nodes[-1]
-        arrays = [evaluation.graph.inputs[var].array for var in call.inputs[:count]]
+    def check(self, call: Call, evaluation: Evaluation) -> Inspection | None:
+        """Check a call that has not run, and return the inspection if an index is out of range."""
+        key, arrays = self._form(*call)
+        gathers, inspection = _gathers(evaluation, len(arrays)), None
+        if gathers:
+            inspection = Inspection(evaluation.graph, evaluation.wanted, only_indices=True)
+            if inspection.bad_index is not None:
+                return inspection
+            for found in inspection.discarded:
+                markers = self._markers | set(np.unique(found.indices[found.outside]).tolist())
+                self._markers = markers if len(markers) <= _MOST_MARKERS else self._markers
         positions: set[int] = set().union(*gathers.values())
-        earlier = self._passed.get(key := self._key(arrays))
+        earlier = self._passed.get(key)
         if earlier is None or earlier.keys() != positions:
-            earlier = _proven(evaluation, call, gathers, positions)
-        spans = {i: (*_span(arrays[i]), *earlier.get(i, ())) for i in positions}
+            earlier = _proven(evaluation, gathers, positions)
+        spans = {i: (*self._span(arrays[i]), *earlier.get(i, ())) for i in positions}
         self._passed[key] = {i: (min(ends), max(ends)) for i, ends in spans.items()}
         self.may_have_any = any(self._passed.values())
+        return None
 
-    def _key(self, arrays: list[mx.array]) -> Hashable:
-        return len(arrays) if self._shapeless else tuple([array.shape for array in arrays])
+    def _form(self, args: Args, kwargs: Kwargs) -> tuple[Hashable, Sequence[mx.array]]:
+        """Return what selects the trace of a call, and its arrays."""
+        if not kwargs and not self._shapeless and _ARRAYS_ONLY.issuperset(map(type, args)):
+            return tuple([array.shape for array in args]), args
+        leaves = trees.leaves((args, kwargs))
+        arrays = [leaf for leaf in leaves if isinstance(leaf, mx.array)]
+        constants = tuple([leaf for leaf in leaves if isinstance(leaf, int | str)])
+        return (constants, *[x.ndim if self._shapeless else x.shape for x in arrays]), arrays
+
+    def _span(self, array: mx.array) -> Span:
+        if array.ndim == 1 and 0 < array.size <= _FEW and not self._markers:
+            few = sorted(array.tolist())
+            return few[0], few[-1]
+        values = np.asarray(array)
+        values = values[~np.isin(values, list(self._markers))] if self._markers else values
+        return (int(values.min()), int(values.max())) if values.size else (0, 0)
 
 
-def _span(array: mx.array) -> Span:
-    values = np.asarray(array)
-    return (int(values.min()), int(values.max())) if values.size else (0, 0)
+def _gathers(evaluation: Evaluation, count: int) -> dict[Visit, set[int]]:
+    """Return the ops that are indexed by the first `count` operands, with their positions."""
+    call, found = evaluation.graph.nodes[-1], {}
+
+    def transfer(visit: Visit, given: list[Any]) -> set[int] | None:
+        positions: set[int] = set().union(*filter(None, given))
+        if positions and indexing.takes_indices(visit.node.op):
+            found[visit] = positions
+        is_float = all(mx.issubdtype(var.dtype, mx.inexact) for var in visit.node.outputs)
+        return None if is_float else positions
+
+    integers = {var: {i} for i, var in enumerate(call.inputs[:count]) if var.dtype in INTEGERS}
+    if integers:
+        follow(evaluation.graph, integers, transfer)
+    return found
 
 
 def _proven(
-    evaluation: Evaluation, call: Node, gathers: dict[Visit, set[int]], positions: set[int]
+    evaluation: Evaluation, gathers: dict[Visit, set[int]], positions: set[int]
 ) -> dict[int, Span]:
     """Return intervals from 0 that interval analysis clears, as for an offset that only grows."""
+    call = evaluation.graph.nodes[-1]
     live = [top for top in liveness.behind([call], evaluation.wanted) if top.node is call]
     known: dict[Var, Any] = dict.fromkeys(call.inputs)
 

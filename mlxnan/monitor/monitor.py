@@ -1,9 +1,9 @@
 """A recording whose evaluations are checked: what `watch`, `explain` and `bisect` share."""
 
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import mlx.core as mx
@@ -20,7 +20,7 @@ from mlxnan.graph.walk import walk
 from mlxnan.history.sources import EvaluationHistory
 from mlxnan.monitor.alarm import Alarm, sound
 from mlxnan.monitor.mask_fast_path import MaskFastPath
-from mlxnan.monitor.policy import Policy
+from mlxnan.monitor.policy import NonFiniteError, Policy
 from mlxnan.monitor.suspects import Suspect, Suspects
 from mlxnan.record import evaluations
 from mlxnan.record.lazy import LiveValue
@@ -49,6 +49,21 @@ class Listener(Protocol):
         """Return the report of the first fault, or the summary of a healthy run, with more."""
 
 
+@dataclass(eq=False)
+class Block:
+    """A stretch of one thread or task, in which a monitor's alarms go to another policy."""
+
+    monitor: "Monitor"
+    policy: Policy
+    is_strict: bool
+    outer: "Block | None"
+    is_open: bool = True  # a task that it started may outlive it
+    scope: "Block | None" = None  # the block at whose end its suspect values are judged
+
+
+_block: ContextVar[Block | None] = ContextVar("block", default=None)
+
+
 class Monitor:
     """Checks each evaluation of a recording. Inner blocks may take over its policy for a while.
 
@@ -73,7 +88,6 @@ class Monitor:
         self.evaluations = self.arrays = 0
         self.faulty: Evaluation | None = None  # the one whose alarm is under way
         self._listeners = listeners
-        self._inner = threading.local()
         self._history = EvaluationHistory()
         self._fast_path = MaskFastPath()
         self._suspects, self._harmless = Suspects(), silent_faults.HarmlessInfs()
@@ -126,21 +140,24 @@ class Monitor:
         if fault is None:
             return False
         if fault.suspicion is not None:
-            if self._suspects.add(fault, evaluation, number) is None:
+            scope = block.scope if (block := self.current_block()) else None
+            if not self.policies() or not self._suspects.add(fault, evaluation, number, scope):
                 return False
-            return self._sound(replace(fault, suspicion=None), evaluation, number)
+            return self.sound(replace(fault, suspicion=None), evaluation, number)
         # The evaluation in which a gradient overflowed is the one that experiments can change.
         earlier = self._suspects.take(fault.key)
         if earlier and earlier.facts.suspicion is Suspicion.GRADIENT_OVERFLOW and earlier.searched:
             fault = earlier.as_a_fault(wording.used_later(fault.when))
-            return self._sound(fault, earlier.evaluation, earlier.number)
-        return self._sound(fault, evaluation, number)
+            return self.sound(fault, earlier.evaluation, earlier.number)
+        return self.sound(fault, evaluation, number)
 
     def _sound_suspects(self, suspects: Iterable[Suspect]) -> None:
         for suspect in list(suspects):
-            self._sound(suspect.as_a_fault(), suspect.evaluation, suspect.number)
+            self.sound(suspect.as_a_fault(), suspect.evaluation, suspect.number)
 
-    def _sound(self, fault: Fault, evaluation: Evaluation | None, number: int) -> bool:
+    def sound(self, fault: Fault, evaluation: Evaluation | None, number: int) -> bool:
+        """Raise the alarm for a fault of the evaluation that has this number."""
+
         def add_history(report: Report) -> Report:
             if evaluation is not None:
                 report = self._history.add_to(report, evaluation, number)
@@ -149,7 +166,7 @@ class Monitor:
 
         self.faulty = evaluation
         try:
-            return sound(Alarm(fault, evaluation, add_history), self._policies(), self._options)
+            return sound(Alarm(fault, evaluation, add_history), self.policies(), self._options)
         finally:
             self.faulty = None
 
@@ -157,17 +174,30 @@ class Monitor:
         """Keep a remark for the summary."""
         self._notes[note] = None
 
-    def conclude_suspects(self, since: int = 0) -> None:
-        """Sound what is still suspect at the end of a run, or of a block after `since`."""
+    def conclude_suspects(self, scope: Block | None = None) -> None:
+        """Sound what is still suspect at the end of a run, or of one block."""
         self.catch_up()
         with paused():
-            self._sound_suspects(self._suspects.since(since))
+            self._sound_suspects(self._suspects.take_all(scope))
 
-    def _policies(self) -> list[Policy]:
+    def current_block(self) -> Block | None:
+        """Return the innermost open block of this thread or task."""
+        block = _block.get()
+        while block is not None and not (block.is_open and block.monitor is self):
+            block = block.outer
+        return block
+
+    def policies(self) -> list[Policy]:
         """Return the policies for an alarm. An inner block's replaces ours, unless we see all."""
-        if (inner := getattr(self._inner, "policy", None)) is None:
+        if (block := self.current_block()) is None:
             return [self.policy]
-        return [self.policy, inner] if self._sees_all else [inner]
+        return [self.policy, block.policy] if self._sees_all else [block.policy]
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether this thread or task is checked for silent faults."""
+        block = self.current_block()
+        return bool(block and block.is_strict) or any(p.strict for p in self.policies())
 
     def _with_listeners(self, report: Report) -> Report:
         for listener in self._listeners:
@@ -175,9 +205,8 @@ class Monitor:
         return report
 
     def _preview(self, evaluation: Evaluation, live: list[LiveValue]) -> None:
-        """Prepare the checks of an evaluation before it runs. An inner block may add `strict`."""
-        inner: Policy | None = getattr(self._inner, "policy", None)
-        strict = self.policy.strict or (inner is not None and inner.strict)
+        """Prepare the checks of an evaluation before it runs."""
+        strict = self.is_strict
         if not strict and not self._fast_path.is_wanted:
             return
         known = {value.var: value.array for value in live if value.array is not None}
@@ -205,16 +234,34 @@ class Monitor:
         return {var: given.array for var, given in part.inputs.items()}
 
     @contextmanager
-    def under(self, policy: Policy) -> Iterator[None]:
-        """Send this thread's alarms to `policy` for a block."""
+    def under(self, policy: Policy) -> Iterator[Block]:
+        """Send the alarms of this thread or task to `policy`, for one guarded call."""
         self.catch_up()
-        earlier = getattr(self._inner, "policy", None)
-        self._inner.policy = policy
+        earlier, outer = _block.get(), self.current_block()
+        block = Block(self, policy, self.is_strict, outer or earlier, scope=outer and outer.scope)
         try:
-            yield
+            _block.set(block)
+            yield block
             self.catch_up()
         finally:
-            self._inner.policy = earlier
+            block.is_open = False
+            _block.set(earlier)
+
+    @contextmanager
+    def run_under(self, policy: Policy) -> Iterator[Block]:
+        """Treat a block as a run of its own, whose suspect values are judged as it ends."""
+        with self.under(policy) as block:
+            block.scope, block.is_strict = block, policy.strict
+            try:
+                with _concluding(self, block):
+                    yield block
+            finally:
+                list(self._suspects.take_all(block))
+
+    @property
+    def notes(self) -> list[str]:
+        """The remarks for the summary."""
+        return list(self._notes)
 
     def summary(self, caveat: str = "") -> Report:
         """Return the report of a run that raised no alarm. `caveat` ends its headline."""
@@ -250,11 +297,19 @@ def current() -> Monitor | None:
 @contextmanager
 def running(monitor: Monitor) -> Iterator[None]:
     """Check this thread's evaluations for a block."""
-    with recording(monitor.recorder):
-        try:
-            yield
-        except Exception:
-            interrupts.raise_undelivered()  # the better account of a failed `memoryview`
-            monitor.conclude_suspects()
-            raise
-        monitor.conclude_suspects()
+    with recording(monitor.recorder), _concluding(monitor, None):
+        yield
+
+
+@contextmanager
+def _concluding(monitor: Monitor, scope: Block | None) -> Iterator[None]:
+    """Judge the suspect values after a block, also if it raises, for one may be the cause."""
+    try:
+        yield
+    except NonFiniteError:
+        raise
+    except Exception:
+        interrupts.raise_undelivered()  # the better account of a failed `memoryview`
+        monitor.conclude_suspects(scope)
+        raise
+    monitor.conclude_suspects(scope)

@@ -39,6 +39,7 @@ class Suspect:
     searched: tuple[Evaluation, dict[Var, Mask]] | None  # for the origin, and the bad elements
     holders: set[Var]  # the evaluated arrays that have its values
     was_read: bool = False
+    scope: object = None  # the part of the run at whose end it is judged
 
     @classmethod
     def of(cls, fault: Fault, evaluation: Evaluation, number: int) -> "Suspect":
@@ -82,25 +83,26 @@ class Suspects:
         # The origins whose missing values or overflows the program has shown that it deals with.
         self._handled: set[Hashable] = set()
 
-    def add(self, fault: Fault, evaluation: Evaluation, number: int) -> Suspect | None:
-        """Keep a suspect fault. Return it if there is nothing that could still settle it."""
+    def add(self, fault: Fault, evaluation: Evaluation, number: int, scope: object) -> bool:
+        """Keep a suspect fault. Return True if nothing could still settle it."""
         suspect, suspicion = Suspect.of(fault, evaluation, number), fault.suspicion
+        suspect.scope = scope
         if suspicion is Suspicion.TESTED and not suspect.holders:
-            return suspect
-        if suspicion in _OF_AN_ORIGIN:
+            return True
+        if suspicion in OF_AN_ORIGIN:
             inputs = evaluation.graph.inputs
             is_tested = any(inputs[var].is_tested for var in suspect.holders & inputs.keys())
             if is_tested or not suspect.holders.isdisjoint(_uses(evaluation).tested):
                 self._handled.add(fault.key)
             if fault.key in self._handled:
                 self._open.pop(fault.key, None)
-                return None
+                return False
         first = self._open.setdefault(fault.key, suspect)
         first.was_read |= suspect.was_read
         if suspicion is not Suspicion.TESTED:
             first.facts = replace(first.facts, garbage=first.facts.garbage | fault.garbage)
             first.holders = set(first.facts.garbage) or first.holders | suspect.holders
-        return None
+        return False
 
     def follow(self, evaluation: Evaluation, number: int) -> Suspect | None:
         """Settle those that an evaluation tests or discards. Return one whose garbage it uses."""
@@ -116,7 +118,7 @@ class Suspects:
                     return suspect
             elif self._is_settled(suspect, evaluation, taken, uses):
                 del self._open[key]
-                if suspect.facts.suspicion in _OF_AN_ORIGIN:
+                if suspect.facts.suspicion in OF_AN_ORIGIN:
                     self._handled.add(key)
         return None
 
@@ -126,7 +128,7 @@ class Suspects:
         suspicion, carrying = suspect.facts.suspicion, _carrying(evaluation, suspect.facts.key)
         if taken:
             suspect.holders |= carrying
-        if suspicion in _OF_AN_ORIGIN and not taken.isdisjoint(uses.tested):
+        if suspicion in OF_AN_ORIGIN and not taken.isdisjoint(uses.tested):
             return True
         if suspicion is Suspicion.GRADIENT_OVERFLOW and not carrying:
             nodes = walk(evaluation.graph.nodes)
@@ -151,13 +153,13 @@ class Suspects:
             if is_raised or suspect.holders.isdisjoint(live.var for live in values):
                 yield self._open.pop(key)
 
-    def since(self, number: int) -> Iterator[Suspect]:
-        """Remove and yield those that began after so many evaluations."""
-        for key in [key for key, suspect in self._open.items() if suspect.number > number]:
+    def take_all(self, scope: object) -> Iterator[Suspect]:
+        """Remove and yield those of one scope, or with None all."""
+        for key in [key for key, suspect in self._open.items() if scope in (None, suspect.scope)]:
             yield self._open.pop(key)
 
 
-_OF_AN_ORIGIN = Suspicion.MISSING, Suspicion.GRADIENT_OVERFLOW
+OF_AN_ORIGIN = Suspicion.MISSING, Suspicion.GRADIENT_OVERFLOW
 _OF_A_VALUE = Suspicion.TESTED, Suspicion.RAISED
 
 

@@ -6,7 +6,7 @@ Like MLX's own lazy graph it points only backwards, so what the program drops is
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import mlx.core as mx
@@ -105,6 +105,16 @@ class Registry:
         """Return each known array that still exists, with its value."""
         pairs = [(owner(), owner.live) for owner in list(self._owners.values())]
         return [(array, live) for array, live in pairs if array is not None]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._owners
+
+    def keep_only(self, is_kept: Callable[[LiveValue], bool]) -> None:
+        """Forget the arrays whose values fail a test."""
+        for array, live in self.live():
+            if not is_kept(live):
+                self.unbind(array)
 
     def clear(self) -> None:
         """Forget all arrays."""

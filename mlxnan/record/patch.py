@@ -3,8 +3,9 @@
 A name that is not listed here is recorded as an ordinary op, so new ops need no change.
 """
 
+import atexit
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,9 +16,10 @@ from mlxnan.graph.nodes import Use
 from mlxnan.patch import stand_ins
 from mlxnan.patch.install import Interceptor, patched
 from mlxnan.patch.stand_ins import StandIn
-from mlxnan.record import calls, collectives, evaluations, transforms
+from mlxnan.record import calls, collectives, evaluations, leftovers, transforms
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.compiled import CompiledStandIn
+from mlxnan.record.leftovers import Leftovers
 from mlxnan.record.recorder import Recorder, active
 from mlxnan.record.state import ThreadState, paused, setting, thread, unrecorded
 
@@ -43,12 +45,24 @@ RECORDED_WHEN_CALLED = frozenset({"grad", "value_and_grad", "vmap", "checkpoint"
 Handler = Callable[[Recorder, str, Function, Args, Kwargs], Any]
 
 
+_EVALUATING = evaluations.read, evaluations.read_later, evaluations.save
+_left: list[Leftovers] = []  # by the last recording, while any are
+_shared: list[Recorder] = []  # the last also records the threads that have none of their own
+
+
+def _following(arguments: Any) -> Leftovers | None:
+    return next((left for left in _left[:] if left.are_among(arguments)), None)
+
+
 def _dispatching(handler: Handler) -> stand_ins.Handler:
     """Wrap a handler so that it runs paused, and only for the calls of a thread that records."""
 
     def dispatch(op: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
         recorder = thread.recorder
         if recorder is None or thread.paused:
+            if _left and not thread.paused and (left := _following((args, kwargs))):
+                handle = partial(handler, left.recorder, op, real, args, kwargs)
+                return left.record(op, handle, handler in _EVALUATING)
             unrecorded.calls += not thread.paused
             return real(*args, **kwargs)
         thread.paused = True
@@ -148,7 +162,13 @@ def _kernel_call(recorder: Recorder, name: str, real: Function, args: Args, kwar
 def _before_read(array: mx.array) -> None:
     if (recorder := active()) is not None:
         with paused():
-            evaluations.evaluate(recorder, [array], lambda: mx.eval(array), Use.READ)
+            _read(recorder, array)
+    elif not thread.paused and (left := _following(array)):
+        left.record("eval", lambda: _read(left.recorder, array), evaluates=True)
+
+
+def _read(recorder: Recorder, array: mx.array) -> None:
+    evaluations.evaluate(recorder, [array], lambda: mx.eval(array), Use.READ)
 
 
 _INTERCEPTOR = Interceptor(
@@ -156,7 +176,7 @@ _INTERCEPTOR = Interceptor(
     transformed_call=_dispatching(transforms.transformed_call),
     kernel_call=_dispatching(_kernel_call),
     before_read=_before_read,
-    is_active=active,
+    is_active=lambda: active() or (_left and not thread.paused),
 )
 
 
@@ -176,10 +196,54 @@ def recording(recorder: Recorder) -> Iterator[None]:
 
 @contextmanager
 def recording_everywhere(recorder: Recorder) -> Iterator[None]:
-    """Record the MLX calls of every thread, those started later included."""
+    """Record the MLX calls of every thread that has no recording, those started later included."""
     with patched(_INTERCEPTOR):
-        ThreadState.recorder = recorder
         try:
+            _shared.append(recorder)
+            ThreadState.recorder = recorder
             yield
         finally:
-            ThreadState.recorder = None
+            _shared[:] = [other for other in _shared if other is not recorder]
+            ThreadState.recorder = _shared[-1] if _shared else None
+
+
+@contextmanager
+def recording_with_others(recorder: Recorder) -> Iterator[None]:
+    """Record this thread and the others, going on with what the last recording left.
+
+    The recorder keeps its arrays at the end, for `follow_leftovers`.
+    """
+    with (
+        recording_everywhere(recorder),
+        setting(recorder=recorder, paused=False, pending=None, nodes=None),
+    ):
+        with paused():
+            recorder.note_existing()
+            for left in _left[:]:
+                left.hand_to(recorder)
+        yield
+
+
+def follow_leftovers(recorder: Recorder, is_checked: Callable[[str], bool]) -> None:
+    """Go on recording the calls that take arrays which a recording leaves unevaluated."""
+    with paused():
+        has_any = leftovers.are_in(recorder)
+    if not has_any:
+        recorder.registry.clear()
+        return
+
+    def end() -> None:
+        _left[:] = [other for other in _left if other is not left]
+        recorder.registry.clear()
+        patches.close()
+
+    patches, left = ExitStack(), Leftovers(recorder, is_checked, end)
+    patches.enter_context(patched(_INTERCEPTOR))
+    _left.append(left)
+
+
+@atexit.register
+def drop_leftovers() -> None:
+    """Stop following all leftovers, which takes the patch out of MLX."""
+    for left in _left[:]:
+        left.end()

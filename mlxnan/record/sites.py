@@ -9,7 +9,7 @@ from mlxnan.core import threads
 from mlxnan.core.source import Frame, is_own_module
 from mlxnan.graph.modules import module_type, path_of
 from mlxnan.graph.nodes import Site
-from mlxnan.record.state import thread
+from mlxnan.record.state import allowed, thread
 
 # By code and instruction: the frame to show (None for our own), whether it may be a module's
 # method, and the code itself, so that its id is not used again.
@@ -32,7 +32,7 @@ def here() -> tuple[Site, Any]:
         frame = frame.f_back
     innermost = _first_module(methods)
     module = None if innermost is None else path_of(innermost, _first_module(methods[::-1]))
-    return Site(tuple(reversed(stack)), module, thread.allowed), innermost
+    return Site(tuple(reversed(stack)), module, allowed.get()), innermost
 
 
 def _first_module(methods: list[FrameType]) -> Any:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from types import FrameType, SimpleNamespace
 from typing import Any, Protocol
 
@@ -24,7 +25,6 @@ class ThreadState(threading.local):
 
     recorder: Recording | None = None
     paused = False  # MLX or mlxnan is running, not the program
-    allowed = False  # inside `mlxnan.allow()`
     pending: PendingNode | None = None  # the outermost open transform, or the innermost trace
     nodes: list[Node] | None = None  # of the innermost open body
     boundary: FrameType | None = None  # recorded stacks end here
@@ -57,6 +57,25 @@ class setting:
         self._own |= self._earlier
         for name in self._inherited:
             del self._own[name]
+
+
+# Inside `mlxnan.allow()`. It is no part of the thread's state, since tasks share a thread.
+allowed: ContextVar[bool] = ContextVar("allowed", default=False)
+
+
+class allowing:
+    """Sets `allowed` for a block."""
+
+    def __init__(self, value: bool) -> None:
+        self._value = value
+
+    def __enter__(self) -> None:
+        self._earlier = allowed.get()
+        allowed.set(self._value)
+
+    @entered_without_signals
+    def __exit__(self, *error: object) -> None:
+        allowed.set(self._earlier)
 
 
 def paused() -> AbstractContextManager[None]:

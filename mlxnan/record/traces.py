@@ -29,7 +29,7 @@ from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.lazy import LiveValue, PendingNode, graph_of, upstream
 from mlxnan.record.reachable_state import ReachableState
 from mlxnan.record.recorder import Recorder, active, failsafe
-from mlxnan.record.state import paused, setting, thread
+from mlxnan.record.state import allowing, paused, setting, thread
 from mlxnan.record.state_snapshot import Snapshot
 
 _compile = mx.compile
@@ -175,7 +175,7 @@ class CompiledFunction:
             if (started := self._start_trace(args, kwargs)) is None:
                 return self.function(*args, **kwargs), None
         params, names, trace = started
-        with setting(pending=pending, allowed=False, paused=True):
+        with setting(pending=pending, paused=True), allowing(False):
             body = recorder.open_body("call", params)
             with setting(nodes=body.nodes, paused=False, boundary=sys._getframe()):
                 result = intercepted(self.function)(*args, **kwargs)

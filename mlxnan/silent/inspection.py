@@ -172,6 +172,10 @@ class Inspection:
         """Whether nothing is left to look at."""
         return not (self._operands or self._flagged or self._solved or self._late)
 
+    def may_run(self) -> bool:
+        """Return whether the graph is safe to evaluate, and prepare for that."""
+        return self.bad_index is None and self.before_run()
+
     def before_run(self) -> bool:
         """Reduce large operands to flags as they are made, and look at those of LAPACK."""
         for operand in self._flagged:
@@ -207,6 +211,11 @@ class Inspection:
         for operand in itertools.compress(self._operands, flags):
             if (swallow := _as_swallow(operand)) and not self._passes_it_on(operand.visit):
                 yield swallow
+
+    def first_swallowed(self) -> Swallow | None:
+        """Return the first NaN that an op makes a wrong result of, whatever its origin."""
+        swallows = (s for s in self.swallows() if s.bad.kind not in ("overflow", "tested"))
+        return next((s for s in swallows if not s.taints or self.spoiled([s.start()])), None)
 
     def spoiled(self, starts: list[Start]) -> dict[Var, Mask]:
         """Return the elements of the wanted values that depend on what some ops got."""
@@ -256,10 +265,7 @@ class Inspection:
 def first_fault(graph: Graph, wanted: list[Var]) -> BadIndex | Swallow | None:
     """Return a graph's first bad index or swallowed NaN, whatever its origin, by replay alone."""
     inspection = Inspection(graph, wanted)
-    if found := inspection.bad_index or inspection.late_bad_index():
-        return found
-    swallows = (s for s in inspection.swallows() if s.bad.kind not in ("overflow", "tested"))
-    return next((s for s in swallows if not s.taints or inspection.spoiled([s.start()])), None)
+    return inspection.bad_index or inspection.late_bad_index() or inspection.first_swallowed()
 
 
 def _as_swallow(operand: Operand) -> Swallow | None:

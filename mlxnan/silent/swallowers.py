@@ -55,6 +55,12 @@ def role_of(node: Node) -> Role:
     return Role.TEST if is_a_test else Role.COMPARISON
 
 
+def may_swallow(op: str) -> bool:
+    """Return whether a `Node.op` picks by value or casts, and so may hide a NaN."""
+    name = op.removeprefix("array.")
+    return name in _ALONG or name in _OTHERS or name in CASTS
+
+
 def operands(node: Node) -> list[Var]:
     """Return the operands in which the op would swallow a NaN."""
     floats = [var for var in node.inputs if mx.issubdtype(var.dtype, mx.inexact)]
