@@ -146,7 +146,8 @@ class SwallowSearch:
             else:
                 suspicion = source or Suspicion.TESTED
         elif self._op in ops.SORTS and (source is Suspicion.MISSING or is_known):
-            is_known |= op_name(taps[0]) == "where"  # which wrote the NaN, to have it sorted last
+            # A `where` that writes the NaN does so to have it sorted last.
+            is_known |= any(op_name(analysis.tapped.taps[b.tap]) == "where" for b in path.carriers)
             if self._reaches("first") or (is_known and not self._reaches("last")):
                 return None
             suspicion = None if is_known or self._reaches("last") else source

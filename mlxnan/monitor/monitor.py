@@ -15,7 +15,7 @@ from mlxnan.diagnose.detect import detect
 from mlxnan.diagnose.fault import Fault, Suspicion
 from mlxnan.diagnose.options import DEFAULT_OPTIONS, DiagnosisOptions
 from mlxnan.failures import forget_warnings, warn, warn_once
-from mlxnan.graph.nodes import Evaluation, Graph, Use, Var
+from mlxnan.graph.nodes import Evaluation, Graph, Node, Use, Var
 from mlxnan.graph.walk import walk
 from mlxnan.history.sources import EvaluationHistory
 from mlxnan.monitor.alarm import Alarm, sound
@@ -32,10 +32,12 @@ from mlxnan.report.report import Report
 from mlxnan.report.words import counted
 from mlxnan.sampling import earlier_draws
 from mlxnan.silent.inspection import Inspection
+from mlxnan.silent.liveness import INTEGERS
 
+_KEY = (2,), mx.uint32
 _UNCHECKED = (
-    "{}() was compiled before the watch began, so it is not checked for silent faults. "
-    "Compile it inside the block, or with mlxnan.compile."
+    "{}() first ran before the watch began, so its labels and tokens are not checked. "
+    "Make its first call inside the block, or compile it with mlxnan.compile."
 )
 
 
@@ -224,7 +226,8 @@ class Monitor:
         """Trace the calls that were compiled before the recording. Return their frozen arrays."""
         late = [node for node in walk(graph.nodes) if node.late_trace is not None]
         allowed = [node for node in late if not node.needs_user_python or self.traces_again]
-        for name in {node.options["name"] for node in set(late) - set(allowed)} - self._unchecked:
+        at_risk = filter(_has_labels_or_tokens, set(late) - set(allowed))
+        for name in {node.options["name"] for node in at_risk} - self._unchecked:
             self._unchecked.add(name)
             warn(_UNCHECKED.format(name))
         part = Graph({}, allowed)
@@ -251,7 +254,7 @@ class Monitor:
     def run_under(self, policy: Policy) -> Iterator[Block]:
         """Treat a block as a run of its own, whose suspect values are judged as it ends."""
         with self.under(policy) as block:
-            block.scope, block.is_strict = block, policy.strict
+            block.scope = block
             try:
                 with _concluding(self, block):
                     yield block
@@ -279,6 +282,12 @@ class Monitor:
         interrupts.raise_undelivered()
         with paused():
             evaluations.flush(self.recorder)
+
+
+def _has_labels_or_tokens(call: Node) -> bool:
+    """Return whether a compiled call takes or gives integers, other than keys and counters."""
+    integers = (var for var in (*call.inputs, *call.outputs) if var.dtype in INTEGERS)
+    return any(var.dtype != mx.uint64 and (var.shape, var.dtype) != _KEY for var in integers)
 
 
 def _remember_draws(evaluation: Evaluation) -> None:

@@ -7,12 +7,14 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxnan.core.weak import WeakKeys
 from mlxnan.graph import trees
 from mlxnan.graph.functions import Function
 from mlxnan.graph.nodes import Call, Node, Trace
 from mlxnan.patch.stand_ins import intercepted
 from mlxnan.record import collectives, transform_probe
 from mlxnan.record.calls import Args, Kwargs
+from mlxnan.record.foreign_trace import ForeignTrace
 from mlxnan.record.lazy import LiveValue
 from mlxnan.record.recorder import Recorder, active, failsafe
 from mlxnan.record.state import paused
@@ -20,6 +22,8 @@ from mlxnan.record.traces import CompiledFunction, LiveTrace, Retracer, Tracers,
 
 # MLX shares traces between all live `mx.compile(f)` of one `f`, so we share its stand-in.
 _tracers = Tracers()
+Form = tuple[int, str]  # a function's id, and what of its arguments selects a trace
+_foreign_traces: WeakKeys[Recorder, dict[Form, LiveTrace | None]] = WeakKeys()
 
 
 class CompiledStandIn:
@@ -66,23 +70,52 @@ class CompiledCall:
     ) -> Any:
         """Record the call that `run` makes. The thread must be paused.
 
-        A foreign function was compiled before the patch, so none of its traces is recorded.
+        A foreign function was compiled before the patch, so only its new traces are recorded.
         """
         operands = trees.arrays((self.args, self.kwargs, self.inputs))
         if transform_probe.runs_inline(operands):
             return self._run_inline(recorder)
         begun = recorder.begin("compile", (tuple(operands), {}), **self.options)
         state = recorder.values_by_path(self.inputs)
-        late = self._late_trace(recorder, operands) if is_foreign else None
-        result, live_trace = run()
+        key = failsafe(self._key)(operands) if is_foreign else None
+        late = self._late_trace(recorder, operands, key) if key else None
+        if key is None or self._is_the_librarys:
+            result, live_trace = run()
+        else:
+            result, live_trace = self._run_foreign(recorder, key, run)
         if begun is not None:
             if live_trace is None:
-                library = str(getattr(self.function, "__module__", "")).partition(".")[0]
-                begun[0].options["is_pure"] = library in ("mlx", "mlx_lm")
+                begun[0].options["is_pure"] = self._is_the_librarys
                 begun[0].late_trace = late or self._late_trace(recorder, operands)
             self._add(recorder, *begun, live_trace, trees.arrays((result, self.outputs)))
         recorder.rebind(self.inputs, state)
         return result
+
+    @property
+    def _is_the_librarys(self) -> bool:
+        """Whether it is one of MLX's or mlx-lm's, whose Python has no side effects."""
+        return str(getattr(self.function, "__module__", "")).partition(".")[0] in ("mlx", "mlx_lm")
+
+    def _run_foreign(
+        self, recorder: Recorder, key: Form, run: Callable[[], tuple[Any, Any]]
+    ) -> tuple[Any, LiveTrace | None]:
+        """Observe the first call of each form, which MLX may trace. Later ones use its trace."""
+        traces = _foreign_traces.setdefault(recorder, {})
+        if key in traces:
+            result, live_trace = run()[0], traces[key]
+        else:
+            call = self.args, self.kwargs
+            observer = ForeignTrace(recorder, self.function, self.inputs, self.outputs, call)
+            result, live_trace = observer.observe(lambda: run()[0])
+            if not transform_probe.compile_is_disabled():
+                traces[key] = live_trace
+        if live_trace is not None:
+            live_trace.trace.body.calls += 1
+        return result, live_trace
+
+    def _key(self, operands: list[mx.array]) -> Form:
+        template = trees.split((self.args, self.kwargs))[0]
+        return id(self.function), repr((template, [(x.shape, x.dtype) for x in operands]))
 
     def _run_inline(self, recorder: Recorder) -> Any:
         """Run the Python on new array objects, as MLX does inside another transform."""
@@ -110,10 +143,11 @@ class CompiledCall:
             recorder.registry.bind(outputs[output], values[source])
 
     @failsafe
-    def _late_trace(self, recorder: Recorder, operands: list[mx.array]) -> Callable[[], Trace]:
+    def _late_trace(
+        self, recorder: Recorder, operands: list[mx.array], key: Form | None = None
+    ) -> Callable[[], Trace]:
         """Return what traces the call on demand. Like calls share it, so the Python runs once."""
-        template = trees.split((self.args, self.kwargs))[0]
-        key = id(self.function), repr((template, [(x.shape, x.dtype) for x in operands]))
+        key = key or self._key(operands)
         if key not in recorder.late_traces:
             retracer = Retracer(self.function, self.inputs, self.outputs, self.args, self.kwargs)
             shapes = [array.shape for array in operands]

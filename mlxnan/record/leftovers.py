@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxnan.core import interrupts
 from mlxnan.graph import indexing, trees
 from mlxnan.graph.nodes import BirthKind
 from mlxnan.graph.walk import walk
@@ -49,6 +50,7 @@ class Leftovers:
         registry = self.recorder.registry
         self._calls += 1
         if registry.is_empty or self._calls > MOST_CALLS:
+            interrupts.raise_undelivered()  # an alarm that numpy has dropped
             self.end()
             return False
         if not any(map(registry.get, trees.arrays(arguments))):

@@ -172,19 +172,19 @@ class CompiledFunction:
             return self.function(*args, **kwargs), None
         pending = PendingNode()
         with paused():
-            if (started := self._start_trace(args, kwargs)) is None:
+            if (started := self.start_trace(args, kwargs)) is None:
                 return self.function(*args, **kwargs), None
         params, names, trace = started
         with setting(pending=pending, paused=True), allowing(False):
             body = recorder.open_body("call", params)
             with setting(nodes=body.nodes, paused=False, boundary=sys._getframe()):
                 result = intercepted(self.function)(*args, **kwargs)
-            recorder.close_body(body, trees.arrays((result, self.outputs)))
             body.names = dict(zip(body.params, names, strict=True))
-            return result, self._end_trace(replace(trace, body=body), pending, result)
+            return result, self.end_trace(recorder, replace(trace, body=body), pending, result)
 
     @failsafe
-    def _start_trace(self, args: Args, kwargs: Kwargs) -> tuple[list[mx.array], list[str], Trace]:
+    def start_trace(self, args: Args, kwargs: Kwargs) -> tuple[list[mx.array], list[str], Trace]:
+        """Return the tracers of a trace that begins, their names, and the trace with no body."""
         params = trees.arrays((args, kwargs, self.inputs))
         names = argument_names(self.function, args, kwargs) + trees.names(self.inputs, "state")
         kinds = [(array.shape, array.dtype) for array in params]
@@ -194,11 +194,15 @@ class CompiledFunction:
         return params, names, trace
 
     @failsafe
-    def _end_trace(self, trace: Trace, pending: PendingNode, result: Any) -> LiveTrace:
+    def end_trace(
+        self, recorder: Recorder, trace: Trace, pending: PendingNode, result: Any
+    ) -> LiveTrace:
+        """Complete a trace whose Python has returned `result`."""
+        outputs = trees.arrays((result, self.outputs))
+        recorder.close_body(trace.body, outputs)
         trace.output_names = trees.names(result, "output") + trees.names(self.outputs, "state")
         trace.frozen = graph_of(*upstream(pending.inputs))
         trace.frozen_arrays = {s.var: s.array for s in pending.inputs if s.array is not None}
-        outputs = trees.arrays((result, self.outputs))
         size = sum(array.nbytes for array in outputs)
         exchanges = collectives.close_trace(pending, trace, outputs)
         return LiveTrace(trace, list(pending.inputs), size, exchanges)

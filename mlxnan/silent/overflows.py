@@ -83,7 +83,7 @@ def _after_float16(graph: Graph, wanted: list[Var]) -> dict[Visit, list[Var]]:
             found[visit] = [divisor]
         elif name in _SATURATING and _THEN_SHRUNK in state.values():
             found[visit] = [var for var, fact in state.items() if fact == _THEN_SHRUNK]
-        if not scanned.isdisjoint(node.outputs) or name in _SATURATING[1:]:
+        if not scanned.isdisjoint(node.outputs) or _has_a_ceiling(node, name):
             return None
         numbers = [abs(x) for x in trees.leaves(node.template) if isinstance(x, int | float)]
         if state and _shrinks(name, numbers, divisor):
@@ -96,6 +96,14 @@ def _after_float16(graph: Graph, wanted: list[Var]) -> dict[Visit, list[Var]]:
 
     follow(graph, {}, transfer)
     return found
+
+
+def _has_a_ceiling(node: Node, name: str) -> bool:
+    """Return whether an op makes +inf finite. The floor under a norm, as of `maximum`, does not."""
+    if name != "clip":
+        return name in ("sigmoid", "tanh", "erf", "minimum")
+    args, kwargs = node.template
+    return kwargs.get("a_max", args[2] if len(args) > 2 else None) is not None
 
 
 def _shrinks(name: str, numbers: list[float], divisor: Var | None) -> bool:

@@ -266,4 +266,4 @@ def test_every_does_not_miss_a_nan_result_that_its_replay_lacks():
     state[0] *= -5
     step()
     state[0] = mx.ones(2)
-    assert alarm(step).when == "the calls before call 3 of update()"
+    assert alarm(step).when == "the calls up to call 2 of update()"

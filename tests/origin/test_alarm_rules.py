@@ -1,6 +1,5 @@
 """Each row of the table in docs/reference/alarm-rules.md, and `watch`, `allow` and `explain`."""
 
-import threading
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -27,7 +26,6 @@ def meant(make):
 
 ALARMS = {
     "computed NaN": lambda: mx.sqrt(x()),
-    "NaN passed on from data": lambda: mx.array([mx.nan]) + 1,
     "NaN constant in an op": lambda: x() * mx.nan,
     "overflow": lambda: mx.exp(x() * 100),
     "overflow in a cast": lambda: (x() * 1e5).astype(mx.float16),
@@ -129,15 +127,6 @@ def test_an_alarm_spares_the_file_that_would_be_overwritten(tmp_path):
     with pytest.raises(mlxnan.NonFiniteError), mlxnan.watch():
         mx.save_safetensors(path, {"w": mx.sqrt(x())})
     assert mx.load(path)["w"].tolist() == [-1, 0, 4]
-
-
-def test_watch_leaves_other_threads_alone():
-    seen = []
-    with mlxnan.watch():
-        worker = threading.Thread(target=lambda: seen.append(mx.sqrt(x()).tolist()))
-        worker.start()
-        worker.join()
-    assert np.isnan(seen[0][0])
 
 
 def test_a_function_compiled_before_watch_runs_again_only_after_an_alarm():

@@ -17,7 +17,7 @@ from mlxnan import failures
 from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 
-_STATED_LIMIT = "was compiled before the watch began"
+_STATED_LIMIT = "first ran before the watch began"
 _PLANTS = [*FAULTS, *ANY_OP * 5, *[None] * 10]
 
 

@@ -190,10 +190,10 @@ def test_an_array_that_an_earlier_evaluation_passed_over_is_still_checked():
     assert strict_alarm(work).origin.kind == "index"
 
 
-def test_allow_and_the_default_do_not_check():
+def test_allow_and_strict_false_do_not_check():
     with mlxnan.watch(strict=True), mlxnan.allow():
         assert assigned(mx.zeros(3), 3).tolist() == [0, 0, 0]
-    with mlxnan.watch():
+    with mlxnan.watch(strict=False):
         assert assigned(mx.zeros(3), 3).tolist() == [0, 0, 0]
 
 
@@ -228,8 +228,8 @@ def test_indices_in_range_by_construction_are_not_looked_at(monkeypatch, uncompi
         return mx.take_along_axis(x, chosen, -1).sum() + x[order // 2] + x[mx.arange(4)[::-1]].sum()
 
     looked = []
-    real = inspection._first_bad_index
-    monkeypatch.setattr(inspection, "_first_bad_index", lambda g: looked.extend(g) or real(g))
+    real = inspection._bad_indices
+    monkeypatch.setattr(inspection, "_bad_indices", lambda g: looked.extend(g) or real(g))
     with mlxnan.watch(strict=True):
         token = mx.argmax(table()[:, 0], keepdims=True)
         for function in (route, mx.compile(lambda x: route(x)), mx.grad(lambda x: route(x).sum())):
@@ -271,10 +271,11 @@ def test_no_value_lies_outside_its_span(monkeypatch):
     assert known > 150
 
 
-def test_a_function_compiled_before_the_watch_is_not_passed_off_as_checked():
-    double = mx.compile(lambda x: x * 2)
-    with pytest.warns(RuntimeWarning, match="not checked for silent faults"):
-        healthy(lambda: double(table()))
+def test_a_function_that_first_ran_before_the_watch_is_not_passed_off_as_checked():
+    lookup = mx.compile(lambda i: table()[i])
+    lookup(pair(1))
+    with pytest.warns(RuntimeWarning, match="labels and tokens are not checked"):
+        healthy(lambda: lookup(pair(1)))
 
 
 def test_explain_looks_past_an_earlier_compiled_function_inside_a_transform():
