@@ -8,7 +8,7 @@ import numpy as np
 from mlxnan import checks
 from mlxnan.checks import masks
 from mlxnan.checks.masks import Mask
-from mlxnan.graph import ops, trees
+from mlxnan.graph import collectives, ops, trees
 from mlxnan.graph.nodes import Node
 from mlxnan.replay.tapped_run import TappedRun, op_name
 
@@ -52,6 +52,8 @@ class MaskedElements:
         name, parents = op_name(tap), self._tapped.parents[i]
         if tap.is_computed and name in (*ops.PRODUCTS, "clip", "maximum", "minimum"):
             return mx.array(False)
+        if name in ops.SUMS or name in collectives.SUMS:  # a total of masked scores is negative
+            large = value <= -SMALLEST
         if tap.is_computed and name == "multiply" and not self._has_a_switch(i):
             given = [each for each in (self.of(j, depth + 1) for j in parents) if each.size > 1]
             return large & self._joined(i, given)  # one large factor only scales the other

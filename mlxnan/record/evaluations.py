@@ -42,7 +42,8 @@ def read_later(recorder: Recorder, name: str, real: Function, args: Args, kwargs
 def save(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     """Handle a write to a file. The check comes first, so that an alarm spares the earlier file."""
     found = dict(trees.with_paths((args, kwargs)))
-    by_a_module = any(frame.in_mlx for frame in sites.here()[0].stack[-1:])
+    here = failsafe(sites.here)()
+    by_a_module = here is not None and any(frame.in_mlx for frame in here[0].stack[-1:])
     keys = [path[-1] if isinstance(path[-1], str) else "" for path in found]
     names = [f"model.{key}" if by_a_module and not is_weight_key(key) else key for key in keys]
     arrays = list(found.values())

@@ -30,6 +30,7 @@ ALARMS = {
     "overflow": lambda: mx.exp(x() * 100),
     "overflow in a cast": lambda: (x() * 1e5).astype(mx.float16),
     "overflow in the constructor": lambda: mx.array(1e5, mx.float16),
+    "overflow of a total": lambda: mx.full(2, 2e38).sum(),
     "division by zero": lambda: 1 / x(),
     "overflow beside a mask": lambda: mx.where(x() > 0, mx.exp(x() * 100), -mx.inf),
     "written Inf in a loss": lambda: mx.value_and_grad(lambda w: (w + masked()).sum())(x())[0],

@@ -18,6 +18,7 @@ from mlxnan.record.patch import recording
 from mlxnan.record.recorder import Recorder
 
 _STATED_LIMIT = "first ran before the watch began"
+_ONLY_TESTED = "tested", "compared"
 _PLANTS = [*FAULTS, *ANY_OP * 5, *[None] * 10]
 
 
@@ -92,6 +93,8 @@ class Trial:
         if own := [text for text in said if _STATED_LIMIT not in text]:
             raise Wrong("a failure of its own", own[0])
         if not self.plain.has_nan and not self.plain.has_inf:
+            if self.fault and report and report.silent and report.silent.kind in _ONLY_TESTED:
+                return "alarm: a planted NaN that is only tested"
             if report is not None:
                 raise Wrong("false alarm", report)
             return "silent: a fault that reaches no result" if self.fault else "silent: healthy"
