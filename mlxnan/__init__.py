@@ -2,6 +2,8 @@
 
 A program goes in through `compile`, `watch` or `explain`, and a `Report` comes out.
 Read `monitor/alarm.py` first, and then `diagnose/`.
+
+PYTEST_DONT_REWRITE, or pytest warns under `mlxnan bisect` that its plugin is imported already.
 """
 
 import os as _os
@@ -30,9 +32,24 @@ def _is_our_command() -> bool:
     return bool(_sys.argv) and _os.path.basename(_sys.argv[0]) == "mlxnan"
 
 
+def load_ipython_extension(shell: object) -> None:
+    """Watch every later cell. IPython calls this for `%load_ext mlxnan`."""
+    from mlxnan.plugins import ipython
+
+    ipython.load(shell)
+
+
+def unload_ipython_extension(shell: object) -> None:
+    """Stop that. IPython calls this for `%unload_ext mlxnan`."""
+    from mlxnan.plugins import ipython
+
+    ipython.unload()
+
+
 # The command leaves MLX and numpy for the program to import, after it has set their variables.
 if TYPE_CHECKING or "mlxnan.backend" in _sys.modules or not _is_our_command():
     from mlxnan import backend as _backend  # noqa: F401  # first, for its error when MLX has none
+    from mlxnan.core import notebook as _notebook
     from mlxnan.monitor.capture import Capture, load
     from mlxnan.monitor.compile import compile
     from mlxnan.monitor.explain import explain
@@ -40,6 +57,11 @@ if TYPE_CHECKING or "mlxnan.backend" in _sys.modules or not _is_our_command():
     from mlxnan.monitor.watch import allow, watch
     from mlxnan.report.report import Report
     from mlxnan.scanning.in_memory import scan
+
+    if _notebook.shell() is not None:
+        from mlxnan.plugins import ipython as _ipython
+
+        _ipython.add_magic(_notebook.shell())
 else:
 
     def __getattr__(name):

@@ -22,10 +22,11 @@ from mlxnan.origin.births import BirthAnalysis
 from mlxnan.origin.search import CausalPath, ReplayedFault
 from mlxnan.replay import safety
 from mlxnan.replay.tapped_run import op_name
+from mlxnan.replay.taps import Tap
 from mlxnan.report import wording
 from mlxnan.report.sections.silent import Silent
 from mlxnan.report.wording import Unknown
-from mlxnan.silent import overflows
+from mlxnan.silent import overflows, swallowers
 from mlxnan.silent.discards import Slots
 from mlxnan.silent.inspection import Inspection, Swallow
 from mlxnan.silent.probes import Probe
@@ -141,7 +142,12 @@ class SwallowSearch:
             is_masked = any(tap.var in uses.flowing and tap.side != "input" for tap in taps)
             if any(tap.objective == "loss" for tap in taps) and not source:
                 pass
-            elif is_masked or source is Suspicion.GRADIENT_OVERFLOW or (source and is_known):
+            elif (
+                self._is_a_probe(taps)
+                or is_masked
+                or source is Suspicion.GRADIENT_OVERFLOW
+                or (source and is_known)
+            ):
                 return None
             else:
                 suspicion = source or Suspicion.TESTED
@@ -156,6 +162,13 @@ class SwallowSearch:
             fault = self._with_origin(analysis, path, mask)
             return unless_masked_later(fault, self._inspection.spoiled([whole]))
         return replace(self._with_origin(analysis, path, mask), suspicion=suspicion)
+
+    def _is_a_probe(self, taps: list[Tap]) -> bool:
+        """Return whether one line makes an Inf only to ask whether it would overflow."""
+        frames = [visit.site.frame for visit in (taps[0].visit, self._operand.visit) if visit]
+        lines = [(frame.file, frame.line) for frame in frames if frame]
+        is_a_test = swallowers.role_of(self._operand.visit.node) is swallowers.Role.TEST
+        return is_a_test and self._place().value != "nan" and lines[1:] == lines[:1]
 
     def _reaches(self, slots: Slots) -> bool:
         whole = self._swallow.start()._replace(mask=masks.nan(self._operand.array), slots=slots)

@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlxnan import checks
 from mlxnan.checks import Statistics, masks
 from mlxnan.checks.dtypes import NARROW, dtype_name
+from mlxnan.core import notebook
 from mlxnan.core.source import Frame
 from mlxnan.graph import ops
 from mlxnan.graph.names import Names
@@ -203,6 +204,8 @@ def layer_name(site: Site) -> str:
     if (frame := site.frame) is None:
         return "unknown line"
     function = frame.short_name
+    if function[0] == "<" and notebook.cell_number(frame.file):
+        return location(frame)
     return f"{os.path.basename(frame.file) if function[0] == '<' else function}:{frame.line}"
 
 

@@ -87,14 +87,19 @@ class Monitor:
         self.recorder = Recorder(self, from_start)
         self.recorder.preview = self._preview
         self.policy, self._sees_all, self._options = policy, sees_all, options
-        self.evaluations = self.arrays = 0
+        self.arrays = 0
         self.faulty: Evaluation | None = None  # the one whose alarm is under way
         self._listeners = listeners
-        self._history = EvaluationHistory()
         self._fast_path = MaskFastPath()
-        self._suspects, self._harmless = Suspects(), silent_faults.HarmlessInfs()
         self._notes: dict[str, None] = {}
         self._unchecked: set[str] = set()
+        self.start_run()
+
+    def start_run(self) -> None:
+        """Forget the evaluations so far, for what follows has nothing to do with them."""
+        self.evaluations = 0
+        self._history = EvaluationHistory()
+        self._suspects, self._harmless = Suspects(), silent_faults.HarmlessInfs()
 
     def __call__(self, evaluation: Evaluation) -> None:
         """Check one evaluation. One without values has not run, and may crash MLX if it does."""
@@ -181,6 +186,12 @@ class Monitor:
         self.catch_up()
         with paused():
             self._sound_suspects(self._suspects.take_all(scope))
+
+    def conclude_tested(self) -> None:
+        """Sound the computed NaN that was tested and not masked, although the run goes on."""
+        self.catch_up()
+        with paused():
+            self._sound_suspects(self._suspects.take_tested())
 
     def current_block(self) -> Block | None:
         """Return the innermost open block of this thread or task."""

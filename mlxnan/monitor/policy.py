@@ -2,12 +2,15 @@
 
 import os
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NoReturn
 
+from mlxnan.core import notebook
+from mlxnan.core.source import Frame
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.saved_capture import CaptureFolder
 from mlxnan.failures import level_of_the_program
@@ -15,6 +18,7 @@ from mlxnan.monitor import peers
 from mlxnan.monitor.output import say, text_of
 from mlxnan.report import wording
 from mlxnan.report.report import Report
+from mlxnan.report.words import location
 
 OnNan = Literal["raise", "warn"] | Callable[[Report], object]
 Folder = str | os.PathLike[str] | None
@@ -43,6 +47,18 @@ class NonFiniteError(FloatingPointError):
         name = "mlxnan.NonFiniteError:"
         named = replace(self.report, headline=f"{name} {self.report.headline}")
         return text_of(named).removeprefix(name).lstrip(" ")
+
+    def _render_traceback_(self) -> list[str]:
+        """Return what IPython shows in place of a traceback."""
+        lines = text_of(self.report).splitlines()
+        failed = self if self.__context__ is None else self.__context__
+        entries = traceback.extract_tb(failed.__traceback__)
+        if cells := [entry for entry in entries if notebook.cell_number(entry.filename)]:
+            frame = Frame(cells[-1].filename, cells[-1].lineno or 0, cells[-1].name)
+            lines += ["", f"Raised at {location(frame)}: {cells[-1].line}"]
+        if failed is not self:
+            lines.append(f"{type(failed).__name__}: {failed}")
+        return lines
 
 
 NonFiniteError.__module__ = "mlxnan"

@@ -153,6 +153,11 @@ class Suspects:
             if is_raised or suspect.holders.isdisjoint(live.var for live in values):
                 yield self._open.pop(key)
 
+    def take_tested(self) -> Iterator[Suspect]:
+        """Remove and yield those that an op computed, and that were tested or made MLX raise."""
+        for key in [key for key, each in self._open.items() if each.facts.suspicion in _OF_A_VALUE]:
+            yield self._open.pop(key)
+
     def take_all(self, scope: object) -> Iterator[Suspect]:
         """Remove and yield those of one scope, or with None all."""
         for key in [key for key, suspect in self._open.items() if scope in (None, suspect.scope)]:

@@ -17,14 +17,14 @@ from mlxnan.record.state import allowing, thread
 from mlxnan.silent.swallowers import may_swallow
 
 
-class _Watchers(threading.local):
+class _ThreadFacts(threading.local):
     has_watched = False
 
 
-_own = _Watchers()
+_own = _ThreadFacts()
 
 
-class _Watch(Monitor):
+class Watcher(Monitor):
     """The monitor of one thread's blocks, which tasks may end in any order.
 
     It also checks the threads that have no block, since the blocks may hand them work.
@@ -37,21 +37,36 @@ class _Watch(Monitor):
         self._open: dict[Block, list[NonFiniteError]] = {}  # with the errors of other threads
         self._recording = ExitStack()
         self._has_alarmed = self._is_over = False
+        self.is_recording = False  # also between blocks
 
     def __call__(self, evaluation: Evaluation) -> None:
         with self._one_at_a_time:
             super().__call__(evaluation)
 
     @contextmanager
-    def block(self, policy: Policy, frame: FrameType) -> Iterator[None]:
-        """Send alarms to `policy` for a `with` statement in `frame`."""
+    def recording(self) -> Iterator[None]:
+        """Record between the blocks too, where nothing raises an alarm."""
+        try:
+            with patch.recording_with_others(self.recorder):
+                self.is_recording = True
+                yield
+        finally:
+            self.is_recording = False
+            self.recorder.registry.clear()
+
+    @contextmanager
+    def block(self, policy: Policy, frame: FrameType, concludes: bool = True) -> Iterator[None]:
+        """Send alarms to `policy` for a `with` statement in `frame`.
+
+        Unless it `concludes`, its suspect values are not judged at its end.
+        """
         _own.has_watched, ended_well = True, False
         errors: list[NonFiniteError] = []
         block = None
         try:
-            if not self._open:
+            if not self._open and not self.is_recording:
                 self._recording.enter_context(patch.recording_with_others(self.recorder))
-            with self.run_under(policy) as block:
+            with (self.run_under if concludes else self.under)(policy) as block:
                 self._open[block] = errors
                 yield
             if unseen := [error for error in errors if not _has_reached(error, frame)]:
@@ -59,7 +74,7 @@ class _Watch(Monitor):
             ended_well = True
         finally:
             self._open.pop(block, None)  # type: ignore[arg-type]
-            if not self._open:
+            if not self._open and not self.is_recording:
                 self._end(policy, follows=ended_well and not self._has_alarmed)
 
     def _end(self, policy: Policy, follows: bool) -> None:
@@ -110,13 +125,14 @@ def _has_reached(error: BaseException, block: FrameType) -> bool:
 
 
 @contextmanager
-def _watching(policy: Policy) -> Iterator[None]:
+def watching(policy: Policy) -> Iterator[None]:
+    """Check a block under a policy, as part of the recording that is under way if there is one."""
     monitor = current()
     if monitor is None and thread.recorder is not None:
         yield  # inside a trace of `mlxnan.compile`, which checks the results itself
-    elif monitor is None or isinstance(monitor, _Watch):
-        is_ours = isinstance(monitor, _Watch) and "recorder" in vars(thread)
-        watcher = monitor if is_ours and isinstance(monitor, _Watch) else _Watch(policy)
+    elif monitor is None or isinstance(monitor, Watcher):
+        is_ours = isinstance(monitor, Watcher) and "recorder" in vars(thread)
+        watcher = monitor if is_ours and isinstance(monitor, Watcher) else Watcher(policy)
         outside = (f for f in frames(sys._getframe()) if module_of(f) != "contextlib")
         with watcher.block(policy, next(f for f in outside if not is_own_frame(f))):
             yield
@@ -140,7 +156,7 @@ def watch(
         ...     mx.eval(mx.log(mx.array(-1.0)))
         NaN in log
     """
-    return _watching(Policy(on_nan, capture, strict))
+    return watching(Policy(on_nan, capture, strict))
 
 
 def allow() -> AbstractContextManager[None]:

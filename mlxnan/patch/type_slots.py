@@ -8,9 +8,6 @@ From Python 3.15 on, MLX's types refuse new attributes until a flag of theirs is
 """
 
 import ctypes
-import gc
-import itertools
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -18,7 +15,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan import compat
-from mlxnan.core import interrupts
+from mlxnan.core import heap, interrupts
 from mlxnan.patch.stand_ins import Handler, method
 
 _GetBuffer = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
@@ -126,13 +123,6 @@ def maker_of(function: Any) -> str | None:
     return None
 
 
-def _existing() -> list[Any]:
-    """Return all functions of MLX's type. It runs no Python on the way, and leaves no cycle."""
-    objects = gc.get_objects()
-    is_function = map(operator.is_, map(type, objects), itertools.repeat(_FUNCTION))
-    return list(itertools.compress(objects, is_function))
-
-
 def _call(pointer: int, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     values, names = (*args, *kwargs.values()), tuple(kwargs)
     stack = (ctypes.c_void_p * len(values))(*map(id, values))
@@ -147,7 +137,7 @@ def intercepting_kernels(handler: Handler) -> Iterator[None]:
     the object itself is changed: without its vectorcall pointer, Python calls it through its type's
     `__call__`. Every other function of MLX has the same type, keeps its pointer, and is not slowed.
     """
-    found = [(function, name) for function in _existing() if (name := maker_of(function))]
+    found = [(each, name) for each in heap.instances(_FUNCTION) if (name := maker_of(each))]
     if not found:
         yield
         return

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import mlx.core as mx
 
 from mlxnan import compat
+from mlxnan.core import heap
 from mlxnan.core.source import Frame, frames, is_own_frame
 from mlxnan.failures import warn_once
 from mlxnan.graph import trees
@@ -71,8 +72,7 @@ class Recorder:
     def note_existing(self) -> None:
         """List the arrays that exist, so that one from an unseen call cannot pass for them."""
         if self.listener is not None and not self.from_start:
-            base = mx.array  # not isinstance, which would wake every lazy proxy on the heap
-            arrays = [item for item in gc.get_objects() if issubclass(type(item), base)]
+            arrays = heap.instances(mx.array)
             self._older = {id(array): weakref.ref(array) for array in arrays}
 
     def disown(self, arrays: list[mx.array]) -> None:

@@ -14,6 +14,9 @@ from mlxnan.record.state import allowed, thread
 # By code and instruction: the frame to show (None for our own), whether it may be a module's
 # method, and the code itself, so that its id is not used again.
 _KNOWN: dict[tuple[int, int], tuple[Frame | None, bool, CodeType]] = {}
+# These run a test or a cell. A stack starts below them, as a script's does below `runpy`.
+_RUNNERS = frozenset({"_pytest", "pluggy", "IPython"})
+_RUNNER = Frame("", 0, "")
 
 
 def here() -> tuple[Site, Any]:
@@ -25,6 +28,8 @@ def here() -> tuple[Site, Any]:
     while frame is not None and frame is not boundary:
         key = id(frame.f_code), frame.f_lasti
         shown, is_method, _ = _KNOWN.get(key) or _KNOWN.setdefault(key, _describe(frame))
+        if shown is _RUNNER:
+            break
         if shown is not None:
             stack.append(shown)
             if is_method:
@@ -50,6 +55,8 @@ def _describe(frame: FrameType) -> tuple[Frame | None, bool, CodeType]:
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     if is_own_module(package) or package == "runpy":
         return None, False, code
+    if package in _RUNNERS:
+        return _RUNNER, False, code
     line, end_line, column, end_column = _position(frame)
     shown = Frame(
         code.co_filename,

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 
+from mlxnan.core import notebook
 from mlxnan.core.source import Frame
 
 _KERNEL_NAME_WIDTH = 40
@@ -50,6 +51,8 @@ def kernel_name(name: str) -> str:
 def location(frame: Frame) -> str:
     """Return a file and line, as short as still leads to the file."""
     file = frame.file
+    if (cell := notebook.cell_number(file)) is not None:
+        return f"Cell {cell}, line {frame.line}"
     if (marker := f"site-packages{os.sep}") in file:
         file = file.rpartition(marker)[2]
     elif os.path.isabs(file):

@@ -112,6 +112,7 @@ HEALTHY = {
     "counted": lambda: mx.isnan(missing()).sum().item(),
     "sorted last": lambda: mx.sort(missing())[:2].tolist(),
     "a saturating sigmoid": lambda: (1 / (1 + mx.exp(half(50, -2)))).tolist(),
+    "asking whether it would overflow": lambda: mx.isinf(mx.array([1e5]).astype(mx.float16)).item(),
     "a clipped overflow": lambda: mx.clip(half(700, 1) * 100, -6e4, 6e4).tolist(),
     "-1e9 as a float16 mask": lambda: (half(1, 2) + mx.array([0, -1e9], mx.float16)).tolist(),
     "the lowest number twice": lambda: (half(0, -65504) + half(0, -65504)).tolist(),
