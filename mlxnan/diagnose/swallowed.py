@@ -140,16 +140,10 @@ class SwallowSearch:
             suspicion = Suspicion.RAISED if safety.only_raises(operand.visit.node.op) else None
         elif self._kind in ("tested", "compared"):
             is_masked = any(tap.var in uses.flowing and tap.side != "input" for tap in taps)
-            if any(tap.objective == "loss" for tap in taps) and not source:
-                pass
-            elif (
-                self._is_a_probe(taps)
-                or is_masked
-                or source is Suspicion.GRADIENT_OVERFLOW
-                or (source and is_known)
-            ):
-                return None
-            else:
+            if source or not any(tap.objective == "loss" for tap in taps):
+                is_scaled = source is Suspicion.GRADIENT_OVERFLOW
+                if is_masked or is_scaled or (source and is_known) or self._is_a_probe(taps):
+                    return None
                 suspicion = source or Suspicion.TESTED
         elif self._op in ops.SORTS and (source is Suspicion.MISSING or is_known):
             # A `where` that writes the NaN does so to have it sorted last.
