@@ -14,6 +14,7 @@ __all__ = [
     "NonFiniteError",
     "Report",
     "allow",
+    "apply_plan",
     "compile",
     "explain",
     "load",
@@ -55,6 +56,7 @@ if TYPE_CHECKING or "mlxnan.backend" in _sys.modules or not _is_our_command():
     from mlxnan.monitor.explain import explain
     from mlxnan.monitor.policy import NonFiniteError
     from mlxnan.monitor.watch import allow, watch
+    from mlxnan.planning.apply import apply_plan
     from mlxnan.report.report import Report
     from mlxnan.scanning.in_memory import scan
 

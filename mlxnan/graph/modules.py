@@ -22,13 +22,13 @@ class _Root:
     def __init__(self, module: Any) -> None:
         self.module = weakref.ref(module)
         self.paths: dict[int, tuple[weakref.ref[Any], ModulePath]] = {}
-        self._prefix: str | None = None
+        self._owner: tuple[str, str | None] | None = None
 
-    def prefix(self) -> str:
-        """Return its name in the largest live module that holds it, by one search of the heap."""
-        if self._prefix is None:
-            self._prefix = _name_in_largest_owner(self.module())
-        return self._prefix
+    def owner(self) -> tuple[str, str | None]:
+        """Return its name in the largest live module that holds it, and the class of that."""
+        if self._owner is None:  # it takes a search of the heap
+            self._owner = _name_in_largest_owner(self.module())
+        return self._owner
 
     def path_to(self, module: Any) -> "ModulePath":
         known = self.paths.get(id(module))
@@ -53,7 +53,11 @@ class ModulePath:
 
     def name(self, attribute: str = "") -> str:
         """Return the dotted path from the top-level model, which itself has the empty one."""
-        return ".".join(filter(None, (self.root.prefix(), self.relative, attribute)))
+        return ".".join(filter(None, (self.root.owner()[0], self.relative, attribute)))
+
+    def model_class(self) -> str | None:
+        """Return the top-level model's class: "*" in a capture, and None if it has been freed."""
+        return "*" if self.root is _NO_ROOT else self.root.owner()[1]
 
 
 def path_of(module: Any, outermost: Any) -> ModulePath:
@@ -70,17 +74,18 @@ def _root(module: Any) -> _Root:
     return _ROOTS[module] if module in _ROOTS else _ROOTS.setdefault(module, _Root(module))
 
 
-def _name_in_largest_owner(module: Any) -> str:
+def _name_in_largest_owner(module: Any) -> tuple[str, str | None]:
     base = module_type()
     if module is None or base is None:
-        return ""
+        return "", None
     # Not isinstance, which would wake every lazy proxy on the heap.
     everything: list[Any] = [item for item in gc.get_objects() if issubclass(type(item), base)]
-    best = (0, "")
+    best = (0, "", type(module).__name__)
     for owner in everything:
         parts = owner.named_modules()
-        best = max([best, *((len(parts), name) for name, part in parts if part is module)])
-    return best[1]
+        kind = type(owner).__name__
+        best = max([best, *((len(parts), name, kind) for name, part in parts if part is module)])
+    return best[1:]
 
 
 _NO_ROOT = _Root(set())  # which is freed at once, and so has no name

@@ -12,7 +12,7 @@ import numpy as np
 
 from mlxnan import compat
 from mlxnan.failures import warn_once
-from mlxnan.patch import bindings, type_slots
+from mlxnan.patch import bindings, overrides, type_slots
 from mlxnan.patch.stand_ins import STAND_INS, Handler, StandIn, method
 
 # These hold settings. Any other submodule of `mlx.core` is taken to hold ops.
@@ -45,13 +45,15 @@ def patched(interceptor: Interceptor) -> Iterator[None]:
         with _lock:
             _users += 1
             if _users == 1:
-                _install(interceptor, _installed)
+                with overrides.lifted():
+                    _install(interceptor, _installed)
         yield
     finally:
         with _lock:
             _users -= 1
             if _users == 0:
-                _installed.close()
+                with overrides.lifted():
+                    _installed.close()
 
 
 def _install(interceptor: Interceptor, undo: ExitStack) -> None:

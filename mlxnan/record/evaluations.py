@@ -48,6 +48,8 @@ def save(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwar
     names = [f"model.{key}" if by_a_module and not is_weight_key(key) else key for key in keys]
     arrays = list(found.values())
     evaluate(recorder, arrays, lambda: mx.eval(arrays), Use.SAVE, names=names)
+    if recorder.before_save is not None:
+        recorder.before_save(arrays)
     return real(*args, **kwargs)
 
 

@@ -55,6 +55,7 @@ class Recorder:
         # Gets each evaluation before it runs, with the program's lazy arrays in it. It may raise.
         self.reads = 0  # arrays that the program asked for, computed or not
         self.preview: Callable[[Evaluation, list[LiveValue]], None] | None = None
+        self.before_save: Callable[[list[mx.array]], None] | None = None  # it may raise too
         self.from_start = from_start
         self.registry = lazy.Registry()
         self.waiting: list[Evaluation] = []  # from `async_eval`, until the next blocking read

@@ -1,0 +1,145 @@
+"""Applies a plan to the models of an unchanged program, as each is first used.
+
+A model is complete only then: until it runs, the program may load, quantize or wrap its modules.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from mlxnan.core.precision_plan import Plan
+from mlxnan.core.weak import WeakKeys
+from mlxnan.graph.functions import Function
+from mlxnan.patch import overrides
+from mlxnan.planning import apply
+from mlxnan.planning.file import PlanError
+
+_ANY_MODEL = "*"
+
+
+class Applier:
+    """Follows all modules of the process. `refuse` is told of a plan that does not fit."""
+
+    def __init__(self, plan: Plan, refuse: Callable[[str], NoReturn]) -> None:
+        self._plan, self._refuse = plan, refuse
+        self._modules: WeakKeys[Any, None] = WeakKeys()
+        self._has_new_modules = self._has_new_weights = False
+        self._marked: WeakKeys[Any, None] = WeakKeys()
+        self._misfits: WeakKeys[Any, tuple[str, str]] = WeakKeys()  # a module's model, and why
+        self._applied: set[str] = set()
+        self._lock = threading.RLock()
+
+    def install(self) -> None:
+        """Begin to follow. MLX may still be in the middle of importing `mlx.nn`."""
+        apply.replace_masks(self._plan)
+        if not self._plan.casts and not self._plan.optimizer:
+            return
+        from mlx.nn.layers.base import Module
+
+        overrides.wrap_method(Module, "__init__", self._noting_new)
+        if not self._plan.casts:
+            return
+        overrides.wrap_method(Module, "update", self._noting_weights)
+        # Transforms take the weights from these two, before any module is called.
+        overrides.wrap_method(Module, "trainable_parameters", self._refreshing)
+        overrides.wrap_method(Module, "state", lambda real: property(self._refreshing(real.fget)))
+        self._followed: WeakKeys[type, None] = WeakKeys()
+
+    def unused(self) -> Iterator[str]:
+        """Yield a sentence for each part of the plan that the program gave no chance to apply."""
+        for model in self._plan.models():
+            if model not in self._applied:
+                yield f"the plan was not applied: the program called no model of the class {model}"
+        for mask in sorted(self._plan.masks - apply.used_masks):
+            yield (
+                f"a mask of the plan was not applied: no {mask.function}() in {mask.file} "
+                f"gave {mask.old:g} to {mask.op}"
+            )
+
+    def _noting_new(self, real: Function) -> Function:
+        @functools.wraps(real)
+        def init(module: Any, /, *args: Any, **kwargs: Any) -> None:
+            real(module, *args, **kwargs)
+            apply.widen_optimizers(self._plan)  # not earlier, when they may be half imported
+            if self._plan.casts:
+                self._modules[module], self._has_new_modules = None, True
+                self._follow(type(module))
+
+        return init
+
+    def _follow(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if base not in self._followed and not apply.is_ours(base):
+                self._followed[base] = None
+                for name in list(apply.own_methods(base)):
+                    overrides.wrap_method(base, name, self._before_call)
+
+    def _noting_weights(self, real: Function) -> Function:
+        @functools.wraps(real)
+        def update(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            self._has_new_weights = True
+            return real(module, *args, **kwargs)
+
+        return update
+
+    def _refreshing(self, real: Function) -> Function:
+        @functools.wraps(real)
+        def weights(module: Any) -> Any:
+            if self._has_new_modules:
+                self._match()
+            if self._has_new_weights:
+                self._has_new_weights = False
+                for part in self._marked.keys():  # noqa: SIM118
+                    apply.widen_weights(part)
+            return real(module)
+
+        return weights
+
+    def _before_call(self, real: Function) -> Function:
+        is_call = real.__name__ == "__call__"
+
+        @functools.wraps(real)
+        def method(module: Any = None, /, *args: Any, **kwargs: Any) -> Any:
+            if not self._has_new_modules and not self._misfits.entries:
+                return real(module, *args, **kwargs)
+            if self._has_new_modules:
+                self._match()
+            if is_call and module in self._misfits:
+                self._refuse(self._misfits[module])
+            return apply.around(module, real, args, kwargs)  # it was entered without its casts
+
+        return method
+
+    def _match(self) -> None:
+        """Mark the modules of each live model that the plan is for."""
+        with self._lock:
+            modules = self._modules.keys()
+            self._misfits = WeakKeys()
+            for key in self._plan.models():
+                for model in _outermost(modules, key):
+                    self._apply(model, key)
+            self._has_new_modules = False
+
+    def _apply(self, model: Any, key: str) -> None:
+        try:
+            changes = apply.resolve(model, self._plan, key)
+        except PlanError as error:  # it may be unfinished, so this counts only if it is called
+            if key != _ANY_MODEL or key not in self._applied:
+                for module in model.modules():
+                    self._misfits[module] = str(error)
+            return
+        apply.mark(model, self._plan, changes)
+        self._applied.add(key)
+        for path, module in model.named_modules():
+            if path in changes:
+                self._marked[module] = None
+
+
+def _outermost(modules: list[Any], key: str) -> list[Any]:
+    """Return the modules of the class `key` that are no part of another module."""
+    held: set[int] = set()
+    for module in modules:  # a model comes before its parts, as a rule
+        if id(module) not in held:
+            held.update(id(part) for part in module.modules() if part is not module)
+    return [m for m in modules if id(m) not in held and key in (_ANY_MODEL, type(m).__name__)]

@@ -1,0 +1,198 @@
+"""One evaluation with its float32 results, on which plans are tried by replay."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxnan import checks
+from mlxnan.checks import compare, masks
+from mlxnan.checks.dtypes import NARROW, dtype_named
+from mlxnan.containment import REFUSALS, suppressed
+from mlxnan.core.precision_plan import Plan
+from mlxnan.graph import devices, ops, trees
+from mlxnan.graph.nodes import Call, Graph, Var
+from mlxnan.graph.walk import Visit, walk
+from mlxnan.planning import mask_sites
+from mlxnan.planning.casts import Dtypes
+from mlxnan.planning.flow import Flattened
+from mlxnan.replay import edits, limits
+from mlxnan.replay.interpreter import Hook, Run, replay, unchanged
+
+# A result, or the scores that an op such as `argmax` read: they may be all that a program computes.
+Target = Var | Visit
+Arrays = dict[Target, mx.array]
+
+_PIECE = 64  # peaks that are evaluated together, so that the arrays behind them are freed early
+_NO_ACTIVATION = 1e7  # a negative value beyond this is taken for a mask, whatever made it
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How one run of a sample compares with float32."""
+
+    is_finite: bool = True
+    error: float = 0.0  # the largest difference in a result, as a share of its largest value
+
+    @property
+    def badness(self) -> float:
+        return self.error if self.is_finite else math.inf
+
+
+class Sample:
+    """A graph on healthy inputs. `kept` are all its evaluated arrays, and `results` those read."""
+
+    def __init__(self, graph: Graph, kept: list[Var], results: list[Var]) -> None:
+        self.graph, self.flat = graph, Flattened(graph, results)
+        for var, given in graph.inputs.items():
+            self.flat.values[var].arrives_wide = var.dtype in NARROW and given.array.dtype != var.dtype
+        self._kept = [var for var in kept if self.flat.values[var].is_float]
+        self.scores = [
+            visit
+            for visit, op in self.flat.ops.items()
+            if op.name in ops.POSITIONS and op.inputs and op.inputs[0].is_float
+            if not mask_sites.is_vectorised(visit)
+        ]
+        forward = {var for var in results if not self.flat.values[var].is_derivative}
+        self._compared: set[Target] = {*forward, *self.scores}
+        self.masks = mask_sites.Masks()
+        self.reference: Arrays = {}
+        self.peaks: dict[Hashable, float] = {}
+        self.is_nan_in_float32 = False
+
+    def measure(self) -> None:
+        """Replay in float32, for the reference and for the largest value of each op."""
+        self.masks = mask_sites.find(self.graph, self.flat)
+        peaks: list[tuple[Hashable, mx.array]] = []
+
+        def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+            outputs = _in(mx.float32, visit, call, run)
+            op = self.flat.ops.get(visit)
+            if op and not op.only_moves and not mask_sites.is_vectorised(visit):
+                for value, array in zip(op.outputs, outputs, strict=True):
+                    if array.dtype == mx.float32 and array.size:
+                        peaks.append((op.key, _peak(array, self.masks.carried.get(value))))
+            return outputs
+
+        reference, room = self._replay(hook), limits.room_for_an_experiment()
+        for start in range(0, len(peaks), _PIECE):
+            room.require(0)
+            mx.eval([peak for _, peak in peaks[start : start + _PIECE]])
+        for key, peak in peaks:
+            self.peaks[key] = max(peak.item(), self.peaks.get(key, 0))
+        devices.evaluate(list(reference.values()))
+        self.reference = reference
+        if any(masks.nan(array).any() for array in _nonfinite(reference).values()):
+            given = [held.array for held in self.graph.inputs.values()]
+            is_meant = any(node.site.allowed for node in walk(self.graph.nodes))
+            self.is_nan_in_float32 = not is_meant and not any(masks.nan(x).any() for x in given)
+
+    def compare(self, arrays: Arrays) -> Comparison:
+        """Compare the targets of a run with float32."""
+        if any(self.is_bad(target, array) for target, array in _nonfinite(arrays).items()):
+            return Comparison(is_finite=False)
+        errors = [self.error(target, arrays[target]) for target in self._compared & arrays.keys()]
+        return Comparison(error=max(errors, default=0.0))
+
+    def is_bad(self, target: Target, array: mx.array) -> bool:
+        """Return whether an array has a NaN or an Inf that is not in float32, and is no mask."""
+        if self.is_nan_in_float32 and masks.nan(array).any():
+            return True
+        bad = masks.bad(array) & ~masks.bad(self.reference[target])
+        return bool((bad & (array != -mx.inf) if self._mask_size(target) else bad).any())
+
+    def error(self, target: Target, array: mx.array) -> float:
+        """Return an array's distance from float32, without the elements that a mask has set."""
+        reference = self.reference[target]
+        if not reference.size or reference.dtype == mx.float64:
+            return 0.0
+        if size := self._mask_size(target):
+            reference = mx.where(mx.abs(reference) < size / 2, reference, mx.nan)
+        return compare.distance({0: array}, {0: reference}) or 0.0
+
+    def _mask_size(self, target: Target) -> float | None:
+        is_score = isinstance(target, Visit)
+        value = self.flat.ops[target].inputs[0] if is_score else self.flat.values[target]
+        return self.masks.carried.get(value)
+
+    def as_recorded(self, targets: list[Target] | None = None) -> Arrays:
+        """Return targets from a replay with no change, lazily."""
+        arrays = self._replay(unchanged)
+        return arrays if targets is None else {target: arrays[target] for target in targets}
+
+    def in_bfloat16(self) -> Comparison | None:
+        """Replay with bfloat16 for float16."""
+        return self._try(lambda *step: _in(mx.bfloat16, *step))
+
+    def under(self, plan: Plan) -> Comparison:
+        """Replay as the program would run with a plan."""
+        dtypes, half = Dtypes.under(plan, self.flat.flow), dtype_named(plan.dtype)
+        new = {mask[:-1]: mask.new for mask in plan.masks}
+
+        def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+            template, arrays = trees.split(call)
+            if (op := self.flat.ops.get(visit)) is None:
+                if visit.node.op in ops.DIFFERENTIATE:  # a float32 weight has such a gradient
+                    for i, value in enumerate(self.flat.operands[visit]):
+                        if value.is_weight and value.is_half and dtypes.is_wide(value):
+                            arrays[i] = arrays[i].astype(mx.float32)
+                return run(trees.fill(template, arrays))
+            for i, value in enumerate(op.inputs):
+                if value.is_half and dtypes.on_the_way(value, op)[1]:
+                    arrays[i] = arrays[i].astype(half)
+
+            def masked(leaf: object) -> object:
+                change = isinstance(leaf, int | float) and mask_sites.change_at(visit, leaf)
+                return new.get(change[:-1], leaf) if change else leaf
+
+            call = trees.fill(trees.map_leaves(masked, template) if new else template, arrays)
+            return _in(mx.float32, visit, call, run) if op in dtypes.wide_ops else run(call)
+
+        return self._try(hook) or Comparison(is_finite=False)
+
+    def _try(self, hook: Hook) -> Comparison | None:
+        with suppressed(*REFUSALS):
+            arrays = self._replay(hook)
+            devices.evaluate(list(arrays.values()))
+            return self.compare(arrays)
+        return None
+
+    def _replay(self, hook: Hook) -> Arrays:
+        scores: Arrays = {}
+        wanted = set(self.scores)
+
+        def watching(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+            def watched(call: Call) -> list[mx.array]:
+                scores[visit] = trees.arrays(call)[0]
+                return run(call)
+
+            return hook(visit, call, watched if visit in wanted else run)
+
+        kept = replay(self.graph, self._kept, watching)
+        return scores | dict(zip(self._kept, kept, strict=True))
+
+
+_CASTS = {dtype: edits.cast(NARROW, dtype) for dtype in (mx.float32, mx.bfloat16)}
+
+
+def _in(dtype: mx.Dtype, visit: Visit, call: Call, run: Run) -> list[mx.array]:
+    """Run a node with `dtype` for half precision."""
+    node, name = visit.node, ops.display_name(visit.node)
+    if node.bodies and node.op not in ops.DIFFERENTIATE:
+        return run(call)
+    # A lookup needs no copy of its table, and a draw in another dtype would give other numbers.
+    if name in ops.GATHERS or (name.startswith("random.") and name != ops.SAMPLER):
+        return [x.astype(dtype) if x.dtype in NARROW else x for x in run(call)]
+    return _CASTS[dtype].run(visit, call, run)
+
+
+def _peak(array: mx.array, mask_size: float | None) -> mx.array:
+    size = mx.abs(array := mx.stop_gradient(array))
+    counts = (size < (mask_size or mx.inf) / 2) & (array > -_NO_ACTIVATION)
+    return mx.where(counts, size, 0).max()
+
+
+def _nonfinite(arrays: Arrays) -> Arrays:
+    flags = checks.nonfinite(list(arrays.values()))
+    return {target: x for (target, x), flag in zip(arrays.items(), flags, strict=True) if flag}

@@ -1,0 +1,151 @@
+"""Measures the evaluations of one run against float32, and keeps a few to try plans on."""
+
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+
+from mlxnan import checks
+from mlxnan.checks.dtypes import NARROW, dtype_name
+from mlxnan.core.precision_plan import MaskChange, Name
+from mlxnan.core.weak import WeakKeys
+from mlxnan.diagnose.preparation import replayable
+from mlxnan.graph.nodes import Evaluation, Graph, Input, Var
+from mlxnan.planning.flow import Flattened, Flow, Value, half_dtype
+from mlxnan.planning.sample import Arrays, Comparison, Sample
+from mlxnan.replay import limits, safety
+
+MARGIN = 4  # how many times larger than in this run a value may be on a later input
+_MOST_SAMPLES = 64
+_MOST_REPEATS = 8  # of failures in code that was seen before. The run then has nothing more to show.
+_RUINED = 0.05  # a result as far as this from float32 is no input for a later replay
+
+
+@dataclass
+class Kept:
+    """The evaluation that was furthest from float32, of those that ran the same code."""
+
+    sample: Sample
+    comparison: Comparison
+
+
+class Survey:
+    """What a run has shown. After `seconds` of measuring, it measures only what is not finite."""
+
+    def __init__(self, seconds: float) -> None:
+        self.flow = Flow()  # of the first evaluation of each kind
+        self.peaks: dict[Hashable, float] = {}
+        self.weights: dict[tuple[Name, str], tuple[Value, int]] = {}
+        self.masks: set[MaskChange] = set()
+        self.overflowing_masks: set[MaskChange] = set()
+        self.kept: dict[frozenset[Hashable], Kept] = {}
+        self.worst = Comparison()
+        self.dtype: str | None = None
+        self.measured = self.skipped = 0
+        self.is_nan_in_float32 = False
+        self._seconds, self._repeats = seconds, 0
+        self._kinds: set[frozenset[Hashable]] = set()
+        self._values: dict[Var, Value] = {}
+        # Float32 results, for ruined ones. They let later evaluations show their own faults.
+        self._healthy: WeakKeys[mx.array, mx.array] = WeakKeys()
+        self._room = limits.Room()
+
+    @property
+    def has_seen_enough(self) -> bool:
+        return self._repeats >= _MOST_REPEATS
+
+    def see(self, evaluation: Evaluation, has_run: bool = True) -> None:
+        """Take one evaluation. Its own results are used if it `has_run` here."""
+        graph, started = evaluation.graph, time.monotonic()
+        is_ruined = any(given.array in self._healthy for given in graph.inputs.values())
+        if self._seconds <= 0 and self.measured and not is_ruined and not _has_nan(evaluation):
+            self.skipped += 1
+            return
+        if crashing := safety.crashing_op(graph):
+            raise limits.TooLarge(f"A replay of {crashing} on other values could end the process.")
+        with replayable(graph):
+            self._measure(evaluation, is_ruined, has_run and not is_ruined)
+        self._seconds -= time.monotonic() - started
+
+    def _measure(self, evaluation: Evaluation, is_ruined: bool, is_real: bool) -> None:
+        inputs = {var: self._mended(given) for var, given in evaluation.graph.inputs.items()}
+        graph = Graph(inputs, evaluation.graph.nodes)
+        real: Arrays = {value.var: value.held.array for value in evaluation.values}
+        results = [value.var for value in evaluation.values if value.is_result]
+        sample = Sample(graph, [value.var for value in evaluation.values], results)
+        if (half := half_dtype(sample.flat.flow)) is None and not is_ruined:
+            return
+        limits.check_length(graph)
+        sample.measure()
+        real = {target: x for target, x in real.items() if target in sample.reference}
+        if is_real:
+            scores = sample.as_recorded(list(sample.scores)) if sample.scores else {}
+            comparison = sample.compare(real | scores)
+        else:
+            comparison = Comparison(is_finite=False) if is_ruined else sample.compare(sample.as_recorded())
+        if comparison.badness > _RUINED:
+            self._keep_healthy_results(sample, real)
+        if half is not None:
+            self.dtype = "float16" if self.dtype == "float16" else dtype_name(half)
+            self._add(sample, results, comparison)
+
+    def _mended(self, given: Input) -> Input:
+        if given.array not in self._healthy:
+            return given
+        return replace(given, array=self._healthy[given.array])
+
+    def _keep_healthy_results(self, sample: Sample, real: Arrays) -> None:
+        for target, array in real.items():
+            if sample.is_bad(target, array) or sample.error(target, array) > _RUINED:
+                healthy = sample.reference[target]
+                if array.dtype in NARROW and _fits(healthy, array.dtype):
+                    healthy = healthy.astype(array.dtype)
+                mx.eval(healthy)
+                self._healthy[array] = healthy
+
+    def _add(self, sample: Sample, results: list[Var], comparison: Comparison) -> None:
+        self.measured += 1
+        self.worst = max(self.worst, comparison, key=lambda found: found.badness)
+        self.is_nan_in_float32 |= sample.is_nan_in_float32
+        for key, peak in sample.peaks.items():
+            self.peaks[key] = max(peak, self.peaks.get(key, 0))
+        self.weights |= sample.flat.weights
+        self.masks |= sample.masks.changes
+        self.overflowing_masks |= sample.masks.overflowing
+        kind = sample.flat.flow.keys()
+        if kind not in self._kinds:
+            self._kinds.add(kind)
+            self._repeats = 0
+            self._link(sample, results)
+        elif not comparison.is_finite:
+            self._repeats += 1
+        if earlier := self.kept.get(kind):
+            is_wanted = comparison.badness > earlier.comparison.badness
+        else:  # each holds its inputs, which in training are the weights of its step
+            has_room = len(self.kept) < _MOST_SAMPLES and self._room.has_space()
+            is_wanted = has_room or comparison is self.worst or not self.kept
+        if is_wanted:
+            self.kept[kind] = Kept(sample, comparison)
+
+    def _link(self, sample: Sample, results: list[Var]) -> None:
+        """Add a sample to the run's flow, in which float32 goes from one evaluation to the next."""
+        flat = Flattened(sample.graph, results, self._values)
+        for var in sample.graph.inputs.keys() - self._values.keys():
+            flat.values[var].arrives_wide = sample.flat.values[var].arrives_wide
+        self.flow.extend(flat.flow)
+        made = (var for var in sample.reference if isinstance(var, Var))
+        self._values |= {v: flat.values[v] for v in made if not flat.values[v].is_derivative}
+
+
+def _has_nan(evaluation: Evaluation) -> bool:
+    """Return whether a result has a NaN or +inf. A -inf alone may well be a mask."""
+    arrays = [value.held.array for value in evaluation.values]
+    flagged = (x for x, flag in zip(arrays, checks.nonfinite(arrays), strict=True) if flag)
+    return any(found.nan or found.posinf for found in map(checks.statistics, flagged))
+
+
+def _fits(array: mx.array, dtype: mx.Dtype) -> bool:
+    found = checks.statistics(array)
+    peak = max(abs(found.finite_min or 0), abs(found.finite_max or 0))
+    return bool(peak * MARGIN <= mx.finfo(dtype).max)
