@@ -6,7 +6,7 @@ import sys
 
 from mlxnan.cli.options import Parser, UsageError, require_mlx
 
-_COMMANDS = ("bisect", "replay", "kernels", "scan", "doctor", "demo")
+_COMMANDS = ("bisect", "replay", "kernels", "plan", "run", "scan", "doctor", "demo")
 
 
 def run(words: list[str]) -> int:

@@ -14,6 +14,7 @@ from typing import Any, Literal, NoReturn
 
 from mlxnan.core import ranks
 from mlxnan.core.budget import DEFAULT_SECONDS
+from mlxnan.core.precision_plan import Plan
 from mlxnan.report import page
 from mlxnan.report.report import Report
 
@@ -93,6 +94,7 @@ class Settings:
     audit: bool = False  # of random draws
     pdb: bool = False
     verbose: bool = False
+    plan: Plan | None = None
 
     def report_files(self) -> list[tuple[ReportFile, Callable[[Report], str]]]:
         """Return the files of `--json` and `--html`, each with the view that it takes."""
@@ -128,7 +130,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--html", metavar="FILE", help="also write it as one page, to FILE")
     add("--repro", metavar="DIR", help="write DIR/repro.py, in plain MLX")
     budget = "time for one diagnosis, and for an audit of draws (default: %(default)s)"
-    add("--budget", metavar="SECONDS", type=_seconds, default=DEFAULT_SECONDS, help=budget)
+    add("--budget", metavar="SECONDS", type=seconds, default=DEFAULT_SECONDS, help=budget)
     add("--pdb", action="store_true", help="open the debugger after the report")
 
 
@@ -145,7 +147,7 @@ def settings(options: argparse.Namespace, target: str) -> Settings:
     return Settings(json, html, options.budget, repro, pdb=options.pdb, verbose=options.verbose)
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     with suppress(ValueError):
         if 0 <= float(text) < math.inf:
             return float(text)

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from types import FrameType
 
-from mlxnan.cli import debugger, process, startup, summary
+from mlxnan.cli import debugger, process, startup, summary, with_plan
 from mlxnan.cli.listeners import AuditListener, HeadroomListener
 from mlxnan.cli.shared_run import NAMED, SHOWN, STOP, UNWRITTEN, SharedRun, Tally
 from mlxnan.cli.stopping import Stopped, Stopper
@@ -57,6 +57,7 @@ class Supervisor(Monitor):
         self._patches = ExitStack()
         self._ended_well, self._has_own_status = True, False
         self._cannot_compute = False
+        self._applier = with_plan.install(settings.plan) if settings.plan else None
         self._begin()
 
     def _begin(self) -> None:
@@ -258,6 +259,8 @@ class Supervisor(Monitor):
         """Report on a run that raised no alarm, and return its status if that is ours to set."""
         own, children = self._tally(is_complete=True), self._run.tallies()
         unfollowed = self._run.unfollowed()
+        for line in self._applier.unused() if self._applier and not children else ():
+            say(line)
         headline = summary.headline(own, children, unfollowed, self._ended_well)
         report = Report(False, headline, unseen=tuple(self.recorder.unseen))
         report = self._with_listeners(report.with_notes(*self.notes))

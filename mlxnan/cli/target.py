@@ -67,7 +67,7 @@ class Target:
         else:
             folder = os.path.dirname(os.path.realpath(self.name))
         sys.argv = [self.name, *self.args]
-        sys.orig_argv = [*_interpreter(), *(["-m"] if self.is_module else []), *sys.argv]
+        sys.orig_argv = [*interpreter(), *(["-m"] if self.is_module else []), *sys.argv]
         if not getattr(sys.flags, "safe_path", False):
             sys.path[0] = folder
         elif self._is_package():
@@ -163,7 +163,7 @@ def _can_find(module: str) -> bool:
     return spec is not None
 
 
-def _interpreter() -> list[str]:
+def interpreter() -> list[str]:
     """Return the words that started this Python, with its flags."""
     return sys.orig_argv[: 1 + len(_split_flags(sys.orig_argv[1:])[0])]
 
@@ -186,7 +186,7 @@ def _after_python(words: list[str], own: list[str]) -> tuple[bool, list[str]]:
     if (found or os.sep in words[0]) and not _is_this_python(found or words[0]):
         raise _elsewhere(words[0], [words[0], *again])
     if flags:
-        os.execv(sys.executable, [sys.executable, *_interpreter()[1:], *again])
+        os.execv(sys.executable, [sys.executable, *interpreter()[1:], *again])
     if rest[0].startswith("-m"):
         return True, rest[1:] if rest[0] == "-m" else [rest[0][2:], *rest[1:]]
     return False, rest

@@ -24,9 +24,10 @@ class Applier:
     def __init__(self, plan: Plan, refuse: Callable[[str], NoReturn]) -> None:
         self._plan, self._refuse = plan, refuse
         self._modules: WeakKeys[Any, None] = WeakKeys()
-        self._has_new_modules = self._has_new_weights = False
+        self._has_new_modules = self._has_new_weights = self._has_refused = False
+        self._followed: WeakKeys[type, None] = WeakKeys()
         self._marked: WeakKeys[Any, None] = WeakKeys()
-        self._misfits: WeakKeys[Any, tuple[str, str]] = WeakKeys()  # a module's model, and why
+        self._misfits: WeakKeys[Any, str] = WeakKeys()  # why the plan does not fit a module's model
         self._applied: set[str] = set()
         self._lock = threading.RLock()
 
@@ -44,10 +45,16 @@ class Applier:
         # Transforms take the weights from these two, before any module is called.
         overrides.wrap_method(Module, "trainable_parameters", self._refreshing)
         overrides.wrap_method(Module, "state", lambda real: property(self._refreshing(real.fget)))
-        self._followed: WeakKeys[type, None] = WeakKeys()
+
+    @property
+    def has_applied(self) -> bool:
+        """Whether the program has had each of the plan's models."""
+        return self._applied.issuperset(self._plan.models())
 
     def unused(self) -> Iterator[str]:
         """Yield a sentence for each part of the plan that the program gave no chance to apply."""
+        if self._has_refused:
+            return
         for model in self._plan.models():
             if model not in self._applied:
                 yield f"the plan was not applied: the program called no model of the class {model}"
@@ -106,6 +113,7 @@ class Applier:
             if self._has_new_modules:
                 self._match()
             if is_call and module in self._misfits:
+                self._has_refused = True
                 self._refuse(self._misfits[module])
             return apply.around(module, real, args, kwargs)  # it was entered without its casts
 

@@ -79,7 +79,9 @@ class Dtypes:
             self._wide.update(value for value in op.outputs if value.is_float)
 
 
-def casts_for(flow: Flow, large: Collection[Hashable], start: Plan, exact: Collection[Name]) -> Plan:
+def casts_for(
+    flow: Flow, large: Collection[Hashable], start: Plan, exact: Collection[Name]
+) -> Plan:
     """Return `start` with the casts that some ops need.
 
     `large` has the keys of ops whose values need float32's range. The ops of the modules in `exact`

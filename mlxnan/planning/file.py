@@ -71,7 +71,7 @@ def _plan(data: Any) -> Plan:
     if isinstance(version, bool) or not isinstance(version, int | float) or version < FORMAT:
         raise PlanError(f'it needs "format": {FORMAT}')
     if version != FORMAT:
-        raise PlanError(f"its format {version} is newer than this mlxnan's {FORMAT}: upgrade mlxnan")
+        raise PlanError(f"its format {version} is newer than {FORMAT}: upgrade mlxnan")
     _only(_FIELDS, data, "the file")
     casts = set()
     for model, lists in _a(dict, data.get("models", {}), '"models"').items():
@@ -92,7 +92,9 @@ def _mask(data: Any) -> MaskChange:
         raise PlanError(f'a mask lacks the field "{missing[0]}"')
     file, function = (_a(str, data[field], f'"{field}"') for field in ("file", "function"))
     op = _one_of(MASK_OPS, data["op"], '"op"')
-    return MaskChange(os.path.basename(file), function, op, *map(_number, (data["old"], data["new"])))
+    return MaskChange(
+        os.path.basename(file), function, op, *map(_number, (data["old"], data["new"]))
+    )
 
 
 def _number(value: Any) -> float:

@@ -46,7 +46,9 @@ class Sample:
     def __init__(self, graph: Graph, kept: list[Var], results: list[Var]) -> None:
         self.graph, self.flat = graph, Flattened(graph, results)
         for var, given in graph.inputs.items():
-            self.flat.values[var].arrives_wide = var.dtype in NARROW and given.array.dtype != var.dtype
+            self.flat.values[var].arrives_wide = (
+                var.dtype in NARROW and given.array.dtype != var.dtype
+            )
         self._kept = [var for var in kept if self.flat.values[var].is_float]
         self.scores = [
             visit
@@ -112,9 +114,9 @@ class Sample:
         return compare.distance({0: array}, {0: reference}) or 0.0
 
     def _mask_size(self, target: Target) -> float | None:
-        is_score = isinstance(target, Visit)
-        value = self.flat.ops[target].inputs[0] if is_score else self.flat.values[target]
-        return self.masks.carried.get(value)
+        if isinstance(target, Visit):
+            return self.masks.carried.get(self.flat.ops[target].inputs[0])
+        return self.masks.carried.get(self.flat.values[target])
 
     def as_recorded(self, targets: list[Target] | None = None) -> Arrays:
         """Return targets from a replay with no change, lazily."""

@@ -18,7 +18,7 @@ from mlxnan.replay import limits, safety
 
 MARGIN = 4  # how many times larger than in this run a value may be on a later input
 _MOST_SAMPLES = 64
-_MOST_REPEATS = 8  # of failures in code that was seen before. The run then has nothing more to show.
+_MOST_REPEATS = 8  # of failures in code that was seen before, after which a run shows no more
 _RUINED = 0.05  # a result as far as this from float32 is no input for a later replay
 
 
@@ -83,7 +83,9 @@ class Survey:
             scores = sample.as_recorded(list(sample.scores)) if sample.scores else {}
             comparison = sample.compare(real | scores)
         else:
-            comparison = Comparison(is_finite=False) if is_ruined else sample.compare(sample.as_recorded())
+            comparison = (
+                Comparison(is_finite=False) if is_ruined else sample.compare(sample.as_recorded())
+            )
         if comparison.badness > _RUINED:
             self._keep_healthy_results(sample, real)
         if half is not None:
