@@ -8,6 +8,7 @@ import json
 import math
 import re
 import time
+from fnmatch import fnmatch
 from pathlib import Path
 
 import mlx.core as mx
@@ -196,7 +197,9 @@ def load():
         weights[name] = weight.astype(getattr(mx, options.dtype))
     model.load_weights([(name, weights[name]) for name, _ in tree_flatten(model.parameters())])
     for name, module in model.named_modules():
-        if name in options.float32:  # MLX promotes what follows, up to the next norm
+        if any(
+            fnmatch(name, pattern) for pattern in options.float32
+        ):  # MLX promotes what follows, up to the next norm
             module.set_dtype(mx.float32)
     mx.eval(model.parameters())
     return model

@@ -96,7 +96,7 @@ class Planner(Supervisor):
                     say(f"cannot measure the program: {failure.error or refusal.error}")
                     self._stop()
                 if self._survey.has_seen_enough:
-                    say("stopping this run, which only repeats its faults")
+                    say("stopping this run, which has no more to show")
                     self._stop()
 
     def _spare_the_file(self, arrays: list[mx.array]) -> None:

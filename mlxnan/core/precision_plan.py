@@ -75,6 +75,11 @@ def matches(pattern: Name, name: Name) -> bool:
     )
 
 
+def in_any_layer(name: Name) -> Name:
+    """Return a name with `*` for each layer's number."""
+    return tuple("*" if part.isdigit() else part for part in name)
+
+
 def path_of(name: Name) -> str:
     """Return a module's dotted path in its model, which itself has the empty one."""
     return ".".join(name[1:])

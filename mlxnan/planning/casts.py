@@ -6,7 +6,7 @@ op that needs it, and ended at the first boundary at which it is no longer neede
 """
 
 import heapq
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -18,9 +18,10 @@ from mlxnan.core.precision_plan import (
     Cast,
     Name,
     Plan,
+    in_any_layer,
 )
 from mlxnan.graph import ops
-from mlxnan.planning.flow import OPTIMIZER, OUTSIDE, Flow, Op, Value
+from mlxnan.planning.flow import OPTIMIZER, OUTSIDE, Flow, Key, Op, Value
 
 
 @lru_cache(maxsize=1 << 16)
@@ -79,9 +80,7 @@ class Dtypes:
             self._wide.update(value for value in op.outputs if value.is_float)
 
 
-def casts_for(
-    flow: Flow, large: Collection[Hashable], start: Plan, exact: Collection[Name]
-) -> Plan:
+def casts_for(flow: Flow, large: Collection[Key], start: Plan, exact: Collection[Name]) -> Plan:
     """Return `start` with the casts that some ops need.
 
     `large` has the keys of ops whose values need float32's range. The ops of the modules in `exact`
@@ -99,7 +98,7 @@ class _Placement:
         self._large: set[Value] = set()
         self._required: set[tuple[Value, Op]] = set()  # what must arrive at an op as float32
 
-    def place(self, large: Collection[Hashable], exact: Collection[Name]) -> Plan:
+    def place(self, large: Collection[Key], exact: Collection[Name]) -> Plan:
         needed: set[Value] = set()
         for op in self._flow.ops:
             self._large.update(value for value in op.inputs if value.arrives_wide)
@@ -198,18 +197,14 @@ def _boundaries(value: Value, op: Op) -> Iterator[Cast]:
 
 def shortened(plan: Plan, modules: Collection[Name]) -> Plan:
     """Return the plan with `*` for a layer's number, where all layers get the same change."""
-
-    def pattern(name: Name) -> Name:
-        return tuple("*" if part.isdigit() else part for part in name)
-
     alike: dict[Name, set[Name]] = {}
     for name in modules:
-        alike.setdefault(pattern(name), set()).add(name)
+        alike.setdefault(in_any_layer(name), set()).add(name)
     casts = set()
     for kind, name in plan.casts:
-        layers = alike.get(pattern(name), set())
+        layers = alike.get(in_any_layer(name), set())
         # A list of unlike modules, as in `nn.Sequential`, may have more than were seen to run.
         is_whole = len(layers) > 2 and not name[-1].isdigit()
         is_whole &= all((kind, layer) in plan.casts for layer in layers)
-        casts.add(Cast(kind, pattern(name) if is_whole else name))
+        casts.add(Cast(kind, in_any_layer(name) if is_whole else name))
     return Plan(plan.dtype, frozenset(casts), plan.masks, plan.optimizer)

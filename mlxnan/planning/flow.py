@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import mlx.core as mx
@@ -15,6 +15,7 @@ from mlxnan.graph.walk import Visit
 from mlxnan.replay.edits import PRODUCTS, source_key
 from mlxnan.report.words import at
 
+Key = tuple[Name, tuple[str, ...]]  # a module, and a `source_key`
 OUTSIDE: Name = ()  # of all modules
 OPTIMIZER: Name = ("<optimizer>",)
 _MODULE_METHODS = os.path.join("nn", "layers", "base.py")  # `set_dtype`, `update` and the like
@@ -44,7 +45,7 @@ class Value:
 class Op:
     """One visit of an op. Its `key` is the same in every call, and in every run of the program."""
 
-    key: Hashable
+    key: Key
     name: str
     module: Name
     inputs: list[Value]
@@ -72,7 +73,7 @@ class Flow:
         """Return the modules that ran an op of their own."""
         return {op.module for op in self.ops} - {OUTSIDE}
 
-    def keys(self) -> frozenset[Hashable]:
+    def keys(self) -> frozenset[Key]:
         return frozenset(op.key for op in self.ops)
 
     def extend(self, other: "Flow") -> None:
@@ -102,7 +103,7 @@ class Flattened:
         self._add(graph.nodes, None, "call")
         read = [self.values[var] for var in results]
         forward = [value for value in read if not value.is_derivative]
-        self.flow.ops.append(Op(None, "eval", OUTSIDE, forward, []))
+        self.flow.ops.append(Op((OUTSIDE, ()), "eval", OUTSIDE, forward, []))
 
     def _add(self, nodes: list[Node], parent: Visit | None, role: str) -> None:
         for node in nodes:

@@ -1,7 +1,6 @@
 """One evaluation with its float32 results, on which plans are tried by replay."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -16,7 +15,7 @@ from mlxnan.graph.nodes import Call, Graph, Var
 from mlxnan.graph.walk import Visit, walk
 from mlxnan.planning import mask_sites
 from mlxnan.planning.casts import Dtypes
-from mlxnan.planning.flow import Flattened
+from mlxnan.planning.flow import Flattened, Key
 from mlxnan.replay import edits, limits
 from mlxnan.replay.interpreter import Hook, Run, replay, unchanged
 
@@ -60,20 +59,22 @@ class Sample:
         self._compared: set[Target] = {*forward, *self.scores}
         self.masks = mask_sites.Masks()
         self.reference: Arrays = {}
-        self.peaks: dict[Hashable, float] = {}
+        self.peaks: dict[Key, float] = {}
         self.is_nan_in_float32 = False
 
     def measure(self) -> None:
         """Replay in float32, for the reference and for the largest value of each op."""
         self.masks = mask_sites.find(self.graph, self.flat)
-        peaks: list[tuple[Hashable, mx.array]] = []
+        peaks: list[tuple[Key, mx.array]] = []
 
         def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
             outputs = _in(mx.float32, visit, call, run)
             op = self.flat.ops.get(visit)
             if op and not op.only_moves and not mask_sites.is_vectorised(visit):
                 for value, array in zip(op.outputs, outputs, strict=True):
-                    if array.dtype == mx.float32 and array.size:
+                    # A weight is the same on a later input, so it needs no margin.
+                    is_weight = value.is_weight or (value.is_derivative and op.name in ops.CASTS)
+                    if array.dtype == mx.float32 and array.size and not is_weight:
                         peaks.append((op.key, _peak(array, self.masks.carried.get(value))))
             return outputs
 

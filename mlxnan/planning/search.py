@@ -5,7 +5,7 @@ casts for them. A replay then tries that plan. What is still wrong, such as an u
 or lost precision, is found by bisection over masks, the optimizer and modules.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -13,14 +13,18 @@ import mlx.core as mx
 from mlxnan.checks.dtypes import dtype_named
 from mlxnan.containment import suppressed
 from mlxnan.core import budget, progress
-from mlxnan.core.precision_plan import FLOAT32, Cast, MaskChange, Name, Plan
+from mlxnan.core.precision_plan import FLOAT32, Cast, MaskChange, Name, Plan, in_any_layer
 from mlxnan.core.search import earliest_enough
 from mlxnan.graph import ops
 from mlxnan.planning.casts import Dtypes, casts_for
-from mlxnan.planning.flow import OPTIMIZER, OUTSIDE, Flow, Op
+from mlxnan.planning.flow import OPTIMIZER, OUTSIDE, Flow, Key, Op
 from mlxnan.planning.sample import Comparison
 from mlxnan.planning.survey import MARGIN, Survey
 from mlxnan.report.plan import Figures
+
+# Outliers move between layers with the input: some in flan-t5-small grow 75-fold with the prompt.
+# So a line that lacks the margin in one layer must have this much in the others.
+_MARGIN_IN_OTHER_LAYERS = 256
 
 Step = MaskChange | Name  # one thing that the bisection may add to a plan
 
@@ -30,15 +34,17 @@ class Draft:
     """What a plan is made from. It holds no array, so that a later run's process can revise it."""
 
     flow: Flow
-    peaks: dict[Hashable, float]
+    peaks: dict[Key, float]
     start: Plan  # the part that is not worked out from the flow
     exact: frozenset[Name] = frozenset()  # modules whose own ops need float32's precision
     is_cut_short: bool = False  # the budget ended before the bisection did
 
-    def large(self) -> set[Hashable]:
+    def large(self) -> set[Key]:
         """Return the keys of the ops whose values leave too little room in half precision."""
-        limit = mx.finfo(dtype_named(self.start.dtype)).max
-        return {key for key, peak in self.peaks.items() if peak * MARGIN > limit}
+        tight = _without_room(self.peaks, self.start.dtype, MARGIN)
+        lines = {(in_any_layer(module), line) for module, line in tight}
+        others = _without_room(self.peaks, self.start.dtype, _MARGIN_IN_OTHER_LAYERS)
+        return {(module, line) for module, line in others if (in_any_layer(module), line) in lines}
 
     def plan(self) -> Plan:
         return casts_for(self.flow, self.large(), self.start, self.exact)
@@ -48,6 +54,11 @@ class Draft:
         modules = {step for step in steps if not isinstance(step, MaskChange)}
         start = self.start | Plan(masks=masks, optimizer=OPTIMIZER in modules)
         return replace(self, start=start, exact=self.exact | modules)
+
+
+def _without_room(peaks: dict[Key, float], dtype: str, margin: float) -> set[Key]:
+    limit = mx.finfo(dtype_named(dtype)).max
+    return {key for key, peak in peaks.items() if peak * margin > limit}
 
 
 def first_draft(survey: Survey, tolerance: float) -> Draft:
@@ -81,8 +92,8 @@ def revised(draft: Draft, survey: Survey, tolerance: float) -> Draft:
 
 def lacking_room(survey: Survey) -> list[Op]:
     """Return the ops that ran in half precision with less than the margin to spare."""
-    large = Draft(survey.flow, survey.peaks, Plan(survey.dtype or "float16")).large()
-    return [op for op in survey.flow.ops if op.is_half and op.key in large]
+    tight = _without_room(survey.peaks, survey.dtype or "float16", MARGIN)
+    return [op for op in survey.flow.ops if op.is_half and op.key in tight]
 
 
 def replayed(survey: Survey, plan: Plan, enough: float = float("inf")) -> Comparison:

@@ -1,7 +1,6 @@
 """Measures the evaluations of one run against float32, and keeps a few to try plans on."""
 
 import time
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -12,7 +11,7 @@ from mlxnan.core.precision_plan import MaskChange, Name
 from mlxnan.core.weak import WeakKeys
 from mlxnan.diagnose.preparation import replayable
 from mlxnan.graph.nodes import Evaluation, Graph, Input, Var
-from mlxnan.planning.flow import Flattened, Flow, Value, half_dtype
+from mlxnan.planning.flow import Flattened, Flow, Key, Value, half_dtype
 from mlxnan.planning.sample import Arrays, Comparison, Sample
 from mlxnan.replay import limits, safety
 
@@ -35,20 +34,21 @@ class Survey:
 
     def __init__(self, seconds: float) -> None:
         self.flow = Flow()  # of the first evaluation of each kind
-        self.peaks: dict[Hashable, float] = {}
+        self.peaks: dict[Key, float] = {}
         self.weights: dict[tuple[Name, str], tuple[Value, int]] = {}
         self.masks: set[MaskChange] = set()
         self.overflowing_masks: set[MaskChange] = set()
-        self.kept: dict[frozenset[Hashable], Kept] = {}
+        self.kept: dict[frozenset[Key], Kept] = {}
         self.worst = Comparison()
         self.dtype: str | None = None
         self.measured = self.skipped = 0
         self.is_nan_in_float32 = False
         self._seconds, self._repeats = seconds, 0
-        self._kinds: set[frozenset[Hashable]] = set()
+        self._kinds: set[frozenset[Key]] = set()
         self._values: dict[Var, Value] = {}
         # Float32 results, for ruined ones. They let later evaluations show their own faults.
         self._healthy: WeakKeys[mx.array, mx.array] = WeakKeys()
+        self._ruined_state: WeakKeys[mx.array, None] = WeakKeys()
         self._room = limits.Room()
 
     @property
@@ -59,6 +59,9 @@ class Survey:
         """Take one evaluation. Its own results are used if it `has_run` here."""
         graph, started = evaluation.graph, time.monotonic()
         is_ruined = any(given.array in self._healthy for given in graph.inputs.values())
+        if any(given.array in self._ruined_state for given in graph.inputs.values()):
+            self._repeats = _MOST_REPEATS  # from here on, training would show only made-up faults
+            return
         if self._seconds <= 0 and self.measured and not is_ruined and not _has_nan(evaluation):
             self.skipped += 1
             return
@@ -99,7 +102,10 @@ class Survey:
 
     def _keep_healthy_results(self, sample: Sample, real: Arrays) -> None:
         for target, array in real.items():
-            if sample.is_bad(target, array) or sample.error(target, array) > _RUINED:
+            if isinstance(target, Var) and sample.flat.values[target].is_derivative:
+                if sample.is_bad(target, array):
+                    self._ruined_state[array] = None
+            elif sample.is_bad(target, array) or sample.error(target, array) > _RUINED:
                 healthy = sample.reference[target]
                 if array.dtype in NARROW and _fits(healthy, array.dtype):
                     healthy = healthy.astype(array.dtype)

@@ -139,7 +139,7 @@ def _checked(outcome: Outcome) -> Iterator[tuple[str, str]]:
     if not outcome.runs:
         yield "Checked", "by replay of the capture only. Check the program with bisect --plan."
     else:
-        text = f"{measured} of run {outcome.runs}, each against its replay in float32."
+        text = f"{measured} of run {outcome.runs}, against a replay in float32."
         if figures.skipped:
             text += f" The budget ended, so {figures.skipped:,} more were only scanned for NaN."
         yield "Checked", text

@@ -11,7 +11,7 @@ def cast(tree, old, new):
     def leaf(x):
         is_old = isinstance(x, mx.array) and x.dtype == old
         return x.astype(new) if is_old else x
-    return tree_map(leaf, tree, is_leaf=lambda x: type(x) not in (tuple, list, dict))
+    return tree_map(leaf, tree)
 """
 _INPUTS = """\
 def cast_inputs(module, old, new):
