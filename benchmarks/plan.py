@@ -5,6 +5,7 @@ python benchmarks/plan.py [--rounds 5] [REPO...]
 
 import argparse
 import json
+import resource
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ import mlx.core as mx
 from timing import ratio
 
 PROGRAM = str(Path(__file__).with_name("half_models.py"))
-REPOS = ["google/flan-t5-small", "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2"]
+REPOS = ["google/flan-t5-small", "google/flan-t5-base", "sentence-transformers/all-MiniLM-L6-v2"]
 OTHERS = ["--prompts", *map(str, range(1, 11))]
 
 
@@ -25,11 +26,17 @@ def python(*words):
     ).stdout
 
 
+def clock():
+    """Return the children's CPU time, which other programs disturb less, or on a GPU wall time."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime if mx.default_device() == mx.cpu else time.perf_counter()
+
+
 def outputs_of(folder, *words):
     """Return a run's outputs, the seconds of its model calls, and those of the whole process."""
-    started = time.perf_counter()
+    started = clock()
     python(*words, *OTHERS, "--save", path := f"{folder}/outputs.safetensors")
-    whole = time.perf_counter() - started
+    whole = clock() - started
     outputs, metadata = mx.load(path, return_metadata=True)
     mx.eval(outputs)
     return outputs, float(metadata["seconds"]), whole
@@ -43,9 +50,9 @@ def error(outputs, reference):
 
 def measure(repo, rounds, folder):
     path = f"{folder}/plan.json"
-    started = time.perf_counter()
+    started = clock()
     text = python("-m", "mlxnan", "plan", "--out", path, PROGRAM, repo)
-    print(f"{repo}, planned in {time.perf_counter() - started:.0f} s")
+    print(f"{repo}, planned in {clock() - started:.0f} s")
     print(text.partition("  Next")[0], end="")
     models = json.loads(Path(path).read_bytes())["models"].values()
     kept = [name for model in models for name in model.get("float32", ())]

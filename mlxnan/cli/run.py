@@ -5,7 +5,7 @@ import atexit
 import os
 from typing import TYPE_CHECKING
 
-from mlxnan.cli import process, target, with_plan
+from mlxnan.cli import imports, process, target, with_plan
 from mlxnan.cli.import_hook import ImportHook
 from mlxnan.cli.options import require_mlx
 from mlxnan.core.precision_plan import Plan
@@ -60,5 +60,6 @@ class _Run:
                 with_plan.say(line)
             if self._applier is None or not self._applier.has_applied:
                 process.set_status(2)
+        imports.end()
         for handler in reversed(self._hook.exit_handlers):
             handler()

@@ -14,8 +14,7 @@ import mlx.core as mx
 
 from mlxnan.checks.dtypes import dtype_named
 from mlxnan.core import precision_plan as plans
-from mlxnan.core.precision_plan import Cast, MaskChange, Name, Plan
-from mlxnan.core.weak import WeakKeys
+from mlxnan.core.precision_plan import Cast, MaskChange, Plan
 from mlxnan.graph.functions import Function
 from mlxnan.graph.modules import module_type
 from mlxnan.patch import overrides
@@ -23,6 +22,7 @@ from mlxnan.planning import file
 from mlxnan.planning.file import PlanError
 from mlxnan.record import transform_probe
 from mlxnan.record.state import paused
+from mlxnan.report.words import listed
 
 _MARK = "_mlxnan_plan"
 # For each change whose module was called: whether it has ever found an array to cast.
@@ -30,7 +30,6 @@ effects: dict[Cast, bool] = {}
 used_masks: set[MaskChange] = set()
 _masks: set[MaskChange] = set()
 _optimizers: set[str] = set()
-_subclasses: WeakKeys[type, type] = WeakKeys()
 
 
 def apply_plan(model: Any, path: str | os.PathLike[str]) -> None:
@@ -55,28 +54,32 @@ def apply_plan(model: Any, path: str | os.PathLike[str]) -> None:
     models = plan.models()
     if len(models) > 1 and own not in models:
         raise PlanError(f"the plan is for {' and '.join(models)}, and the model is a {own}")
-    mark(model, plan, resolve(model, plan, models[0] if len(models) == 1 else own))
+    key = models[0] if len(models) == 1 else own
+    changes = resolve(model, plan, key)
+    if misfit := lacking(model, plan, key, {cast for casts in changes.values() for cast in casts}):
+        raise PlanError(misfit)
+    mark(model, plan, changes)
     replace_masks(plan)
     widen_optimizers(plan)
 
 
 def resolve(model: Any, plan: Plan, key: str) -> dict[str, list[Cast]]:
     """Return the changes for each path of a model, from the plan's part for the class `key`."""
-    names = {plans.name_of(key, path): path for path, _ in model.named_modules()}
-    found: dict[str, list[Cast]] = {}
-    for cast in sorted(cast for cast in plan.casts if cast.name[0] == key):
-        paths = [path for name, path in names.items() if plans.matches(cast.name, name)]
-        if not paths:
-            raise _lacking(cast.name, type(model).__name__, list(names.values()))
-        for path in paths:
-            found.setdefault(path, []).append(cast)
-    return found
+    names = {path: plans.name_of(key, path) for path, _ in model.named_modules()}
+    casts = [cast for cast in plan.casts if cast.name[0] == key]
+    found = {path: [c for c in casts if plans.matches(c.name, names[path])] for path in names}
+    return {path: casts for path, casts in found.items() if casts}
 
 
-def _lacking(name: Name, model: str, paths: list[str]) -> PlanError:
-    near = difflib.get_close_matches(path := plans.path_of(name), paths, 1)
-    hint = f' The nearest is "{near[0]}".' if near else ""
-    return PlanError(f'the plan names the module "{path}", which this {model} lacks.{hint}')
+def lacking(model: Any, plan: Plan, key: str, placed: set[Cast]) -> str | None:
+    """Return the refusal of a plan, if it has a change for `key` that could not be placed."""
+    missing = sorted({plans.path_of(c.name) for c in plan.casts - placed if c.name[0] == key})
+    if not missing:
+        return None
+    near = difflib.get_close_matches(missing[0], [path for path, _ in model.named_modules()], 1)
+    hint = f'. Did you mean "{near[0]}"?' if near else ""
+    names = listed(f'"{path}"' for path in missing)
+    return f"the plan names modules that this {type(model).__name__} lacks: {names}{hint}"
 
 
 def mark(model: Any, plan: Plan, changes: dict[str, list[Cast]]) -> None:
@@ -87,7 +90,8 @@ def mark(model: Any, plan: Plan, changes: dict[str, list[Cast]]) -> None:
     for _, module in modules:
         if casts := wanted[id(module)]:
             if _MARK not in vars(module):
-                object.__setattr__(module, "__class__", _subclass(type(module)))
+                kind: Any = type(module)
+                object.__setattr__(module, "__class__", _subclass(kind))
             vars(module)[_MARK] = _Changes(plan.dtype, casts)
             widen_weights(module)
         elif vars(module).pop(_MARK, None):
@@ -136,14 +140,13 @@ def own_methods(kind: type) -> Iterator[str]:
             yield name
 
 
+@functools.cache
 def _subclass(kind: type) -> type:
     """Return a class of the same name whose methods cast. Other instances pay nothing for it."""
-    if kind not in _subclasses:
-        names = {name for base in kind.__mro__ for name in own_methods(base)}
-        methods = {name: _casting(kind, name) for name in names}
-        same = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, _MARK: None}
-        _subclasses[kind] = type(kind.__name__, (kind,), methods | same)
-    return _subclasses[kind]
+    names = {name for base in kind.__mro__ for name in own_methods(base)}
+    methods = {name: _casting(kind, name) for name in names}
+    same = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, _MARK: None}
+    return type(kind.__name__, (kind,), methods | same)
 
 
 def is_ours(kind: type) -> bool:

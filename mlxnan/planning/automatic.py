@@ -8,12 +8,11 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from mlxnan.core.precision_plan import Plan
+from mlxnan.core.precision_plan import Cast, Plan, path_of
 from mlxnan.core.weak import WeakKeys
 from mlxnan.graph.functions import Function
 from mlxnan.patch import overrides
 from mlxnan.planning import apply
-from mlxnan.planning.file import PlanError
 
 _ANY_MODEL = "*"
 
@@ -24,11 +23,12 @@ class Applier:
     def __init__(self, plan: Plan, refuse: Callable[[str], NoReturn]) -> None:
         self._plan, self._refuse = plan, refuse
         self._modules: WeakKeys[Any, None] = WeakKeys()
-        self._has_new_modules = self._has_new_weights = self._has_refused = False
+        self._new: WeakKeys[Any, None] = WeakKeys()  # since the last match
+        self._placed: set[Cast] = set()
+        self._has_new_weights = self._has_refused = False
         self._followed: WeakKeys[type, None] = WeakKeys()
         self._marked: WeakKeys[Any, None] = WeakKeys()
         self._misfits: WeakKeys[Any, str] = WeakKeys()  # why the plan does not fit a module's model
-        self._applied: set[str] = set()
         self._lock = threading.RLock()
 
     def install(self) -> None:
@@ -48,16 +48,16 @@ class Applier:
 
     @property
     def has_applied(self) -> bool:
-        """Whether the program has had each of the plan's models."""
-        return self._applied.issuperset(self._plan.models())
+        """Whether the program has had each of the plan's modules."""
+        return len(self._placed) == len(self._plan.casts)
 
     def unused(self) -> Iterator[str]:
         """Yield a sentence for each part of the plan that the program gave no chance to apply."""
         if self._has_refused:
             return
-        for model in self._plan.models():
-            if model not in self._applied:
-                yield f"the plan was not applied: the program called no model of the class {model}"
+        if missing := sorted({cast.name for cast in self._plan.casts - self._placed}):
+            model = "model" if missing[0][0] == _ANY_MODEL else f"model of class {missing[0][0]}"
+            yield f'the plan was not applied: no {model} with a module "{path_of(missing[0])}" ran'
         for mask in sorted(self._plan.masks - apply.used_masks):
             yield (
                 f"a mask of the plan was not applied: no {mask.function}() in {mask.file} "
@@ -70,7 +70,7 @@ class Applier:
             real(module, *args, **kwargs)
             apply.widen_optimizers(self._plan)  # not earlier, when they may be half imported
             if self._plan.casts:
-                self._modules[module], self._has_new_modules = None, True
+                self._modules[module] = self._new[module] = None
                 self._follow(type(module))
 
         return init
@@ -80,7 +80,7 @@ class Applier:
             if base not in self._followed and not apply.is_ours(base):
                 self._followed[base] = None
                 for name in list(apply.own_methods(base)):
-                    overrides.wrap_method(base, name, self._before_call)
+                    overrides.wrap_method(base, name, functools.partial(self._before_call, name))
 
     def _noting_weights(self, real: Function) -> Function:
         @functools.wraps(real)
@@ -93,7 +93,7 @@ class Applier:
     def _refreshing(self, real: Function) -> Function:
         @functools.wraps(real)
         def weights(module: Any) -> Any:
-            if self._has_new_modules:
+            if self._new.entries:
                 self._match()
             if self._has_new_weights:
                 self._has_new_weights = False
@@ -103,45 +103,52 @@ class Applier:
 
         return weights
 
-    def _before_call(self, real: Function) -> Function:
-        is_call = real.__name__ == "__call__"
-
+    def _before_call(self, name: str, real: Function) -> Function:
         @functools.wraps(real)
-        def method(module: Any = None, /, *args: Any, **kwargs: Any) -> Any:
-            if not self._has_new_modules and not self._misfits.entries:
-                return real(module, *args, **kwargs)
-            if self._has_new_modules:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if not args or not (self._new.entries or self._misfits.entries):
+                return real(*args, **kwargs)
+            module = args[0]
+            if self._new.entries and not self._is_for_one_call(module):
                 self._match()
-            if is_call and module in self._misfits:
+            if name == "__call__" and module in self._misfits:
                 self._has_refused = True
                 self._refuse(self._misfits[module])
-            return apply.around(module, real, args, kwargs)  # it was entered without its casts
+            if module in self._marked:  # it may have been entered without its casts
+                return apply.around(module, real, args[1:], kwargs)
+            return real(*args, **kwargs)
 
         return method
+
+    def _is_for_one_call(self, module: Any) -> bool:
+        """Return whether a module may be as in `nn.GELU()(x)`, which must not cost a match."""
+        new = {type(other).__name__ for other in self._new.keys()}  # noqa: SIM118
+        return self.has_applied and module in self._new and new.isdisjoint(self._plan.models())
 
     def _match(self) -> None:
         """Mark the modules of each live model that the plan is for."""
         with self._lock:
-            modules = self._modules.keys()
-            self._misfits = WeakKeys()
+            modules, self._misfits = self._modules.keys(), WeakKeys()
             for key in self._plan.models():
-                for model in _outermost(modules, key):
-                    self._apply(model, key)
-            self._has_new_modules = False
+                models = _outermost(modules, key)
+                marked = [model for model in models if self._mark(model, key)]
+                # A model may be unfinished, so what it lacks counts only if it is called.
+                for model in marked if key == _ANY_MODEL else models:
+                    if misfit := apply.lacking(model, self._plan, key, self._placed):
+                        for module in model.modules():
+                            self._misfits[module] = misfit
+            self._new = WeakKeys()
 
-    def _apply(self, model: Any, key: str) -> None:
-        try:
-            changes = apply.resolve(model, self._plan, key)
-        except PlanError as error:  # it may be unfinished, so this counts only if it is called
-            if key != _ANY_MODEL or key not in self._applied:
-                for module in model.modules():
-                    self._misfits[module] = str(error)
-            return
-        apply.mark(model, self._plan, changes)
-        self._applied.add(key)
+    def _mark(self, model: Any, key: str) -> bool:
+        """Mark the modules that the plan names in a model, and return whether it has any."""
+        changes = apply.resolve(model, self._plan, key)
+        if changes:
+            apply.mark(model, self._plan, changes)
         for path, module in model.named_modules():
             if path in changes:
                 self._marked[module] = None
+                self._placed.update(changes[path])
+        return bool(changes)
 
 
 def _outermost(modules: list[Any], key: str) -> list[Any]:

@@ -94,23 +94,23 @@ class _Placement:
         self._flow, self._start = flow, start
         self._dtypes = Dtypes.under(start, Flow())
         self._modules = flow.modules()
-        self._parents = {name[:end] for name in self._modules for end in range(len(name))}
+        self._parents = flow.parents()
         self._large: set[Value] = set()
+        self._needed: set[Value] = set()  # the outputs of the ops that have to be float32
         self._required: set[tuple[Value, Op]] = set()  # what must arrive at an op as float32
 
     def place(self, large: Collection[Key], exact: Collection[Name]) -> Plan:
-        needed: set[Value] = set()
         for op in self._flow.ops:
             self._large.update(value for value in op.inputs if value.arrives_wide)
             if op.key in large or (op.only_moves and not self._large.isdisjoint(op.inputs)):
                 self._large.update(op.outputs)
             is_exact = op.module in exact and not op.only_moves
             if op.is_half and (op.key in large or is_exact):
-                given = [v for v in op.inputs if v in needed or (v.is_half and v in self._large)]
+                given = list(filter(self._is_provided, op.inputs))
                 self._required.update((value, op) for value in given)
                 if not given and not self._dtypes.is_kept(op.module):
                     self._begin_before(op)
-                needed.update(op.outputs)
+                self._needed.update(op.outputs)
         self._end_early()
         casts = {cast for cast in self._dtypes.casts if cast.name != OPTIMIZER}
         # A weight that is stored as float32 is not cast in every call.
@@ -124,6 +124,9 @@ class _Placement:
         optimizer = self._dtypes.is_kept(OPTIMIZER)
         return self._start | Plan(casts=frozenset(casts), optimizer=optimizer)
 
+    def _is_provided(self, value: Value) -> bool:
+        return value in self._needed or (value.is_half and value in self._large)
+
     def _behind_moves(self, op: Op) -> Iterator[Value]:
         for value in op.inputs:
             yield value
@@ -133,11 +136,36 @@ class _Placement:
     def _begin_before(self, op: Op) -> None:
         """Make an op float32 from an earlier module's output, or else with its own module."""
         is_leaf = op.module != OUTSIDE and op.module not in self._parents
+        if not is_leaf and op.name in ops.CASTS and self._widen_all_sources(op):
+            return
         if not is_leaf and (path := self._path_from_a_module(op)):
             self._required.update(path)
             self._dtypes.casts.add(Cast(OUTPUTS_UP, path[0][0].module))
         elif op.module != OUTSIDE:
             self._dtypes.casts.add(Cast(FLOAT32, op.module))
+
+    def _widen_all_sources(self, cast: Op) -> bool:
+        """Widen each module output that a cast is computed from, and return whether there is one.
+
+        The program may take the cast's dtype from any of them, as in `(x + y).astype(x.dtype)`.
+        """
+        readers, seen, has_source = [cast], set[Value](), False
+        for reader in readers:
+            for value in reader.inputs:
+                if not value.is_float or value.is_weight or value.producer is None:
+                    continue
+                maker = self._flow.ops[value.producer]
+                is_output = value.is_half and bool(_crossed(value.module, reader.module)[0])
+                self._required.add((value, reader))
+                if self._is_provided(value):
+                    has_source = True
+                elif is_output and maker.module != OPTIMIZER:
+                    has_source = True
+                    self._dtypes.casts.add(Cast(OUTPUTS_UP, value.module))
+                elif value not in seen and not maker.is_product:
+                    seen.add(value)
+                    readers.append(maker)
+        return has_source
 
     def _path_from_a_module(self, goal: Op) -> list[tuple[Value, Op]]:
         """Return the way to an op from a module's output, with the fewest products on it."""

@@ -73,6 +73,10 @@ class Flow:
         """Return the modules that ran an op of their own."""
         return {op.module for op in self.ops} - {OUTSIDE}
 
+    def parents(self) -> set[Name]:
+        """Return the modules that hold one of those."""
+        return {name[:end] for name in self.modules() for end in range(len(name))}
+
     def keys(self) -> frozenset[Key]:
         return frozenset(op.key for op in self.ops)
 

@@ -83,6 +83,8 @@ def revised(draft: Draft, survey: Survey, tolerance: float) -> Draft:
     # Where the program casts by a weight's dtype, float32 ends unless the weight is float32 too.
     expected = {op.key for op in Dtypes.under(before, draft.flow).wide_ops}
     stuck = {op.module for op in lacking_room(survey) if op.key in expected} - {OUTSIDE, OPTIMIZER}
+    if survey.worst.badness <= tolerance:  # a margin is not worth a whole layer in float32
+        stuck -= survey.flow.parents()
     kept = Plan(casts=frozenset(Cast(FLOAT32, module) for module in stuck))
     draft = replace(draft, peaks=peaks, start=draft.start | later.plan() | kept)
     if draft.plan() == before and (found := _bisect(later, survey, tolerance)):

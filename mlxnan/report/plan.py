@@ -95,7 +95,10 @@ def _rows(outcome: Outcome) -> Iterator[tuple[str, str]]:
         products = f"{figures.wide_products:,} of {counted(figures.products, 'matrix product')}"
         products += f" ({figures.wide_products / (figures.products or 1):.1%})"
         share = figures.wide_bytes / (figures.bytes or 1)
-        yield "Cost", f"{products} and {share:.1%} of the weights' bytes are float32."
+        cost = f"{products} and {share:.1%} of the weights' bytes are float32."
+        if already := outcome.before.wide_products:
+            cost += f" Without the plan, {counted(already, 'product')} had that dtype."
+        yield "Cost", cost
         yield "Before", _before(outcome)
     if figures.tight is None:
         yield "Margin", f"Each value left in {plan.dtype} can grow {figures.margin}-fold."
