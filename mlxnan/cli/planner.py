@@ -73,7 +73,8 @@ class Planner(Supervisor):
 
     def __init__(self, run: SharedRun, turn: Round) -> None:
         super().__init__(run)
-        self._turn, self._survey = turn, Survey(turn.seconds)
+        self._turn = turn
+        self._survey = Survey(turn.seconds, turn.last.plan.masks if turn.last else ())
         self._has_failed = False
         self.recorder.preview = None
         self.recorder.before_save = self._spare_the_file

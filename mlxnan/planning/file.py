@@ -49,6 +49,7 @@ def read(path: str | os.PathLike[str]) -> Plan:
         reason = error.strerror or str(error)
     except json.JSONDecodeError as error:
         reason = f"it is not JSON at line {error.lineno}, column {error.colno}: {error.msg}"
+        reason += ". JSON allows no comment, and no comma after a last item"
     except UnicodeDecodeError:
         reason = "it is not text in UTF-8"
     except (PlanError, RecursionError, OverflowError) as error:
@@ -69,7 +70,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _plan(data: Any) -> Plan:
     version = _a(dict, data, "the file").get("format")
     if isinstance(version, bool) or not isinstance(version, int | float) or version < FORMAT:
-        raise PlanError(f'it needs "format": {FORMAT}')
+        raise PlanError(f'it needs "format": {FORMAT}, not {_shown(version)}')
     if version != FORMAT:
         raise PlanError(f"its format {version} is newer than {FORMAT}: upgrade mlxnan")
     _only(_FIELDS, data, "the file")
@@ -91,16 +92,12 @@ def _mask(data: Any) -> MaskChange:
     if missing := [field for field in MaskChange._fields if field not in data]:
         raise PlanError(f'a mask lacks the field "{missing[0]}"')
     file, function = (_a(str, data[field], f'"{field}"') for field in ("file", "function"))
-    op = _one_of(MASK_OPS, data["op"], '"op"')
-    return MaskChange(
-        os.path.basename(file), function, op, *map(_number, (data["old"], data["new"]))
-    )
-
-
-def _number(value: Any) -> float:
-    if value in ("-inf", "inf") or (type(value) in (int, float) and not math.isnan(value)):
-        return float(value)
-    raise PlanError(f'a mask\'s "old" and "new" must be numbers or "-inf", not {_shown(value)}')
+    op, old, new = _one_of(MASK_OPS, data["op"], '"op"'), data["old"], data["new"]
+    if old not in ("-inf", "inf") and (type(old) not in (int, float) or math.isnan(old)):
+        raise PlanError(f'"old" must be a number or "-inf", not {_shown(old)}')
+    if type(new) not in (int, float) or not math.isfinite(new):
+        raise PlanError(f'"new" must be a finite number, not {_shown(new)}')
+    return MaskChange(os.path.basename(file), function, op, float(old), float(new))
 
 
 def _a(kind: type, value: Any, what: str) -> Any:

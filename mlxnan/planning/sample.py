@@ -1,6 +1,7 @@
 """One evaluation with its float32 results, on which plans are tried by replay."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -9,7 +10,7 @@ from mlxnan import checks
 from mlxnan.checks import compare, masks
 from mlxnan.checks.dtypes import NARROW, dtype_named
 from mlxnan.containment import REFUSALS, suppressed
-from mlxnan.core.precision_plan import Plan
+from mlxnan.core.precision_plan import MaskChange, Plan
 from mlxnan.graph import devices, ops, trees
 from mlxnan.graph.nodes import Call, Graph, Var
 from mlxnan.graph.walk import Visit, walk
@@ -62,13 +63,18 @@ class Sample:
         self.peaks: dict[Key, float] = {}
         self.is_nan_in_float32 = False
 
-    def measure(self) -> None:
-        """Replay in float32, for the reference and for the largest value of each op."""
+    def measure(self, applied: Collection[MaskChange]) -> None:
+        """Replay in float32, for the reference and for the largest value of each op.
+
+        The reference has the program's own masks in place of those that were `applied`, except
+        for an Inf, with which it would be NaN.
+        """
+        own = {(*mask[:3], mask.new): mask.old for mask in applied if math.isfinite(mask.old)}
         self.masks = mask_sites.find(self.graph, self.flat)
         peaks: list[tuple[Key, mx.array]] = []
 
         def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
-            outputs = _in(mx.float32, visit, call, run)
+            outputs = _in(mx.float32, visit, _with_numbers(own, visit, call), run)
             op = self.flat.ops.get(visit)
             if op and not op.only_moves and not mask_sites.is_vectorised(visit):
                 for value, array in zip(op.outputs, outputs, strict=True):
@@ -145,11 +151,7 @@ class Sample:
                 if value.is_half and dtypes.on_the_way(value, op)[1]:
                     arrays[i] = arrays[i].astype(half)
 
-            def masked(leaf: object) -> object:
-                change = isinstance(leaf, int | float) and mask_sites.change_at(visit, leaf)
-                return new.get(change[:-1], leaf) if change else leaf
-
-            call = trees.fill(trees.map_leaves(masked, template) if new else template, arrays)
+            call = _with_numbers(new, visit, trees.fill(template, arrays))
             return _in(mx.float32, visit, call, run) if op in dtypes.wide_ops else run(call)
 
         return self._try(hook) or Comparison(is_finite=False)
@@ -188,6 +190,16 @@ def _in(dtype: mx.Dtype, visit: Visit, call: Call, run: Run) -> list[mx.array]:
     if name in ops.GATHERS or (name.startswith("random.") and name != ops.SAMPLER):
         return [x.astype(dtype) if x.dtype in NARROW else x for x in run(call)]
     return _CASTS[dtype].run(visit, call, run)
+
+
+def _with_numbers(new: dict[tuple[str, str, str, float], float], visit: Visit, call: Call) -> Call:
+    """Return a call with other numbers. `new` is by the file, function, op and number."""
+
+    def replaced(leaf: object) -> object:
+        change = isinstance(leaf, int | float) and mask_sites.change_at(visit, leaf)
+        return new.get(change[:-1], leaf) if change else leaf
+
+    return trees.map_leaves(replaced, call) if new else call
 
 
 def _peak(array: mx.array, mask_size: float | None) -> mx.array:

@@ -65,11 +65,18 @@ def first_draft(survey: Survey, tolerance: float) -> Draft:
     """Return the draft for a run that had no plan."""
     assert survey.dtype is not None
     start = Plan(survey.dtype, masks=frozenset(survey.overflowing_masks))
-    draft = Draft(survey.flow, survey.peaks, start)
-    found = _bisect(draft, survey, tolerance)
-    if found is None and start.masks:  # a large number may have been no mask after all
-        found = _bisect(replace(draft, start=Plan(survey.dtype)), survey, tolerance)
-    return found or draft
+    draft, steps = Draft(survey.flow, survey.peaks, start), _steps(survey)
+    if found := _bisect(draft, [*sorted(survey.masks), *steps], survey, tolerance):
+        return found
+    # Scores may be so large that a finite mask does not hide them, or a number may be no mask.
+    unmasked = replace(draft, start=Plan(survey.dtype))
+    if survey.masks and (found := _bisect(unmasked, steps, survey, tolerance)):
+        return found
+    # The tolerance is out of reach, but a finite plan is better than none.
+    steps = [*sorted(survey.masks), *steps]
+    with budget.suspended():
+        best = replayed(survey, draft.with_steps(steps).plan())
+    return (_bisect(draft, steps, survey, 2 * best.error) if best.is_finite else None) or draft
 
 
 def revised(draft: Draft, survey: Survey, tolerance: float) -> Draft:
@@ -80,6 +87,7 @@ def revised(draft: Draft, survey: Survey, tolerance: float) -> Draft:
     new = {op.key for op in survey.flow.ops if op.key not in known and op.name not in ops.CASTS}
     start = Plan(before.dtype, masks=frozenset(survey.overflowing_masks))
     later = Draft(survey.flow, {key: survey.peaks.get(key, 0) for key in new}, start)
+    steps = [*sorted(survey.masks), *_steps(survey)]
     # Where the program casts by a weight's dtype, float32 ends unless the weight is float32 too.
     expected = {op.key for op in Dtypes.under(before, draft.flow).wide_ops}
     stuck = {op.module for op in lacking_room(survey) if op.key in expected} - {OUTSIDE, OPTIMIZER}
@@ -87,7 +95,7 @@ def revised(draft: Draft, survey: Survey, tolerance: float) -> Draft:
         stuck -= survey.flow.parents()
     kept = Plan(casts=frozenset(Cast(FLOAT32, module) for module in stuck))
     draft = replace(draft, peaks=peaks, start=draft.start | later.plan() | kept)
-    if draft.plan() == before and (found := _bisect(later, survey, tolerance)):
+    if draft.plan() == before and (found := _bisect(later, steps, survey, tolerance)):
         return replace(draft, start=draft.start | found.plan(), is_cut_short=found.is_cut_short)
     return draft
 
@@ -110,7 +118,7 @@ def replayed(survey: Survey, plan: Plan, enough: float = float("inf")) -> Compar
     return worst
 
 
-def _bisect(draft: Draft, survey: Survey, tolerance: float) -> Draft | None:
+def _bisect(draft: Draft, steps: list[Step], survey: Survey, tolerance: float) -> Draft | None:
     """Return the draft with the fewest further steps that pass, or None if none do."""
     passing: list[Draft] = []
     tried: dict[Plan, Comparison] = {}
@@ -123,26 +131,21 @@ def _bisect(draft: Draft, survey: Survey, tolerance: float) -> Draft | None:
             passing.append(candidate)
         return tried[plan].badness <= tolerance
 
-    steps = _steps(survey)
     with budget.suspended():
         if passes([]):
             return draft
         if not passes(steps):
-            # The tolerance is out of reach, but a finite plan is better than none.
-            best = replayed(survey, draft.with_steps(steps).plan())
-            is_new = best.is_finite and 2 * best.error > tolerance
-            return _bisect(draft, survey, 2 * best.error) if is_new else None
+            return None
     with suppressed(budget.OutOfTime):
         return draft.with_steps(earliest_enough(steps, passes))
     return replace(min(passing, key=_cost(survey)), is_cut_short=True)
 
 
 def _steps(survey: Survey) -> list[Step]:
-    """Return all that could be added to a plan, the cheapest first."""
+    """Return the modules whose ops could be made float32, the cheapest first."""
     products = {op.module for op in survey.flow.ops if op.is_product}
     modules = dict.fromkeys(op.module for op in survey.flow.ops if op.is_half)
-    in_order = sorted(modules, key=lambda module: (module in products, module != OPTIMIZER))
-    return [*sorted(survey.masks), *in_order]
+    return sorted(modules, key=lambda module: (module in products, module != OPTIMIZER))
 
 
 def _cost(survey: Survey) -> Callable[[Draft], tuple[int, int]]:

@@ -1,6 +1,7 @@
 """Measures the evaluations of one run against float32, and keeps a few to try plans on."""
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -32,7 +33,8 @@ class Kept:
 class Survey:
     """What a run has shown. After `seconds` of measuring, it measures only what is not finite."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, applied: Collection[MaskChange] = ()) -> None:
+        self._applied = applied  # by the plan that the run has
         self.flow = Flow()  # of the first evaluation of each kind
         self.peaks: dict[Key, float] = {}
         self.weights: dict[tuple[Name, str], tuple[Value, int]] = {}
@@ -43,6 +45,7 @@ class Survey:
         self.dtype: str | None = None
         self.measured = self.skipped = 0
         self.is_nan_in_float32 = False
+        self.has_seen_enough = False
         self._seconds, self._repeats = seconds, 0
         self._kinds: set[frozenset[Key]] = set()
         self._values: dict[Var, Value] = {}
@@ -51,16 +54,13 @@ class Survey:
         self._ruined_state: WeakKeys[mx.array, None] = WeakKeys()
         self._room = limits.Room()
 
-    @property
-    def has_seen_enough(self) -> bool:
-        return self._repeats >= _MOST_REPEATS
-
     def see(self, evaluation: Evaluation, has_run: bool = True) -> None:
         """Take one evaluation. Its own results are used if it `has_run` here."""
         graph, started = evaluation.graph, time.monotonic()
         is_ruined = any(given.array in self._healthy for given in graph.inputs.values())
         if any(given.array in self._ruined_state for given in graph.inputs.values()):
-            self._repeats = _MOST_REPEATS  # from here on, training would show only made-up faults
+            self.has_seen_enough = True  # from here on, training would show only made-up faults
+        if self.has_seen_enough:
             return
         if self._seconds <= 0 and self.measured and not is_ruined and not _has_nan(evaluation):
             self.skipped += 1
@@ -80,7 +80,7 @@ class Survey:
         if (half := half_dtype(sample.flat.flow)) is None and not is_ruined:
             return
         limits.check_length(graph)
-        sample.measure()
+        sample.measure(self._applied)
         real = {target: x for target, x in real.items() if target in sample.reference}
         if is_real:
             scores = sample.as_recorded(list(sample.scores)) if sample.scores else {}
@@ -128,6 +128,7 @@ class Survey:
             self._link(sample, results)
         elif not comparison.is_finite:
             self._repeats += 1
+            self.has_seen_enough = self._repeats >= _MOST_REPEATS
         if earlier := self.kept.get(kind):
             is_wanted = comparison.badness > earlier.comparison.badness
         else:  # each holds its inputs, which in training are the weights of its step

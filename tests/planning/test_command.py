@@ -30,13 +30,13 @@ def in_float32(*faults):
     return build(*faults, dtype=mx.float32)(mx.array(TOKENS)).sum().item()
 
 
-def test_one_command_cures_three_faults_and_the_plan_then_runs(folder, uncompiled):
-    faults = "mask", "scores", "residual", "stepwise", "quantized"
+def test_one_command_cures_two_faults_and_the_plan_then_runs(folder, uncompiled):
+    faults = "mask", "residual", "stepwise", "quantized"
     done = command(folder, "plan", "program.py", *faults)
     assert done.returncode == 0, done.stderr
     assert (folder / "runs").read_text() == "**"
     text = " ".join(done.stdout.split())
-    assert "3 of 25 matrix products (12.0%)" in text and "bfloat16 with no plan" in text
+    assert "1 of 25 matrix products (4.0%)" in text and "bfloat16 with no plan" in text
     assert "model.layers[1].down.set_dtype(mx.float32)" in text
 
     done = command(folder, "run", "--plan", "plan.json", "program.py", *faults)
@@ -71,7 +71,7 @@ def test_the_stored_plan_works_in_code_before_during_and_after_a_watch(folder):
     import mlx.core as mx, mlxnan
     from program import TOKENS, build, train
 
-    net = build("mask", "scores", "residual")
+    net = build("mask", "residual")
     mlxnan.apply_plan(net, {str(STORED)!r})
     for _ in range(2):
         print(net(mx.array(TOKENS)).sum().item())

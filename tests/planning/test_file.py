@@ -59,7 +59,8 @@ def test_a_file_that_windows_saved_is_read(tmp_path, encoding):
         ({"format": 1, "models": {"Net": {"fp32": []}}}, 'model "Net" must be one of float32'),
         ({"format": 1, "models": {"Net": {"float32": "norm"}}}, '"float32" must be a list'),
         ({"format": 1, "masks": [{"file": "a.py"}]}, 'lacks the field "function"'),
-        ({"format": 1, "masks": [MASK | {"new": "small"}]}, 'numbers or "-inf", not "small"'),
+        ({"format": 1, "masks": [MASK | {"old": "small"}]}, 'a number or "-inf", not "small"'),
+        ({"format": 1, "masks": [MASK | {"new": -math.inf}]}, '"new" must be a finite number'),
         ({"format": 1, "masks": [MASK | {"op": "exp"}]}, '"op" must be one of add'),
     ],
 )

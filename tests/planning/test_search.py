@@ -9,7 +9,7 @@ from planning.program import TOKENS, build, train
 
 import mlxnan
 from mlxnan.core.budget import Budget
-from mlxnan.core.precision_plan import FLOAT32, Plan, path_of
+from mlxnan.core.precision_plan import FLOAT32, MaskChange, Plan, path_of
 from mlxnan.planning import file, search
 from mlxnan.planning.survey import Survey
 from mlxnan.record.patch import recording
@@ -161,6 +161,24 @@ def test_a_mask_of_minus_infinity_is_changed_only_where_it_makes_nan():
     assert not plan.casts
 
 
+def test_a_finite_mask_is_not_used_where_scores_would_pass_it(tmp_path):
+    net, tokens = build("mask", "scores"), mx.array(TOKENS)
+    plan = plan_for(lambda: net(tokens))
+    assert not plan.masks
+    exact = build("mask", "scores", dtype=mx.float32)(tokens)
+    assert error(applied(net, plan, tmp_path)(tokens), exact) < 0.01
+
+
+def test_a_run_with_a_finite_mask_is_compared_with_the_programs_own():
+    def scores():
+        return mx.softmax(mx.array([0, 15_000], mx.float16) + mx.array([0, 1], mx.float16) * -1e4)
+
+    survey = Survey(math.inf, [MaskChange("test_search.py", "scores", "multiply", -1e9, -1e4)])
+    with recording(Recorder(survey.see)):
+        mx.eval(scores())
+    assert survey.worst.error == 1
+
+
 def test_a_large_factor_is_no_mask():
     model, x = Scaled(3), mx.array([0.5, 1], mx.float16)
     plan = plan_for(lambda: model(x) * -1e5)
@@ -169,7 +187,7 @@ def test_a_large_factor_is_no_mask():
 
 def test_adam_needs_only_its_state_in_float32_and_the_run_then_ends():
     net = build()
-    survey = surveyed(lambda: train(net)[0])
+    survey = surveyed(lambda: train(net, steps=2)[0])
     assert survey.has_seen_enough
     assert search.first_draft(survey, 0.01).plan() == Plan(optimizer=True)
 
