@@ -10,13 +10,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from mlxnan.core import ranks
 from mlxnan.core.budget import DEFAULT_SECONDS
 from mlxnan.core.precision_plan import Plan
-from mlxnan.report import page
-from mlxnan.report.report import Report
+
+if TYPE_CHECKING:  # `mlxnan run` starts sooner without the reports
+    from mlxnan.report.report import Report
 
 
 class UsageError(Exception):
@@ -96,12 +97,14 @@ class Settings:
     verbose: bool = False
     plan: Plan | None = None
 
-    def report_files(self) -> list[tuple[ReportFile, Callable[[Report], str]]]:
+    def report_files(self) -> list[tuple[ReportFile, Callable[["Report"], str]]]:
         """Return the files of `--json` and `--html`, each with the view that it takes."""
+        from mlxnan.report import page
+
         views = (self.json, lambda report: _json_text(report.to_dict())), (self.html, page.as_page)
         return [(file, view) for file, view in views if file is not None]
 
-    def write(self, report: Report) -> bool:
+    def write(self, report: "Report") -> bool:
         """Write a report to its files, and return whether that worked. This imports MLX."""
         from mlxnan.monitor.output import rendered, say
 

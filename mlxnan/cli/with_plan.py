@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, NoReturn
 
 from mlxnan.cli import process
 from mlxnan.cli.options import UsageError
-from mlxnan.core.console import literal
 from mlxnan.core.precision_plan import Plan
 from mlxnan.planning import file
 
@@ -31,6 +30,8 @@ def install(plan: Plan) -> "Applier":
 
 def say(line: str) -> None:
     """Write one line to stderr, after the program's own output."""
+    from mlxnan.core.console import literal  # a run that says nothing need not load rich
+
     process.flush()
     process.write_stderr(f"mlxnan: {literal(line).plain}\n")
 
