@@ -25,6 +25,7 @@ from mlxnan.replay.limits import TooLarge
 from mlxnan.report.plan import Outcome
 
 _NOTHING = "there is nothing to plan: {} computed nothing in float16 or bfloat16"
+_NO_MODEL = "with the plan, the program ended before it had computed anything"
 
 
 def plan_capture(path: Path, tolerance: float, seconds: float) -> Outcome | int:
@@ -74,7 +75,7 @@ class Planner(Supervisor):
     def __init__(self, run: SharedRun, turn: Round) -> None:
         super().__init__(run)
         self._turn = turn
-        self._survey = Survey(turn.seconds, turn.last.plan.masks if turn.last else ())
+        self._survey = Survey(turn.seconds, turn.last.plan if turn.last else None)
         self._has_failed = False
         self.recorder.preview = None
         self.recorder.before_save = self._spare_the_file
@@ -119,8 +120,9 @@ class Planner(Supervisor):
         with process.original_stderr():
             if self._has_failed or self.recorder.failed:
                 return 2
-            if self._survey.dtype is None and self._turn.last is None:
-                say(_NOTHING.format("the program's own process"))
+            if not self._survey.measured:
+                first = self._turn.last is None
+                say(_NOTHING.format("the program's own process") if first else _NO_MODEL)
                 return 2 if has_ended_well else None
             with contained("searching for a plan") as failure:
                 outcome = self._outcome(has_ended_well)
@@ -134,7 +136,7 @@ class Planner(Supervisor):
             turn.put("draft", draft)
             return replace(outcome, is_final=not outcome.plan, has_ended_well=has_ended_well)
         outcome = replace(turn.last, figures=search.figures(survey), has_ended_well=has_ended_well)
-        if turn.number < MOST_RUNS and survey.dtype is not None:
+        if turn.number < MOST_RUNS:
             with progress.tracking(), budget.Budget(turn.seconds).enforced():
                 progress.stage("revising the plan")
                 draft = search.revised(turn.get("draft"), survey, turn.tolerance)

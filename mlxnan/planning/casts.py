@@ -111,6 +111,8 @@ class _Placement:
                 if not given and not self._dtypes.is_kept(op.module):
                     self._begin_before(op)
                 self._needed.update(op.outputs)
+            elif is_exact:  # a cast back before the program's own cast up would narrow a gradient
+                self._required.update((v, op) for v in op.inputs if self._is_provided(v))
         self._end_early()
         casts = {cast for cast in self._dtypes.casts if cast.name != OPTIMIZER}
         # A weight that is stored as float32 is not cast in every call.

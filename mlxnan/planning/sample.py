@@ -16,7 +16,7 @@ from mlxnan.graph.nodes import Call, Graph, Var
 from mlxnan.graph.walk import Visit, walk
 from mlxnan.planning import mask_sites
 from mlxnan.planning.casts import Dtypes
-from mlxnan.planning.flow import Flattened, Key
+from mlxnan.planning.flow import OPTIMIZER, Flattened, Key, Value
 from mlxnan.replay import edits, limits
 from mlxnan.replay.interpreter import Hook, Run, replay, unchanged
 
@@ -34,6 +34,7 @@ class Comparison:
 
     is_finite: bool = True
     error: float = 0.0  # the largest difference in a result, as a share of its largest value
+    only_gradients: bool = False  # are not finite, as a loss scaler expects now and then
 
     @property
     def badness(self) -> float:
@@ -99,10 +100,16 @@ class Sample:
 
     def compare(self, arrays: Arrays) -> Comparison:
         """Compare the targets of a run with float32."""
-        if any(self.is_bad(target, array) for target, array in _nonfinite(arrays).items()):
+        bad = [target for target, x in _nonfinite(arrays).items() if self.is_bad(target, x)]
+        if not all(map(self.is_derivative, bad)):
             return Comparison(is_finite=False)
         errors = [self.error(target, arrays[target]) for target in self._compared & arrays.keys()]
-        return Comparison(error=max(errors, default=0.0))
+        only_gradients = bool(bad) and all(self._value(x).module != OPTIMIZER for x in bad)
+        return Comparison(not bad, max(errors, default=0.0), only_gradients)
+
+    def is_derivative(self, target: Target) -> bool:
+        """Return whether a target is a gradient, or was computed from one."""
+        return self._value(target).is_derivative
 
     def is_bad(self, target: Target, array: mx.array) -> bool:
         """Return whether an array has a NaN or an Inf that is not in float32, and is no mask."""
@@ -121,9 +128,12 @@ class Sample:
         return compare.distance({0: array}, {0: reference}) or 0.0
 
     def _mask_size(self, target: Target) -> float | None:
+        return self.masks.carried.get(self._value(target))
+
+    def _value(self, target: Target) -> Value:
         if isinstance(target, Visit):
-            return self.masks.carried.get(self.flat.ops[target].inputs[0])
-        return self.masks.carried.get(self.flat.values[target])
+            return self.flat.ops[target].inputs[0]
+        return self.flat.values[target]
 
     def as_recorded(self, targets: list[Target] | None = None) -> Arrays:
         """Return targets from a replay with no change, lazily."""

@@ -144,7 +144,11 @@ def _bisect(draft: Draft, steps: list[Step], survey: Survey, tolerance: float) -
 def _steps(survey: Survey) -> list[Step]:
     """Return the modules whose ops could be made float32, the cheapest first."""
     products = {op.module for op in survey.flow.ops if op.is_product}
-    modules = dict.fromkeys(op.module for op in survey.flow.ops if op.is_half)
+    modules = dict.fromkeys(
+        op.module
+        for op in survey.flow.ops
+        if op.outputs and any(v.is_half for v in (*op.inputs, *op.outputs))
+    )
     return sorted(modules, key=lambda module: (module in products, module != OPTIMIZER))
 
 

@@ -1,16 +1,16 @@
 """Measures the evaluations of one run against float32, and keeps a few to try plans on."""
 
 import time
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
 
 from mlxnan import checks
-from mlxnan.checks.dtypes import NARROW, dtype_name
-from mlxnan.core.precision_plan import MaskChange, Name
+from mlxnan.checks.dtypes import NARROW, dtype_name, dtype_named
+from mlxnan.core.precision_plan import MaskChange, Name, Plan
 from mlxnan.core.weak import WeakKeys
 from mlxnan.diagnose.preparation import replayable
+from mlxnan.graph import ops
 from mlxnan.graph.nodes import Evaluation, Graph, Input, Var
 from mlxnan.planning.flow import Flattened, Flow, Key, Value, half_dtype
 from mlxnan.planning.sample import Arrays, Comparison, Sample
@@ -19,6 +19,7 @@ from mlxnan.replay import limits, safety
 MARGIN = 4  # how many times larger than in this run a value may be on a later input
 _MOST_SAMPLES = 64
 _MOST_REPEATS = 8  # of failures in code that was seen before, after which a run shows no more
+_TESTS = ("isfinite", "isnan", "isinf")
 _RUINED = 0.05  # a result as far as this from float32 is no input for a later replay
 
 
@@ -33,32 +34,41 @@ class Kept:
 class Survey:
     """What a run has shown. After `seconds` of measuring, it measures only what is not finite."""
 
-    def __init__(self, seconds: float, applied: Collection[MaskChange] = ()) -> None:
-        self._applied = applied  # by the plan that the run has
+    def __init__(self, seconds: float, applied: Plan | None = None) -> None:
+        self._applied = applied  # the plan that the run has
         self.flow = Flow()  # of the first evaluation of each kind
         self.peaks: dict[Key, float] = {}
         self.weights: dict[tuple[Name, str], tuple[Value, int]] = {}
         self.masks: set[MaskChange] = set()
         self.overflowing_masks: set[MaskChange] = set()
         self.kept: dict[frozenset[Key], Kept] = {}
-        self.worst = Comparison()
-        self.dtype: str | None = None
+        self.dtype = applied.dtype if applied else None
         self.measured = self.skipped = 0
         self.is_nan_in_float32 = False
         self.has_seen_enough = False
         self._seconds, self._repeats = seconds, 0
-        self._kinds: set[frozenset[Key]] = set()
+        self._worst: dict[frozenset[Key], Comparison] = {}  # by the kind of evaluation
+        # A loss scaler tests the gradients, drops the step, and goes on with a finite one.
+        self._has_tested_gradients = self._has_loss_scaler = False
         self._values: dict[Var, Value] = {}
         # Float32 results, for ruined ones. They let later evaluations show their own faults.
         self._healthy: WeakKeys[mx.array, mx.array] = WeakKeys()
         self._ruined_state: WeakKeys[mx.array, None] = WeakKeys()
         self._room = limits.Room()
 
+    @property
+    def worst(self) -> Comparison:
+        """How the evaluation that was furthest from float32 compares with it."""
+        return max(self._worst.values(), key=lambda found: found.badness, default=Comparison())
+
     def see(self, evaluation: Evaluation, has_run: bool = True) -> None:
         """Take one evaluation. Its own results are used if it `has_run` here."""
         graph, started = evaluation.graph, time.monotonic()
         is_ruined = any(given.array in self._healthy for given in graph.inputs.values())
         if any(given.array in self._ruined_state for given in graph.inputs.values()):
+            if any(ops.display_name(node) in _TESTS for node in graph.nodes):
+                self._has_tested_gradients = True
+                return
             self.has_seen_enough = True  # from here on, training would show only made-up faults
         if self.has_seen_enough:
             return
@@ -77,10 +87,13 @@ class Survey:
         real: Arrays = {value.var: value.held.array for value in evaluation.values}
         results = [value.var for value in evaluation.values if value.is_result]
         sample = Sample(graph, [value.var for value in evaluation.values], results)
-        if (half := half_dtype(sample.flat.flow)) is None and not is_ruined:
+        half = half_dtype(sample.flat.flow)
+        if half is None and self._applied and sample.flat.flow.modules():
+            half = dtype_named(self._applied.dtype)  # the plan has made all of it float32
+        if half is None and not is_ruined:
             return
         limits.check_length(graph)
-        sample.measure(self._applied)
+        sample.measure(self._applied.masks if self._applied else ())
         real = {target: x for target, x in real.items() if target in sample.reference}
         if is_real:
             scores = sample.as_recorded(list(sample.scores)) if sample.scores else {}
@@ -102,7 +115,7 @@ class Survey:
 
     def _keep_healthy_results(self, sample: Sample, real: Arrays) -> None:
         for target, array in real.items():
-            if isinstance(target, Var) and sample.flat.values[target].is_derivative:
+            if sample.is_derivative(target):
                 if sample.is_bad(target, array):
                     self._ruined_state[array] = None
             elif sample.is_bad(target, array) or sample.error(target, array) > _RUINED:
@@ -114,7 +127,6 @@ class Survey:
 
     def _add(self, sample: Sample, results: list[Var], comparison: Comparison) -> None:
         self.measured += 1
-        self.worst = max(self.worst, comparison, key=lambda found: found.badness)
         self.is_nan_in_float32 |= sample.is_nan_in_float32
         for key, peak in sample.peaks.items():
             self.peaks[key] = max(peak, self.peaks.get(key, 0))
@@ -122,13 +134,22 @@ class Survey:
         self.masks |= sample.masks.changes
         self.overflowing_masks |= sample.masks.overflowing
         kind = sample.flat.flow.keys()
-        if kind not in self._kinds:
-            self._kinds.add(kind)
+        is_a_good_step = comparison.is_finite and any(map(sample.is_derivative, sample.reference))
+        if is_a_good_step and self._has_tested_gradients:
+            self._has_loss_scaler = True
+            for dropped in [k for k, found in self._worst.items() if found.only_gradients]:
+                self._worst[dropped] = Comparison()
+                self.kept.pop(dropped, None)
+        worst = self._worst.get(kind)
+        if worst is None:
             self._repeats = 0
             self._link(sample, results)
-        elif not comparison.is_finite:
+        elif not comparison.is_finite and not self._has_tested_gradients:
             self._repeats += 1
             self.has_seen_enough = self._repeats >= _MOST_REPEATS
+        if comparison.only_gradients and self._has_loss_scaler:
+            return
+        self._worst[kind] = max(worst or comparison, comparison, key=lambda found: found.badness)
         if earlier := self.kept.get(kind):
             is_wanted = comparison.badness > earlier.comparison.badness
         else:  # each holds its inputs, which in training are the weights of its step

@@ -109,7 +109,7 @@ def _rows(outcome: Outcome) -> Iterator[tuple[str, str]]:
 
 def _shown(name: plans.Name, plan: Plan) -> str:
     path = plans.path_of(name)
-    return ".".join(name) if path and len(plan.models()) > 1 else path or "the whole model"
+    return ".".join(name) if path and len(plan.models()) > 1 else path or f"each {name[0]}"
 
 
 def _before(outcome: Outcome) -> str:
@@ -133,7 +133,7 @@ def _checked(outcome: Outcome) -> Iterator[tuple[str, str]]:
     figures, dtype = outcome.figures, outcome.plan.dtype
     if figures.tight is not None:
         op, peak = figures.tight
-        yield "Margin", f"{op} reaches {number(peak)}, and the plan could not move it from {dtype}."
+        yield "Margin", f"{op} reaches {number(peak)} in {dtype}, and no cast at a module helps."
     if (error := outcome.bfloat16_error) is not None and (outcome.plan or not outcome.is_close):
         verdict = "would simply do:" if error <= outcome.tolerance else "is less close:"
         verdict = verdict if outcome.is_close or error <= outcome.tolerance else "would be"

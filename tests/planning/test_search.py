@@ -173,7 +173,8 @@ def test_a_run_with_a_finite_mask_is_compared_with_the_programs_own():
     def scores():
         return mx.softmax(mx.array([0, 15_000], mx.float16) + mx.array([0, 1], mx.float16) * -1e4)
 
-    survey = Survey(math.inf, [MaskChange("test_search.py", "scores", "multiply", -1e9, -1e4)])
+    mask = MaskChange("test_search.py", "scores", "multiply", -1e9, -1e4)
+    survey = Survey(math.inf, Plan(masks=frozenset([mask])))
     with recording(Recorder(survey.see)):
         mx.eval(scores())
     assert survey.worst.error == 1
@@ -190,6 +191,30 @@ def test_adam_needs_only_its_state_in_float32_and_the_run_then_ends():
     survey = surveyed(lambda: train(net, steps=2)[0])
     assert survey.has_seen_enough
     assert search.first_draft(survey, 0.01).plan() == Plan(optimizer=True)
+
+
+@pytest.mark.parametrize(("scales", "is_finite"), [((1e6, 1e5, 1, 1e6), True), ((1e6,), False)])
+def test_gradients_may_overflow_only_where_a_loss_scaler_goes_on(scales, is_finite):
+    model, x = Scaled(1), mx.ones(2, mx.float16)
+    step = nn.value_and_grad(model, lambda scale: model(x).astype(mx.float32).sum() * scale)
+
+    def work():
+        for scale in scales:
+            mx.eval(result := step(scale))
+            mx.isfinite(result[1]["factor"]).item()
+
+    survey = surveyed(work)
+    assert survey.worst.is_finite == is_finite
+    assert kept(search.first_draft(survey, 0.01).plan()) == ([] if is_finite else [""])
+
+
+def test_a_run_that_a_plan_has_made_all_float32_is_still_measured(tmp_path):
+    model, x = Scaled(6e4), mx.array([2], mx.float16)
+    survey = Survey(math.inf, plan := plan_for(lambda: model(x)))
+    applied(model, plan, tmp_path)
+    with recording(Recorder(survey.see)):
+        mx.eval(model(x))
+    assert survey.measured == 1 and survey.worst.is_finite
 
 
 def test_after_the_budget_a_late_nan_is_still_measured():
