@@ -96,23 +96,23 @@ class _Placement:
         self._modules = flow.modules()
         self._parents = flow.parents()
         self._large: set[Value] = set()
-        self._needed: set[Value] = set()  # the outputs of the ops that have to be float32
+        self._provided: set[Value] = set()  # float32 already, for an op that needs it
         self._required: set[tuple[Value, Op]] = set()  # what must arrive at an op as float32
 
     def place(self, large: Collection[Key], exact: Collection[Name]) -> Plan:
         for op in self._flow.ops:
-            self._large.update(value for value in op.inputs if value.arrives_wide)
-            if op.key in large or (op.only_moves and not self._large.isdisjoint(op.inputs)):
+            for values in (self._large, self._provided):
+                values.update(value for value in op.inputs if value.arrives_wide)
+                if op.only_moves and not values.isdisjoint(op.inputs):
+                    values.update(op.outputs)
+            if op.key in large:
                 self._large.update(op.outputs)
-            is_exact = op.module in exact and not op.only_moves
-            if op.is_half and (op.key in large or is_exact):
-                given = list(filter(self._is_provided, op.inputs))
+            # An op that is not half counts too: a cast back before it would narrow a gradient.
+            if op.module in exact or (op.is_half and op.key in large):
+                given = [value for value in op.inputs if value in self._provided]
                 self._required.update((value, op) for value in given)
-                if not given and not self._dtypes.is_kept(op.module):
-                    self._begin_before(op)
-                self._needed.update(op.outputs)
-            elif is_exact:  # a cast back before the program's own cast up would narrow a gradient
-                self._required.update((v, op) for v in op.inputs if self._is_provided(v))
+                if op.is_half and not op.only_moves and (given or self._begin_before(op)):
+                    self._provided.update(op.outputs)
         self._end_early()
         casts = {cast for cast in self._dtypes.casts if cast.name != OPTIMIZER}
         # A weight that is stored as float32 is not cast in every call.
@@ -126,25 +126,29 @@ class _Placement:
         optimizer = self._dtypes.is_kept(OPTIMIZER)
         return self._start | Plan(casts=frozenset(casts), optimizer=optimizer)
 
-    def _is_provided(self, value: Value) -> bool:
-        return value in self._needed or (value.is_half and value in self._large)
-
     def _behind_moves(self, op: Op) -> Iterator[Value]:
         for value in op.inputs:
             yield value
             if value.producer is not None and self._flow.ops[value.producer].only_moves:
                 yield from self._flow.ops[value.producer].inputs
 
-    def _begin_before(self, op: Op) -> None:
-        """Make an op float32 from an earlier module's output, or else with its own module."""
-        is_leaf = op.module != OUTSIDE and op.module not in self._parents
-        if not is_leaf and op.name in ops.CASTS and self._widen_all_sources(op):
-            return
-        if not is_leaf and (path := self._path_from_a_module(op)):
-            self._required.update(path)
-            self._dtypes.casts.add(Cast(OUTPUTS_UP, path[0][0].module))
-        elif op.module != OUTSIDE:
+    def _begin_before(self, op: Op) -> bool:
+        """Make an op float32 from an earlier module's output, or else with its own module.
+
+        Returns False if neither is possible, as for an op outside all modules that prepares data.
+        """
+        if self._dtypes.is_kept(op.module):
+            return True
+        if op.module == OUTSIDE or op.module in self._parents:
+            if op.name in ops.CASTS and self._widen_all_sources(op):
+                return True
+            if path := self._path_from_a_module(op):
+                self._required.update(path)
+                self._dtypes.casts.add(Cast(OUTPUTS_UP, path[0][0].module))
+                return True
+        if op.module != OUTSIDE:
             self._dtypes.casts.add(Cast(FLOAT32, op.module))
+        return op.module != OUTSIDE
 
     def _widen_all_sources(self, cast: Op) -> bool:
         """Widen each module output that a cast is computed from, and return whether there is one.
@@ -159,7 +163,7 @@ class _Placement:
                 maker = self._flow.ops[value.producer]
                 is_output = value.is_half and bool(_crossed(value.module, reader.module)[0])
                 self._required.add((value, reader))
-                if self._is_provided(value):
+                if value in self._provided:
                     has_source = True
                 elif is_output and maker.module != OPTIMIZER:
                     has_source = True

@@ -103,6 +103,7 @@ class Flattened:
         self.weights: dict[tuple[Name, str], tuple[Value, int]] = {}  # each with its size
         self.values = {var: (earlier or {}).get(var) or _new(var) for var in graph.inputs}
         self._sizes = {self.values[var]: given.array.size for var, given in graph.inputs.items()}
+        self.stored: set[Value] = set()
         self._module = OUTSIDE
         self._add(graph.nodes, None, "call")
         read = [self.values[var] for var in results]
@@ -125,12 +126,21 @@ class Flattened:
             self.values.update({var: _new(var, is_derivative=True) for var in node.outputs})
             self.values.update(zip(node.outputs, returned, strict=False))
 
+    def _note_stored(self, value: Value) -> None:
+        """Note a weight, and what it was cast from: loading is lazy, and so may be in the graph."""
+        self.stored.add(value)
+        if value.producer is not None and value not in self._sizes:  # which has the inputs
+            maker = self.flow.ops[value.producer]
+            for source in maker.inputs if maker.name in ops.CASTS else ():
+                self._note_stored(source)
+
     def _add_op(self, visit: Visit, inputs: list[Value]) -> None:
         node, site = visit.node, visit.site
         module = self._module = _module_of(site, self._module)
         for var, attribute in node.weights.items() if module not in (OUTSIDE, OPTIMIZER) else ():
             weight = self.values[var]
             weight.module, weight.is_weight = module, True
+            self._note_stored(weight)
             size = self._sizes.get(weight) or math.prod(var.shape or ())
             self.weights[module, attribute] = weight, size
         is_derivative = any(value.is_derivative for value in inputs)

@@ -80,7 +80,8 @@ class Sample:
             if op and not op.only_moves and not mask_sites.is_vectorised(visit):
                 for value, array in zip(op.outputs, outputs, strict=True):
                     # A weight is the same on a later input, so it needs no margin.
-                    is_weight = value.is_weight or (value.is_derivative and op.name in ops.CASTS)
+                    is_weight = value in self.flat.stored
+                    is_weight |= value.is_derivative and op.name in ops.CASTS
                     if array.dtype == mx.float32 and array.size and not is_weight:
                         peaks.append((op.key, _peak(array, self.masks.carried.get(value))))
             return outputs

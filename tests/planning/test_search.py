@@ -125,6 +125,18 @@ def test_an_underflow_is_found_by_bisection(tmp_path):
     assert applied(model, plan, tmp_path)(x).tolist() == pytest.approx([2, -2], rel=0.01)
 
 
+def test_an_overflow_under_vmap_is_found_behind_data_and_weights_that_are_lazy(tmp_path):
+    def work():
+        return mx.vmap(model)((mx.ones((2, 2)) * 3).astype(mx.float16) + 1)
+
+    model = nn.Sequential(Scaled(6e4), Scaled(1e-3), Scaled(1))
+    model.layers[2].factor = mx.array(40_000.0).astype(mx.float16) / 40_000
+    plan = plan_for(work)
+    assert kept(plan) == ["layers.0"]
+    applied(model, plan, tmp_path)
+    assert work().dtype == mx.float16 and work()[0].tolist() == pytest.approx([240] * 2, rel=0.01)
+
+
 def test_a_spent_budget_gives_a_larger_plan_that_works(tmp_path):
     model = nn.Sequential(Scaled(1), Scaled(1e-4), Normalize(), Scaled(2))
     x = mx.array([1, -1], mx.float16)
