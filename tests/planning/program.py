@@ -10,10 +10,14 @@ WIDTH = 32
 TOKENS = [[3, 1, 4, 1, 5, 0], [9, 2, 6, 5, 0, 0]]
 
 
+def linear():
+    return nn.Linear(WIDTH, WIDTH, bias=False)  # older MLX adds a bias only in float32
+
+
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()
-        self.q, self.k, self.v, self.o = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+        self.q, self.k, self.v, self.o = (linear() for _ in range(4))
 
     def __call__(self, x, bias):
         scores = self.q(x) @ self.k(x).swapaxes(1, 2)
@@ -24,7 +28,7 @@ class Layer(nn.Module):
     def __init__(self):
         super().__init__()
         self.norm, self.attention = nn.RMSNorm(WIDTH), Attention()
-        self.up, self.down = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.up, self.down = linear(), linear()
 
     def __call__(self, x, bias):
         y = self.norm(x)
@@ -40,7 +44,7 @@ class Net(nn.Module):
         super().__init__()
         self.faults = frozenset(faults)
         self.embed, self.layers = nn.Embedding(WIDTH, WIDTH), [Layer() for _ in range(3)]
-        self.norm, self.head = nn.RMSNorm(WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.norm, self.head = nn.RMSNorm(WIDTH), linear()
 
     def __call__(self, tokens):
         x, keep = self.embed(tokens), (tokens != 0)[:, None]

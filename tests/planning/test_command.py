@@ -55,7 +55,7 @@ def test_training_saves_no_nan_while_it_is_planned_and_bisect_confirms_the_plan(
     weights = mx.load(str(folder / "weights.safetensors"))
     assert all(mx.isfinite(weight).all() for weight in weights.values())
     wide = {name for name, weight in weights.items() if weight.dtype == mx.float32}
-    assert wide == {"layers.1.down.weight", "layers.1.down.bias"}
+    assert wide == {"layers.1.down.weight"}
 
 
 def test_a_capture_gives_a_plan_for_its_program(folder, uncompiled):
