@@ -12,6 +12,7 @@ from mlxnan.graph import ops, trees
 from mlxnan.graph.nodes import Call, Graph
 from mlxnan.graph.walk import Visit
 from mlxnan.headroom import mask_constants
+from mlxnan.origin import mask_overflow
 from mlxnan.planning.flow import Flattened, Value
 from mlxnan.replay.interpreter import Run, replay
 
@@ -70,7 +71,7 @@ def _constants(graph: Graph, flat: Flattened) -> dict[Visit, float]:
     """Return the mask constant of each op that writes one."""
     found, factors = {}, {}
     for visit, op in flat.ops.items():
-        numbers = mask_constants.constants(visit.node)
+        numbers = mask_overflow.constants(visit.node)
         numbers += [x for x in trees.leaves(visit.node.template) if _is_infinite(x)]
         if not numbers or not any(value.is_float for value in op.outputs):
             continue
