@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from mlxnan.cli import imports, process, target, with_plan
 from mlxnan.cli.import_hook import ImportHook
 from mlxnan.cli.options import require_mlx
+from mlxnan.core.exit_status import set_status
 from mlxnan.core.precision_plan import Plan
 
 if TYPE_CHECKING:  # it imports MLX
@@ -52,6 +53,14 @@ class _Run:
         self._applier = with_plan.install(self._plan)
 
     def _finish(self) -> None:
+        try:
+            self._conclude()
+        finally:
+            imports.end()
+            for handler in reversed(self._hook.exit_handlers):
+                handler()
+
+    def _conclude(self) -> None:
         """Say what the plan had no effect on. Its threads have ended by now."""
         if not self._has_failed and self._plan and os.getpid() == self._pid:
             if self._applier is None:
@@ -59,7 +68,4 @@ class _Run:
             for line in self._applier.unused() if self._applier else ():
                 with_plan.say(line)
             if self._applier is None or not self._applier.has_applied:
-                process.set_status(2)
-        imports.end()
-        for handler in reversed(self._hook.exit_handlers):
-            handler()
+                set_status(2)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from mlxnan.cli import process
 from mlxnan.cli.options import UsageError
+from mlxnan.core.exit_status import set_status
 from mlxnan.core.precision_plan import Plan
 from mlxnan.planning import file
 
@@ -38,5 +39,5 @@ def say(line: str) -> None:
 
 def _refuse(reason: str) -> NoReturn:
     say(reason)
-    process.set_status(2)  # even if the program catches the exit, or this is not its main thread
+    set_status(2)  # even if the program catches the exit, or this is not its main thread
     raise SystemExit(2)
