@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar, get_args
 import mlx.core as mx
 
 from mlxnan.captures import schema, validate, values
+from mlxnan.captures.read_divergence import decode_divergence
 from mlxnan.captures.schema import ArrayOfOp, Contents, RangeSummary, Retraces, SavedOp, Unusable
 from mlxnan.captures.values import count, counts, finite, one_of, optional, several, typed
 from mlxnan.checks import dtypes
@@ -106,6 +107,8 @@ class _Reader:
             retraces,
             None if document["witness"] is None else self.saved_op(document["witness"]),
             {self.array_of_op(at): _range(*found) for at, *found in document["fingerprints"]},
+            *decode_divergence(document["report"]),
+            self.graph(document["guilty"]) if "guilty" in document else None,
         )
 
     def constant(self, value: Any) -> Any:

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlxnan.graph.construct import Shape
-from mlxnan.graph.nodes import BirthKind, Evaluation, Node, Trace, Var
+from mlxnan.graph.nodes import BirthKind, Evaluation, Graph, Node, Trace, Var
+from mlxnan.report.model import Fix
+from mlxnan.report.sections.divergence import Divergence
 from mlxnan.report.sections.history import History
 
 # What a function's Python gave when it was traced again at some shapes.
@@ -76,3 +78,6 @@ class Contents:
     retraces: Retraces = field(default_factory=dict)
     witness: SavedOp | None = None
     fingerprints: dict[ArrayOfOp, RangeSummary] = field(default_factory=dict)  # on the way to it
+    divergence: Divergence | None = None
+    fixes: tuple[Fix, ...] = ()  # that were tried on the steps of the divergence
+    guilty: Graph | None = None  # the step at which it began, as one node

@@ -35,6 +35,10 @@ def check_graph(contents: Contents) -> None:
     traces = [*contents.earlier, *contents.retraces.values()]
     graphs = [graph, *(Graph(t.frozen.inputs, t.frozen.nodes + t.body.nodes) for t in traces)]
     graphs += earlier_draws.links(graph).values()
+    if contents.guilty is not None:
+        _require(len(contents.guilty.nodes) == 1)
+        _check_order(contents.guilty, [])
+        graphs.append(contents.guilty)
     _check_size([node for each in graphs for node in each.nodes])
     for each in graphs:
         _check_inputs(each)

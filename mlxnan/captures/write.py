@@ -22,7 +22,8 @@ _KIND_NAMES = {kind: name for name, kind in BIRTH_KINDS.items()}
 
 def encode(contents: Contents) -> tuple[dict[str, Any], dict[str, mx.array]]:
     """Return the document, and the tensors by name."""
-    writer = _Writer(opaque.runs_in(contents.evaluation.graph))
+    guilty = opaque.runs_in(contents.guilty) if contents.guilty else {}
+    writer = _Writer(opaque.runs_in(contents.evaluation.graph) | guilty)
     return writer.document(contents), writer.tensors
 
 
@@ -55,6 +56,8 @@ class _Writer:
                 [self.array_of_op(p), *found] for p, found in contents.fingerprints.items()
             ],
         }
+        if contents.guilty is not None:
+            head["guilty"] = self.graph(contents.guilty)
         named = contents.variables.items()
         head["variables"] = [[self.var(v), n] for v, n in named if ("vars", v) in self._positions]
         return head | self._tables | {"sources": self._sources}

@@ -109,6 +109,8 @@ def _traces(contents: Contents) -> list[Trace]:
 
 def _graphs(contents: Contents) -> Iterator[Graph]:
     yield contents.evaluation.graph
+    if contents.guilty is not None:
+        yield contents.guilty
     for trace in _traces(contents):
         yield trace.frozen
         yield Graph({}, trace.body.nodes)

@@ -47,7 +47,16 @@ STEPS: dict[str, Step] = {
 }
 
 
-def explain(fault: Fault, options: DiagnosisOptions) -> Report:
+# These look for the cause in the last step, which after a divergence is innocent.
+_ABOUT_THE_LAST_STEP = (
+    "trying fixes",
+    "looking for another fault",
+    "trying rows of the batch alone",
+    "replaying random draws",
+)
+
+
+def explain(fault: Fault, options: DiagnosisOptions, has_diverged: bool = False) -> Report:
     """Return the whole report of a fault. The thread must be paused.
 
     A step that fails, or runs out of time or memory, leaves the report as it was.
@@ -58,6 +67,8 @@ def explain(fault: Fault, options: DiagnosisOptions) -> Report:
     graph = fault.replayed.evaluation.graph if fault.replayed else None
     with progress.tracking(), budget.enforced(), device_for(graph):
         for stage, step in STEPS.items():
+            if has_diverged and stage in _ABOUT_THE_LAST_STEP:
+                continue
             with contained(stage), suppressed(TooLarge, OutOfTime) as experiment:
                 progress.stage(stage)
                 report = step(fault, report, options)

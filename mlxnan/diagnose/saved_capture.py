@@ -25,6 +25,7 @@ from mlxnan.graph.construct import Shape, blank
 from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Evaluation, Graph, Input, Trace, Value
 from mlxnan.graph.walk import with_earlier
+from mlxnan.history.divergence import Finding
 from mlxnan.record import collectives, recorder, traces
 from mlxnan.replay.limits import TooLarge, room_for_an_experiment
 from mlxnan.replay.sandbox import Sandbox
@@ -46,7 +47,7 @@ class CaptureFolder:
 
 
 def save_capture(
-    report: Report, evaluation: Evaluation | None, folder: CaptureFolder, budget: Budget
+    report: Report, evaluation: Evaluation | None, folder: CaptureFolder, budget: Budget, climb: Finding | None = None
 ) -> Report:
     """Return the report with the capture's path, or the reason why there is none."""
     if evaluation is None:
@@ -57,7 +58,7 @@ def save_capture(
             return replace(report, capture=str(path)).with_notes(_FIRST)
         with progress.tracking(), device_for(evaluation.graph):
             progress.stage("saving the capture")
-            files.write(_contents(report, evaluation, budget), path)
+            files.write(_with_guilty_step(_contents(report, evaluation, budget), climb), path)
     if saving.error is not None:
         return report.with_notes(f"The capture could not be saved: {first_line(saving.error)}")
     folder.saved.add(path)
@@ -94,6 +95,15 @@ def _contents(report: Report, evaluation: Evaluation, budget: Budget) -> Content
         tapped = TappedRun(graph, [value.var for value in contents.evaluation.values])
         witness, fingerprints = first_disagreement.evidence(tapped, report.origin)
         return replace(contents, witness=witness, fingerprints=fingerprints)
+    return contents
+
+
+def _with_guilty_step(contents: Contents, climb: Finding | None) -> Contents:
+    """Add the step at which the run left its course, if it was kept."""
+    with suppressed(TooLarge):
+        if climb is not None and (state := climb.state()) is not None:
+            variables = climb.variables | contents.variables
+            return replace(contents, guilty=state.step, variables=variables)
     return contents
 
 

@@ -14,6 +14,7 @@ from mlxnan.diagnose import bad_index, first_disagreement, silent_faults
 from mlxnan.diagnose.capture_changes import LoadCopy, Staged, WhatIfOptions, apply_what_if
 from mlxnan.diagnose.capture_runs import has_traces, run_compiled, run_eagerly
 from mlxnan.diagnose.detect import detect
+from mlxnan.diagnose.divergence import lead_with
 from mlxnan.diagnose.explain import explain
 from mlxnan.diagnose.options import DiagnosisOptions
 from mlxnan.failures import first_line
@@ -78,6 +79,8 @@ def _with_what_if(
     if same:
         report = report.with_section(contents.history)
     if same and not staged.changes:
+        if contents.divergence is not None:  # its steps are gone, so this is what was found then
+            report = replace(lead_with(report, contents.divergence), fixes=contents.fixes)
         return report
     inputs = contents.evaluation.graph.inputs.values()
     earlier = [part.origin.place.stack for held in inputs for part in held.provenance]

@@ -9,6 +9,7 @@ from mlxnan.graph.names import Names
 from mlxnan.graph.nodes import Body, Evaluation, Graph, Node, Trace, Var
 from mlxnan.graph.ops import GRADS
 from mlxnan.history.log import MOST_SCALARS, HistoryLog, Named, is_scalar
+from mlxnan.history.training import CallTraining, EvaluationTraining
 from mlxnan.report.report import Report
 from mlxnan.report.words import location
 
@@ -19,12 +20,14 @@ class CallHistory:
     """The history of one compiled function. Arrays go by their place in its output and state."""
 
     def __init__(self) -> None:
-        self._log = HistoryLog()
+        self._log, self.training = HistoryLog(), CallTraining()
         self._body: Body | None = None
         self._positions: list[int] = []
         self._names: list[str] = []
 
-    def note(self, number: int, trace: Trace, outputs: list[mx.array]) -> None:
+    def note(
+        self, number: int, trace: Trace, outputs: list[mx.array], operands: Sequence[mx.array] = ()
+    ) -> None:
         """Log a call whose outputs are evaluated. This is on the hot path of a guard."""
         try:
             if trace.body is not self._body:
@@ -32,6 +35,7 @@ class CallHistory:
             scalars = [outputs[i].item() for i in self._positions]
             if self._log.note(number, self._names, scalars):
                 self._log.sample((trace.output_names[i], outputs[i]) for i in _computed(trace))
+            self.training.note(number, trace, operands, outputs)
         except Exception as error:
             warn_once("the history", error)
 
@@ -73,6 +77,7 @@ class EvaluationHistory:
     def __init__(self) -> None:
         self._eager = HistoryLog("evaluation")
         self._compiled: dict[str, HistoryLog] = {}
+        self.training = EvaluationTraining()
 
     def note(self, evaluation: Evaluation, number: int) -> None:
         """Log an evaluation that has run."""
@@ -81,6 +86,7 @@ class EvaluationHistory:
                 self._note_call(call, evaluation)
             else:
                 self._note_eager(evaluation, number)
+            self.training.note(evaluation)
         except Exception as error:
             warn_once("the history", error)
 

@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from mlxnan.containment import contained
+from mlxnan.diagnose import divergence
 from mlxnan.diagnose.explain import explain
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.first_report import first_report
 from mlxnan.diagnose.options import DEFAULT_OPTIONS, DiagnosisOptions
 from mlxnan.diagnose.saved_capture import save_capture
 from mlxnan.graph.nodes import Evaluation
+from mlxnan.history.training import Run
 from mlxnan.monitor.policy import Policy
 from mlxnan.report.report import Report
 
@@ -21,6 +23,7 @@ class Alarm:
     fault: Fault
     evaluation: Evaluation | None = None  # to save as a capture. None if its inputs are gone.
     add_history: Callable[[Report], Report] = lambda report: report
+    training: Callable[[], Run | None] = lambda: None  # the steps that led to it
 
     def with_note(self, note: str) -> "Alarm":
         """Return the alarm with one more note for its report."""
@@ -45,9 +48,12 @@ def sound(
     if announcers and fault.replayed and not fault.is_from_another_rank:
         with contained("writing the finding out"):  # the process may not outlive the experiments
             announcers[0](first_report(fault))
-    report = alarm.add_history(explain(fault, options))
+    climb = divergence.before(fault, alarm.training, options)
+    report = alarm.add_history(explain(fault, options, has_diverged=climb is not None))
+    if climb is not None:
+        report = replace(divergence.lead_with(report, climb.section), fixes=tuple(climb.fixes))
     for folder in dict.fromkeys(policy.captures for policy in policies if policy.captures):
-        report = save_capture(report, alarm.evaluation, folder, options.budget_for(fault))
+        report = save_capture(report, alarm.evaluation, folder, options.budget_for(fault), climb)
     for policy in policies:
         policy.act(report, fault)
     return True

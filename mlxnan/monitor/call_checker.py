@@ -71,7 +71,7 @@ class CallChecker:
         else:
             self._overflow = None
         if self.skipping is None or not self._skips(before):
-            self.history.note(call.number, call.traced.trace, call.outputs)
+            self.history.note(call.number, call.traced.trace, call.outputs, call.operands)
         return result
 
     def check_indices(self, call: CheckedCall, arguments: Call, before: Snapshot) -> bool:
@@ -151,7 +151,7 @@ class CallChecker:
             with self._rollback_on_error(before.restore):
                 self._sound_silent(call, evaluation, inspection)
         if not self._skips(before):
-            self.history.note(call.number, call.traced.trace, call.outputs)
+            self.history.note(call.number, call.traced.trace, call.outputs, call.operands)
         return result
 
     def inspect_by_replay(self, call: CheckedCall, before: Snapshot) -> None:

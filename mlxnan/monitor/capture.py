@@ -67,11 +67,17 @@ class ValueLookup:
 
 
 class Capture(ValueLookup):
-    """A saved failing evaluation, from `mlxnan.load`. It needs neither its script nor its files."""
+    """A saved failing evaluation, from `mlxnan.load`. It needs neither its script nor its files.
+
+    After a divergence its arrays are those of the step at which the run left its course, and
+    `last_step` has those of the step that failed.
+    """
 
     def __init__(self, path: Path, load_copy: LoadCopy) -> None:
         contents = capture_changes.apply_what_if(load_copy, WhatIfOptions()).contents
-        super().__init__(contents.evaluation, contents.variables)
+        guilty = contents.guilty and Evaluation(contents.guilty, [])
+        super().__init__(guilty or contents.evaluation, contents.variables)
+        self.last_step = ValueLookup(contents.evaluation, contents.variables)
         self.path, self.versions, self._load_copy = path, contents.versions, load_copy
 
     def __repr__(self) -> str:

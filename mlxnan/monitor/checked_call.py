@@ -1,6 +1,7 @@
 """A call of a guarded function, outside any recording, with its inputs still at hand."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -55,7 +56,8 @@ class CheckedCall(NamedTuple):
     def alarm(self, fault: Fault, evaluation: Evaluation | None, history: CallHistory) -> Alarm:
         """Return the alarm for a fault of this call."""
         call = self.number, self.traced.trace, self.operands
-        return Alarm(fault, evaluation, lambda report: history.add_to(report, *call))
+        training = partial(history.training.run, *call, self.outputs)
+        return Alarm(fault, evaluation, lambda report: history.add_to(report, *call), training)
 
     def carry_provenance(self) -> None:
         """Pass provenance on to state that the call leaves alone, but returns as new objects."""

@@ -106,7 +106,7 @@ class UncheckedCalls:
         for call in self._replay():
             if any_nonfinite(call.changed()) and (alarm := call.detect(history)):
                 yield alarm.with_note(Unknown.CALLS_DIFFER.value if self.is_lost else note)
-            history.note(call.number, call.traced.trace, call.outputs)
+            history.note(call.number, call.traced.trace, call.outputs, call.operands)
 
     def undo(self) -> bool:
         """Restore the state from before the call that is being replayed, or from the start."""

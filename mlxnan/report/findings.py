@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 from mlxnan.core.source import Frame, PathStep, Place
 from mlxnan.report.model import BadResult, Fix, Hazard, KernelFault, Opinion, Section
 from mlxnan.report.sections.batch import Batch
+from mlxnan.report.sections.divergence import Divergence
 from mlxnan.report.sections.figures import Figures
 from mlxnan.report.sections.headroom import Headroom
 from mlxnan.report.sections.history import History
@@ -60,6 +61,7 @@ class Findings:
     silent, terms, ranks = _Shortcut(Silent), _Shortcut(ModelLocation), _Shortcut(Ranks)
     batch, noise, history = _Shortcut(Batch), _Shortcut(Noise), _Shortcut(History)
     headroom, figures, what_if = _Shortcut(Headroom), _Shortcut(Figures), _Shortcut(WhatIf)
+    divergence = _Shortcut(Divergence)
 
     def section(self, kind: type[S]) -> S | None:
         """Return the section of a class, if there is one."""

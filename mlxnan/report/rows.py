@@ -36,6 +36,8 @@ def finding(place: Place) -> str:
 
 def before_fixes(report: Findings, verbose: bool = True) -> Iterator[Row]:
     """Yield the rows about the fault: all, or those that change what the reader does next."""
+    if (divergence := report.divergence) is not None:  # the root cause comes first
+        yield from divergence.rows() if verbose else divergence.short_rows()
     for label, text, matters in _account(report):
         if verbose or matters:
             yield label, [text]
@@ -45,7 +47,8 @@ def before_fixes(report: Findings, verbose: bool = True) -> Iterator[Row]:
         label = "Frozen" if hazard.probability is None else "Tail"
         yield label, [f"{location(hazard.frame)}: {hazard.advice}"]
     for section in report.sections:
-        yield from section.rows() if verbose else section.short_rows()
+        if divergence is None or section not in (divergence, report.history):
+            yield from section.rows() if verbose else section.short_rows()
 
 
 def after_fixes(report: Findings) -> Iterator[Row]:

@@ -1,0 +1,219 @@
+"""Decides whether a run diverged, from its losses and from replays of its kept steps."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+
+from mlxnan.containment import REFUSALS, suppressed
+from mlxnan.core.budget import OutOfTime
+from mlxnan.graph.nodes import Var
+from mlxnan.history.course import Course
+from mlxnan.history.rerun import NO_UPDATES, Outcome, Rerun, State
+from mlxnan.history.step_meter import Measured
+from mlxnan.history.training import Model, Run
+from mlxnan.history.training_steps import gradients_in
+from mlxnan.history.trials import Trials, outlier_in
+from mlxnan.replay.interpreter import CannotReplay
+from mlxnan.replay.limits import TooLarge
+from mlxnan.report.model import Fix
+from mlxnan.report.sections.divergence import Divergence, StepFigures
+
+_ENDS_A_REPLAY = (*REFUSALS, CannotReplay, OutOfTime, TooLarge)
+_STEEP = 30  # a climb of so many margins, or such a jump of the weights, needs no other proof
+_AROUND, _MOST_FIGURES = 8, 128  # steps before the climb, and in all, that a report keeps
+_ORDER = {"cures": 0, "guards": 1, "hides": 2, "fails": 3}
+
+
+@dataclass
+class Finding:
+    """A divergence, the changes that were tried on it, and the way back to before it."""
+
+    section: Divergence
+    fixes: list[Fix] = field(default_factory=list)
+    rerun: Rerun | None = None
+    variables: dict[Var, str] = field(default_factory=dict)  # the program's names for arrays
+
+    def state(self, earliest: bool = False) -> State | None:
+        """Return the state before the first step off course, or else the earliest that is kept.
+
+        With `earliest` it is the latter in any case: a rate that is too high does harm a step or
+        two before the loss shows it. `State.number` says which step it is.
+        """
+        if self.rerun is None:
+            return None
+        numbers, since = self.rerun.numbers, self.section.since
+        return self.rerun.state_before(since if since in numbers and not earliest else numbers[0])
+
+
+def find(run: Run, is_overflow: bool, variables: Callable[[], dict[Var, str]]) -> Finding | None:
+    """Return the divergence that led to the fault at the end of a run, if there was one."""
+    keys = {gradient.key: None for node in run.numbers for gradient in gradients_in(node)}
+    models = {key: Model() for key in keys} | dict(run.models)
+    for key, model in sorted(models.items(), key=lambda item: -item[1].course.height):
+        if is_overflow or model.in_trouble or model.lacks_losses:
+            finding = _Inquiry(run, key, model.course, variables).of_a_fault(is_overflow)
+            if finding is not None:
+                return finding
+    return None
+
+
+def find_in_a_finite_run(run: Run, variables: Callable[[], dict[Var, str]]) -> Finding | None:
+    """Return the divergence of a run that has ended far off course, with no fault."""
+    for key, model in run.models.items():
+        if model.course.has_blown_up or (model.in_trouble and model.lacks_losses):
+            inquiry = _Inquiry(run, key, model.course, variables)
+            if inquiry.course.has_blown_up:
+                return inquiry.explained(inquiry.course.start())
+    return None
+
+
+class _Inquiry:
+    """The questions about one model. It starts with a replay of the steps as they were."""
+
+    def __init__(
+        self, run: Run, key: Hashable, course: Course, variables: Callable[[], dict[Var, str]]
+    ) -> None:
+        self._rerun, self._variables = Rerun(run, key), variables
+        self._real: Outcome | None = None
+        self._still: Outcome | None = None
+        losses = dict(course.points)
+        if len(self._rerun.steps) > 1:
+            with suppressed(*_ENDS_A_REPLAY):
+                self._real = self._rerun.measure()
+        replayed = {step.number: step.loss for step in self._real.steps} if self._real else {}
+        is_from_start = not course.points or min(losses | replayed) == 1
+        self.course = Course.of(
+            sorted((replayed | losses).items()), None if is_from_start else course.scale
+        )
+        if self._real is not None and not self._repeats(self._real, losses):
+            self._real = None
+
+    def _repeats(self, real: Outcome, losses: dict[int, float]) -> bool:
+        """Return whether the replay leaves the course too. Its last bits may differ, and grow."""
+        course = self.course
+        pairs = [(losses[step.number], step.loss) for step in real.steps if step.number in losses]
+        went = [max((abs(x - course.level) for x in side), default=0) for side in zip(*pairs, strict=True)]
+        return real.bad > 0 or not went or went[1] >= min(went[0] / 2, _STEEP * course.margin)
+
+    def of_a_fault(self, is_overflow: bool) -> Finding | None:
+        """Return the finding if the climb is what led to the fault."""
+        course, real = self.course, self._real
+        if course.is_off and (course.is_falling or course.points[-1][1] > course.level):
+            start = course.start()
+            is_off_still = abs(course.points[-1][1] - course.level) > course.margin
+            is_plain = course.height >= _STEEP and is_off_still and course.points[-1][0] > start[0]
+        elif is_overflow and real is not None and _jumps(real.steps):
+            start, is_plain = (real.steps[-2].number, real.steps[-2].loss), False
+        else:
+            return None
+        if real is None or not self._rerun.run.is_whole:
+            # No replay can link the two, so only a climb that lasted up to the fault counts.
+            is_lasting = course.is_off and is_off_still and course.points[-1][0] >= start[0] + 3
+            return self.explained(start) if is_plain or (is_overflow and is_lasting) else None
+        return self.explained(start) if is_plain or self._needs_the_climb(start[0]) else None
+
+    def _without_updates(self, since: int) -> Outcome | None:
+        if self._still is None and self._real is not None:
+            with suppressed(*_ENDS_A_REPLAY):
+                self._still = self._rerun.measure(NO_UPDATES, range(since - _AROUND, since + _AROUND))
+        return self._still
+
+    def _needs_the_climb(self, since: int) -> bool:
+        """Return whether the fault is gone, and the loss on course, with the weights from before."""
+        real, still = self._real, self._without_updates(since)
+        if real is None or still is None or still.bad >= real.bad:
+            return False
+        pairs = [(a.loss, b.loss) for a, b in zip(real.steps, still.steps, strict=False)]
+        gaps = [abs(loss - before) for loss, before in pairs if math.isfinite(loss)]
+        is_moved = bool(gaps) and max(gaps[-2:]) > self.course.margin / 2
+        return is_moved or self.course.height >= _STEEP or _jumps(real.steps)
+
+    def explained(self, start: tuple[int, float]) -> Finding:
+        """Return the finding for a climb from a step and its usual loss, with what replays show."""
+        (since, usual), real, rerun = start, self._real, self._rerun
+        cause = "unbounded-loss" if self.course.is_falling else "unknown"
+        finding = Finding(Divergence(cause, since, usual, (), kept_bytes=rerun.run.size))  # type: ignore[arg-type]
+        if real is not None:
+            finding.rerun, finding.variables = rerun, self._names_in_every_step()
+            with suppressed(*_ENDS_A_REPLAY):
+                self._try_changes(finding, real)
+            finding.fixes.sort(key=lambda fix: _ORDER[fix.verdict])
+            parameter = self._first_to_grow(real, finding)
+            finding.section = replace(finding.section, parameter=parameter)
+        finding.section = replace(finding.section, steps=self._figures(finding.section.since))
+        return finding
+
+    def _try_changes(self, finding: Finding, real: Outcome) -> None:
+        """Add each result to the finding at once, as the budget may end at any time."""
+        rerun, since = self._rerun, finding.section.since
+        if (still := self._without_updates(since)) is None:
+            return
+        trials = Trials(rerun, self.course, since, still)
+        if not self.course.is_falling and (unusual := trials.unusual_steps()):
+            fix, guilty = trials.leave_out(unusual)
+            finding.fixes.append(fix)
+            if fix.verdict == "cures":
+                outlier = outlier_in(rerun, still, guilty, finding.variables)
+                finding.section = replace(
+                    finding.section, cause="batch", since=guilty, outlier=outlier
+                )
+        rates = [step.rate for step in real.steps if step.number >= since]
+        is_steady = len({step.rate for step in real.steps[:-1]}) == 1
+        fix = trials.smaller_steps(real.steps[0].rate if rates and is_steady else None)
+        finding.fixes.append(fix)
+        if finding.section.cause == "unknown" and fix.verdict == "cures":
+            finding.section = replace(finding.section, cause="step-size")
+        finding.section = replace(finding.section, replayed=(rerun.numbers[0], rerun.numbers[-1]))
+        if finding.section.cause == "step-size":
+            finding.fixes += trials.warm_up()
+        finding.fixes.append(trials.clipped(real))
+
+    def _names_in_every_step(self) -> dict[Var, str]:
+        """Give the arrays of each step the names that those of the last one have now."""
+        reads, known = [self._rerun.reads[node] for node in self._rerun.steps], self._variables()
+        by_position = {i: known[v] for step in reads[-2:] for i, v in enumerate(step) if v in known}
+        alike = (step for step in reads if len(step) == len(reads[-1]))
+        return {step[i]: name for step in alike for i, name in by_position.items() if i < len(step)}
+
+    def _first_to_grow(self, real: Outcome, finding: Finding) -> str | None:
+        """Name the first weight to double, or else the one that grew most."""
+        steps = [step for step in real.steps if step.number >= finding.section.since - 1]
+        if len(steps) < 2 or not (first := steps[0].norms):
+            return None
+        # A bias that starts at 0 has doubled at once, so it is held against the others too.
+        least = math.hypot(*first) / math.sqrt(len(first)) / 4 or 1.0
+        growth: list[float] = []
+        for step in steps[1:]:
+            pairs = zip(first, step.norms, strict=False)
+            growth = [math.inf if math.isnan(b) else b / max(a, least) for a, b in pairs]
+            if max(growth, default=0) >= 2:
+                break
+        if len(growth) != len(first) or max(growth) <= 1:
+            return None
+        names = list(self._rerun.names(steps[0].node, finding.variables).values())
+        if len(names) != len(growth):
+            return None
+        return names[growth.index(max(growth))]
+
+    def _figures(self, since: int) -> tuple[StepFigures, ...]:
+        found = {step: StepFigures(step, loss) for step, loss in self.course.points}
+        for step in self._real.steps if self._real else ():
+            loss = found[step.number].loss if step.number in found else None
+            figures = _finite(step.gradient_norm), _finite(step.rate)
+            found[step.number] = StepFigures(step.number, loss, *figures)
+        steps = sorted(found)
+        before, after = [n for n in steps if n < since], [n for n in steps if n >= since]
+        thinned = after[:: -(-len(after) // _MOST_FIGURES) or 1] + after[-2:]
+        return tuple(found[n] for n in dict.fromkeys(sorted(before[-_AROUND:] + thinned)))
+
+
+def _jumps(steps: list[Measured]) -> bool:
+    """Return whether the last update threw the weights far off, before any loss could show it."""
+    if len(steps) < 2:
+        return False
+    before, after = (math.hypot(*step.norms) for step in steps[-2:])
+    return before > 0 and after > _STEEP * max(before, 1)
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

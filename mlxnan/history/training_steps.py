@@ -1,0 +1,69 @@
+"""Finds the training steps among a graph's nodes: each gradient of a loss, compiled or not."""
+
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+from mlxnan.core.weak import WeakKeys
+from mlxnan.graph import trees
+from mlxnan.graph.nodes import Body, Node, Var
+from mlxnan.graph.ops import GRADS, display_name
+
+
+class Gradient(NamedTuple):
+    """One `grad` that a top-level node is or holds, in terms of that node."""
+
+    grad: Node
+    key: Hashable  # the same for every step of one model
+    loss: int | None  # its position among the node's outputs
+    weights: list[int | None]  # for each gradient, the weight's position among the node's inputs
+
+
+_IN_TRACES: "WeakKeys[Body, list[Gradient]]" = WeakKeys()
+
+
+def gradients_in(node: Node) -> list[Gradient]:
+    """Return the gradients that a node takes. Those inside another transform do not count."""
+    if node.op in GRADS:
+        weights = _differentiated(node)
+        key = tuple(node.inputs[i].shape for i in weights)
+        return [Gradient(node, key, 0 if node.op == "value_and_grad" else None, [*weights])]
+    return [] if node.trace is None else gradients_in_trace(node.trace.body, node.trace.name)
+
+
+def gradients_in_trace(body: Body, name: str) -> list[Gradient]:
+    """Return the gradients that each call of a compiled function takes."""
+    if body in _IN_TRACES:
+        return _IN_TRACES[body]
+    params = {var: i for i, var in enumerate(body.params)}
+    outputs = {var: i for i, var in enumerate(body.outputs)}
+    casts, found = casts_among(body.nodes), list[Gradient]()
+    for node in body.nodes:
+        if node.op in GRADS:
+            loss = outputs.get(node.outputs[0]) if node.op == "value_and_grad" else None
+            weights = [params.get(before_casts(node.inputs[i], casts)) for i in _differentiated(node)]
+            found.append(Gradient(node, (name, len(found)), loss, weights))
+    return _IN_TRACES.setdefault(body, found)
+
+
+def casts_among(nodes: list[Node]) -> dict[Var, Var]:
+    """Map the result of each cast to its operand, as a float16 copy to its master weight."""
+    return {n.outputs[0]: n.inputs[0] for n in nodes if n.inputs and display_name(n) == "astype"}
+
+
+def before_casts(var: Var, casts: Mapping[Var, Var]) -> Var:
+    """Return the array that `var` is a cast of, or else itself."""
+    while var in casts:
+        var = casts[var]
+    return var
+
+
+def _differentiated(node: Node) -> list[int]:
+    """Return the positions among a `grad` node's inputs of what it differentiates."""
+    (args, kwargs), options = node.template, node.options
+    chosen = {*options.get("argnums", ()), *options.get("argnames", ())}
+    found, start = list[int](), 0
+    for key, argument in (*enumerate(args), *kwargs.items()):
+        count = trees.leaves(argument).count(trees.Hole)
+        found += range(start, start + count) if key in chosen else ()
+        start += count
+    return found

@@ -1,0 +1,145 @@
+"""Tries changes on the kept steps of a run that diverged: which cure it, and so what caused it."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from itertools import pairwise
+
+import mlx.core as mx
+
+from mlxnan.checks.blocks import unravel
+from mlxnan.graph import ops
+from mlxnan.graph.names import Names
+from mlxnan.graph.nodes import Graph, Node, Var
+from mlxnan.history.course import Course
+from mlxnan.history.rerun import Outcome, Rerun
+from mlxnan.history.step_meter import Change, Measured, widened
+from mlxnan.report.model import Fix, Verdict
+from mlxnan.report.sections.divergence import Outlier
+from mlxnan.report.words import at, listed
+
+_FACTORS = (0.1, 0.01, 0.001)
+_UNUSUAL = 4  # times the typical gradient norm, or the typical largest value of a batch
+_SHORTEST_WARM_UP = 5
+
+
+class Trials:
+    """Judges changed replays against `still`, in which the weights stay as they were at first."""
+
+    def __init__(self, rerun: Rerun, course: Course, since: int, still: Outcome) -> None:
+        self._rerun, self._course, self._since, self._still = rerun, course, since, still
+        self._reference = {step.number: step.loss for step in still.steps}
+
+    def unusual_steps(self) -> list[int]:
+        """Return the few steps whose batch gives a far larger gradient from the same weights."""
+        norms = {step.number: _or_inf(step.gradient_norm) for step in self._still.steps}
+        usual = statistics.median_low(norms.values())
+        found = [number for number, norm in norms.items() if norm > _UNUSUAL * usual]
+        # The gradient of a confident wrong answer is bounded, and its loss is not.
+        losses, margin = self._reference, self._course.margin
+        level = statistics.median_low(map(_or_inf, losses.values()))
+        found += [n for n, loss in losses.items() if loss > level + _UNUSUAL * max(margin, level)]
+        near = sorted(number for number in set(found) if number <= self._since + 4)
+        return sorted(set(found)) if near and len(set(found)) <= max(len(norms) // 3, 1) else []
+
+    def leave_out(self, unusual: list[int]) -> tuple[Fix, int]:
+        """Leave out the unusual batch that is nearest to the climb, or else all. Return its step."""
+        first = min(unusual, key=lambda number: (abs(number - self._since), number))
+        for steps in dict.fromkeys([(first,), tuple(unusual)]):
+            words = "the batch of step" if len(steps) == 1 else "the batches of steps"
+            fix = self._try(f"leave out {words} {listed(steps)}", Change(left_out=steps))[0]
+            if fix.verdict == "cures":
+                break
+        return fix, first
+
+    def smaller_steps(self, rate: float | None) -> Fix:
+        """Return the largest step that cures, unless a smaller one trains clearly better."""
+        best: tuple[Fix, float] | None = None
+        for factor in _FACTORS:
+            to = "" if rate is None else f" ({rate:.3g} to {rate * factor:.3g})"
+            change = Change(lambda step, factor=factor: factor)  # type: ignore[misc]
+            fix, mean = self._try(f"learning rate x {factor:g}{to}", change)
+            if best and best[0].verdict == "cures":
+                if fix.verdict != "cures" or mean > best[1] - 0.2 * abs(best[1]):
+                    break
+            elif best and best[0].finite and fix.verdict != "cures":
+                continue
+            best = fix, mean
+            if self._course.is_falling and fix.finite:
+                break
+        assert best is not None
+        return best[0]
+
+    def clipped(self, real: Outcome) -> Fix:
+        """Clip the gradient to the norm that it had before the climb, or to 1."""
+        norms = [step.gradient_norm for step in real.steps if step.number < self._since]
+        usual = statistics.median_low(norms) if len(norms) > 2 else 1.0
+        most = max(float(f"{usual:.1g}"), 1.0) if math.isfinite(usual) else 1.0
+        return self._try(f"optim.clip_grad_norm(grads, {most:g})", Change(max_norm=most))[0]
+
+    def warm_up(self) -> Iterator[Fix]:
+        """Try a warm-up, if the run left its course at once and enough steps follow."""
+        numbers = self._rerun.numbers
+        length = len(numbers) // 2
+        if numbers[0] == 1 and self._since <= length and length >= _SHORTEST_WARM_UP:
+            change = Change(lambda step: min(step / length, 1.0))
+            yield self._try(f"warm the learning rate up over {length} steps", change)[0]
+
+    def _try(self, title: str, change: Change) -> tuple[Fix, float]:
+        """Return the fix, and the mean loss of its replay."""
+        outcome = self._rerun.measure(change)
+        steps = [step for step in outcome.steps if step.number not in change.left_out]
+        if outcome.bad == math.inf or outcome.bad > self._still.bad or not steps:
+            return Fix(title, "fails"), math.inf
+        mean = statistics.fmean(step.loss for step in steps)
+        return Fix(title, self._verdict(steps), value=steps[-1].loss), mean
+
+    def _verdict(self, steps: list[Measured]) -> Verdict:
+        """A change cures if the loss ends no worse than with no training, and is not climbing."""
+        course, known = self._course, [s for s in steps if s.number in self._reference]
+        if course.is_falling or not known:
+            return "hides"
+        gaps = [step.loss - self._reference[step.number] for step in known]
+        last = max(len(gaps) // 4, 1)
+        reference = statistics.median(self._reference[step.number] for step in known[-last:])
+        allowed = max(abs(reference), course.margin) / 2
+        if self._rerun.numbers[0] >= self._since and reference > course.level + course.margin:
+            allowed = -0.1 * abs(reference)  # the kept weights are off course, so it must recover
+        rises = [0 <= earlier < later for earlier, later in pairwise(gaps)]
+        is_climbing = len(rises) >= 6 and sum(rises) >= 0.9 * len(rises)
+        return "cures" if statistics.fmean(gaps[-last:]) <= allowed and not is_climbing else "hides"
+
+
+def _or_inf(value: float) -> float:
+    return math.inf if math.isnan(value) else value
+
+
+def outlier_in(rerun: Rerun, still: Outcome, number: int, known: dict[Var, str]) -> Outlier | None:
+    """Return the value in a step's batch that is furthest past those of the other batches."""
+    step = next(step for step in still.steps if step.number == number)
+    best: tuple[float, object, float] | None = None
+    for place, (_, array) in step.data.items():
+        others = [s.data[place][1] for s in still.steps if s is not step and place in s.data]
+        usual = statistics.median_low(map(_largest, others)) if others else math.inf
+        ratio = _largest(array) / max(usual, 1e-30)
+        if _UNUSUAL / 2 < ratio < math.inf and (best is None or ratio > best[0]):
+            best = ratio, place, usual
+    if best is None:
+        return None
+    (source, array), usual = step.data[best[1]], best[2]
+    sizes = mx.abs(widened(array)).reshape(array.shape[0] if array.ndim else 1, -1)
+    position = int(sizes.argmax().item())  # type: ignore[arg-type]
+    rows = int((sizes.max(axis=1) > _UNUSUAL / 2 * usual).sum().item())  # type: ignore[arg-type]
+    value = float(array.reshape(-1)[position].item())  # type: ignore[arg-type]
+    name = _name(step.node, source, known)
+    return Outlier(name, unravel(position, array.shape), value, usual, rows, len(sizes))
+
+
+def _largest(array: mx.array) -> float:
+    return float(mx.abs(array).max().item())  # type: ignore[arg-type]
+
+
+def _name(step: Node, source: Var | Node, known: dict[Var, str]) -> str:
+    if isinstance(source, Node):
+        return f"the result of {ops.display_name(source)}{at(source.site.frame)} "
+    return Names(Graph({}, [step])).of([source])[0] or known.get(source) or "the batch"
