@@ -12,7 +12,9 @@ def decode_divergence(report: Any) -> tuple[Divergence | None, tuple[Fix, ...]]:
     if (entry := typed(report, dict).get("divergence")) is None:
         return None, ()
     steps = tuple(
-        StepFigures(_whole(s["step"]), *(_figure(s[k]) for k in ("loss", "gradient_norm", "learning_rate")))
+        StepFigures(
+            _whole(s["step"]), *(_figure(s[k]) for k in ("loss", "gradient_norm", "learning_rate"))
+        )
         for s in typed(entry["steps"], list)
     )
     replayed = entry["replayed"]

@@ -259,8 +259,9 @@ class Supervisor(Monitor):
         own, children = self._tally(is_complete=True), self._run.tallies()
         unfollowed = self._run.unfollowed()
         headline = summary.headline(own, children, unfollowed, self._ended_well)
+        notes = filter(None, (self.note_on_training(), *self.notes))
         report = Report(False, headline, unseen=tuple(self.recorder.unseen))
-        report = self._with_listeners(report.with_notes(*self.notes))
+        report = self._with_listeners(report.with_notes(*notes))
         if _has_rows(report):
             show(report, verbose=self.settings.verbose)
         else:

@@ -13,17 +13,21 @@ from mlxnan.graph.nodes import Graph
 from mlxnan.graph.walk import walk
 from mlxnan.history import divergence
 from mlxnan.history.divergence import Finding
-from mlxnan.history.training import Run
-from mlxnan.record import recorder
+from mlxnan.history.training import CallTraining, Run
+from mlxnan.record.recorder import variable_names
 from mlxnan.replay.limits import bearable_budget
 from mlxnan.report.report import Report
 from mlxnan.report.sections.divergence import Divergence
 from mlxnan.report.sections.history import Growth
+from mlxnan.report.words import spelled
 
 _SHARE = 2 / 3  # of the budget. The rest is for the last step's fault.
+_FOR_THE_CAUSE = "Under `mlxnan bisect` those steps are replayed, to find the cause and a cure."
 
 
-def before(fault: Fault, run: Callable[[], Run | None], options: DiagnosisOptions) -> Finding | None:
+def before(
+    fault: Fault, run: Callable[[], Run | None], options: DiagnosisOptions
+) -> Finding | None:
     """Return the divergence that led to a fault, if there was one. The thread must be paused."""
     place = fault.place
     is_from_outside = place is not None and place.kind in ("input", "index")
@@ -32,7 +36,7 @@ def before(fault: Fault, run: Callable[[], Run | None], options: DiagnosisOption
     is_overflow = place is None or place.kind == "inf"
     with contained("looking for a divergence"):
         if (known := run()) is not None:
-            return _ask(known, options, lambda: divergence.find(known, is_overflow, _names))
+            return _ask(known, options, lambda: divergence.find(known, is_overflow, variable_names))
     return None
 
 
@@ -42,13 +46,21 @@ def note_at_the_end(run: Callable[[], Run | None], options: DiagnosisOptions) ->
         known = run()
         if known is None or not any(model.in_trouble for model in known.models.values()):
             return None
-        found = _ask(known, options, lambda: divergence.find_in_a_finite_run(known, _names))
+        found = _ask(known, options, lambda: divergence.find_in_a_finite_run(known, variable_names))
         if found is not None:
             return found.section.as_a_note([f.change for f in found.fixes if f.verdict == "cures"])
     return None
 
 
-_names = recorder.variable_names
+def note_without_replay(training: CallTraining) -> str | None:
+    """Return the same note from a guard's losses alone. It may be asked for inside any MLX call."""
+    with contained("looking for a divergence"):
+        if not training.has_failed and any(m.course.has_blown_up for m in training.models.values()):
+            found = divergence.find_in_a_finite_run(
+                Run(training.models, Graph({}, []), {}, False, 0), dict
+            )
+            return None if found is None else f"{found.section.as_a_note([])} {_FOR_THE_CAUSE}"
+    return None
 
 
 def _ask(run: Run, options: DiagnosisOptions, find: Callable[[], Finding | None]) -> Finding | None:
@@ -72,4 +84,6 @@ def lead_with(report: Report, section: Divergence) -> Report:
     # Once the weights are ruined, the rows that fail and the last draws are innocent.
     others = tuple(each for each in report.sections if each not in (report.batch, report.noise))
     why = " ".join(filter(None, (f"It ended in {report.headline}.", report.why)))
+    if report.inside_op and report.origin is not None:  # MLX is not to blame for such operands
+        why = f"It ended in {spelled(report.origin.value)} inside {report.origin.name}."
     return replace(report, headline=section.headline, why=why, sections=(section, *others))

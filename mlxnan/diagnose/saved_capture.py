@@ -47,7 +47,11 @@ class CaptureFolder:
 
 
 def save_capture(
-    report: Report, evaluation: Evaluation | None, folder: CaptureFolder, budget: Budget, climb: Finding | None = None
+    report: Report,
+    evaluation: Evaluation | None,
+    folder: CaptureFolder,
+    budget: Budget,
+    climb: Finding | None = None,
 ) -> Report:
     """Return the report with the capture's path, or the reason why there is none."""
     if evaluation is None:

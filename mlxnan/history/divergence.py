@@ -92,7 +92,10 @@ class _Inquiry:
         """Return whether the replay leaves the course too. Its last bits may differ, and grow."""
         course = self.course
         pairs = [(losses[step.number], step.loss) for step in real.steps if step.number in losses]
-        went = [max((abs(x - course.level) for x in side), default=0) for side in zip(*pairs, strict=True)]
+        went = [
+            max((abs(x - course.level) for x in side), default=0)
+            for side in zip(*pairs, strict=True)
+        ]
         return real.bad > 0 or not went or went[1] >= min(went[0] / 2, _STEEP * course.margin)
 
     def of_a_fault(self, is_overflow: bool) -> Finding | None:
@@ -115,11 +118,13 @@ class _Inquiry:
     def _without_updates(self, since: int) -> Outcome | None:
         if self._still is None and self._real is not None:
             with suppressed(*_ENDS_A_REPLAY):
-                self._still = self._rerun.measure(NO_UPDATES, range(since - _AROUND, since + _AROUND))
+                self._still = self._rerun.measure(
+                    NO_UPDATES, range(since - _AROUND, since + _AROUND)
+                )
         return self._still
 
     def _needs_the_climb(self, since: int) -> bool:
-        """Return whether the fault is gone, and the loss on course, with the weights from before."""
+        """Return whether the weights from before give neither the fault nor the climb."""
         real, still = self._real, self._without_updates(since)
         if real is None or still is None or still.bad >= real.bad:
             return False
@@ -173,7 +178,8 @@ class _Inquiry:
         reads, known = [self._rerun.reads[node] for node in self._rerun.steps], self._variables()
         by_position = {i: known[v] for step in reads[-2:] for i, v in enumerate(step) if v in known}
         alike = (step for step in reads if len(step) == len(reads[-1]))
-        return {step[i]: name for step in alike for i, name in by_position.items() if i < len(step)}
+        names = {s[i]: name for s in alike for i, name in by_position.items() if i < len(s)}
+        return self._rerun.names_of_updates(known) | names
 
     def _first_to_grow(self, real: Outcome, finding: Finding) -> str | None:
         """Name the first weight to double, or else the one that grew most."""

@@ -13,6 +13,7 @@ from mlxnan.core import budget, progress
 from mlxnan.graph import devices, trees
 from mlxnan.graph.names import Names
 from mlxnan.graph.nodes import Body, Graph, Input, Node, Var
+from mlxnan.graph.ops import display_name
 from mlxnan.graph.walk import reads, writes
 from mlxnan.history.step_meter import Change, Measured, StepMeter, widened
 from mlxnan.history.training import Run
@@ -103,7 +104,9 @@ class Rerun:
     def state_before(self, number: int) -> State:
         """Return the state before one of `numbers`, as the unchanged steps before it leave it."""
         meter, held = StepMeter(UNCHANGED, (), ()), self.run.graph.inputs
-        node = next(n for n in self._play(meter) if n in self.steps and self.run.numbers[n] == number)
+        node = next(
+            n for n in self._play(meter) if n in self.steps and self.run.numbers[n] == number
+        )
         values = meter.values
         inputs = {
             var: held[var] if var in held and held[var].array is x else Input(x, "earlier")
@@ -113,7 +116,7 @@ class Rerun:
         return State(number, Graph(inputs, [node]), weights, values)
 
     def names(self, node: Node, variables: dict[Var, str]) -> dict[Var, str]:
-        """Name the weights of a step: by their path in the model, their variable or their argument."""
+        """Name the weights of a step: by their path, their variable or their argument."""
         gradient, names = self.steps[node], Names(Graph({}, [node]))
         args, kwargs = trees.fill(gradient.grad.template, itertools.repeat(mx.array(0)))
         paths = trees.names({f"argument {i}": x for i, x in enumerate(args)} | kwargs)
@@ -123,6 +126,16 @@ class Rerun:
             name = names.of([var])[0] or variables.get(var) or paths[at]
             found[before_casts(var, self._casts)] = name
         return found
+
+    def names_of_updates(self, variables: dict[Var, str]) -> dict[Var, str]:
+        """Name weights by the variable that holds their update, as `w` does after `w -= g`."""
+        last, nodes = list(self.steps)[-1], self.run.graph.nodes
+        weights, found = list(self._weights_of(last, self.steps[last]).items()), dict[int, str]()
+        for node in nodes[nodes.index(last) + 1 :]:
+            if display_name(node) in ("add", "subtract") and node.outputs[0] in variables:
+                found |= {i: variables[node.outputs[0]] for i, var in weights if var in node.inputs}
+        each = (pair for step in self.steps.items() for pair in self._weights_of(*step).items())
+        return {var: found[i] for i, var in each if i in found}
 
     def _play(self, meter: StepMeter) -> Iterator[Node]:
         """Run the nodes until a loss is not finite. Yield each training node before it runs."""

@@ -1,6 +1,6 @@
 """Chooses what goes into a history: from a guard's calls, or from a monitor's evaluations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
@@ -19,8 +19,11 @@ _MOST_FUNCTIONS = 16
 class CallHistory:
     """The history of one compiled function. Arrays go by their place in its output and state."""
 
-    def __init__(self) -> None:
+    def __init__(self, follow_up: Callable[[CallTraining], object] = id) -> None:
+        """`follow_up` is called at the first sign of a divergence, and what it returns is kept."""
         self._log, self.training = HistoryLog(), CallTraining()
+        self._follow_up = follow_up
+        self._following_up: object = None
         self._body: Body | None = None
         self._positions: list[int] = []
         self._names: list[str] = []
@@ -35,7 +38,8 @@ class CallHistory:
             scalars = [outputs[i].item() for i in self._positions]
             if self._log.note(number, self._names, scalars):
                 self._log.sample((trace.output_names[i], outputs[i]) for i in _computed(trace))
-            self.training.note(number, trace, operands, outputs)
+            if self.training.note(number, trace, operands, outputs) and not self._following_up:
+                self._following_up = self._follow_up(self.training)
         except Exception as error:
             warn_once("the history", error)
 

@@ -158,4 +158,4 @@ def _norm(array: mx.array) -> mx.array:
 
 
 def _float(array: mx.array) -> float:
-    return float(array.item())  # type: ignore[arg-type]
+    return float(array.item())

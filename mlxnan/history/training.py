@@ -12,6 +12,7 @@ from mlxnan.core import ranks
 from mlxnan.graph import trees
 from mlxnan.graph.construct import new_node
 from mlxnan.graph.nodes import Evaluation, Graph, Input, Node, Trace, Var
+from mlxnan.graph.walk import walk
 from mlxnan.history.course import Course
 from mlxnan.history.kept import BYTES_AN_OP, KeptSteps, Segment
 from mlxnan.history.training_steps import Gradient, gradients_in, gradients_in_trace
@@ -91,7 +92,7 @@ class EvaluationTraining:
         for var in [var for var in self._losses if var in made]:
             model, number = self._losses.pop(var)
             if not model.course.points or model.course.points[-1][0] < number:
-                model.course.add(number, float(made[var].item()))  # type: ignore[arg-type]
+                model.course.add(number, float(made[var].item()))
         if not steps and _only_measures(graph, made):
             return
         if len(self._state[-1]) < _MOST_REMEMBERED:
@@ -120,7 +121,8 @@ class EvaluationTraining:
         return numbers
 
     def _count_one(self, node: Node, gradient: Gradient, graph: Graph) -> None:
-        model = self.models[gradient.key] = self.models.pop(gradient.key, None) or Model()
+        model = self.models.pop(gradient.key) if gradient.key in self.models else Model()
+        self.models[gradient.key] = model  # the last is the one that was trained last
         if len(self.models) > _MOST_MODELS:
             del self.models[next(iter(self.models))]
         self._numbers[node.outputs[0]] = model.steps = model.steps + 1
@@ -143,15 +145,15 @@ class EvaluationTraining:
             return
         inputs = {var: x for var, x in graph.inputs.items() if var not in segment.made}
         segment.held |= {var: x.array.nbytes for var, x in inputs.items()}
-        bodies = (body for node in graph.nodes if node.trace is None for body in node.bodies)
-        segment.held[object()] = BYTES_AN_OP * (len(graph.nodes) + sum(len(b.nodes) for b in bodies))
+        own = (node for node in graph.nodes if node.trace is None or node.options["made_trace"])
+        segment.held[object()] = record = BYTES_AN_OP * sum(1 for _ in walk(list(own)))
         # What this step reads is the program's own, such as frozen weights, unless it replaced it.
         shared = sum(segment.held[var] for var in inputs)
         replaced = min(shared, state_bytes) if len(segment.entries) < 2 else 0
         if numbers:
             segment.size = sum(segment.held.values()) - shared + replaced
         else:
-            segment.size += next(reversed(segment.held.values())) + replaced
+            segment.size += record + replaced
         segment.made.update(made)
         segment.steps += len(numbers)
         segment.entries.append(_Part(Graph(inputs, graph.nodes), numbers))
@@ -204,27 +206,31 @@ class CallTraining:
         self._trace: Trace | None = None
         self._followed: list[tuple[Gradient, Model]] = []
         self._state_bytes = 0
+        self.has_failed = False  # and so has had a report
         self._outputs: list[mx.array] = []  # of the last call, while it is kept
         self._given: list[mx.array] = []  # and its other operands
 
     def note(
         self, number: int, trace: Trace, operands: Sequence[mx.array], outputs: list[mx.array]
-    ) -> None:
-        """Log an evaluated call. With no `operands` nothing is kept. This is a guard's hot path."""
+    ) -> bool:
+        """Log a call, and return whether there is a sign of trouble. This is a guard's hot path.
+
+        With no `operands` nothing is kept.
+        """
         if trace is not self._trace:
             self._follow(trace, outputs)
         in_trouble, length = False, _SEGMENT
         for gradient, model in self._followed:
             model.steps = number
             if gradient.loss is not None:
-                model.course.add(number, outputs[gradient.loss].item())  # type: ignore[arg-type]
+                model.course.add(number, outputs[gradient.loss].item())
             elif operands:
                 length = _SEGMENT_WITHOUT_LOSS
                 if number % _WEIGHT_EVERY == 0:
                     model.watch([operands[i] for i in gradient.weights if i is not None])
             in_trouble = in_trouble or model.in_trouble
         if not self._followed or not operands:
-            return
+            return in_trouble
         segment = self._kept.segment(self._state_bytes, in_trouble, length)
         if segment is not None:
             self._add(segment, number, trace, operands)
@@ -233,6 +239,7 @@ class CallTraining:
             self._outputs = outputs
         else:
             self._outputs = self._given = []
+        return in_trouble
 
     def _follow(self, trace: Trace, outputs: list[mx.array]) -> None:
         gradients = [] if ranks.own() else gradients_in_trace(trace.body, trace.name)
@@ -251,6 +258,8 @@ class CallTraining:
         if segment.entries:
             known = set(map(id, self._given))
             segment.size += sum(x.nbytes for x in given if id(x) not in known)
+            if trace.body.calls == 1:  # as each is when compiling is disabled
+                segment.size += BYTES_AN_OP * sum(1 for _ in walk(trace.body.nodes))
         else:
             # The segment before makes the state again, and is used for as long as it is there.
             segment.start = list(map(trees.snapshot, operands))
@@ -260,7 +269,7 @@ class CallTraining:
 
     def _locate(self, operands: Sequence[mx.array]) -> tuple[list[mx.array | int], list[mx.array]]:
         find = dict(zip(map(id, self._outputs), range(len(self._outputs)), strict=True)).get
-        sources: list[mx.array | int] = list(map(find, map(id, operands)))  # type: ignore[arg-type]
+        sources: list[mx.array | int] = list(map(find, map(id, operands)))
         given = []
         for i in range(len(sources)):
             if sources[i] is None:
@@ -272,6 +281,7 @@ class CallTraining:
         self, number: int, trace: Trace, operands: Sequence[mx.array], outputs: list[mx.array]
     ) -> Run | None:
         """Return the run up to a failing call, or None if the function does not train."""
+        self.has_failed = True
         if not gradients_in_trace(trace.body, trace.name):
             return None
         segments, calls = self._kept.segments, self._kept.entries()

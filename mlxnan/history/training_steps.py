@@ -40,7 +40,9 @@ def gradients_in_trace(body: Body, name: str) -> list[Gradient]:
     for node in body.nodes:
         if node.op in GRADS:
             loss = outputs.get(node.outputs[0]) if node.op == "value_and_grad" else None
-            weights = [params.get(before_casts(node.inputs[i], casts)) for i in _differentiated(node)]
+            weights = [
+                params.get(before_casts(node.inputs[i], casts)) for i in _differentiated(node)
+            ]
             found.append(Gradient(node, (name, len(found)), loss, weights))
     return _IN_TRACES.setdefault(body, found)
 

@@ -43,7 +43,7 @@ class Trials:
         return sorted(set(found)) if near and len(set(found)) <= max(len(norms) // 3, 1) else []
 
     def leave_out(self, unusual: list[int]) -> tuple[Fix, int]:
-        """Leave out the unusual batch that is nearest to the climb, or else all. Return its step."""
+        """Leave out the unusual batch nearest to the climb, or else all. Return its step too."""
         first = min(unusual, key=lambda number: (abs(number - self._since), number))
         for steps in dict.fromkeys([(first,), tuple(unusual)]):
             words = "the batch of step" if len(steps) == 1 else "the batches of steps"
@@ -128,15 +128,15 @@ def outlier_in(rerun: Rerun, still: Outcome, number: int, known: dict[Var, str])
         return None
     (source, array), usual = step.data[best[1]], best[2]
     sizes = mx.abs(widened(array)).reshape(array.shape[0] if array.ndim else 1, -1)
-    position = int(sizes.argmax().item())  # type: ignore[arg-type]
-    rows = int((sizes.max(axis=1) > _UNUSUAL / 2 * usual).sum().item())  # type: ignore[arg-type]
-    value = float(array.reshape(-1)[position].item())  # type: ignore[arg-type]
+    position = int(sizes.argmax().item())
+    rows = int((sizes.max(axis=1) > _UNUSUAL / 2 * usual).sum().item())
+    value = float(array.reshape(-1)[position].item())
     name = _name(step.node, source, known)
     return Outlier(name, unravel(position, array.shape), value, usual, rows, len(sizes))
 
 
 def _largest(array: mx.array) -> float:
-    return float(mx.abs(array).max().item())  # type: ignore[arg-type]
+    return float(mx.abs(array).max().item())
 
 
 def _name(step: Node, source: Var | Node, known: dict[Var, str]) -> str:

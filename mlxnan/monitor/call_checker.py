@@ -16,6 +16,7 @@ from mlxnan.monitor.alarm import Alarm, sound
 from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite, when_of
 from mlxnan.monitor.every_n import UncheckedCalls
 from mlxnan.monitor.index_arguments import IndexArguments
+from mlxnan.monitor.last_calls import note_a_blow_up_later
 from mlxnan.monitor.monitor import Monitor
 from mlxnan.monitor.policy import Policy
 from mlxnan.monitor.skip import SkipPolicy, mark_as_data, placeholder_for
@@ -40,7 +41,7 @@ class CallChecker:
     def __init__(self, compiled: CompiledFunction, policy: Policy) -> None:
         self._compiled, self.policy = compiled, policy
         self.skipping = policy if isinstance(policy, SkipPolicy) else None
-        self.history = CallHistory()
+        self.history = CallHistory(note_a_blow_up_later)
         self.indices = IndexArguments(compiled.shapeless)
         self.unchecked: UncheckedCalls | None = None  # since the last check
         self._overflow: Suspect | None = None  # of the last call's gradients

@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 from mlxnan.core.exit_status import set_status
 from mlxnan.core.weak import WeakKeys
-from mlxnan.monitor.output import show
+from mlxnan.diagnose import divergence
+from mlxnan.history.training import CallTraining
+from mlxnan.monitor.output import say, show
 from mlxnan.monitor.policy import NonFiniteError
 from mlxnan.record.state import paused
 
@@ -29,6 +31,16 @@ class LastCalls:
             set_status(1)
 
     __del__ = finish
+
+
+def note_a_blow_up_later(training: CallTraining) -> LastCalls:
+    """Return what says at the end whether a guard's run diverged and stayed finite."""
+
+    def note() -> None:
+        if text := divergence.note_without_replay(training):
+            say(text)
+
+    return LastCalls(note)
 
 
 _waiting: WeakKeys[LastCalls, None] = WeakKeys()

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 import mlx.core as mx
 
 from mlxnan.containment import contained
 from mlxnan.core import interrupts
-from mlxnan.diagnose import bad_index, preparation, silent_faults
+from mlxnan.diagnose import bad_index, divergence, preparation, silent_faults
 from mlxnan.diagnose.detect import detect
 from mlxnan.diagnose.fault import Fault, Suspicion
 from mlxnan.diagnose.options import DEFAULT_OPTIONS, DiagnosisOptions
@@ -172,8 +173,11 @@ class Monitor:
             return report
 
         self.faulty = evaluation
+        training = partial(self._history.training.run, evaluation) if evaluation else lambda: None
         try:
-            return sound(Alarm(fault, evaluation, add_history), self.policies(), self._options)
+            return sound(
+                Alarm(fault, evaluation, add_history, training), self.policies(), self._options
+            )
         finally:
             self.faulty = None
 
@@ -192,6 +196,11 @@ class Monitor:
         self.catch_up()
         with paused():
             self._sound_suspects(self._suspects.take_tested())
+
+    def note_on_training(self) -> str | None:
+        """Return the note for the end of a run that blew up and stayed finite."""
+        with paused():
+            return divergence.note_at_the_end(self._history.training.run, self._options)
 
     def current_block(self) -> Block | None:
         """Return the innermost open block of this thread or task."""

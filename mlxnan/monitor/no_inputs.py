@@ -15,6 +15,7 @@ from mlxnan.history.sources import CallHistory
 from mlxnan.monitor.alarm import Alarm, sound
 from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite, when_of
 from mlxnan.monitor.kept_results import KeptResults
+from mlxnan.monitor.last_calls import note_a_blow_up_later
 from mlxnan.monitor.policy import Policy
 from mlxnan.origin import births
 from mlxnan.origin.gradient_overflow import loss_scaling
@@ -28,7 +29,11 @@ class NoInputsChecker:
     """The check under `keep_inputs=False`, which finds a fault but not its origin."""
 
     def __init__(self, compiled: CompiledFunction, policy: Policy) -> None:
-        self._compiled, self._policy, self._history = compiled, policy, CallHistory()
+        self._compiled, self._policy, self._history = (
+            compiled,
+            policy,
+            CallHistory(note_a_blow_up_later),
+        )
         self._scanned: list[weakref.ref[mx.array]] = []  # known to be finite
         self._inputs_are_finite, self._has_missing_values = True, False
         self._kept: KeptResults | None = None  # of the calls since the last check

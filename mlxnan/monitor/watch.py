@@ -10,7 +10,9 @@ from types import FrameType
 from mlxnan.core.source import frames, is_own_frame, module_of
 from mlxnan.diagnose.fault import Fault
 from mlxnan.graph.nodes import Evaluation
+from mlxnan.history.sources import EvaluationHistory
 from mlxnan.monitor.monitor import Block, Monitor, current
+from mlxnan.monitor.output import say
 from mlxnan.monitor.policy import Folder, NonFiniteError, OnNan, Policy
 from mlxnan.record import patch
 from mlxnan.record.state import allowing, thread
@@ -79,6 +81,9 @@ class Watcher(Monitor):
 
     def _end(self, policy: Policy, follows: bool) -> None:
         with self._recording:
+            if follows and (note := self.note_on_training()):
+                say(note)
+            self._history = EvaluationHistory()  # which lets go of the kept steps
             if follows:
                 self.policy, self._is_over = policy, True
                 patch.follow_leftovers(self.recorder, may_swallow)

@@ -46,8 +46,9 @@ def before_fixes(report: Findings, verbose: bool = True) -> Iterator[Row]:
     for hazard in report.hazards:
         label = "Frozen" if hazard.probability is None else "Tail"
         yield label, [f"{location(hazard.frame)}: {hazard.advice}"]
+    of_the_end = report.history, report.terms
     for section in report.sections:
-        if divergence is None or section not in (divergence, report.history):
+        if divergence is None or section not in (divergence, *(() if verbose else of_the_end)):
             yield from section.rows() if verbose else section.short_rows()
 
 

@@ -48,6 +48,8 @@ def _article(report: Findings) -> Html:
 
 
 def _drawings(report: Findings, figures: Figures) -> Iterator[Content]:
+    if report.divergence is not None:
+        yield charts.divergence_plots(report.divergence)
     yield places.path_graph(report)
     yield _magnitudes(report, figures)
     if report.headroom is not None:

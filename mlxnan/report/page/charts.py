@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from mlxnan.report.page.markup import Content, Html, at, folded, legend, section, tag
+from mlxnan.report.sections.divergence import Divergence
 from mlxnan.report.sections.figures import CELL_KINDS, FINITE, ElementMap, axis_across
 from mlxnan.report.sections.headroom import LIMITS, Layer, Part, Peak, magnitude, notable, percent
 from mlxnan.report.sections.history import History, Series
@@ -156,12 +157,28 @@ def history_plots(history: History) -> Html:
     scalars = {name: None for point in history.points for name in point.scalars}
     names = [name for name in dict.fromkeys([*grew, *scalars, *series]) if name in series]
     titles = {name: name if name in scalars else f"largest in {name}" for name in names}
-    figures = (_plot(titles[n], series[n], history, n in grew) for n in names[:_MOST_PLOTS])
+    end = history.unit, history.failed_at
+    figures = (_plot(titles[n], series[n], *end, n in grew) for n in names[:_MOST_PLOTS])
     words = (tag("p", line) for _, lines in history.rows() for line in lines)
     return section("History", words, tag("div.history", figures))
 
 
-def _plot(title: str, series: Series, history: History, grew: bool) -> Html:
+def divergence_plots(divergence: Divergence) -> Html | None:
+    """Draw the loss, the gradient norm and the learning rate, and mark where the climb began."""
+    figures, steps = [], divergence.steps
+    for name in ("loss", "gradient_norm", "learning_rate"):
+        series = [(s.step, value) for s in steps if (value := getattr(s, name)) is not None]
+        if series:
+            end = steps[-1].step + (steps[-1].loss is not None)
+            title, grew = name.replace("_", " "), name != "learning_rate"
+            figures.append(_plot(title, series, "step", end, grew, divergence.since))
+    words = tag("p.dim", f"The first line marks step {divergence.since:,}, the first off course.")
+    return section("Divergence", words, tag("div.history", figures)) if figures else None
+
+
+def _plot(
+    title: str, series: Series, unit: str, end: int, grew: bool, since: int | None = None
+) -> Html:
     values = [value for _, value in series]
     low, high = min(values), max(values)
     is_log = low > 0 and high / 100 > low
@@ -170,7 +187,7 @@ def _plot(title: str, series: Series, history: History, grew: bool) -> Html:
     first, room = series[0][0], _PLOT_HEIGHT - 2 * _MARGIN
     points = [
         (
-            (step - first) / max(history.failed_at - first, 1),
+            (step - first) / max(end - first, 1),
             round(_MARGIN + room * (1 - (y - least) / span if span else 0.5), 1),
         )
         for (step, _), y in zip(series, scaled, strict=True)
@@ -182,8 +199,11 @@ def _plot(title: str, series: Series, history: History, grew: bool) -> Html:
         tag(f"circle.{kind}", cx=at(points[-1][0]), cy=points[-1][1], r=3),
         tag("line.limit.nan", x1="100%", x2="100%", y1=0, y2=_PLOT_HEIGHT),
     ]
+    if since is not None and since >= first:
+        x = at((since - first) / max(end - first, 1))
+        shapes.append(tag("line.limit.inf", x1=x, x2=x, y1=0, y2=_PLOT_HEIGHT))
     extent = f"{magnitude(low)} to {magnitude(high)}{', log scale' if is_log else ''}"
-    ends = f"{history.unit} {first:,}", f"fails at {history.failed_at:,}"
+    ends = f"{unit} {first:,}", f"fails at {end:,}"
     return tag(
         "figure",
         tag("figcaption", tag("code", title), tag("small", extent)),

@@ -118,7 +118,7 @@ class Divergence(Section):
 
     def as_a_note(self, cures: list[str]) -> str:
         """Return what to say at the end of a run that stayed finite."""
-        cause = "" if self.cause == "unknown" else f" {self._why()}"
+        cause = f" {_ADVICE[self.cause]}" if self.cause in _ADVICE else ""
         outlier = f" In that step, {self.outlier.sentence()}" if self.outlier else ""
         climb = " ".join(self._climb())
         cure = f" This cured a replay: {cures[0]}." if cures else ""
