@@ -10,6 +10,7 @@ from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.options import DiagnosisOptions
 from mlxnan.graph.devices import device_for
 from mlxnan.graph.nodes import Graph
+from mlxnan.graph.ops import DOMAINS
 from mlxnan.graph.walk import walk
 from mlxnan.history import divergence
 from mlxnan.history.divergence import Finding
@@ -33,7 +34,7 @@ def before(
     is_from_outside = place is not None and place.kind in ("input", "index")
     if is_from_outside or fault.compile_only or fault.is_from_another_rank:
         return None
-    is_overflow = place is None or place.kind == "inf"
+    is_overflow = place is None or (place.kind == "inf" and place.op not in DOMAINS)
     with contained("looking for a divergence"):
         if (known := run()) is not None:
             return _ask(known, options, lambda: divergence.find(known, is_overflow, variable_names))

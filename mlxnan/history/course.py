@@ -114,7 +114,7 @@ class Course:
             return False
         if self.is_falling:
             return self.recent < _BLOWN * self._floor
-        return self.recent > _BLOWN * max(self.scale, self.margin / 2)
+        return self.recent > max(2 * self.scale, self.level + 4 * self.margin)
 
     @property
     def height(self) -> float:

@@ -19,7 +19,7 @@ from mlxnan.report.model import Fix
 from mlxnan.report.sections.divergence import Divergence, StepFigures
 
 _ENDS_A_REPLAY = (*REFUSALS, CannotReplay, OutOfTime, TooLarge)
-_STEEP = 30  # a climb of so many margins, or such a jump of the weights, needs no other proof
+_STEEP = 30  # a climb of so many margins needs no other proof
 _AROUND, _MOST_FIGURES = 8, 128  # steps before the climb, and in all, that a report keeps
 _ORDER = {"cures": 0, "guards": 1, "hides": 2, "fails": 3}
 
@@ -101,12 +101,13 @@ class _Inquiry:
     def of_a_fault(self, is_overflow: bool) -> Finding | None:
         """Return the finding if the climb is what led to the fault."""
         course, real = self.course, self._real
+        start: tuple[int, float | None]
         if course.is_off and (course.is_falling or course.points[-1][1] > course.level):
             start = course.start()
             is_off_still = abs(course.points[-1][1] - course.level) > course.margin
             is_plain = course.height >= _STEEP and is_off_still and course.points[-1][0] > start[0]
         elif is_overflow and real is not None and _jumps(real.steps):
-            start, is_plain = (real.steps[-2].number, real.steps[-2].loss), False
+            start, is_plain = (real.steps[-2].number, None), False
         else:
             return None
         if real is None or not self._rerun.run.is_whole:
@@ -133,7 +134,7 @@ class _Inquiry:
         is_moved = bool(gaps) and max(gaps[-2:]) > self.course.margin / 2
         return is_moved or self.course.height >= _STEEP or _jumps(real.steps)
 
-    def explained(self, start: tuple[int, float]) -> Finding:
+    def explained(self, start: tuple[int, float | None]) -> Finding:
         """Return the finding for a climb from a step and its usual loss, with what replays show."""
         (since, usual), real, rerun = start, self._real, self._rerun
         cause = "unbounded-loss" if self.course.is_falling else "unknown"
@@ -162,9 +163,8 @@ class _Inquiry:
                 finding.section = replace(
                     finding.section, cause="batch", since=guilty, outlier=outlier
                 )
-        rates = [step.rate for step in real.steps if step.number >= since]
-        is_steady = len({step.rate for step in real.steps[:-1]}) == 1
-        fix = trials.smaller_steps(real.steps[0].rate if rates and is_steady else None)
+        rates = {step.rate for step in real.steps} - {None}
+        fix = trials.smaller_steps(rates.pop() if len(rates) == 1 else None)
         finding.fixes.append(fix)
         if finding.section.cause == "unknown" and fix.verdict == "cures":
             finding.section = replace(finding.section, cause="step-size")
@@ -214,11 +214,11 @@ class _Inquiry:
 
 
 def _jumps(steps: list[Measured]) -> bool:
-    """Return whether the last update threw the weights far off, before any loss could show it."""
+    """Return whether the last update doubled the weights, before any loss could show it."""
     if len(steps) < 2:
         return False
     before, after = (math.hypot(*step.norms) for step in steps[-2:])
-    return before > 0 and after > _STEEP * max(before, 1)
+    return before > 0 and after > 2 * max(before, 1)
 
 
 def _finite(value: float | None) -> float | None:

@@ -14,7 +14,7 @@ from mlxnan.graph.construct import new_node
 from mlxnan.graph.nodes import Evaluation, Graph, Input, Node, Trace, Var
 from mlxnan.graph.walk import walk
 from mlxnan.history.course import Course
-from mlxnan.history.kept import BYTES_AN_OP, KeptSteps, Segment
+from mlxnan.history.kept import BYTES_AN_OP, MOST_STEPS, KeptSteps, Segment
 from mlxnan.history.training_steps import Gradient, gradients_in, gradients_in_trace
 
 _MOST_MODELS = 8
@@ -88,7 +88,8 @@ class EvaluationTraining:
         if not steps and not self._reads_state(graph):
             return
         made = {value.var: value.held.array for value in evaluation.values}
-        numbers = self._count(steps, graph)
+        new = [node for node in steps if node.outputs[0] not in self._numbers]
+        numbers = self._count(steps, new, graph)
         for var in [var for var in self._losses if var in made]:
             model, number = self._losses.pop(var)
             if not model.course.points or model.course.points[-1][0] < number:
@@ -97,14 +98,13 @@ class EvaluationTraining:
             return
         if len(self._state[-1]) < _MOST_REMEMBERED:
             self._state[-1].update(var for var in made if var.dtype != mx.uint32)  # no random key
-        self._keep(graph, made, numbers)
+        self._keep(graph, made, numbers, len(new))
 
     def _reads_state(self, graph: Graph) -> bool:
         return any(not state.isdisjoint(graph.inputs) for state in self._state)
 
-    def _count(self, steps: list[Node], graph: Graph) -> dict[Node, int]:
+    def _count(self, steps: list[Node], new: list[Node], graph: Graph) -> dict[Node, int]:
         """Number the steps. One is seen twice if its loss and its update are evaluated apart."""
-        new = [node for node in steps if node.outputs[0] not in self._numbers]
         is_new_run = len(new) == len(steps) and not self._reads_state(graph)
         if new and is_new_run and gradients_in(new[0])[0].key in self.models:
             self.models.clear()  # another model of the same shapes, as in a sweep
@@ -134,10 +134,13 @@ class EvaluationTraining:
             given = (graph.inputs.get(var) for var in weights)
             model.watch([x.array for x in given if x is not None and x.source == "earlier"])
 
-    def _keep(self, graph: Graph, made: dict[Var, mx.array], numbers: dict[Node, int]) -> None:
+    def _keep(
+        self, graph: Graph, made: dict[Var, mx.array], numbers: dict[Node, int], new: int
+    ) -> None:
         models = self.models.values()
         in_trouble = any(model.in_trouble for model in models)
         length = _SEGMENT_WITHOUT_LOSS if any(m.lacks_losses for m in models) else _SEGMENT
+        length = length if new else MOST_STEPS  # a segment begins with the whole of a step
         state_bytes = sum(array.nbytes for array in made.values())
         if ranks.own() or (not numbers and not self._kept.segments):
             return
@@ -155,7 +158,7 @@ class EvaluationTraining:
         else:
             segment.size += record + replaced
         segment.made.update(made)
-        segment.steps += len(numbers)
+        segment.steps += new
         segment.entries.append(_Part(Graph(inputs, graph.nodes), numbers))
         self._kept.settle(in_trouble)
 

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -21,6 +22,13 @@ from mlxnan.report.words import at, listed
 _FACTORS = (0.1, 0.01, 0.001)
 _UNUSUAL = 4  # times the typical gradient norm, or the typical largest value of a batch
 _SHORTEST_WARM_UP = 5
+_FEW_STEPS = 16
+
+
+class _Trial(NamedTuple):
+    fix: Fix
+    mean: float  # of its losses
+    is_unsure: bool
 
 
 class Trials:
@@ -47,35 +55,31 @@ class Trials:
         first = min(unusual, key=lambda number: (abs(number - self._since), number))
         for steps in dict.fromkeys([(first,), tuple(unusual)]):
             words = "the batch of step" if len(steps) == 1 else "the batches of steps"
-            fix = self._try(f"leave out {words} {listed(steps)}", Change(left_out=steps))[0]
+            fix = self._try(f"leave out {words} {listed(steps)}", Change(left_out=steps)).fix
             if fix.verdict == "cures":
                 break
         return fix, first
 
     def smaller_steps(self, rate: float | None) -> Fix:
-        """Return the largest step that cures, unless a smaller one trains clearly better."""
-        best: tuple[Fix, float] | None = None
-        for factor in _FACTORS:
+        """Return the largest step that cures, unless the next smaller one is clearly better."""
+        tried: list[_Trial] = []
+        for factor in _FACTORS[: 1 if self._course.is_falling else None]:
             to = "" if rate is None else f" ({rate:.3g} to {rate * factor:.3g})"
             change = Change(lambda step, factor=factor: factor)  # type: ignore[misc]
-            fix, mean = self._try(f"learning rate x {factor:g}{to}", change)
-            if best and best[0].verdict == "cures":
-                if fix.verdict != "cures" or mean > best[1] - 0.2 * abs(best[1]):
-                    break
-            elif best and best[0].finite and fix.verdict != "cures":
-                continue
-            best = fix, mean
-            if self._course.is_falling and fix.finite:
-                break
-        assert best is not None
-        return best[0]
+            tried.append(self._try(f"learning rate x {factor:g}{to}", change))
+            if len(tried) > 1 and (larger := tried[-2]).fix.verdict == "cures":
+                smaller = tried[-1]
+                is_better = smaller.mean < larger.mean - 0.2 * abs(larger.mean) or larger.is_unsure
+                return (smaller if is_better and smaller.fix.verdict == "cures" else larger).fix
+        fixes = [trial.fix for trial in tried]
+        return min(fixes, key=lambda fix: (fix.verdict != "cures", not fix.finite))
 
     def clipped(self, real: Outcome) -> Fix:
         """Clip the gradient to the norm that it had before the climb, or to 1."""
         norms = [step.gradient_norm for step in real.steps if step.number < self._since]
         usual = statistics.median_low(norms) if len(norms) > 2 else 1.0
         most = max(float(f"{usual:.1g}"), 1.0) if math.isfinite(usual) else 1.0
-        return self._try(f"optim.clip_grad_norm(grads, {most:g})", Change(max_norm=most))[0]
+        return self._try(f"optim.clip_grad_norm(grads, {most:g})", Change(max_norm=most)).fix
 
     def warm_up(self) -> Iterator[Fix]:
         """Try a warm-up, if the run left its course at once and enough steps follow."""
@@ -83,16 +87,19 @@ class Trials:
         length = len(numbers) // 2
         if numbers[0] == 1 and self._since <= length and length >= _SHORTEST_WARM_UP:
             change = Change(lambda step: min(step / length, 1.0))
-            yield self._try(f"warm the learning rate up over {length} steps", change)[0]
+            yield self._try(f"warm the learning rate up over {length} steps", change).fix
 
-    def _try(self, title: str, change: Change) -> tuple[Fix, float]:
-        """Return the fix, and the mean loss of its replay."""
+    def _try(self, title: str, change: Change) -> _Trial:
         outcome = self._rerun.measure(change)
         steps = [step for step in outcome.steps if step.number not in change.left_out]
         if outcome.bad == math.inf or outcome.bad > self._still.bad or not steps:
-            return Fix(title, "fails"), math.inf
+            return _Trial(Fix(title, "fails"), math.inf, True)
+        fix = Fix(title, self._verdict(steps), value=steps[-1].loss)
+        # In a few steps, a gradient that grows is the only sign of a rate that is still too high.
+        norms = {step.number: step.gradient_norm for step in self._still.steps}
+        grows = any(step.gradient_norm > 2 * norms.get(step.number, math.inf) for step in steps)
         mean = statistics.fmean(step.loss for step in steps)
-        return Fix(title, self._verdict(steps), value=steps[-1].loss), mean
+        return _Trial(fix, mean, grows and len(steps) < _FEW_STEPS)
 
     def _verdict(self, steps: list[Measured]) -> Verdict:
         """A change cures if the loss ends no worse than with no training, and is not climbing."""

@@ -62,7 +62,7 @@ class Divergence(Section):
 
     cause: Cause
     since: int  # the first step off course, counted from 1
-    usual_loss: float | None  # before that
+    usual_loss: float | None  # before that. None if one update did the harm, with no climb to see.
     steps: tuple[StepFigures, ...]  # around the climb
     parameter: str | None = None  # the first to grow
     outlier: Outlier | None = None
@@ -104,6 +104,8 @@ class Divergence(Section):
             went = " and ".join(f"{_figure(loss)} at step {step:,}" for step, loss in ends)
             usual = "" if self.usual_loss is None else f"near {_figure(self.usual_loss)}, then "
             yield f"The loss was {usual}{went}."
+            if self.usual_loss is None:
+                yield "That step's update more than doubled the weights."
         before = [s for s in self.steps if s.step < self.since and s.gradient_norm is not None]
         first = next((s for s in self.steps if s.step >= self.since and s.gradient_norm), None)
         if first is not None and first.gradient_norm is not None:
