@@ -9,12 +9,12 @@ from mlxnan.diagnose import preparation
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.options import DiagnosisOptions
 from mlxnan.graph.devices import device_for
-from mlxnan.graph.nodes import Graph
 from mlxnan.graph.ops import DOMAINS
 from mlxnan.graph.walk import walk
 from mlxnan.history import divergence
 from mlxnan.history.divergence import Finding
 from mlxnan.history.training import CallTraining, Run
+from mlxnan.history.training_steps import gradients_in
 from mlxnan.record.recorder import variable_names
 from mlxnan.replay.limits import bearable_budget
 from mlxnan.report.report import Report
@@ -37,7 +37,11 @@ def before(
     is_overflow = place is None or (place.kind == "inf" and place.op not in DOMAINS)
     with contained("looking for a divergence"):
         if (known := run()) is not None:
-            return _ask(known, options, lambda: divergence.find(known, is_overflow, variable_names))
+            return _ask(
+                _traced(known),
+                options,
+                lambda run: divergence.find(run, is_overflow, variable_names),
+            )
     return None
 
 
@@ -47,7 +51,12 @@ def note_at_the_end(run: Callable[[], Run | None], options: DiagnosisOptions) ->
         known = run()
         if known is None or not any(model.in_trouble for model in known.models.values()):
             return None
-        found = _ask(known, options, lambda: divergence.find_in_a_finite_run(known, variable_names))
+        # Without an alarm, the program's Python must not run again.
+        may_trace = not any(node.needs_user_python for node in walk(known.graph.nodes))
+        known = _traced(known) if may_trace else Run.without_steps(known.models)
+        found = _ask(
+            known, options, lambda run: divergence.find_in_a_finite_run(run, variable_names)
+        )
         if found is not None:
             return found.section.as_a_note([f.change for f in found.fixes if f.verdict == "cures"])
     return None
@@ -57,21 +66,28 @@ def note_without_replay(training: CallTraining) -> str | None:
     """Return the same note from a guard's losses alone. It may be asked for inside any MLX call."""
     with contained("looking for a divergence"):
         if not training.has_failed and any(m.course.has_blown_up for m in training.models.values()):
-            found = divergence.find_in_a_finite_run(
-                Run(training.models, Graph({}, []), {}, False, 0), dict
-            )
+            found = divergence.find_in_a_finite_run(Run.without_steps(training.models), dict)
             return None if found is None else f"{found.section.as_a_note([])} {_FOR_THE_CAUSE}"
     return None
 
 
-def _ask(run: Run, options: DiagnosisOptions, find: Callable[[], Finding | None]) -> Finding | None:
-    late = [node for node in walk(run.graph.nodes) if node.late_trace is not None]
-    traced = Graph(run.graph.inputs, late)
-    preparation.add_missing_traces(traced)
+def _traced(run: Run) -> Run:
+    """Trace what was compiled before the recording, and forget those calls that do not train."""
+    guessed = {g.key for n in run.numbers if n.needs_user_python for g in gradients_in(n)}
+    preparation.add_missing_traces(run.graph)
+    numbers = {node: number for node, number in run.numbers.items() if gradients_in(node)}
+    wrong = guessed - {gradient.key for node in numbers for gradient in gradients_in(node)}
+    models = {key: model for key, model in run.models.items() if key not in wrong}
+    return replace(run, models=models, numbers=numbers)
+
+
+def _ask(
+    run: Run, options: DiagnosisOptions, find: Callable[[Run], Finding | None]
+) -> Finding | None:
     budget = bearable_budget(options.seconds * _SHARE)
     with progress.tracking(), budget.enforced(), device_for(run.graph):
         progress.stage("replaying the last training steps")
-        return find()
+        return find(run)
 
 
 def lead_with(report: Report, section: Divergence) -> Report:

@@ -62,8 +62,8 @@ def find_in_a_finite_run(run: Run, variables: Callable[[], dict[Var, str]]) -> F
     for key, model in run.models.items():
         if model.course.has_blown_up or (model.in_trouble and model.lacks_losses):
             inquiry = _Inquiry(run, key, model.course, variables)
-            if inquiry.course.has_blown_up:
-                return inquiry.explained(inquiry.course.start())
+            if (finding := inquiry.of_a_finite_run()) is not None:
+                return finding
     return None
 
 
@@ -116,6 +116,29 @@ class _Inquiry:
             return self.explained(start) if is_plain or (is_overflow and is_lasting) else None
         return self.explained(start) if is_plain or self._needs_the_climb(start[0]) else None
 
+    def of_a_finite_run(self) -> Finding | None:
+        """Return the finding if training has blown the loss up, and no loss scale or new data."""
+        if not self.course.has_blown_up:
+            return None
+        start = self.course.start()
+        real, still = self._real, self._without_updates(start[0])
+        is_from_before = real is not None and self._rerun.numbers[0] < start[0]
+        if real and still and is_from_before and not self._has_moved(real, still):
+            return None
+        finding = self.explained(start)
+        is_plain = finding.section.cause != "unknown" or self.course.height >= _STEEP / 3
+        return finding if is_plain else None
+
+    def _has_moved(self, real: Outcome, still: Outcome) -> bool:
+        """Return whether the last losses are far from those that the weights from before give."""
+        pairs = [(a.loss, b.loss) for a, b in zip(real.steps, still.steps, strict=False)]
+        last = [(loss, before) for loss, before in pairs if math.isfinite(loss)][-2:]
+        if self.course.is_falling:
+            return any(loss < before - self.course.scale for loss, before in last)
+        return any(
+            loss - before > max(self.course.margin, abs(before)) / 2 for loss, before in last
+        )
+
     def _without_updates(self, since: int) -> Outcome | None:
         if self._still is None and self._real is not None:
             with suppressed(*_ENDS_A_REPLAY):
@@ -129,10 +152,7 @@ class _Inquiry:
         real, still = self._real, self._without_updates(since)
         if real is None or still is None or still.bad >= real.bad:
             return False
-        pairs = [(a.loss, b.loss) for a, b in zip(real.steps, still.steps, strict=False)]
-        gaps = [abs(loss - before) for loss, before in pairs if math.isfinite(loss)]
-        is_moved = bool(gaps) and max(gaps[-2:]) > self.course.margin / 2
-        return is_moved or self.course.height >= _STEEP or _jumps(real.steps)
+        return self._has_moved(real, still) or self.course.height >= _STEEP or _jumps(real.steps)
 
     def explained(self, start: tuple[int, float | None]) -> Finding:
         """Return the finding for a climb from a step and its usual loss, with what replays show."""
@@ -166,7 +186,13 @@ class _Inquiry:
         rates = {step.rate for step in real.steps} - {None}
         fix = trials.smaller_steps(rates.pop() if len(rates) == 1 else None)
         finding.fixes.append(fix)
-        if finding.section.cause == "unknown" and fix.verdict == "cures":
+        # A batch from before the kept steps may be to blame, unless the loss was seen to be well.
+        is_from_the_start = (
+            rerun.numbers[0] < since
+            or since == 1
+            or (rerun.numbers[0] == since and since - 1 in dict(self.course.points))
+        )
+        if finding.section.cause == "unknown" and fix.verdict == "cures" and is_from_the_start:
             finding.section = replace(finding.section, cause="step-size")
         finding.section = replace(finding.section, replayed=(rerun.numbers[0], rerun.numbers[-1]))
         if finding.section.cause == "step-size":

@@ -75,6 +75,8 @@ class KeptSteps(Generic[T]):
         elif segments[-1].steps > MOST_STEPS or not self._fits(size):
             self.is_full = True
             segments[-1].entries.pop()
+            if not segments[-1].entries:
+                segments.pop()
 
     def _fits(self, size: int) -> bool:
         if size <= self._healthy_bytes:

@@ -15,7 +15,7 @@ from mlxnan.graph.nodes import Evaluation, Graph, Input, Node, Trace, Var
 from mlxnan.graph.walk import walk
 from mlxnan.history.course import Course
 from mlxnan.history.kept import BYTES_AN_OP, MOST_STEPS, KeptSteps, Segment
-from mlxnan.history.training_steps import Gradient, gradients_in, gradients_in_trace
+from mlxnan.history.training_steps import Gradient, gradients_in, gradients_in_trace, training_nodes
 
 _MOST_MODELS = 8
 # The steps of a segment. Without a loss, trouble shows later, so the log looks further back.
@@ -64,6 +64,11 @@ class Run:
     size: int  # the bytes that are held
     bad: Mapping[Var, mx.array] = field(default_factory=dict)  # the results that failed
 
+    @staticmethod
+    def without_steps(models: Mapping[Hashable, Model]) -> "Run":
+        """Return a run of which only the losses are known."""
+        return Run(models, Graph({}, []), {}, False, 0)
+
 
 class _Part(NamedTuple):
     graph: Graph  # without the inputs that an earlier part makes
@@ -84,7 +89,7 @@ class EvaluationTraining:
     def note(self, evaluation: Evaluation) -> None:
         """Log an evaluation that has run."""
         graph = evaluation.graph
-        steps = [node for node in graph.nodes if node.bodies and gradients_in(node)]
+        steps = training_nodes(graph.nodes)
         if not steps and not self._reads_state(graph):
             return
         made = {value.var: value.held.array for value in evaluation.values}
@@ -168,7 +173,7 @@ class EvaluationTraining:
         models, bad = dict(self.models), {}
         if failing is not None:
             graph, numbers, counts = failing.graph, {}, dict[Hashable, int]()
-            for node in (node for node in graph.nodes if node.bodies and gradients_in(node)):
+            for node in training_nodes(graph.nodes):
                 key = gradients_in(node)[0].key
                 if (number := self._numbers.get(node.outputs[0])) is None:
                     number = counts[key] = counts.get(key, models.get(key, Model()).steps) + 1

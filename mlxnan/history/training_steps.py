@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
+import mlx.core as mx
+
 from mlxnan.core.weak import WeakKeys
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Body, Node, Var
@@ -27,7 +29,27 @@ def gradients_in(node: Node) -> list[Gradient]:
         weights = _differentiated(node)
         key = tuple(node.inputs[i].shape for i in weights)
         return [Gradient(node, key, 0 if node.op == "value_and_grad" else None, [*weights])]
-    return [] if node.trace is None else gradients_in_trace(node.trace.body, node.trace.name)
+    if node.trace is not None:
+        return gradients_in_trace(node.trace.body, node.trace.name)
+    return [Gradient(node, (node.options["name"], 0), 0, [])] if _may_train(node) else []
+
+
+def _may_train(node: Node) -> bool:
+    """Return whether a call that was compiled before the recording gives a loss and new weights.
+
+    Only a trace can tell, and none is made before an alarm.
+    """
+    if not node.needs_user_python or len(node.outputs) < 2:
+        return False
+    loss, *state = node.outputs
+    shapes = {var.shape for var in node.inputs if var.shape}
+    is_loss = loss.shape == () and mx.issubdtype(loss.dtype, mx.floating)
+    return is_loss and any(var.shape in shapes for var in state)
+
+
+def training_nodes(nodes: list[Node]) -> list[Node]:
+    """Return the nodes that take a gradient."""
+    return [node for node in nodes if (node.bodies or node.late_trace) and gradients_in(node)]
 
 
 def gradients_in_trace(body: Body, name: str) -> list[Gradient]:
@@ -65,7 +87,7 @@ def _differentiated(node: Node) -> list[int]:
     chosen = {*options.get("argnums", ()), *options.get("argnames", ())}
     found, start = list[int](), 0
     for key, argument in (*enumerate(args), *kwargs.items()):
-        count = trees.leaves(argument).count(trees.Hole)
+        count = sum(leaf is trees.Hole for leaf in trees.leaves(argument))
         found += range(start, start + count) if key in chosen else ()
         start += count
     return found

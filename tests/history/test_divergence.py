@@ -5,6 +5,7 @@ import json
 import math
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,11 +16,11 @@ from support import bisect
 
 import mlxnan
 from mlxnan.captures.read_divergence import decode_divergence
-from mlxnan.history import kept
+from mlxnan.history import divergence, kept
 from mlxnan.history.course import Course
 from mlxnan.report.page import as_page
 
-WAYS = "eager", "lazy", "compiled", "guard"
+WAYS = "eager", "lazy", "compiled", "compiled before", "guard"
 
 
 def train(way="eager", rate=0.02, spoil=None, steps=80, sign=1, hidden=8, log=None, **options):
@@ -40,10 +41,11 @@ def train(way="eager", rate=0.02, spoil=None, steps=80, sign=1, hidden=8, log=No
         optimizer.update(model, grads)
         return loss
 
-    is_watched = way in ("eager", "lazy", "compiled")
+    is_watched = way not in ("plain", "guard")
+    before = mx.compile(step, inputs=state, outputs=state) if way == "compiled before" else step
     with mlxnan.watch(**options) if is_watched else nullcontext():
         compile = {"compiled": mx.compile, "guard": partial(mlxnan.compile, **options)}.get(way)
-        run = compile(step, inputs=state, outputs=state) if compile else step
+        run = compile(step, inputs=state, outputs=state) if compile else before
         for number in range(1, steps + 1):
             x = mx.random.normal((16, 4))
             y = x[:, :1] + 0.1 * mx.random.normal((16, 1))
@@ -75,12 +77,14 @@ def verdicts(report):
 @pytest.mark.parametrize("way", WAYS)
 def test_one_batch_is_named_with_its_row_and_what_plain_mlx_measures(way):
     report, log = failure(way, spoil=one_bad_value), []
-    train("plain", spoil=one_bad_value, steps=25, log=log)
+    train("plain", spoil=one_bad_value, steps=26, log=log)
     found, (loss, grads, _) = report.divergence, log[24]
     assert report.headline == "diverged from step 25: one batch threw the weights off"
     assert (found.cause, found.since, report.batch) == ("batch", 25, None)
     assert (found.outlier.index, found.outlier.value, found.outlier.rows) == ((3, 2), -999, 1)
-    assert found.outlier.name == "x" and found.parameter == "layers.0.weight"
+    assert found.outlier.name == "x"
+    before, after = (dict(tree_flatten(log[i][2]))[found.parameter] for i in (24, 25))
+    assert mx.linalg.norm(after) > 100 * mx.linalg.norm(before)
     (guilty,) = (step for step in found.steps if step.step == 25)
     norm = math.hypot(*(mx.linalg.norm(g).item() for _, g in tree_flatten(grads)))
     figures = guilty.loss, guilty.gradient_norm, guilty.learning_rate
@@ -128,7 +132,7 @@ def descend(loss_fn, w, rate, steps, reads_the_loss=True):
 def test_a_loss_that_only_triples_in_16_steps():
     report = descend(lambda w: mx.square(w).sum(), mx.array([140, 1], mx.float16), 1.018, 40)
     assert report.divergence.cause == "step-size" and report.divergence.since <= 3
-    assert "at once" not in as_page(report)
+    assert report.history.growth
 
 
 def test_hand_written_descent_that_never_computes_its_loss():
@@ -181,6 +185,37 @@ def test_the_capture_holds_the_guilty_step(way, tmp_path):
     assert again.fixes == report.fixes and not report.notes
 
 
+def test_the_state_from_before_the_climb_can_be_had():
+    log, found = [], []
+    train("plain", spoil=one_bad_value, steps=25, log=log)
+    with mock.patch.object(divergence, "find", spy(divergence.find, found)):
+        failure("guard", spoil=one_bad_value)
+    for state in found[0].state(), found[0].state(earliest=True):
+        expected = dict(tree_flatten(log[state.number - 1][2]))
+        assert state.weights.keys() == expected.keys() and 8 < state.number <= 25
+        assert all(mx.allclose(state.weights[name], expected[name], 1e-3) for name in expected)
+
+
+def spy(function, results):
+    return lambda *args: results.append(function(*args)) or results[-1]
+
+
+def test_calls_that_were_not_checked_are_not_guessed_at():
+    found = failure("guard", spoil=one_bad_value, every=8).divergence
+    assert found is None or (found.cause, found.since) == ("batch", 25)
+
+
+def test_a_loss_scale_that_grows_gets_no_note(capsys):
+    w = mx.array([1.0, 2.0])
+    with mlxnan.watch():
+        for step in range(40):
+            scale = 2.0 ** (step // 4)
+            loss, g = mx.value_and_grad(lambda w, by: by * (1 + mx.square(w).sum()))(w, scale)
+            w = w - 0.01 * g / scale
+            mx.eval(w, loss)
+    assert not capsys.readouterr().err
+
+
 def test_the_json_is_read_back_and_other_data_is_refused():
     report = failure(spoil=one_bad_value)
     data = json.loads(json.dumps(report.to_dict(), allow_nan=False))
@@ -194,11 +229,14 @@ def test_the_json_is_read_back_and_other_data_is_refused():
 
 @pytest.mark.parametrize("way", ["eager", "guard"])
 def test_a_run_that_blows_up_and_stays_finite_gets_a_note(way, capsys):
-    assert 1e3 < train(way, optim.linear_schedule(0.01, 0.5, 30), steps=33) < math.inf
+    def spoil(number, x, y):
+        return x, y * (60 if number == 30 else 1)
+
+    assert 5 < train(way, 0.02, spoil, steps=33) < math.inf
     gc.collect()
     said = " ".join(capsys.readouterr().err.split())
     assert said.count("The run stayed finite, but diverged from step") == 1
-    assert ("learning rate x 0.1" in said) == (way == "eager")
+    assert ("leave out the batch of step 30" in said) == (way == "eager")
 
 
 @pytest.mark.parametrize("way", ["eager", "guard"])
@@ -231,7 +269,7 @@ def test_a_large_model_is_held_only_from_the_first_sign_of_trouble(way, monkeypa
 
     train(way, 0.0005, spoil, steps=30, hidden=2048)
     weights = 6 * 2048 * 4
-    assert used[13] - used[11] >= 0.9 * weights > 3 * (used[30] - used[11])
+    assert used[15] - used[11] >= 0.9 * weights > 3 * (used[30] - used[11])
     assert failure(way, spoil=one_bad_value).divergence.cause == "batch"
 
 

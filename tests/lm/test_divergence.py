@@ -19,6 +19,7 @@ def test_lora_that_diverges(tmp_path, accumulation):
     found, fix = caught.value.report.divergence, caught.value.report.fixes[0]
     assert (found.cause, fix.verdict) == ("step-size", "cures") and ".lora_" in found.parameter
     rate = fix.change.split()[-1].rstrip(")")
-    commands.run(commands.lora(tmp_path, *flags, "--learning-rate", rate, dtype=mx.float16))
-    (saved,) = commands.saved_weights(tmp_path)
+    (again := tmp_path / "again").mkdir()
+    commands.run(commands.lora(again, *flags, "--learning-rate", rate, dtype=mx.float16))
+    (saved,) = commands.saved_weights(again)
     assert all(mx.isfinite(x).all() for x in mx.load(str(saved)).values())

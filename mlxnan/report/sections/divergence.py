@@ -94,6 +94,8 @@ class Divergence(Section):
             return _ADVICE[self.cause]
         if self.replayed is None:
             return "Unknown: the steps of the climb were not kept, or could not be replayed."
+        if self.replayed[0] >= self.since:
+            return f"Unknown: the steps before step {self.replayed[0]:,} were not kept."
         steps = counted(self.replayed[1] - self.replayed[0] + 1, "step")
         return f"Unknown: neither a smaller step nor a batch left out cured a replay of {steps}."
 
