@@ -77,6 +77,14 @@ def test_a_distance_of_zero(tmp_path):
     trained("distance_of_zero")
 
 
+def test_a_batch_in_the_wrong_unit(tmp_path):
+    report, _ = failure(tmp_path, "unscaled_batch")
+    found = report["divergence"]
+    assert (found["cause"], found["since"], found["outlier"]["index"]) == ("batch", 30, [11, 4])
+    assert "optim.clip_grad_norm(grads, 1)" in cures(report)
+    trained("unscaled_batch")
+
+
 def test_an_idle_expert(tmp_path):
     report, _ = failure(tmp_path, "moe_idle_expert")
     assert (report["origin"]["op"], report["nan"]["op"]) == ("log", "multiply")

@@ -1,5 +1,5 @@
-"""Keeps the losses and magnitudes of healthy calls, to show how a run grew before it failed.
+"""Keeps the losses, magnitudes and last steps of a run, to show whether and why it diverged.
 
-Evaluated outputs go in, and the `History` section of a report comes out. Read `log.py` first;
-`sources.py` chooses what goes into a log.
+Evaluations go in through `sources.py`. Read `log.py` first for the `History` section of a report,
+and `training.py` and then `divergence.py` for the `Divergence` section.
 """

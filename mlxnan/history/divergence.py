@@ -9,10 +9,9 @@ from mlxnan.core.budget import OutOfTime
 from mlxnan.graph.nodes import Var
 from mlxnan.history.course import Course
 from mlxnan.history.rerun import NO_UPDATES, Outcome, Rerun, State
-from mlxnan.history.step_meter import Measured
 from mlxnan.history.training import Model, Run
 from mlxnan.history.training_steps import gradients_in
-from mlxnan.history.trials import Trials, outlier_in
+from mlxnan.history.trials import Trials, jumps, outlier_in
 from mlxnan.replay.interpreter import CannotReplay
 from mlxnan.replay.limits import TooLarge
 from mlxnan.report.model import Fix
@@ -106,7 +105,7 @@ class _Inquiry:
             start = course.start()
             is_off_still = abs(course.points[-1][1] - course.level) > course.margin
             is_plain = course.height >= _STEEP and is_off_still and course.points[-1][0] > start[0]
-        elif is_overflow and real is not None and _jumps(real.steps):
+        elif is_overflow and real is not None and jumps(real.steps):
             start, is_plain = (real.steps[-2].number, None), False
         else:
             return None
@@ -152,7 +151,7 @@ class _Inquiry:
         real, still = self._real, self._without_updates(since)
         if real is None or still is None or still.bad >= real.bad:
             return False
-        return self._has_moved(real, still) or self.course.height >= _STEEP or _jumps(real.steps)
+        return self._has_moved(real, still) or self.course.height >= _STEEP or jumps(real.steps)
 
     def explained(self, start: tuple[int, float | None]) -> Finding:
         """Return the finding for a climb from a step and its usual loss, with what replays show."""
@@ -237,14 +236,6 @@ class _Inquiry:
         before, after = [n for n in steps if n < since], [n for n in steps if n >= since]
         thinned = after[:: -(-len(after) // _MOST_FIGURES) or 1] + after[-2:]
         return tuple(found[n] for n in dict.fromkeys(sorted(before[-_AROUND:] + thinned)))
-
-
-def _jumps(steps: list[Measured]) -> bool:
-    """Return whether the last update doubled the weights, before any loss could show it."""
-    if len(steps) < 2:
-        return False
-    before, after = (math.hypot(*step.norms) for step in steps[-2:])
-    return before > 0 and after > 2 * max(before, 1)
 
 
 def _finite(value: float | None) -> float | None:

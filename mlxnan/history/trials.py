@@ -19,7 +19,7 @@ from mlxnan.report.model import Fix, Verdict
 from mlxnan.report.sections.divergence import Outlier
 from mlxnan.report.words import at, listed
 
-_FACTORS = (0.1, 0.01, 0.001)
+_FACTORS = (0.1, 0.01, 0.001, 0.0001)
 _UNUSUAL = 4  # times the typical gradient norm, or the typical largest value of a batch
 _SHORTEST_WARM_UP = 5
 _FEW_STEPS = 16
@@ -61,18 +61,17 @@ class Trials:
         return fix, first
 
     def smaller_steps(self, rate: float | None) -> Fix:
-        """Return the largest step that cures, unless the next smaller one is clearly better."""
+        """Return the largest step that surely cures, unless the next one is clearly better."""
         tried: list[_Trial] = []
         for factor in _FACTORS[: 1 if self._course.is_falling else None]:
             to = "" if rate is None else f" ({rate:.3g} to {rate * factor:.3g})"
             change = Change(lambda step, factor=factor: factor)  # type: ignore[misc]
-            tried.append(self._try(f"learning rate x {factor:g}{to}", change))
-            if len(tried) > 1 and (larger := tried[-2]).fix.verdict == "cures":
-                smaller = tried[-1]
-                is_better = smaller.mean < larger.mean - 0.2 * abs(larger.mean) or larger.is_unsure
-                return (smaller if is_better and smaller.fix.verdict == "cures" else larger).fix
-        fixes = [trial.fix for trial in tried]
-        return min(fixes, key=lambda fix: (fix.verdict != "cures", not fix.finite))
+            tried.append(new := self._try(f"learning rate x {factor:g}{to}", change))
+            if len(tried) > 1 and (old := tried[-2]).fix.verdict == "cures" and not old.is_unsure:
+                is_better = new.fix.verdict == "cures" and new.mean < old.mean - 0.2 * abs(old.mean)
+                return (new if is_better else old).fix
+        cures = [trial.fix for trial in tried if trial.fix.verdict == "cures"]
+        return cures[-1] if cures else min(tried, key=lambda trial: not trial.fix.finite).fix
 
     def clipped(self, real: Outcome) -> Fix:
         """Clip the gradient to the norm that it had before the climb, or to 1."""
@@ -94,12 +93,15 @@ class Trials:
         steps = [step for step in outcome.steps if step.number not in change.left_out]
         if outcome.bad == math.inf or outcome.bad > self._still.bad or not steps:
             return _Trial(Fix(title, "fails"), math.inf, True)
-        fix = Fix(title, self._verdict(steps), value=steps[-1].loss)
-        # In a few steps, a gradient that grows is the only sign of a rate that is still too high.
-        norms = {step.number: step.gradient_norm for step in self._still.steps}
-        grows = any(step.gradient_norm > 2 * norms.get(step.number, math.inf) for step in steps)
+        verdict, is_unsure = self._verdict(steps), False
+        if len(steps) < _FEW_STEPS:  # too few to see a second climb, so look for its first signs
+            still = {step.number: step for step in self._still.steps}
+            pairs = [(step, still[step.number]) for step in steps if step.number in still]
+            is_worse = any(a.loss > b.loss + 0.05 * abs(b.loss) for a, b in pairs[-1:])
+            is_unsure = is_worse or any(a.gradient_norm > 2 * b.gradient_norm for a, b in pairs)
+            verdict = "hides" if is_worse and jumps(steps) else verdict
         mean = statistics.fmean(step.loss for step in steps)
-        return _Trial(fix, mean, grows and len(steps) < _FEW_STEPS)
+        return _Trial(Fix(title, verdict, value=steps[-1].loss), mean, is_unsure)
 
     def _verdict(self, steps: list[Measured]) -> Verdict:
         """A change cures if the loss ends no worse than with no training, and is not climbing."""
@@ -115,6 +117,14 @@ class Trials:
         rises = [0 <= earlier < later for earlier, later in pairwise(gaps)]
         is_climbing = len(rises) >= 6 and sum(rises) >= 0.9 * len(rises)
         return "cures" if statistics.fmean(gaps[-last:]) <= allowed and not is_climbing else "hides"
+
+
+def jumps(steps: list[Measured]) -> bool:
+    """Return whether the last update doubled the weights, before any loss could show it."""
+    if len(steps) < 2:
+        return False
+    before, after = (math.hypot(*step.norms) for step in steps[-2:])
+    return before > 0 and after > 2 * max(before, 1)
 
 
 def _or_inf(value: float) -> float:

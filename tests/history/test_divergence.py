@@ -43,6 +43,7 @@ def train(way="eager", rate=0.02, spoil=None, steps=80, sign=1, hidden=8, log=No
 
     is_watched = way not in ("plain", "guard")
     before = mx.compile(step, inputs=state, outputs=state) if way == "compiled before" else step
+    options |= {"strict": False} if way == "compiled before" else {}
     with mlxnan.watch(**options) if is_watched else nullcontext():
         compile = {"compiled": mx.compile, "guard": partial(mlxnan.compile, **options)}.get(way)
         run = compile(step, inputs=state, outputs=state) if compile else before
@@ -205,7 +206,7 @@ def test_calls_that_were_not_checked_are_not_guessed_at():
     assert found is None or (found.cause, found.since) == ("batch", 25)
 
 
-def test_a_loss_scale_that_grows_gets_no_note(capsys):
+def test_a_loss_scale_that_grows_gets_no_note(capfd):
     w = mx.array([1.0, 2.0])
     with mlxnan.watch():
         for step in range(40):
@@ -213,7 +214,7 @@ def test_a_loss_scale_that_grows_gets_no_note(capsys):
             loss, g = mx.value_and_grad(lambda w, by: by * (1 + mx.square(w).sum()))(w, scale)
             w = w - 0.01 * g / scale
             mx.eval(w, loss)
-    assert not capsys.readouterr().err
+    assert not capfd.readouterr().err
 
 
 def test_the_json_is_read_back_and_other_data_is_refused():
@@ -228,22 +229,22 @@ def test_the_json_is_read_back_and_other_data_is_refused():
 
 
 @pytest.mark.parametrize("way", ["eager", "guard"])
-def test_a_run_that_blows_up_and_stays_finite_gets_a_note(way, capsys):
+def test_a_run_that_blows_up_and_stays_finite_gets_a_note(way, capfd):
     def spoil(number, x, y):
         return x, y * (60 if number == 30 else 1)
 
     assert 5 < train(way, 0.02, spoil, steps=33) < math.inf
     gc.collect()
-    said = " ".join(capsys.readouterr().err.split())
+    said = " ".join(capfd.readouterr().err.split())
     assert said.count("The run stayed finite, but diverged from step") == 1
     assert ("leave out the batch of step 30" in said) == (way == "eager")
 
 
 @pytest.mark.parametrize("way", ["eager", "guard"])
-def test_a_run_that_recovers_gets_none(way, capsys):
+def test_a_run_that_recovers_gets_none(way, capfd):
     assert train(way, spoil=lambda n, x, y: (x, y * (8 if n == 10 else 1)), steps=40) < 0.1
     gc.collect()
-    assert not capsys.readouterr().err
+    assert not capfd.readouterr().err
 
 
 def test_bisect_gives_that_note_and_finds_no_fault(tmp_path):
