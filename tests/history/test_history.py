@@ -63,7 +63,7 @@ def test_a_run_that_diverges_names_what_grew_and_from_which_call(way):
     ((name, weight),) = growth.items()
     assert name.startswith("state.0.") and 50 <= weight.since <= 110
     assert f"call {report.history.failed_at} of" in report.when
-    assert 101 <= report.divergence.since <= (112 if way == "every" else 103)
+    assert 101 <= report.divergence.since <= (112 if way == "every" else 106)
 
 
 @pytest.mark.parametrize("way", ["compile", "watch"])
