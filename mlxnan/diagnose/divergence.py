@@ -12,8 +12,9 @@ from mlxnan.graph.devices import device_for
 from mlxnan.graph.ops import DOMAINS
 from mlxnan.graph.walk import walk
 from mlxnan.history import divergence
+from mlxnan.history.call_training import CallTraining
 from mlxnan.history.divergence import Finding
-from mlxnan.history.training import CallTraining, Run
+from mlxnan.history.training import Run
 from mlxnan.history.training_steps import gradients_in
 from mlxnan.record.recorder import variable_names
 from mlxnan.replay.limits import bearable_budget

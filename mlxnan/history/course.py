@@ -47,20 +47,21 @@ class Course:
         """How far above its level the loss may go."""
         return max(abs(self.level), _NOISE * self.noise)
 
-    def add(self, step: int, loss: float) -> None:
-        """Take the loss of the next step. This is on the hot path of a guard."""
+    def add(self, step: int, loss: float) -> bool:
+        """Take the loss of the next step, and return `is_off`. This is on a guard's hot path."""
         if not math.isfinite(loss):
-            return
+            return self.is_off
         points = self.points
         points.append((step, loss))
         if len(points) == 1:
             self.level = self._average = self._last = loss
             self.scale = max(self.scale, abs(loss)) if self._unscaled else self.scale
             self._floor = min(2 * loss, -_FLOOR * max(self.scale, 1))
-        elif self._floor <= loss <= self.level + self.margin:
+        elif self._floor <= loss and (loss <= self.level or loss <= self.level + self.margin):
             self._follow(loss)
         else:
             self._leave()
+        return self._left is not None
 
     def _follow(self, loss: float) -> None:
         self.noise += _RATE * (abs(loss - self._last) - self.noise)

@@ -1,16 +1,16 @@
-"""Decides which steps are held for a replay, and keeps them within a bound of memory.
+"""Holds training steps for a replay, within a bound of memory.
 
-A segment holds the state from before its first step, and of later steps only their batches.
+A healthy run's last few steps are held as they are, which costs no time. From a sign of trouble on
+they become a segment, which has the state from before its first step, and of the rest the batches.
 """
 
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
 
 import mlx.core as mx
 
 from mlxnan.replay import limits
-
-T = TypeVar("T")
 
 # While the loss is on course: the larger of these bytes and this share of the peak memory.
 HEALTHY_BYTES, HEALTHY_SHARE = 4 << 20, 0.01
@@ -19,78 +19,82 @@ MOST_BYTES, FREE_SHARE = 4 << 30, 0.25
 MOST_STEPS = 256
 BYTES_AN_OP = 1024  # of the record itself
 
+T = TypeVar("T")
+T_contra = TypeVar("T_contra", contravariant=True)
 
-@dataclass(slots=True)
-class Segment(Generic[T]):
+
+class Segment(Protocol[T_contra]):
     """Steps in a row, which can be replayed from the first."""
 
-    entries: list[T] = field(default_factory=list)
-    steps: int = 0
-    size: int = 0  # the bytes that would be free without it
-    held: dict[Any, int] = field(default_factory=dict)  # the size of each array that it holds
-    made: set[Any] = field(default_factory=set)  # what it can compute again
-    start: list[mx.array] = field(default_factory=list)  # the operands of a guard's first call
+    steps: int
+    size: int  # the bytes that would be free without it
+
+    def add(self, item: T_contra) -> None:
+        """Take the next step, or part of one, and keep only what cannot be computed again."""
+
+    def drop_last(self) -> None:
+        """Let go of what was added last. Nothing is added afterwards."""
 
 
-class KeptSteps(Generic[T]):
-    """The last few steps of a healthy run if they are small, and those since a sign of trouble."""
+S = TypeVar("S", bound=Segment)  # type: ignore[type-arg]
 
-    def __init__(self) -> None:
-        self.segments: list[Segment[T]] = []
-        self.is_full = False  # later steps are missing
-        self._healthy_bytes = HEALTHY_BYTES
+
+class KeptSteps(Generic[T, S]):
+    """The last few steps of a healthy run if they are small, or those since a sign of trouble."""
+
+    def __init__(self, new_segment: Callable[[], S]) -> None:
+        self._new_segment = new_segment
+        self._recent: deque[tuple[T, int]] = deque()
+        self._recent_bytes = 0
+        self._climb: S | None = None
         self._most_bytes: float | None = None
+        self.is_full = False  # later steps are missing
 
-    def segment(self, state_bytes: int, in_trouble: bool, length: int) -> Segment[T] | None:
-        """Return the segment for the next step, or None if it is not to be kept.
+    def add_healthy(self, item: T, size: int, most: int) -> None:
+        """Hold an item of `size` bytes among the last `most`. This is on a guard's hot path."""
+        if self._climb is not None:
+            self.clear()
+        recent = self._recent
+        recent.append((item, size))
+        size += self._recent_bytes
+        while len(recent) > most or (size > HEALTHY_BYTES and size > _healthy_bytes()):
+            size -= recent.popleft()[1]
+        self._recent_bytes = size
 
-        A healthy run starts a new one after `length` steps. Call `settle` once the step is in it.
-        """
-        segments = self.segments
-        if in_trouble:
-            if self.is_full:
-                return None
-        else:
-            if self.is_full:
-                self.clear()
-            self._most_bytes = None
-            if segments and segments[-1].steps < length:
-                return segments[-1]
-            del segments[:-1]
-            self._healthy_bytes = max(HEALTHY_BYTES, int(HEALTHY_SHARE * mx.get_peak_memory()))
-            if state_bytes > self._healthy_bytes:
-                segments.clear()
-                return None
-        if not in_trouble or not segments:
-            segments.append(Segment())
-        return segments[-1]
-
-    def settle(self, in_trouble: bool) -> None:
-        """Let go of what passes the bound: old steps of a healthy run, and new ones of another."""
-        segments = self.segments
-        size = segments[0].size + segments[1].size if len(segments) > 1 else segments[0].size
-        if not in_trouble:
-            while size > self._healthy_bytes:
-                size -= segments.pop(0).size
-        elif segments[-1].steps > MOST_STEPS or not self._fits(size):
-            self.is_full = True
-            segments[-1].entries.pop()
-            if not segments[-1].entries:
-                segments.pop()
+    def add_in_trouble(self, item: T) -> None:
+        """Hold an item with those before it, unless that passes the bound."""
+        if self.is_full:
+            return
+        climb = self._climb = self.segment()
+        self._recent.clear()
+        self._recent_bytes, size = 0, climb.size
+        climb.add(item)
+        if climb.steps > MOST_STEPS or not self._fits(climb.size):
+            climb.drop_last()
+            climb.size, self.is_full = size, True
 
     def _fits(self, size: int) -> bool:
-        if size <= self._healthy_bytes:
+        if size <= _healthy_bytes():
             return True
         if self._most_bytes is None:
             spare = limits.free_memory() - (mx.get_peak_memory() - mx.get_active_memory())
             self._most_bytes = min(MOST_BYTES, FREE_SHARE * spare)
         return size <= self._most_bytes
 
+    def segment(self) -> S:
+        """Return all that is held."""
+        if self._climb is not None:
+            return self._climb
+        segment = self._new_segment()
+        for item, _ in self._recent:
+            segment.add(item)
+        return segment
+
     def clear(self) -> None:
         """Let go of every step."""
-        self.segments.clear()
-        self.is_full = False
+        self._recent.clear()
+        self._recent_bytes, self._climb, self._most_bytes, self.is_full = 0, None, None, False
 
-    def entries(self) -> list[T]:
-        """Return what is kept, oldest first."""
-        return [entry for segment in self.segments for entry in segment.entries]
+
+def _healthy_bytes() -> float:
+    return max(HEALTHY_BYTES, HEALTHY_SHARE * mx.get_peak_memory())

@@ -8,8 +8,9 @@ from mlxnan.failures import warn_once
 from mlxnan.graph.names import Names
 from mlxnan.graph.nodes import Body, Evaluation, Graph, Node, Trace, Var
 from mlxnan.graph.ops import GRADS
+from mlxnan.history.call_training import CallTraining
+from mlxnan.history.evaluation_training import EvaluationTraining
 from mlxnan.history.log import MOST_SCALARS, HistoryLog, Named, is_scalar
-from mlxnan.history.training import CallTraining, EvaluationTraining
 from mlxnan.report.report import Report
 from mlxnan.report.words import location
 

@@ -1,7 +1,7 @@
 """Finds the training steps among a graph's nodes: each gradient of a loss, compiled or not."""
 
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -47,9 +47,9 @@ def _may_train(node: Node) -> bool:
     return is_loss and any(var.shape in shapes for var in state)
 
 
-def training_nodes(nodes: list[Node]) -> list[Node]:
-    """Return the nodes that take a gradient."""
-    return [node for node in nodes if (node.bodies or node.late_trace) and gradients_in(node)]
+def may_be_a_step(node: Node) -> bool:
+    """Return False for a node that surely takes no gradient, as nearly all do not."""
+    return bool(node.bodies or node.late_trace) and bool(node.outputs)
 
 
 def gradients_in_trace(body: Body, name: str) -> list[Gradient]:
@@ -87,7 +87,14 @@ def _differentiated(node: Node) -> list[int]:
     chosen = {*options.get("argnums", ()), *options.get("argnames", ())}
     found, start = list[int](), 0
     for key, argument in (*enumerate(args), *kwargs.items()):
-        count = sum(leaf is trees.Hole for leaf in trees.leaves(argument))
+        count = _holes(argument)
         found += range(start, start + count) if key in chosen else ()
         start += count
     return found
+
+
+def _holes(template: Any) -> int:
+    """Count the arrays of a transform's template, which has only plain containers."""
+    if isinstance(template, (dict, list, tuple)):
+        return sum(map(_holes, template.values() if isinstance(template, dict) else template))
+    return int(template is trees.Hole)

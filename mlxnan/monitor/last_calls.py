@@ -6,7 +6,7 @@ from collections.abc import Callable
 from mlxnan.core.exit_status import set_status
 from mlxnan.core.weak import WeakKeys
 from mlxnan.diagnose import divergence
-from mlxnan.history.training import CallTraining
+from mlxnan.history.call_training import CallTraining
 from mlxnan.monitor.output import say, show
 from mlxnan.monitor.policy import NonFiniteError
 from mlxnan.record.state import paused

@@ -1,0 +1,192 @@
+"""Follows the training steps among a monitor's evaluations."""
+
+from collections import deque
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlxnan import checks
+from mlxnan.core import ranks
+from mlxnan.graph.nodes import Evaluation, Graph, Node, Var
+from mlxnan.history.kept import BYTES_AN_OP, KeptSteps
+from mlxnan.history.training import LOOK_BACK, LOOK_BACK_WITHOUT_LOSS, WEIGHT_EVERY, Model, Run
+from mlxnan.history.training_steps import Gradient, gradients_in, may_be_a_step
+
+_MOST_MODELS = 8
+_MOST_REMEMBERED = 1 << 14  # arrays that were made since the last step
+_MOST_PARTS = 4  # evaluations for each step that is looked back on
+
+
+class _Part(NamedTuple):
+    """One evaluation."""
+
+    graph: Graph
+    numbers: dict[Node, int]  # of its steps
+    new: int = 0  # those that no earlier evaluation had
+    made: Sequence[Var] = ()
+    made_bytes: int = 0
+
+
+class _Parts:
+    """A segment of evaluations, each without the inputs that an earlier one makes."""
+
+    def __init__(self) -> None:
+        self.parts: list[_Part] = []
+        self.steps = self.size = self._held_bytes = 0
+        self._held: set[Var] = set()
+        self._made: set[Var] = set()
+
+    def add(self, part: _Part) -> None:
+        graph = part.graph
+        if not self.parts and not part.numbers:  # the rest of a step whose start is gone
+            return
+        inputs = {var: given for var, given in graph.inputs.items() if var not in self._made}
+        added = sum(x.array.nbytes for var, x in inputs.items() if var not in self._held)
+        self._held_bytes += added + _record_bytes(graph)
+        # What a step reads is the program's own, such as frozen weights, unless it replaced it.
+        shared = sum(given.array.nbytes for given in inputs.values())
+        replaced = min(shared, part.made_bytes) if self.steps + part.new < 2 else 0
+        if part.new:
+            self.size = self._held_bytes - shared + replaced
+        else:
+            self.size += _record_bytes(graph) + max(replaced, min(added, part.made_bytes))
+        self._held.update(inputs)
+        self._made.update(part.made)
+        self.steps += part.new
+        self.parts.append(part._replace(graph=Graph(inputs, graph.nodes)))
+
+    def drop_last(self) -> None:
+        del self.parts[-1:]
+
+
+def _record_bytes(graph: Graph) -> int:
+    """Estimate the size of a graph's nodes, without the traces that other graphs share."""
+    ops = len(graph.nodes)
+    for node in graph.nodes:
+        if node.bodies and node.options.get("made_trace", True):
+            ops += sum(len(body.nodes) for body in node.bodies)
+    return BYTES_AN_OP * ops
+
+
+class EvaluationTraining:
+    """The training under `watch` or `bisect`. It reads only what is evaluated already."""
+
+    def __init__(self) -> None:
+        self.models: dict[Hashable, Model] = {}
+        self._kept: KeptSteps[_Part, _Parts] = KeptSteps(_Parts)
+        # Of the last steps, by their first output, which is no reference to a graph.
+        self._numbers: dict[Var, int] = {}
+        self._losses: dict[Var, tuple[Model, int]] = {}
+        self._state: deque[set[Var]] = deque(maxlen=4)  # what the last steps read and made
+        self._read: set[Var] = set()  # by the last evaluation that had a new step
+        self._parts = 0  # evaluations since then, that one included
+        self._parts_a_step = 1
+
+    def note(self, evaluation: Evaluation) -> None:
+        """Log an evaluation that has run."""
+        graph = evaluation.graph
+        steps = [node for node in graph.nodes if may_be_a_step(node)]
+        numbers = {n: self._numbers[n.outputs[0]] for n in steps if n.outputs[0] in self._numbers}
+        new = {n: found for n in steps if n not in numbers and (found := gradients_in(n))}
+        is_linked = bool(numbers) or self._reads_state(graph)
+        if new:
+            numbers |= self._count(new, graph, is_linked)
+        elif not is_linked:
+            return
+        made = {value.var: value.held.array for value in evaluation.values}
+        for var in [var for var in self._losses if var in made]:
+            model, number = self._losses.pop(var)
+            if not model.course.points or model.course.points[-1][0] < number:
+                model.course.add(number, float(made[var].item()))
+        if not numbers and _only_measures(graph, made):
+            return
+        if len(self._state[-1]) < _MOST_REMEMBERED:
+            self._state[-1].update(
+                [var for var in made if var.shape != (2,) or var.dtype != mx.uint32]
+            )
+        if not ranks.own():
+            size = sum([array.nbytes for array in made.values()])
+            self._keep(_Part(graph, numbers, len(new), list(made), size))
+
+    def _reads_state(self, graph: Graph) -> bool:
+        """Return whether it reads a weight, or what a recent step made, but for a random key."""
+        return any(not state.isdisjoint(graph.inputs) for state in reversed(self._state))
+
+    def _count(
+        self, new: dict[Node, list[Gradient]], graph: Graph, is_linked: bool
+    ) -> dict[Node, int]:
+        """Number new steps. One is seen again if its loss and its update are evaluated apart."""
+        if not is_linked and next(iter(new.values()))[0].key in self.models:
+            self.models.clear()  # another model of the same shapes, as in a sweep
+            self._kept.clear()
+        self._state.append(set())
+        for node, gradients in new.items():
+            for gradient in gradients:
+                self._count_one(node, gradient, graph)
+        numbers = {node: self._numbers[node.outputs[0]] for node in new}
+        for recent in self._numbers, self._losses:
+            while len(recent) > 4 * _MOST_MODELS:
+                del recent[next(iter(recent))]
+        return numbers
+
+    def _count_one(self, node: Node, gradient: Gradient, graph: Graph) -> None:
+        model = self.models.pop(gradient.key) if gradient.key in self.models else Model()
+        self.models[gradient.key] = model  # the last is the one that was trained last
+        if len(self.models) > _MOST_MODELS:
+            del self.models[next(iter(self.models))]
+        self._numbers[node.outputs[0]] = model.steps = model.steps + 1
+        if gradient.loss is not None:
+            self._losses[node.outputs[gradient.loss]] = model, model.steps
+        weights = [node.inputs[i] for i in gradient.weights if i is not None]
+        self._state[-1].update(weights)
+        if model.steps % WEIGHT_EVERY == 0 and model.lacks_losses:
+            given = (graph.inputs.get(var) for var in weights)
+            model.watch([x.array for x in given if x is not None and x.source == "earlier"])
+
+    def _keep(self, part: _Part) -> None:
+        inputs, read, steps = part.graph.inputs, self._read, LOOK_BACK
+        if part.new:
+            self._parts_a_step = min(max(self._parts, 1), _MOST_PARTS)
+            self._read, self._parts = set(inputs), 0
+        self._parts += 1
+        for model in self.models.values():
+            if model.in_trouble:
+                return self._kept.add_in_trouble(part)
+            steps = LOOK_BACK_WITHOUT_LOSS if model.lacks_losses else steps
+        # What the step before read too is still the program's. The first step shows no such thing.
+        size = sum([given.array.nbytes for var, given in inputs.items() if var not in read])
+        size = size if read else min(size, 2 * part.made_bytes)
+        return self._kept.add_healthy(
+            part, size + _record_bytes(part.graph), steps * self._parts_a_step
+        )
+
+    def run(self, failing: Evaluation | None = None) -> Run | None:
+        """Return the run up to a failing evaluation, or None if that has no part in training."""
+        segment, is_whole = self._kept.segment(), not self._kept.is_full
+        parts, models, bad = segment.parts, dict(self.models), {}
+        if failing is not None:
+            graph, numbers, counts = failing.graph, {}, dict[Hashable, int]()
+            for node in (n for n in graph.nodes if may_be_a_step(n) and gradients_in(n)):
+                key = gradients_in(node)[0].key
+                if (number := self._numbers.get(node.outputs[0])) is None:
+                    number = counts[key] = counts.get(key, models.get(key, Model()).steps) + 1
+                numbers[node] = number
+            if not numbers and not self._reads_state(graph):
+                return None
+            if is_whole:
+                parts, bad = [*parts, _Part(graph, numbers)], _bad_results(failing)
+        inputs = {var: x for part in parts for var, x in part.graph.inputs.items()}
+        nodes = list({node: None for part in parts for node in part.graph.nodes})
+        numbered = {node: number for part in parts for node, number in part.numbers.items()}
+        return Run(models, Graph(inputs, nodes), numbered, is_whole, segment.size, bad)
+
+
+def _only_measures(graph: Graph, made: dict[Var, mx.array]) -> bool:
+    """Return whether it runs a model for a few scalars, as validation does."""
+    return all(x.size == 1 for x in made.values()) and any(n.site.module for n in graph.nodes)
+
+
+def _bad_results(evaluation: Evaluation) -> dict[Var, mx.array]:
+    flags = checks.nonfinite([value.held.array for value in evaluation.values])
+    return {v.var: v.held.array for v, bad in zip(evaluation.values, flags, strict=True) if bad}
