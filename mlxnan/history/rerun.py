@@ -1,6 +1,5 @@
 """Replays the kept steps of a run, as they were or with a change."""
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Container, Hashable, Iterator
@@ -10,14 +9,20 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.core import budget, progress
-from mlxnan.graph import devices, trees
+from mlxnan.graph import devices
 from mlxnan.graph.names import Names
 from mlxnan.graph.nodes import Body, Graph, Input, Node, Var
 from mlxnan.graph.ops import display_name
 from mlxnan.graph.walk import reads, writes
 from mlxnan.history.step_meter import Change, Measured, StepMeter, widened
 from mlxnan.history.training import Run
-from mlxnan.history.training_steps import Gradient, before_casts, casts_among, gradients_in
+from mlxnan.history.training_steps import (
+    Gradient,
+    argument_names,
+    before_casts,
+    casts_among,
+    gradients_in,
+)
 from mlxnan.replay.interpreter import Interpreter
 from mlxnan.replay.limits import room_for_an_experiment
 
@@ -118,9 +123,7 @@ class Rerun:
     def names(self, node: Node, variables: dict[Var, str]) -> dict[Var, str]:
         """Name the weights of a step: by their path, their variable or their argument."""
         gradient, names = self.steps[node], Names(Graph({}, [node]))
-        args, kwargs = trees.fill(gradient.grad.template, itertools.repeat(mx.array(0)))
-        paths = trees.names({f"argument {i}": x for i, x in enumerate(args)} | kwargs)
-        found = {}
+        paths, found = argument_names(gradient.grad), {}
         for at in (at for at in gradient.weights if at is not None):
             var = node.inputs[at]
             name = names.of([var])[0] or variables.get(var) or paths[at]

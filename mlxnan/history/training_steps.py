@@ -1,5 +1,6 @@
 """Finds the training steps among a graph's nodes: each gradient of a loss, compiled or not."""
 
+import itertools
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -79,6 +80,12 @@ def before_casts(var: Var, casts: Mapping[Var, Var]) -> Var:
     while var in casts:
         var = casts[var]
     return var
+
+
+def argument_names(grad: Node) -> list[str]:
+    """Name each input of a `grad` by its place, as in "argument 0.weight"."""
+    args, kwargs = trees.fill(grad.template, itertools.repeat(mx.array(0)))
+    return trees.names({f"argument {i}": x for i, x in enumerate(args)} | kwargs)
 
 
 def _differentiated(node: Node) -> list[int]:

@@ -15,6 +15,7 @@ from mlxnan.graph.nodes import Graph, Node, Var
 from mlxnan.history.course import Course
 from mlxnan.history.rerun import Outcome, Rerun
 from mlxnan.history.step_meter import Change, Measured, widened
+from mlxnan.history.training_steps import argument_names
 from mlxnan.report.model import Fix, Verdict
 from mlxnan.report.sections.divergence import Outlier
 from mlxnan.report.words import at, listed
@@ -159,4 +160,7 @@ def _largest(array: mx.array) -> float:
 def _name(step: Node, source: Var | Node, known: dict[Var, str]) -> str:
     if isinstance(source, Node):
         return f"the result of {ops.display_name(source)}{at(source.site.frame)} "
-    return Names(Graph({}, [step])).of([source])[0] or known.get(source) or "the batch"
+    if name := Names(Graph({}, [step])).of([source])[0] or known.get(source):
+        return name
+    is_passed = step.op in ops.GRADS and source in step.inputs
+    return f"the loss's {argument_names(step)[step.inputs.index(source)]} " if is_passed else "data"
