@@ -17,7 +17,7 @@ from mlxnan.history.evaluation_training import EvaluationTraining
 
 MODES: dict[str, tuple[Compile, type]] = {
     "mlxnan.compile": (mlxnan.compile, CallTraining),
-    "compiled, under watch": (mx.compile, EvaluationTraining),
+    "compiled, under watch": (lambda step, **state: mx.compile(step, **state), EvaluationTraining),
     "eager, under watch": (lambda step, **state: step, EvaluationTraining),
 }
 

@@ -182,7 +182,7 @@ class _Inquiry:
                 finding.section = replace(
                     finding.section, cause="batch", since=guilty, outlier=outlier
                 )
-        rates = {step.rate for step in real.steps} - {None}
+        rates = {float(f"{step.rate:.3g}") for step in real.steps if step.rate is not None}
         fix = trials.smaller_steps(rates.pop() if len(rates) == 1 else None)
         finding.fixes.append(fix)
         # A batch from before the kept steps may be to blame, unless the loss was seen to be well.
