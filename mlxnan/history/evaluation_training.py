@@ -82,6 +82,8 @@ class EvaluationTraining:
         self._read: set[Var] = set()  # by the last evaluation that had a new step
         self._parts = 0  # evaluations since then, that one included
         self._parts_a_step = 1
+        self._late_losses = 0  # steps in a row whose loss was read after their update
+        self._waiting: _Part | None = None  # a step whose loss is about to be read
 
     def note(self, evaluation: Evaluation) -> None:
         """Log an evaluation that has run."""
@@ -89,6 +91,8 @@ class EvaluationTraining:
         steps = [node for node in graph.nodes if may_be_a_step(node)]
         numbers = {n: self._numbers[n.outputs[0]] for n in steps if n.outputs[0] in self._numbers}
         new = {n: found for n in steps if n not in numbers and (found := gradients_in(n))}
+        if new and any(number == model.steps for model, number in self._losses.values()):
+            self._late_losses = 0  # the last step's was never read
         is_linked = bool(numbers) or self._reads_state(graph)
         if new:
             numbers |= self._count(new, graph, is_linked)
@@ -99,6 +103,8 @@ class EvaluationTraining:
             model, number = self._losses.pop(var)
             if not model.course.points or model.course.points[-1][0] < number:
                 model.course.add(number, float(made[var].item()))
+                is_late = not new and number == model.steps
+                self._late_losses = self._late_losses + 1 if is_late else 0
         if not numbers and _only_measures(graph, made):
             return
         if len(self._state[-1]) < _MOST_REMEMBERED:
@@ -107,7 +113,18 @@ class EvaluationTraining:
             )
         if not ranks.own():
             size = sum([array.nbytes for array in made.values()])
-            self._keep(_Part(graph, numbers, len(new), list(made), size))
+            part = _Part(graph, numbers, len(new), list(made), size)
+            self._keep_waiting()
+            # Only the loss tells whether to keep it, and that comes before the next step's peak.
+            if new and self._late_losses > 2:
+                self._waiting = part
+            else:
+                self._keep(part)
+
+    def _keep_waiting(self) -> None:
+        part, self._waiting = self._waiting, None
+        if part is not None:
+            self._keep(part)
 
     def _reads_state(self, graph: Graph) -> bool:
         """Return whether it reads a weight, or what a recent step made, but for a random key."""
@@ -163,6 +180,7 @@ class EvaluationTraining:
 
     def run(self, failing: Evaluation | None = None) -> Run | None:
         """Return the run up to a failing evaluation, or None if that has no part in training."""
+        self._keep_waiting()
         segment, is_whole = self._kept.segment(), not self._kept.is_full
         parts, models, bad = segment.parts, dict(self.models), {}
         if failing is not None:

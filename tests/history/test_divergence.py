@@ -274,6 +274,24 @@ def test_a_large_model_is_held_only_from_the_first_sign_of_trouble(way, monkeypa
     assert failure(way, spoil=one_bad_value).divergence.cause == "batch"
 
 
+def test_a_large_model_whose_loss_is_read_after_its_update(monkeypatch):
+    monkeypatch.setattr(kept, "HEALTHY_BYTES", 0)
+    monkeypatch.setattr(kept, "HEALTHY_SHARE", 0)
+    mx.random.seed(0)
+    model, optimizer = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1)), optim.SGD(0.01, 0.9)
+    with pytest.raises(mlxnan.NonFiniteError) as caught, mlxnan.watch():
+        for number in range(1, 60):
+            x, y = one_bad_value(number, x := mx.random.normal((16, 4)), x[:, :1])
+            loss, grads = nn.value_and_grad(model, lambda a, b: mx.square(model(a) - b).mean())(
+                x, y
+            )
+            optimizer.update(model, grads)
+            mx.eval(model.parameters(), optimizer.state)
+            loss.item()
+    found = caught.value.report.divergence
+    assert (found.cause, found.since) == ("batch", 25)
+
+
 @pytest.mark.parametrize("way", ["eager", "guard"])
 def test_steps_that_do_not_fit_are_not_kept_and_no_cause_is_guessed(way, monkeypatch):
     for bound in "HEALTHY_BYTES", "HEALTHY_SHARE", "MOST_BYTES":
