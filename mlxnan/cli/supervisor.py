@@ -262,8 +262,9 @@ class Supervisor(Monitor):
         for line in self._applier.unused() if self._applier and not children else ():
             say(line)
         headline = summary.headline(own, children, unfollowed, self._ended_well)
+        notes = filter(None, (self.note_on_training(), *self.notes))
         report = Report(False, headline, unseen=tuple(self.recorder.unseen))
-        report = self._with_listeners(report.with_notes(*self.notes))
+        report = self._with_listeners(report.with_notes(*notes))
         if _has_rows(report):
             show(report, verbose=self.settings.verbose)
         else:

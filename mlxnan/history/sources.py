@@ -1,6 +1,6 @@
 """Chooses what goes into a history: from a guard's calls, or from a monitor's evaluations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
@@ -8,6 +8,8 @@ from mlxnan.failures import warn_once
 from mlxnan.graph.names import Names
 from mlxnan.graph.nodes import Body, Evaluation, Graph, Node, Trace, Var
 from mlxnan.graph.ops import GRADS
+from mlxnan.history.call_training import CallTraining
+from mlxnan.history.evaluation_training import EvaluationTraining
 from mlxnan.history.log import MOST_SCALARS, HistoryLog, Named, is_scalar
 from mlxnan.report.report import Report
 from mlxnan.report.words import location
@@ -18,13 +20,18 @@ _MOST_FUNCTIONS = 16
 class CallHistory:
     """The history of one compiled function. Arrays go by their place in its output and state."""
 
-    def __init__(self) -> None:
-        self._log = HistoryLog()
+    def __init__(self, follow_up: Callable[[CallTraining], object] = id) -> None:
+        """`follow_up` is called at the first sign of a divergence, and what it returns is kept."""
+        self._log, self.training = HistoryLog(), CallTraining()
+        self._follow_up = follow_up
+        self._following_up: object = None
         self._body: Body | None = None
         self._positions: list[int] = []
         self._names: list[str] = []
 
-    def note(self, number: int, trace: Trace, outputs: list[mx.array]) -> None:
+    def note(
+        self, number: int, trace: Trace, outputs: list[mx.array], operands: Sequence[mx.array] = ()
+    ) -> None:
         """Log a call whose outputs are evaluated. This is on the hot path of a guard."""
         try:
             if trace.body is not self._body:
@@ -32,6 +39,8 @@ class CallHistory:
             scalars = [outputs[i].item() for i in self._positions]
             if self._log.note(number, self._names, scalars):
                 self._log.sample((trace.output_names[i], outputs[i]) for i in _computed(trace))
+            if self.training.note(number, trace, operands, outputs) and not self._following_up:
+                self._following_up = self._follow_up(self.training)
         except Exception as error:
             warn_once("the history", error)
 
@@ -73,6 +82,7 @@ class EvaluationHistory:
     def __init__(self) -> None:
         self._eager = HistoryLog("evaluation")
         self._compiled: dict[str, HistoryLog] = {}
+        self.training = EvaluationTraining()
 
     def note(self, evaluation: Evaluation, number: int) -> None:
         """Log an evaluation that has run."""
@@ -81,6 +91,7 @@ class EvaluationHistory:
                 self._note_call(call, evaluation)
             else:
                 self._note_eager(evaluation, number)
+            self.training.note(evaluation)
         except Exception as error:
             warn_once("the history", error)
 

@@ -16,6 +16,7 @@ from mlxnan.monitor.alarm import Alarm, sound
 from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite, when_of
 from mlxnan.monitor.every_n import UncheckedCalls
 from mlxnan.monitor.index_arguments import IndexArguments
+from mlxnan.monitor.last_calls import note_a_blow_up_later
 from mlxnan.monitor.monitor import Monitor
 from mlxnan.monitor.policy import Policy
 from mlxnan.monitor.skip import SkipPolicy, mark_as_data, placeholder_for
@@ -40,7 +41,7 @@ class CallChecker:
     def __init__(self, compiled: CompiledFunction, policy: Policy) -> None:
         self._compiled, self.policy = compiled, policy
         self.skipping = policy if isinstance(policy, SkipPolicy) else None
-        self.history = CallHistory()
+        self.history = CallHistory(note_a_blow_up_later)
         self.indices = IndexArguments(compiled.shapeless)
         self.unchecked: UncheckedCalls | None = None  # since the last check
         self._overflow: Suspect | None = None  # of the last call's gradients
@@ -71,7 +72,7 @@ class CallChecker:
         else:
             self._overflow = None
         if self.skipping is None or not self._skips(before):
-            self.history.note(call.number, call.traced.trace, call.outputs)
+            self.history.note(call.number, call.traced.trace, call.outputs, call.operands)
         return result
 
     def check_indices(self, call: CheckedCall, arguments: Call, before: Snapshot) -> bool:
@@ -151,7 +152,7 @@ class CallChecker:
             with self._rollback_on_error(before.restore):
                 self._sound_silent(call, evaluation, inspection)
         if not self._skips(before):
-            self.history.note(call.number, call.traced.trace, call.outputs)
+            self.history.note(call.number, call.traced.trace, call.outputs, call.operands)
         return result
 
     def inspect_by_replay(self, call: CheckedCall, before: Snapshot) -> None:
