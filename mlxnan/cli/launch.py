@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
@@ -144,6 +145,11 @@ class _Launch:
         """Finish before `os._exit`, by which `multiprocessing` ends a fork."""
         if not self._shared.is_root:
             return self._conclude()
+        # Another thread may be ending the program because the main one hangs.
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and self._supervisor and not self._supervisor.is_stopped:
+            with suppress(SystemExit):  # which a finding raises
+                self._supervisor.conclude_suspects()
         self._shared.relay()
         status = self._status()
         self._shared.close()

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from mlxnan.cli import process, startup
 from mlxnan.cli.options import Settings
+from mlxnan.report.report import Report
 
 # Marks: what has happened in any process. Each is an empty file whose name begins so.
 NAMED = "named"  # a child has named an origin, and may not live to finish its report
@@ -144,6 +145,16 @@ class SharedRun:
     def tallies(self) -> list[Tally]:
         """Return what the other processes have checked."""
         return [Tally(*json.loads(path.read_bytes())) for path in self._files("tally-")]
+
+    def leave(self, name: str, finding: tuple[str, Report] | None) -> None:
+        """Publish the mark and the report that are due if this child is killed now, if any."""
+        with suppress(OSError):
+            self._replace(f"left-{name}", pickle.dumps(finding))
+
+    def left(self) -> list[tuple[str, Report]]:
+        """Return what children have left for the root to report."""
+        found = (pickle.loads(path.read_bytes()) for path in self._files("left-"))
+        return list(filter(None, found))
 
     def give_up(self, reason: str) -> None:
         """Publish that this child uses MLX and is not checked."""

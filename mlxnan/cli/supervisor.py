@@ -14,13 +14,17 @@ from mlxnan.cli.listeners import AuditListener, HeadroomListener
 from mlxnan.cli.shared_run import NAMED, SHOWN, STOP, UNWRITTEN, SharedRun, Tally
 from mlxnan.cli.stopping import Stopped, Stopper
 from mlxnan.cli.watchdog import is_in_script
+from mlxnan.containment import contained
 from mlxnan.core import interrupts, ranks, threads
+from mlxnan.diagnose.fault import Fault
+from mlxnan.diagnose.first_report import first_report
 from mlxnan.diagnose.options import DiagnosisOptions
 from mlxnan.graph.nodes import Evaluation
 from mlxnan.monitor import peers
 from mlxnan.monitor.monitor import Listener, Monitor
 from mlxnan.monitor.output import say, show
 from mlxnan.monitor.policy import Policy, say_origin
+from mlxnan.monitor.suspects import Suspect
 from mlxnan.record.patch import recording_everywhere
 from mlxnan.record.state import ThreadState, setting
 from mlxnan.report.report import Report
@@ -69,6 +73,7 @@ class Supervisor(Monitor):
         self._ops_before, self.arrays, self.evaluations = self.recorder.ops, 0, 0
         self._one_at_a_time = threading.RLock()
         self._is_finished = False
+        self._left: Suspect | None = None  # for the root to report, if this child is killed
         # A child stops the others only once it has cleaned up, because its parent may then kill it.
         self._stopper = Stopper(None if self._run.is_root else self._run.stop)
 
@@ -112,9 +117,13 @@ class Supervisor(Monitor):
                 if not self._run.is_root:
                     self._post(is_complete=_may_be_killed())
 
+    def sound(self, fault: Fault, evaluation: Evaluation | None, number: int) -> bool:
+        with process.original_stderr():  # a suspect value may be judged between evaluations
+            return super().sound(fault, evaluation, number)
+
     def _should_diagnose(self, key: Hashable) -> bool:
         """Return whether a fault is new. A rank has first to learn whether it is the origin."""
-        self._mark = SHOWN + hashlib.sha256(repr(key).encode()).hexdigest()
+        self._mark = _mark_of(key)
         if self._is_one_of_the_ranks() or self._is_new():
             return True
         if self.settings.on_nan != "warn":
@@ -194,6 +203,14 @@ class Supervisor(Monitor):
 
     def _post(self, is_complete: bool) -> None:
         self._run.post(self._name, self._tally(is_complete))
+        if (tested := self._suspects.first_tested()) is not self._left:
+            self._left = tested
+            with contained("writing the finding out"):
+                left = None
+                if tested is not None:
+                    report = self._labelled(first_report(tested.without_replay()))
+                    left = _mark_of(tested.facts.key), report
+                self._run.leave(self._name, left)
 
     def hand_in(self) -> None:
         """Make the last checks and publish the counts, before `os.exec*` ends this program."""
@@ -243,6 +260,10 @@ class Supervisor(Monitor):
         if self._status is not None:
             return
         process.flush()
+        for mark, report in self._run.left():
+            self._mark = mark
+            if self._is_new():
+                self._publish(report, "\n")
         self._status = self.status_of_findings()
         if self._status is None:
             self._status = self.conclude()
@@ -274,6 +295,10 @@ class Supervisor(Monitor):
         if summary.is_empty(tallies, unfollowed) and not self._has_own_status:
             return 2
         return self._found_status if report.found else self._clean_status
+
+
+def _mark_of(key: Hashable) -> str:
+    return SHOWN + hashlib.sha256(repr(key).encode()).hexdigest()
 
 
 def _has_rows(report: Report) -> bool:

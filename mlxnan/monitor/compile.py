@@ -131,6 +131,7 @@ class GuardedFunction:
         self._check_last_calls = (self._no_inputs or self._checker).check_last_calls
         self._last_calls = LastCalls(self._check_last_calls) if every > 1 else None
         self._checker.indices.may_have_any = not policy.strict  # which checks them all
+        self._checker.indices.sees_new_traces = self._every == 1 and keep_inputs
         # A `StateView` holds on to the tuples of the state, and so to the arrays in them.
         self._inputs = StateView(compiled.inputs if keep_inputs else None)
         has_own_outputs = keep_inputs and compiled.outputs is not compiled.inputs

@@ -23,6 +23,7 @@ from mlxnan.silent.spans import Screen, Span
 _LARGEST = 2**31 - 1
 _MOST_MARKERS = 8
 _FEW = 256  # elements, of which Python finds the least sooner than numpy
+_CONSTANTS = int, float, str, type(None)
 _ARRAYS_ONLY = frozenset({mx.array})
 
 
@@ -31,19 +32,21 @@ class IndexArguments:
 
     def __init__(self, shapeless: bool) -> None:
         self.may_have_any = True  # so that a function with none pays nothing
+        self.sees_new_traces = True  # `check` is called for each, so `are_new` need not look out
         self._shapeless = shapeless
         self._passed: dict[Hashable, dict[int, Span]] = {}
-        self._markers: set[int] = set()  # out of range but masked, such as a label of -100
+        # By position: what is out of range but masked, such as a label of -100.
+        self._markers: dict[int, set[int]] = {}
 
     def are_new(self, args: Args, kwargs: Kwargs) -> bool:
         """Return whether a call needs the check. This evaluates its integer arguments."""
         key, arrays = self._form(args, kwargs)
         if (passed := self._passed.get(key)) is None:
-            has_any = any(array.dtype in INTEGERS for array in arrays)
-            self.may_have_any = has_any or bool(self._passed)
-            return has_any
+            if any(array.dtype in INTEGERS for array in arrays):
+                return True
+            self._passed[key] = passed = {}
         for i, (low, high) in passed.items():
-            least, greatest = self._span(arrays[i])
+            least, greatest = self._span(arrays, i)
             if least < low or greatest > high:
                 return True
         return False
@@ -57,32 +60,36 @@ class IndexArguments:
             if inspection.bad_index is not None:
                 return inspection
             for found in inspection.discarded:
-                markers = self._markers | set(np.unique(found.indices[found.outside]).tolist())
-                self._markers = markers if len(markers) <= _MOST_MARKERS else self._markers
+                outside = set(np.unique(found.indices[found.outside]).tolist())
+                for i in gathers.get(found.visit, ()):
+                    if len(markers := outside | self._markers.get(i, set())) <= _MOST_MARKERS:
+                        self._markers[i] = markers
         positions: set[int] = set().union(*gathers.values())
         earlier = self._passed.get(key)
         if earlier is None or earlier.keys() != positions:
             earlier = _proven(evaluation, gathers, positions)
-        spans = {i: (*self._span(arrays[i]), *earlier.get(i, ())) for i in positions}
+        spans = {i: (*self._span(arrays, i), *earlier.get(i, ())) for i in positions}
         self._passed[key] = {i: (min(ends), max(ends)) for i, ends in spans.items()}
-        self.may_have_any = any(self._passed.values())
+        self.may_have_any = any(self._passed.values()) or not self.sees_new_traces
         return None
 
     def _form(self, args: Args, kwargs: Kwargs) -> tuple[Hashable, Sequence[mx.array]]:
         """Return what selects the trace of a call, and its arrays."""
         if not kwargs and not self._shapeless and _ARRAYS_ONLY.issuperset(map(type, args)):
-            return tuple([array.shape for array in args]), args
+            return tuple([(array.shape, array.dtype) for array in args]), args
         leaves = trees.leaves((args, kwargs))
         arrays = [leaf for leaf in leaves if isinstance(leaf, mx.array)]
-        constants = tuple([leaf for leaf in leaves if isinstance(leaf, int | str)])
-        return (constants, *[x.ndim if self._shapeless else x.shape for x in arrays]), arrays
+        constants = tuple([leaf for leaf in leaves if isinstance(leaf, _CONSTANTS)])
+        forms = [(x.ndim if self._shapeless else x.shape, x.dtype) for x in arrays]
+        return (constants, *kwargs, *forms), arrays
 
-    def _span(self, array: mx.array) -> Span:
-        if array.ndim == 1 and 0 < array.size <= _FEW and not self._markers:
+    def _span(self, arrays: Sequence[mx.array], i: int) -> Span:
+        array, markers = arrays[i], self._markers.get(i)
+        if array.ndim == 1 and 0 < array.size <= _FEW and not markers:
             few = sorted(array.tolist())
             return few[0], few[-1]
         values = np.asarray(array)
-        values = values[~np.isin(values, list(self._markers))] if self._markers else values
+        values = values[~np.isin(values, list(markers))] if markers else values
         return (int(values.min()), int(values.max())) if values.size else (0, 0)
 
 

@@ -156,6 +156,8 @@ class Monitor:
         if earlier and earlier.facts.suspicion is Suspicion.GRADIENT_OVERFLOW and earlier.searched:
             fault = earlier.as_a_fault(wording.used_later(fault.when))
             return self.sound(fault, earlier.evaluation, earlier.number)
+        if earlier and earlier.is_shown_by(evaluation):  # so is the one that first tested it
+            return self.sound(earlier.as_shown(), earlier.evaluation, earlier.number)
         return self.sound(fault, evaluation, number)
 
     def _sound_suspects(self, suspects: Iterable[Suspect]) -> None:
@@ -181,11 +183,11 @@ class Monitor:
         """Keep a remark for the summary."""
         self._notes[note] = None
 
-    def conclude_suspects(self, scope: Block | None = None) -> None:
-        """Sound what is still suspect at the end of a run, or of one block."""
+    def conclude_suspects(self, scope: Block | None = None, after: int = 0) -> None:
+        """Sound what is still suspect at the end of a run or a block, since evaluation `after`."""
         self.catch_up()
         with paused():
-            self._sound_suspects(self._suspects.take_all(scope))
+            self._sound_suspects(self._suspects.take_all(scope, after))
 
     def conclude_tested(self) -> None:
         """Sound the computed NaN that was tested and not masked, although the run goes on."""
@@ -328,7 +330,7 @@ def _concluding(monitor: Monitor, scope: Block | None) -> Iterator[None]:
         yield
     except NonFiniteError:
         raise
-    except Exception:
+    except (Exception, SystemExit):
         interrupts.raise_undelivered()  # the better account of a failed `memoryview`
         monitor.conclude_suspects(scope)
         raise

@@ -52,12 +52,16 @@ class Suspect:
         facts = replace(fault, replayed=None)
         return cls(facts, number, evaluation, searched, holders, evaluation.use is Use.READ)
 
-    def as_a_fault(self, note: str | None = None) -> Fault:
-        """Return the fault, replayed again if its inputs are still here."""
+    def without_replay(self, note: str | None = None) -> Fault:
+        """Return the fault as far as it is known, no longer suspect."""
         fault = self.facts
         assert fault.suspicion is not None
         notes = *fault.notes, *filter(None, [note or fault.suspicion.value])
-        fault = replace(fault, suspicion=None, notes=notes, started=time.monotonic())
+        return replace(fault, suspicion=None, notes=notes, started=time.monotonic())
+
+    def as_a_fault(self, note: str | None = None) -> Fault:
+        """Return the fault, replayed again if its inputs are still here."""
+        fault = self.without_replay(note)
         if self.searched is not None:
             evaluation, alarming = self.searched
             with contained("replaying a suspect value"), preparation.replayable(evaluation.graph):
@@ -66,6 +70,20 @@ class Suspect:
                 replayed = ReplayedFault(evaluation, analysis, path, alarming, True)
                 return replace(fault, replayed=replayed)
         return fault
+
+    def is_shown_by(self, evaluation: Evaluation) -> bool:
+        """Return whether it is a tested value that an evaluation takes, and can be replayed."""
+        taken = {*evaluation.graph.inputs, *(value.var for value in evaluation.values)}
+        is_tested = self.facts.suspicion is Suspicion.TESTED
+        return is_tested and self.searched is not None and not self.holders.isdisjoint(taken)
+
+    def as_shown(self) -> Fault:
+        """Return the fault of a tested value that a result has shown after all."""
+        fault = replace(self.as_a_fault(), notes=self.facts.notes)
+        if fault.silent is None or fault.silent.kind != "tested":
+            return fault
+        origin = fault.origin and replace(fault.origin, path=fault.origin.path[:-1])
+        return replace(fault, origin=origin, silent=None, is_before_silent_op=False)
 
     def let_go_if_large(self) -> None:
         """Keep only the origin, if the inputs are large."""
@@ -153,15 +171,20 @@ class Suspects:
             if is_raised or suspect.holders.isdisjoint(live.var for live in values):
                 yield self._open.pop(key)
 
+    def first_tested(self) -> Suspect | None:
+        """Return the first that `take_tested` would."""
+        return next((s for s in self._open.values() if s.facts.suspicion in _OF_A_VALUE), None)
+
     def take_tested(self) -> Iterator[Suspect]:
         """Remove and yield those that an op computed, and that were tested or made MLX raise."""
         for key in [key for key, each in self._open.items() if each.facts.suspicion in _OF_A_VALUE]:
             yield self._open.pop(key)
 
-    def take_all(self, scope: object) -> Iterator[Suspect]:
-        """Remove and yield those of one scope, or with None all."""
-        for key in [key for key, suspect in self._open.items() if scope in (None, suspect.scope)]:
-            yield self._open.pop(key)
+    def take_all(self, scope: object, after: int = 0) -> Iterator[Suspect]:
+        """Remove and yield those of one scope, or with None all, but none up to an evaluation."""
+        for key, suspect in list(self._open.items()):
+            if scope in (None, suspect.scope) and suspect.number > after:
+                yield self._open.pop(key)
 
 
 OF_AN_ORIGIN = Suspicion.MISSING, Suspicion.GRADIENT_OVERFLOW

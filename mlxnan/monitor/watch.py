@@ -42,6 +42,8 @@ class Watcher(Monitor):
     def __call__(self, evaluation: Evaluation) -> None:
         with self._one_at_a_time:
             super().__call__(evaluation)
+            if self._is_over:  # no block is left, at whose end they would be judged
+                self._sound_suspects(self._suspects.take_tested())
 
     @contextmanager
     def recording(self) -> Iterator[None]:

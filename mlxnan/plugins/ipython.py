@@ -23,20 +23,24 @@ class _Cells(Monitor):
         self._shell, self._ending = shell, ExitStack()
         self._ending.callback(self.recorder.registry.clear)
         self._ending.enter_context(recording_with_others(self.recorder))
-        shell.events.register("post_run_cell", self._after_cell)
-        self._ending.callback(shell.events.unregister, "post_run_cell", self._after_cell)
+        self._before_cell()
+        for event in ("pre_run_cell", self._before_cell), ("post_run_cell", self._after_cell):
+            shell.events.register(*event)
+            self._ending.callback(shell.events.unregister, *event)
 
     def stop(self) -> None:
         self._ending.close()
+
+    def _before_cell(self, info: Any = None) -> None:
+        self._earlier_evaluations = self.evaluations
 
     def _after_cell(self, result: Any) -> None:
         """Judge what the cell only tested. A missing value may yet be masked in a later one."""
         own_error = result.error_in_exec if result is not None else None
         try:
             if isinstance(own_error, Exception) and not isinstance(own_error, NonFiniteError):
-                self.conclude_suspects()
-            else:
-                self.conclude_tested()
+                self.conclude_suspects(after=self._earlier_evaluations)
+            self.conclude_tested()
         except NonFiniteError as error:
             self._shell.showtraceback()
             if result is not None:
@@ -64,8 +68,9 @@ def add_magic(shell: Any) -> None:
     shell.register_magic_function(_watch_cell, "cell", "mlxnan")
 
 
-def _watch_cell(line: str, cell: str) -> Any:
+def _watch_cell(line: str, cell: str) -> None:
     """Watch this cell: %%mlxnan [--on-nan warn] [--no-strict] [--capture DIR]"""
+    __tracebackhide__ = True  # from IPython
     shell, policy = notebook.shell(), _policy(line)
     numbers = (notebook.cell_number(frame.f_code.co_filename) for frame in frames(sys._getframe()))
     skipped = 1 + len(cell) - len(cell.lstrip("\n"))  # the magic's own line, and blank ones
@@ -75,10 +80,15 @@ def _watch_cell(line: str, cell: str) -> Any:
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
     with watching(policy):
         exec(shell.compile(tree, name, "exec"), shell.user_global_ns, shell.user_ns)
-        if last is None:
-            return None
-        shown = shell.compile(ast.Expression(last.value), name, "eval")
-        return eval(shown, shell.user_global_ns, shell.user_ns)
+        if last is not None:
+            # As a prompt's input, so that its value is shown, and so evaluated, inside the block.
+            is_quiet = cell.rstrip().endswith(";")
+            rest, mode = (
+                (ast.Module([last], []), "exec")
+                if is_quiet
+                else (ast.Interactive([last]), "single")
+            )
+            exec(shell.compile(rest, name, mode), shell.user_global_ns, shell.user_ns)
 
 
 class _Options(argparse.ArgumentParser):

@@ -11,9 +11,9 @@ from types import FrameType
 
 import pytest
 
-from mlxnan.core.source import Frame
+from mlxnan.core.source import Frame, frames, module_of
 from mlxnan.diagnose.fault import Fault
-from mlxnan.monitor.output import text_of
+from mlxnan.monitor.output import rendered, text_of
 from mlxnan.monitor.policy import Folder, NonFiniteError, Policy
 from mlxnan.monitor.watch import Watcher
 from mlxnan.record.state import setting
@@ -21,6 +21,7 @@ from mlxnan.report.report import Report
 from mlxnan.report.words import location
 
 Wrapper = Generator[None, None, None]
+_OUTCOMES = pytest.fail.Exception, pytest.skip.Exception
 
 
 class _TestPolicy(Policy):
@@ -33,7 +34,9 @@ class _TestPolicy(Policy):
 
     def act(self, report: Report, fault: Fault) -> None:
         self.report = self.report or report
-        super().act(report, fault)
+        # pytest prints the operands of a failed assertion, and would show our error in their place.
+        if not any(module_of(frame).endswith(".saferepr") for frame in frames(sys._getframe())):
+            super().act(report, fault)
 
 
 class WatchedTests:
@@ -66,13 +69,15 @@ class WatchedTests:
         return (yield from self._watched(item, sys._getframe(1), is_the_test=False))
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         """Show a fault that `unittest` has caught and filed as an error of its own."""
         outcome = yield
         report, self._policy.report = self._policy.report, None
         is_expected = hasattr(outcome, "wasxfail")
-        if report and not is_expected and text_of(report) not in outcome.longreprtext:
-            outcome.outcome, outcome.longrepr = "failed", text_of(report)
+        if report and not is_expected and _text(report, item) not in outcome.longreprtext:
+            outcome.outcome, outcome.longrepr = "failed", _text(report, item)
         return outcome
 
     def _watched(self, item: pytest.Item, caller: FrameType, is_the_test: bool) -> Wrapper:
@@ -83,13 +88,28 @@ class WatchedTests:
         error = None
         try:
             with self._watcher.block(self._policy, caller, concludes=is_the_test):
-                yield
-        except (Exception, pytest.fail.Exception) as caught:
+                try:
+                    yield
+                except (
+                    _OUTCOMES
+                ) as outcome:  # these are no `Exception`, so the block would not judge
+                    error = outcome
+            if error is not None:
+                raise error
+        except (Exception, SystemExit, *_OUTCOMES) as caught:
             if self._policy.report is None:
                 raise
-            error = caught
+            error = error or caught
         if (report := self._policy.report) is not None:
-            pytest.fail("\n".join([text_of(report), *_where(error, item)]), pytrace=False)
+            pytest.fail("\n".join([_text(report, item), *_where(error, item)]), pytrace=False)
+
+
+def _text(report: Report, item: pytest.Item) -> str:
+    """Return the report, whole under `--verbose` as its last row promises."""
+    is_verbose = item.config.getoption("verbose") > 0
+    return (is_verbose and rendered(lambda each: each.text(verbose=True), report)) or text_of(
+        report
+    )
 
 
 def _where(error: BaseException | None, item: pytest.Item) -> list[str]:

@@ -24,6 +24,7 @@ _ALONG: dict[str, tuple[str, int | None]] = {
 }
 _OTHERS = (*QUANTIZERS, "random.bernoulli")
 _TRUTHS = {op: name for name in ops.TESTS | ops.COMPARISONS for op in (name, f"array.__{name}__")}
+_TRUTHS["sign"] = "sign"  # is (x > 0) - (x < 0), and so 0 for NaN
 # The swallowers whose first output need not be integers, by `Node.op`.
 OF_FLOATS = frozenset({"sort", "partition", "topk", "random.bernoulli", *_TRUTHS, *safety.SOLVERS})
 
@@ -56,9 +57,9 @@ def role_of(node: Node) -> Role:
 
 
 def may_swallow(op: str) -> bool:
-    """Return whether a `Node.op` picks by value or casts, and so may hide a NaN."""
+    """Return whether a `Node.op` picks by value, compares or casts, and so may hide a NaN."""
     name = op.removeprefix("array.")
-    return name in _ALONG or name in _OTHERS or name in CASTS
+    return name in _ALONG or name in _OTHERS or name in CASTS or op in _TRUTHS
 
 
 def operands(node: Node) -> list[Var]:

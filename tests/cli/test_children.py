@@ -122,3 +122,32 @@ def test_a_nested_command_reports_for_itself(tmp_path):
     source = "work(1); subprocess.run([PY, *'-m mlxnan bisect --budget 0 work.py -1'.split()])"
     done, report = run(tmp_path, source)
     assert done.stderr.count("Why ") == 1 and "reports for itself" in report["headline"]
+
+
+TESTS = """
+import os, sys
+def is_nan(x, masks=False):
+    import mlx.core as mx
+    y = mx.log(mx.array([x, 1.0]))
+    found = mx.isnan(y).any().item()
+    return mx.nan_to_num(y).sum().item() if masks else found
+if __name__ == "__main__":
+    is_nan(-1.0)
+"""
+IN_A_POOL = "with multiprocessing.get_context('spawn').Pool(1) as pool: pool.apply(is_nan, {})"
+
+
+@pytest.mark.parametrize(
+    "source, status",
+    [
+        ("subprocess.run([PY, 'checks.py'], capture_output=True)", 1),
+        (IN_A_POOL.format("[-1.0]"), 1),
+        (IN_A_POOL.format("[-1.0, True]"), 0),
+        ("is_nan(-1.0); os._exit(0)", 1),
+    ],
+)
+def test_a_nan_that_is_only_tested_is_shown_however_its_process_ends(tmp_path, source, status):
+    write(tmp_path, TESTS, "checks.py")
+    done, report = run(tmp_path, f"from checks import is_nan\n    {source}")
+    assert (done.returncode, done.stderr.count("Why ")) == (status, status), done.stderr
+    assert report["found"] == bool(status) and "Warning" not in done.stderr

@@ -24,6 +24,28 @@ def test_a_label_out_of_range_is_found_in_any_call(options, label):
     assert (report.origin.kind, report.when) == ("index", "call 4 of loss()")
 
 
+@pytest.mark.parametrize("options", [{}, {"every": 50}, {"keep_inputs": False}])
+def test_labels_are_checked_after_calls_that_had_none(options):
+    step = mlxnan.compile(lambda x, labels=None: x if labels is None else loss(labels), **options)
+    step(mx.ones(1))
+    assert alarm(step, mx.ones(1), mx.array([1, 10, 3])).origin.kind == "index"
+
+
+@pytest.mark.parametrize("other", [(mx.int32, 0.0), (mx.bfloat16, 1.0)])
+def test_each_trace_has_its_own_labels(other):
+    step = mlxnan.compile(lambda y, weight: loss(y.astype(mx.int32)) if weight else y.sum())
+    step(mx.array([1, 2, 3]), 1.0)
+    step(mx.array([1, 2, 3], other[0]), other[1])
+    assert alarm(step, mx.array([1, 10, 3]), 1.0).origin.kind == "index"
+
+
+def test_a_masked_label_does_not_excuse_the_same_id():
+    step = mlxnan.compile(lambda ids, labels: mx.ones(10)[ids].sum() + loss(labels))
+    labels = mx.array([1, -100, 3])
+    step(mx.array([1, 2, 3]), labels)
+    assert alarm(step, labels, labels).origin.kind == "index"
+
+
 def test_labels_in_range_are_inspected_once(monkeypatch):
     made, real = [], index_arguments.Inspection
     monkeypatch.setattr(

@@ -1,6 +1,7 @@
 """Values that are a fault only by what follows: each harmful use, beside its harmless twin."""
 
 import contextlib
+import sys
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -180,3 +181,33 @@ def test_a_guard_blames_the_overflow_that_no_scaler_tested():
 @pytest.mark.parametrize("keep_inputs", [True, False])
 def test_a_guard_alarms_when_a_missing_value_spoils_its_result(keep_inputs):
     assert alarm(mlxnan.compile(lambda x: x.mean(), keep_inputs=keep_inputs), missing()).found
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: mx.isnan(x).any() and sys.exit("bad loss"),
+        lambda x: int(x.sum()),
+        lambda x: mx.eval(1 - 0.1 * mx.sign(x)),
+    ],
+    ids=["exit", "int", "sign"],
+)
+def test_a_nan_that_no_result_shows_is_found(use):
+    with pytest.raises(mlxnan.NonFiniteError) as caught, mlxnan.watch():
+        use(computed())
+    assert caught.value.report.origin.op == "sqrt"
+
+
+def test_the_sign_of_a_missing_value_may_be_masked_later():
+    with mlxnan.watch():
+        mx.eval(x := mx.sign(missing()) * mx.log1p(mx.abs(missing())))
+        assert mx.nan_to_num(x)[1].item() == 0
+
+
+def test_a_nan_that_is_tested_and_then_printed_gets_fixes_for_its_op():
+    with pytest.raises(mlxnan.NonFiniteError) as caught, mlxnan.watch():
+        if mx.isnan(x := computed()).any():
+            print(x)
+    report = caught.value.report
+    assert report.headline == "NaN in sqrt" and "sqrt(maximum(" in str(report)
+    assert "never masked" not in str(report)

@@ -33,6 +33,8 @@ def root(value):
         np.array,
         lambda y: (y + 1).sum().item(),
         lambda y: y.argmax().item(),
+        lambda y: mx.isnan(y).any().item(),
+        lambda y: mx.allclose(y, mx.ones(2)).item(),
     ],
 )
 def test_a_value_from_the_block_is_checked_when_it_is_evaluated_after_it(read):

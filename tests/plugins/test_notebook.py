@@ -55,7 +55,13 @@ def test_the_magic_watches_one_cell_and_the_extension_all_later_ones(run):
     status, text = run("bad = mx.sqrt(x)\nassert not mx.isnan(bad).any()")
     assert status == "error" and "AssertionError" in text and "Cell 9, line 1" in text, text
     assert run("gaps = mx.array([1, float('nan')]) * 2\nmx.eval(gaps)") == ("ok", "")
+    assert "NaN" not in run("typo")[1]
     assert run("mx.nan_to_num(gaps).tolist()") == ("ok", "[2.0, 0.0]")
+
+    status, text = run("%%mlxnan --on-nan warn\nmx.log(x)")
+    assert status == "ok" and "RuntimeWarning" in text and "array([1.38" in text, text
+    assert run("%%mlxnan\nx * 2;") == ("ok", "")
+    assert run("%%mlxnan\nmx.log(x)")[1].count("NaN in log") == 1
 
     assert run("%unload_ext mlxnan") == ("ok", "")
     assert run("mx.log(x).tolist()[1]") == ("ok", "nan")

@@ -73,6 +73,15 @@ SUITE = """
         with pytest.raises(mlxnan.NonFiniteError), mlxnan.watch():
             print(root(-1.0))
 
+    @pytest.mark.parametrize("end", [pytest.fail, pytest.skip])
+    def test_fails_after_its_own_check(end):
+        if mx.isnan(y := root(-1.0)).any():
+            end("not finite")
+
+    def test_fails_a_bound():
+        y = root(-1.0)
+        assert y.sum() < 9
+
     def test_own_failure():
         assert root(1.0).size == 3
     """
@@ -87,16 +96,19 @@ def run(folder, *args):
     return done, {case.get("name"): "".join(case.itertext()) for case in cases}
 
 
-@pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["alone", "xdist"])
+@pytest.mark.parametrize("workers", [[], ["-n", "1", "-v"]], ids=["alone", "xdist"])
 def test_each_test_with_a_fault_fails_with_the_report_and_the_others_go_on(tmp_path, workers):
     done, texts = run(tmp_path, "--mlxnan", *workers, write(tmp_path, SUITE, "test_it.py"))
-    assert done.returncode == 1 and len(texts) == 12, done.stdout + done.stderr
+    assert done.returncode == 1 and len(texts) == 15, done.stdout + done.stderr
     assert "assert 2 == 3" in texts.pop("test_own_failure")
     for name, text in texts.items():
         assert bool(re.match(r"(Failed: )?NaN in (sqrt|log)", text)) == ("fails" in name), text
         assert bool(text) == ("fails" in name), text
     assert "test_it.py:10 in root" in texts["test_fails_allclose"]
     assert "test_it.py:24:\n  assert mx.allclose" in texts["test_fails_allclose"]
+    assert "sqrt(maximum(" in texts["test_fails_allclose"]
+    assert "NonFiniteError" not in texts["test_fails_a_bound"]
+    assert ("shows the whole report" in done.stdout) == ("-v" not in workers)
     assert not re.search(r"mlxnan/|contextlib|pluggy/|Warning", done.stdout + done.stderr)
 
 
