@@ -44,7 +44,7 @@ class Place:
     """An op, or an input, and the non-finite values that it gave."""
 
     op: str
-    kind: Literal["nan", "inf", "index", "input"]
+    kind: Literal["nan", "inf", "index", "input", "wrong"]
     phase: Literal["forward", "backward"]
     module: str | None
     input: str | None

@@ -7,6 +7,7 @@ from pathlib import Path
 from mlxnan.containment import suppressed
 from mlxnan.core import budget
 from mlxnan.core.budget import OutOfTime
+from mlxnan.core.weak import WeakKeys
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.options import DiagnosisOptions
 from mlxnan.fixes.trials import Trials
@@ -23,6 +24,12 @@ from mlxnan.replay.symptom import Symptom
 from mlxnan.report import wording
 from mlxnan.report.model import Baseline
 from mlxnan.report.report import Report
+from mlxnan.upstream import description as upstream_description
+from mlxnan.upstream import search as upstream_search
+from mlxnan.upstream.finding import Lead
+
+# What the step that follows the operand leaves for the one that tries fixes.
+_leads: WeakKeys[ReplayedFault, Lead] = WeakKeys()
 
 
 def _located(fault: Fault, report: Report) -> tuple[ReplayedFault, CausalPath] | None:
@@ -46,6 +53,28 @@ def cross_check(fault: Fault, report: Report, options: DiagnosisOptions) -> Repo
     operands = trees.arrays(inside_op.shrink_operands(op).call)
     shapes = tuple(tuple(array.shape) for array in operands)
     return replace(report, opinions=inside_op.cross_check(op), smallest_shapes=shapes)
+
+
+def follow_upstream(fault: Fault, report: Report, options: DiagnosisOptions) -> Report:
+    """Lead with the op at which the origin's operand went wrong, and add the data that it is in."""
+    if report.origin is None or (located := _located(fault, report)) is None:
+        return report
+    replayed, causal_path = located
+    if crashing_op(replayed.evaluation.graph):  # the proof runs ops on other values
+        return report
+    if (finding := upstream_search.find(replayed.analysis.tapped, causal_path)) is None:
+        return report
+    report = report.with_section(upstream_description.data_source(finding))
+    if (upstream := upstream_description.describe(finding)) is None:
+        return report
+    _leads[replayed] = Lead.of(finding)
+    headline = report.headline
+    if report.inside_op and fault.origin is not None:  # the op was given a spoiled operand
+        silent = fault.silent if fault.is_before_silent_op else None
+        headline = wording.headline(replace(fault.origin, inside_op=False), "", silent)
+        report = replace(report, inside_op=False)
+    report = replace(report, headline=wording.with_root_cause(upstream, headline))
+    return report.with_section(upstream)
 
 
 def try_fixes(fault: Fault, report: Report, options: DiagnosisOptions) -> Report:

@@ -35,6 +35,7 @@ def _locate_in_model(fault: Fault, report: Report, options: DiagnosisOptions) ->
 # step takes long, and if it fails.
 STEPS: dict[str, Step] = {
     "isolating what compiling changes": compile_check.check_compile,
+    "following the operand back": experiments.follow_upstream,
     "checking the op in other ways": experiments.cross_check,
     "trying fixes": experiments.try_fixes,
     "looking for another fault": experiments.find_another_fault,

@@ -140,6 +140,13 @@ class Node:
         return self.late_trace is not None and not self.options["is_pure"]
 
 
+@dataclass(eq=False)
+class Link:
+    """The graph of a small earlier evaluation, until the recording needs the room."""
+
+    graph: "Graph | None"
+
+
 @dataclass(eq=False, slots=True)
 class Input:
     """An array that a graph starts from."""
@@ -149,6 +156,9 @@ class Input:
     site: Site = Site()
     name: str | None = None
     provenance: tuple[Provenance, ...] = ()  # of its non-finite elements, as far as it is known
+    file: str | None = None  # that it was loaded from
+    literal: Any = None  # the few numbers that the program made it from, before they were rounded
+    link: Link | None = None  # to the evaluation that made it
     made_by: "Graph | None" = None  # kept for a while, if a compiled call went into it
     drawn_by: "Graph | None" = None  # the few ops that made it, if a random draw is among them
     is_gradient: bool = False

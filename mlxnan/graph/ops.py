@@ -66,6 +66,12 @@ ELEMENTWISE = _names("""
     logaddexp maximum minimum multiply negative power radians reciprocal remainder round rsqrt
     sigmoid sign sin sinh sqrt square subtract tan tanh where array asarray
 """)
+# So it is with these, which give a truth of numbers, and of truths.
+RELATIONS = _names(
+    "eq ne lt le gt ge equal not_equal less less_equal greater greater_equal isclose"
+)
+CONNECTIVES = _names("and iand or ior invert logical_and logical_or logical_not bitwise_and")
+REDUCTIONS = _names("sum mean prod max min any all var std logsumexp count_nonzero")
 # Their second operand is a matrix, or a stack of them, that every row of the first goes through.
 PRODUCTS = _names("matmul addmm quantized_matmul gather_mm gather_qmm")
 ROUTED = _names("gather_mm gather_qmm")  # products in which an index picks the matrix

@@ -166,6 +166,16 @@ def _overflow(op: OpAtIndex) -> Cause | None:
     return Cause(number(op.value), why)
 
 
+def _huge_operand(op: OpAtIndex) -> Cause | None:
+    if (huge := inside_op.huge_operand(op)) is None:
+        return None
+    wider, limit = inside_op.wider(op), mx.finfo(op.dtype).max
+    if wider is not None and abs(wider[1]) > limit:  # the result itself overflows
+        return None
+    rest = _limit(op.dtype) if abs(huge) > limit else "products of such values overflow float32"
+    return Cause(number(op.value), f"{op.name} is given {number(huge)}, but {rest}.")
+
+
 def _plain(op: OpAtIndex) -> Cause:
     value = number(op.value)
     if expression := _expression(op):
@@ -180,6 +190,7 @@ _CAUSES: tuple[Callable[[OpAtIndex], Cause | None], ...] = (
     _masked_label,
     _from_inf,
     _random_tail,
+    _huge_operand,
     _overflow,
     _plain,
 )

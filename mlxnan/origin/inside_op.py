@@ -21,7 +21,7 @@ from mlxnan.core import progress
 from mlxnan.core.search import shortest_prefix
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Call
-from mlxnan.graph.ops import ELEMENTWISE, HAVE_FLOAT64, MOVES, is_reflected
+from mlxnan.graph.ops import ATTENTION, ELEMENTWISE, HAVE_FLOAT64, MOVES, is_reflected
 from mlxnan.replay.edits import widener
 from mlxnan.replay.one_op import OpAtIndex, run_alone
 from mlxnan.report.model import Opinion
@@ -31,6 +31,7 @@ Axes = list[tuple[int, int]]  # which operand, and which of its axes
 Tangents = dict[int, mx.array] | None  # by the position of their operand
 
 _FLOATS = [mx.float16, mx.bfloat16, mx.float32]
+_LARGEST_FACTOR = 1e18  # a few hundred squares of it add up to the end of float32
 # With what numpy raises for other arguments than its own, and for an op that it lacks.
 _REFUSALS = (*REFUSALS, IndexError, AttributeError, np.linalg.LinAlgError)
 
@@ -180,6 +181,27 @@ def _has_finite_operands(element: OpAtIndex) -> bool:
     return not any(masks.bad(mx.array(x)).any() for x in arrays)
 
 
+def huge_operand(element: OpAtIndex) -> float | None:
+    """Return a finite operand that no implementation of an op which mixes elements could take.
+
+    It lies outside the op's dtype, as a mask of -1e9 does in float16 attention. Or its square
+    overflows float32, which is the widest dtype that a kernel can sum products in.
+    """
+    if element.name in ELEMENTWISE or element.dtype not in _FLOATS:
+        return None
+    arrays = [x for x in trees.arrays(element.call) if x.size and x.dtype != mx.complex64]
+    is_attention = element.name == ATTENTION
+    limit = min(mx.finfo(element.dtype).max, _LARGEST_FACTOR)
+    for n, array in enumerate(arrays):
+        is_mask = is_attention and n > 2
+        if (masks.is_float(array) or is_mask) and array.dtype != mx.float64:
+            wide = mx.where(masks.bad(array), 0, array).astype(mx.float32)
+            largest = max(wide.min().item(), wide.max().item(), key=abs)
+            if abs(largest) > (mx.finfo(element.dtype).max if is_mask else limit):
+                return float(largest)
+    return None
+
+
 def _fits(element: OpAtIndex, value: Any) -> bool:
     dtype = mx.float32 if element.dtype == mx.complex64 else element.dtype
     return bool(abs(value) <= mx.finfo(dtype).max)
@@ -204,6 +226,8 @@ def is_inside(element: OpAtIndex) -> bool | None:
     if not can_run(element):
         return None
     if not _has_finite_operands(element) or fails_for_a_subnormal(element):
+        return False
+    if huge_operand(element) is not None:
         return False
     values = [value for _, value in _exact(element) if value is not None]
     if element.derivative:  # MLX's rule fails alike in every dtype, so only a finite value tells

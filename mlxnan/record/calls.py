@@ -2,10 +2,12 @@
 
 import ast
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlxnan import compat
 from mlxnan.graph import trees
@@ -22,6 +24,7 @@ Kwargs = dict[str, Any]
 
 # MLX iterates over a short array with one split, and over a long one by indexing.
 _ITERATED_AT_ONCE = 32
+_MOST_IN_A_LIST, _MOST_IN_NUMPY = 32, 4096  # numbers that are kept as they were given
 
 
 def op(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -53,11 +56,27 @@ def finish(recorder: Recorder, begun: tuple[Node, list[LiveValue]] | None, resul
 
 
 @failsafe
-def start_record(recorder: Recorder, tree: Any, source: Source) -> None:
-    """Make an input of each array in a tree, named by its place there."""
+def start_record(recorder: Recorder, tree: Any, source: Source, given: Any = None) -> None:
+    """Make an input of each array in a tree, named by its place there. `given` made the tree."""
     site = sites.here()[0]
     for name, array in zip(trees.names(tree), trees.arrays(tree), strict=True):
-        recorder.add_input(array, source, site, name if name and source == "file" else None)
+        live = recorder.add_input(array, source, site, name if name and source == "file" else None)
+        assert live.input is not None
+        if source == "file":
+            path = given if isinstance(given, (str, os.PathLike)) else getattr(given, "name", None)
+            live.input.file = os.fsdecode(path) if isinstance(path, (str, os.PathLike)) else None
+        else:
+            live.input.literal = _literal(given, array)
+
+
+def _literal(given: Any, array: mx.array) -> Any:
+    """Return a copy of the numbers that an array was made from, if they are few."""
+    if type(given) is np.ndarray:
+        is_rounded = given.dtype.kind == "f" and given.itemsize > array.itemsize
+        return given.copy() if is_rounded and given.size <= _MOST_IN_NUMPY else None
+    if type(given) is list and array.size <= _MOST_IN_A_LIST:
+        return trees.map_leaves(lambda number: number, given)
+    return given if isinstance(given, float) else None
 
 
 def draw(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -95,7 +114,8 @@ def conversion(recorder: Recorder, name: str, real: Function, args: Args, kwargs
     if _is_computed(args, kwargs):
         return op(recorder, name, real, args, kwargs)
     result = real(*args, **kwargs)
-    start_record(recorder, result, "unseen" if _wraps_an_array(args, kwargs) else "data")
+    source: Source = "unseen" if _wraps_an_array(args, kwargs) else "data"
+    start_record(recorder, result, source, args[0] if args else None)
     return result
 
 
@@ -130,7 +150,7 @@ def load(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwar
     """Record each array of `mx.load` as an input, under its name in the file."""
     result = real(*args, **kwargs)
     for part in result if isinstance(result, tuple) else (result,):
-        start_record(recorder, part, "file")
+        start_record(recorder, part, "file", args[0] if args else kwargs.get("file"))
     return result
 
 

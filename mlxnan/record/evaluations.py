@@ -201,6 +201,7 @@ def _close(
         if live in roots or kept[live]:
             results.append(Value(live.var, input, live in roots, roots.get(live)))
     recorder.recent.add(evaluation.graph, made)
+    recorder.links.add(evaluation.graph, made)
     if results:
         recorder.waiting.append(replace(evaluation, values=results))
         if evaluation.inspection is not None:

@@ -17,6 +17,7 @@ from mlxnan.graph import trees
 from mlxnan.graph.nodes import Body, Call, Evaluation, Input, Node, Site, Source, Trace, Var
 from mlxnan.record import lazy, sites, transform_probe
 from mlxnan.record.lazy import LiveValue, PendingNode
+from mlxnan.record.links import Links
 from mlxnan.record.state import thread, unrecorded
 
 P = ParamSpec("P")
@@ -66,6 +67,7 @@ class Recorder:
         self.late_traces: dict[tuple[int, str], Callable[[], Trace]] = {}
         self.unfinished = lazy.Unfinished()
         self.recent = lazy.EarlierGraphs()
+        self.links = Links()
         self.ops = 0
         self.failed = False
 

@@ -13,6 +13,7 @@ from mlxnan.report.sections.model_location import ModelLocation
 from mlxnan.report.sections.noise import Noise
 from mlxnan.report.sections.ranks import Ranks
 from mlxnan.report.sections.silent import Silent
+from mlxnan.report.sections.upstream import DataSource, Upstream
 from mlxnan.report.sections.what_if import WhatIf
 
 S = TypeVar("S", bound=Section)
@@ -57,6 +58,7 @@ class Findings:
     sections: tuple[Section, ...] = ()  # one of each class at most, in the order they were added
 
     # Those that the JSON always has a field for. Any other is read with `section`.
+    upstream, data = _Shortcut(Upstream), _Shortcut(DataSource)
     silent, terms, ranks = _Shortcut(Silent), _Shortcut(ModelLocation), _Shortcut(Ranks)
     batch, noise, history = _Shortcut(Batch), _Shortcut(Noise), _Shortcut(History)
     headroom, figures, what_if = _Shortcut(Headroom), _Shortcut(Figures), _Shortcut(WhatIf)

@@ -5,7 +5,7 @@ from typing import Any
 
 from mlxnan.core.source import Place
 from mlxnan.report.findings import STANDARD_SECTIONS, Findings
-from mlxnan.report.model import KernelFault, json_fields
+from mlxnan.report.model import KernelFault, json_fields, place_json
 
 FORMAT = 1
 _FIX = "change finite moved reference value verdict"
@@ -29,11 +29,7 @@ def as_dict(report: Findings) -> dict[str, Any]:
 
 
 def _place(place: Place | None) -> dict[str, Any] | None:
-    if place is None:
-        return None
-    stack = [json_fields(frame, "file line function column end_column") for frame in place.stack]
-    names = "op kind phase module input stack part dtype shape count index value operands"
-    return json_fields(place, names, stack=stack)
+    return None if place is None else place_json(place)
 
 
 def _fault(fault: KernelFault) -> dict[str, Any]:

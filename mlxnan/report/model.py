@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, ClassVar, Literal
 
-from mlxnan.core.source import Frame
+from mlxnan.core.source import Frame, Place
 from mlxnan.report.words import op_in
 
 Row = tuple[str, Sequence[str]]  # a label of up to 7 characters, and lines of plain text
@@ -21,6 +21,13 @@ def json_fields(item: Any, names: str = "", **given: object) -> dict[str, Any]:
         value: Any = given[name] if name in given else getattr(item, name)
         written |= _line(value) if name == "frame" else {name: _plain(value)}
     return written
+
+
+def place_json(place: Place) -> dict[str, Any]:
+    """Return a place as JSON."""
+    stack = [json_fields(frame, "file line function column end_column") for frame in place.stack]
+    names = "op kind phase module input stack part dtype shape count index value operands"
+    return json_fields(place, names, stack=stack)
 
 
 def _line(frame: Frame | None) -> dict[str, Any]:

@@ -62,6 +62,8 @@ def after_fixes(report: Findings) -> Iterator[Row]:
 def _account(report: Findings) -> Iterator[tuple[str, str, bool]]:
     """Yield each label and its sentence, and whether the short text has them."""
     origin = report.origin
+    if report.upstream is not None and report.upstream.cause != "data":
+        yield "Cause", report.upstream.why, True
     if report.why:
         yield "Why", report.why, True
     if origin is not None and origin.operands:

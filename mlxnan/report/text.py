@@ -22,7 +22,7 @@ _MORE = "--verbose, or report.text(verbose=True), shows the whole report."
 
 # The order in which rows go when the screen is full. The last kind never goes.
 _SPARE, _USEFUL, _NOTE, _ESSENTIAL = range(4)
-_RANKS = {"Why": _ESSENTIAL, "Next": _ESSENTIAL, "Note": _NOTE}
+_RANKS = {"Cause": _ESSENTIAL, "Why": _ESSENTIAL, "Next": _ESSENTIAL, "Note": _NOTE}
 
 
 @dataclass
@@ -143,18 +143,23 @@ class _Layout:
         return [left, *(Text(" " * (self.width - note.cell_len)) + note for note in notes)]
 
     def _excerpts(self, report: Findings) -> list[Text]:
-        """Show the origin and where it became NaN. A line that holds both is shown once."""
-        source, marks = self._excerpt(report.origin) if report.origin else ([], [])
-        if report.nan is None or report.nan == report.origin:
-            return source + marks
-        later_source, later_marks = self._excerpt(report.nan, "then ")
-        if later_source != source:
-            return source + marks + later_source + later_marks
-        return source + marks + [mark for mark in later_marks if mark not in marks[:1]]
+        """Show the upstream op, the origin and where it became NaN. A line is shown once."""
+        places = [(report.upstream.place, report.upstream.finding)] if report.upstream else []
+        for place in report.origin, report.nan if report.nan != report.origin else None:
+            if place is not None and (self.verbose or len(places) < 2):
+                places.append((place, ("then " if places else "") + rows.finding(place)))
+        lines: list[Text] = []
+        last: tuple[list[Text], list[Text]] = [], []
+        for place, finding in places:
+            source, marks = self._excerpt(place, finding)
+            is_new = source != last[0]
+            lines += source + marks if is_new else [x for x in marks if x not in last[1][:1]]
+            last = source, marks
+        return lines
 
-    def _excerpt(self, place: Place, lead: str = "") -> tuple[list[Text], list[Text]]:
+    def _excerpt(self, place: Place, words: str) -> tuple[list[Text], list[Text]]:
         """Return the lines that show a place's source, and those that say what it gave."""
-        frame, finding = place.frame, literal(lead + rows.finding(place), "red")
+        frame, finding = place.frame, literal(words, "red")
         if frame is None:
             return [Text()], [Text("  ") + line for line in self._wrap(finding, 2, most=2)]
         phase = "input" if place.kind == "input" else f"{place.phase} pass"

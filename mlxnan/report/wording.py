@@ -5,6 +5,7 @@ import enum
 from mlxnan.core.source import Origin, Place
 from mlxnan.report.model import BadResult, KernelFault
 from mlxnan.report.sections.silent import Silent
+from mlxnan.report.sections.upstream import Upstream
 from mlxnan.report.words import at, location, spelled
 
 
@@ -82,6 +83,11 @@ def headline(origin: Origin, platform: str, silent: Silent | None = None) -> str
         effects.append(f"{_SILENT_VERBS[silent.kind]} {silent.op}")
     text = f"{start}, which {', and '.join(effects)}" if effects else start
     return f"{text}: a fault inside the op, with {platform}" if origin.inside_op else text
+
+
+def with_root_cause(upstream: Upstream, headline: str) -> str:
+    """Return a headline that starts with the upstream op."""
+    return f"{upstream.title} leads to {headline}"
 
 
 def headline_without_origin(results: tuple[BadResult, ...], unknown: Unknown | None) -> str:

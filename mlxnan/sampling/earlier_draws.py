@@ -43,7 +43,7 @@ def link(held: Input, nodes: list[Node], graph: Graph) -> None:
     if sum(given.array.nbytes for given in inputs.values()) <= MOST_BYTES:
         # The copies have no links of their own, so a random walk holds no chain of its steps.
         for var, given in inputs.items():
-            inputs[var] = replace(given, made_by=None, drawn_by=None)
+            inputs[var] = replace(given, made_by=None, drawn_by=None, link=None)
         held.drawn_by = Graph(inputs, nodes)
 
 

@@ -16,8 +16,10 @@ _FIRST, _LAST, _MOST_TURNS = 3, 1, 8
 
 
 def cards(report: Findings) -> Iterator[Html]:
-    """Yield a card for the origin, the NaN and each hazard."""
+    """Yield a card for the upstream op, the origin, the NaN and each hazard."""
     origin, nan = report.origin, report.nan
+    if report.upstream is not None:
+        yield _place("Root cause", report.upstream.place, report.upstream.finding)
     if origin is not None:
         yield _place("Origin", origin)
     if nan is not None and nan != origin:
@@ -34,12 +36,13 @@ def _tone(value: str | None) -> str:
     return {"+inf": "inf", "-inf": "low", "finite": "finite"}.get(value or "", "nan")
 
 
-def _place(title: str, place: Place) -> Html:
+def _place(title: str, place: Place, wrong: str | None = None) -> Html:
     phase = "input" if place.kind == "input" else f"{place.phase} pass"
     shape = f"{place.dtype} {list(place.shape) or 'scalar'}"
     facts = " · ".join(filter(None, (place.module, shape, phase)))
-    finding = tag("p.finding", rows.finding(place))
-    return _card(title, _tone(place.value), place.frame, facts, [finding, _stack(place.stack)])
+    finding = tag("p.finding", wrong or rows.finding(place))
+    tone = "low" if wrong else _tone(place.value)
+    return _card(title, tone, place.frame, facts, [finding, _stack(place.stack)])
 
 
 def _card(title: str, kind: str, frame: Frame | None, facts: str, body: Content) -> Html:
@@ -101,6 +104,11 @@ def path_graph(report: Findings) -> Html | None:
     if not report.path:
         return None
     nodes = [_written(report.written)] if report.written else []
+    if (upstream := report.upstream) is not None:
+        frame = upstream.place.frame
+        nodes.insert(
+            0, _node("finite", upstream.place.op, frame and location(frame), upstream.cause)
+        )
     nodes += _steps(report.path, _tone(report.origin.value if report.origin else None))
     nodes.append(_result(report))
     items = (tag("li", _edge() if i else None, node) for i, node in enumerate(nodes))

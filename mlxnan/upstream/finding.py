@@ -1,0 +1,39 @@
+"""What the search finds, and what the proof and the fixes work on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlxnan.graph.nodes import Graph
+from mlxnan.graph.walk import Visit
+from mlxnan.report.sections.upstream import UpstreamCause
+from mlxnan.upstream.tensors import Elements
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    """Elements of a tensor that went wrong there. The first is the one to show."""
+
+    cause: UpstreamCause
+    elements: Elements
+    exact: float | None = None  # of the first, where rounding is to blame
+    wrong: np.ndarray | None = None  # then also the mask of all that went the same way
+    exact_values: np.ndarray | None = None  # and the whole tensor in float64
+    constant: float | None = None  # of a mask, or the count that a schedule has reached
+    path: tuple[Elements, ...] = ()  # for data: the same values, from the origin back
+
+
+@dataclass(frozen=True)
+class Lead:
+    """A finding without its arrays, for the fixes."""
+
+    cause: UpstreamCause
+    visit: Visit | None  # None for data
+    graph: Graph  # from the evaluation that holds the visit to that of the fault
+    constant: float | None
+
+    @staticmethod
+    def of(finding: Finding) -> "Lead":
+        """Return the lead that a finding gives."""
+        tensor = finding.elements.tensor
+        return Lead(finding.cause, tensor.tap.visit, tensor.run.joined(), finding.constant)
