@@ -89,7 +89,7 @@ def try_fixes(fault: Fault, report: Report, options: DiagnosisOptions) -> Report
     silent = fault.silent if fault.is_before_silent_op else None
     old = Baseline("results") if silent is None else Baseline("input", silent.op)
     symptom = Symptom(replayed.evaluation.graph, replayed.alarming, results)
-    trials = Trials(replayed.analysis, causal_path, results, symptom, old)
+    trials = Trials(replayed, causal_path, symptom, old, _leads.pop(replayed))
     with suppressed(OutOfTime) as trying:
         trials.run()
     report = replace(report, fixes=report.fixes + trials.fixes)

@@ -5,14 +5,17 @@ To add one, yield a `Candidate` from `candidates`, or from `_guards` if it is fo
 
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, Literal
 
 import mlx.core as mx
 
 from mlxnan.checks import masks
 from mlxnan.checks.dtypes import NARROW, dtype_name
+from mlxnan.fixes import code
+from mlxnan.fixes.code import Code
 from mlxnan.graph import ops
 from mlxnan.graph.modules import ModulePath
 from mlxnan.graph.nodes import Graph, Var
@@ -23,10 +26,15 @@ from mlxnan.origin.births import Birth, BirthAnalysis
 from mlxnan.origin.search import BadElement, CausalPath
 from mlxnan.replay import edits
 from mlxnan.replay.edits import EVERYTHING, PRODUCTS, Edit, Scope
+from mlxnan.replay.interpreter import Hook
 from mlxnan.replay.one_op import element
 from mlxnan.replay.tapped_run import TappedRun, op_name, operands
 
 ALL_FLOAT32 = (edits.cast(NARROW, mx.float32),)
+# What a fix does: it computes the same function in another way, keeps an operand inside a domain,
+# cuts off an overflow, puts numbers in place of a mask's Inf, or in place of bad data.
+Kind = Literal["same", "guard", "clip", "mask", "data"]
+_SUMS_TRIED = 4
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
@@ -38,6 +46,13 @@ class Candidate:
     edits: tuple[Edit, ...]
     casts_back: bool = False  # the results keep their dtypes
     fallback: bool = False  # worth a try only while nothing smaller has worked
+    kind: Kind = "same"
+    code: Code | None = None
+    guarded: Visit | None = None  # the op whose operand the first edit changes
+    keeps_weights: bool = False  # in their dtypes from step to step, whatever else is widened
+    # For what no edit of one op can say.
+    make_hook: Callable[[], Hook] | None = None
+    inputs: dict[Var, mx.array] = field(default_factory=dict)
 
 
 def candidates(analysis: BirthAnalysis, causal_path: CausalPath) -> Iterator[Candidate]:
@@ -54,16 +69,28 @@ def candidates(analysis: BirthAnalysis, causal_path: CausalPath) -> Iterator[Can
     if causal_path.nan is not None and causal_path.nan is not origin:
         yield from (replace(guard, fallback=True) for guard in _guards(analysis, causal_path.nan))
     if tap.visit is not None and causal_path.written is None and any(d in NARROW for d in dtypes):
+        yield from _optimizer_state(tap.visit)
         yield from _wider(tapped, causal_path.taps)
     behind = tapped.ancestors([origin.birth.tap], tapped.values)
     if tap.visit is not None and any(tapped.values[i].dtype in NARROW for i in behind):
-        yield Candidate("everything in float32", ALL_FLOAT32)
+        yield Candidate("everything in float32", ALL_FLOAT32, code=_set_dtype(analysis, "float32"))
         if mx.float16 in dtypes:
-            yield Candidate("everything in bfloat16", (edits.cast([mx.float16], mx.bfloat16),))
+            edit, typed = edits.cast([mx.float16], mx.bfloat16), _set_dtype(analysis, "bfloat16")
+            yield Candidate("everything in bfloat16", (edit,), code=typed)
 
 
-def _candidate(title: str, scope: Scope, action: str, *arguments: float | None) -> Candidate:
-    return Candidate(title, (Edit(scope, action, arguments),))
+def _set_dtype(analysis: BirthAnalysis, dtype: str) -> Code:
+    inputs = f"x = x.astype(mx.{dtype})"
+    has_model = bool(analysis.names.weights)
+    return Code(
+        f"model.set_dtype(mx.{dtype}); {inputs}" if has_model else f"{inputs}  # each input"
+    )
+
+
+def _candidate(
+    title: str, kind: Kind, typed: Code, scope: Scope, action: str, *arguments: float | None
+) -> Candidate:
+    return Candidate(title, (Edit(scope, action, arguments),), kind=kind, code=typed)
 
 
 def _input(graph: Graph, var: Var) -> Scope:
@@ -80,7 +107,11 @@ def _finite_mask(analysis: BirthAnalysis, written: Birth, dtype: mx.Dtype) -> Ca
     value = min(_mask_value(dtype), _mask_value(array.dtype))
     sign = "-" if (array == -mx.inf).any() else ""
     scope = Scope.line_of(tap.visit) if tap.visit else _input(analysis.tapped.graph, tap.var)
-    return _candidate(f"{sign}{value:g} in place of {sign}inf", scope, "replace inf", value)
+    typed = Code(f"mask = mx.clip(mask, {-value:g}, {value:g})")
+    if tap.visit is not None:
+        typed = code.number_changed(tap.visit, float(f"{sign}inf"), float(f"{sign}{value}"))
+    title = f"{sign}{value:g} in place of {sign}inf"
+    return _candidate(title, "mask", typed, scope, "replace inf", value)
 
 
 def _clean_input(analysis: BirthAnalysis, var: Var, dtype: mx.Dtype) -> Candidate:
@@ -89,9 +120,11 @@ def _clean_input(analysis: BirthAnalysis, var: Var, dtype: mx.Dtype) -> Candidat
     array, name = held.array, analysis.names.of([var])[0] or unnamed
     scope, large = _input(analysis.tapped.graph, var), min(large, _mask_value(array.dtype))
     if masks.nan(array).any():
-        return _candidate(f"0 for the NaN in {name}", scope, "zero nonfinite")
+        typed = Code("x = mx.where(mx.isfinite(x), x, 0)")
+        return _candidate(f"0 for the NaN in {name}", "data", typed, scope, "zero nonfinite")
     title = f"{large:g}, with its sign, for the Inf in {name}"
-    return _candidate(title, scope, "replace inf", large)
+    typed = Code(f"x = mx.nan_to_num(x, posinf={large:g}, neginf={-large:g})")
+    return _candidate(title, "data", typed, scope, "replace inf", large)
 
 
 def _guards(analysis: BirthAnalysis, bad_element: BadElement) -> Iterator[Candidate]:
@@ -104,20 +137,40 @@ def _guards(analysis: BirthAnalysis, bad_element: BadElement) -> Iterator[Candid
     if (constant := causes.overflowing_constant(found)) is not None:
         smaller = math.copysign(_mask_value(dtype), constant)
         title = f"{smaller:g} in place of {constant:g}"
-        yield _candidate(title, line, "replace number", constant, smaller)
+        typed = code.number_changed(visit, constant, smaller)
+        yield _candidate(title, "same", typed, line, "replace number", constant, smaller)
     # With valid operands, as when a division by a small number overflows, no domain is at fault.
     elif name in ops.DOMAINS and (found.numbers() is None or causes.outside_domain(found)):
-        yield from _domain_guards(visit, ops.DOMAINS[name], dtype)
+        guards = _domain_guards(visit, ops.DOMAINS[name], dtype, bool(tap.derivative))
+        yield from (replace(guard, guarded=visit) for guard in guards)
+    elif name == "softmax" and (bad_element.birth.from_written or math.isnan(found.value)):
+        kept = "({grouped} > -mx.inf).any(-1, keepdims=True)"
+        around = f"mx.where({kept}, {{call}}, 0)"
+        typed = code.operand_changed(visit, 0, f"mx.where({kept}, {{x}}, 0)", around)
+        yield _candidate(
+            "0 for a row that is masked whole", "guard", typed, line, "zero masked rows"
+        )
+    elif name == ops.ATTENTION and isinstance(mask := found.call[1].get("mask"), mx.array):
+        is_open = "mask" if mask.dtype == mx.bool_ else "(mask > -mx.inf)"
+        typed = Code(
+            f"kept = {is_open}.any(-1, keepdims=True); mask = mx.where(kept, mask, True); "
+            "out = mx.where(kept, attention(...), 0)"
+        )
+        yield _candidate("0 for a query with no key", "guard", typed, line, "zero masked rows")
     elif name in ("exp", "expm1"):
         top = math.floor(math.log(mx.finfo(dtype).max))
-        yield _candidate(f"{name}(minimum(x, {top}))", line, "clip operand", 0, None, top)
+        typed = code.operand_changed(visit, 0, f"mx.minimum({{x}}, {top})")
+        title = f"{name}(minimum(x, {top}))"
+        yield _candidate(title, "clip", typed, line, "clip operand", 0, None, top)
     elif tap.derivative and found.numbers() is None and any(map(_is_all_zero, found.call[0][:1])):
-        eps = _epsilon(dtype)
-        yield _candidate(f"{name}(x + {eps:g})", line, "add to operand", _position(visit, 0), eps)
+        eps, at = _epsilon(dtype), _position(visit, 0)
+        typed = code.operand_changed(visit, 0, f"{{x}} + {eps:g}")
+        yield _candidate(f"{name}(x + {eps:g})", "guard", typed, line, "add to operand", at, eps)
     elif math.isinf(found.value) and not tap.derivative and not bad_element.birth.from_written:
         limit = mx.finfo(dtype).max
         title = f"{name} clipped to the range of {dtype_name(dtype)}"
-        yield _candidate(title, line, "clip", -limit, limit)
+        typed = code.wrapped(visit, f"mx.clip({{call}}, {-limit:.6g}, {limit:.6g})")
+        yield _candidate(title, "clip", typed, line, "clip", -limit, limit)
 
 
 def _is_all_zero(operand: Any) -> bool:
@@ -132,7 +185,9 @@ def _position(visit: Visit, operand: int) -> int:
     return 1 - operand if ops.is_reflected(visit.node) else operand
 
 
-def _domain_guards(visit: Visit, domain: Domain, dtype: mx.Dtype) -> Iterator[Candidate]:
+def _domain_guards(
+    visit: Visit, domain: Domain, dtype: mx.Dtype, is_derivative: bool
+) -> Iterator[Candidate]:
     """Yield an epsilon, a clamp and the double `where`, as far as each suits the domain."""
     name, eps, low, high = ops.display_name(visit.node), _epsilon(dtype), domain.low, domain.high
     line, at = Scope.line_of(visit), _position(visit, domain.operand)
@@ -142,23 +197,52 @@ def _domain_guards(visit: Visit, domain: Domain, dtype: mx.Dtype) -> Iterator[Ca
         operators = {"divide": f"a / {grouped}", "power": f"{grouped} ** p"}
         return operators.get(name, f"{name}(a, {x})" if domain.operand else f"{name}({x})")
 
-    def double_where(inside: str, *arguments: float | None) -> Candidate:
+    def changed(form: str, action: str, *arguments: float | None) -> Candidate:
+        typed = code.operand_changed(visit, domain.operand, form)
+        title = spell(form.format(x="x").replace("mx.", ""))
+        return _candidate(title, "guard", typed, line, action, at, *arguments)
+
+    def double_where(inside: str, safe: float, *bounds: float | None) -> Candidate:
         title = f"double where: {spell('x')} if {inside}, else 0"
-        return _candidate(title, line, "double where", at, *arguments)
+        test = inside.replace("x", "{x}").replace("|{x}|", "mx.abs({x})")
+        inner, outer = f"mx.where({test}, {{x}}, {safe:g})", f"mx.where({test}, {{call}}, 0)"
+        typed = code.operand_changed(visit, domain.operand, inner, outer)
+        return _candidate(title, "guard", typed, line, "double where", at, safe, *bounds)
 
     if domain.only_not_zero or low == 0:
-        yield _candidate(spell(f"x + {eps:g}"), line, "add to operand", at, eps)
+        yield changed(f"{{x}} + {eps:g}", "add to operand", eps)
     gap = eps if low == 0 else max(eps, 2 * mx.finfo(dtype).eps)
-    if domain.only_not_zero:
+    # On the bound itself, some ops have a value and lack only a slope.
+    gaps = [0, gap] if name in ops.CLOSED_DOMAINS and not is_derivative else [gap]
+    if domain.only_not_zero or name == "power":
         yield double_where("x != 0", 1, None, None)
-    elif math.isfinite(high):
-        title = spell(f"clip(x, {low + gap:.7g}, {high - gap:.7g})")
-        yield _candidate(title, line, "clip operand", at, low + gap, high - gap)
+    if math.isfinite(high):
+        for gap in gaps:
+            form = f"mx.clip({{x}}, {low + gap:.7g}, {high - gap:.7g})"
+            clamp = changed(form, "clip operand", low + gap, high - gap)
+            yield replace(clamp, fallback=gap != gaps[0])
         yield double_where(f"|x| < {high:g}", (low + high) / 2, low, high)
-    else:
-        title = spell(f"maximum(x, {low + gap:.7g})")
-        yield _candidate(title, line, "clip operand", at, low + gap, None)
+    elif not domain.only_not_zero:
+        for gap in gaps:
+            clamp = changed(f"mx.maximum({{x}}, {low + gap:.7g})", "clip operand", low + gap, None)
+            yield replace(clamp, fallback=gap != gaps[0])
         yield double_where(f"x > {low:g}", max(low, 0) + 1, low, None)
+
+
+def _optimizer_state(visit: Visit) -> Iterator[Candidate]:
+    """Yield the update in float32, with the weights cast back, if the op is part of one."""
+    frame = next((f for f in visit.site.stack if f.function == "apply_single"), None)
+    if frame is not None:
+        scope, dtype = (
+            Scope("function", (frame.file, frame.qualified_name)),
+            visit.node.outputs[0].dtype,
+        )
+        typed = Code(
+            "optimizer.update(model, tree_map(lambda g: g.astype(mx.float32), grads)); "
+            f"model.set_dtype(mx.{dtype_name(dtype)})"
+        )
+        edit = edits.cast(NARROW, mx.float32, scope)
+        yield Candidate("the optimizer's state in float32", (edit,), code=typed, keeps_weights=True)
 
 
 def _wider(tapped: TappedRun, path: list[int]) -> Iterator[Candidate]:
@@ -166,29 +250,59 @@ def _wider(tapped: TappedRun, path: list[int]) -> Iterator[Candidate]:
     visit = tapped.taps[path[0]].visit
     assert visit is not None
     name, line = ops.display_name(visit.node), Scope.line_of(visit)
+    narrow = dtype_name(tapped.values[path[0]].dtype)
     if name not in ops.MOVES:
-        yield _in_float32(f"{name} in float32, cast back", (line,), EVERYTHING)
+        typed = code.widened(code.of(visit), "float32", narrow)
+        yield _in_float32(f"{name} in float32, cast back", typed, (line,), EVERYTHING)
     title, scope = _surroundings(tapped.graph, visit)
     if scope != line:
-        yield _in_float32(f"{title} in float32, cast back", (scope,), EVERYTHING)
+        typed = code.widened(_call_around(visit), "float32", narrow)
+        yield _in_float32(f"{title} in float32, cast back", typed, (scope,), EVERYTHING)
     forward = (i for i in path if tapped.taps[i].is_computed and not tapped.taps[i].derivative)
-    add = next((i for i in forward if op_name(tapped.taps[i]) == "add"), None)
-    if add is not None and (last := _last_product_of_residual(tapped, add)):
+    # The first sum may only add a bias, as it does in a quantized layer.
+    sums = islice((i for i in forward if op_name(tapped.taps[i]) == "add"), _SUMS_TRIED)
+    residuals = ((i, _last_product_of_residual(tapped, i)) for i in sums)
+    add, last = next((pair for pair in residuals if pair[1]), (None, None))
+    if last is not None:
         # Products hold the weights and take the time, so they go back to the narrow dtype.
+        back = f"  # and give each other product {narrow}"
         if add == path[0]:
-            yield _in_float32("the residual in float32", (line,), PRODUCTS)
+            text, frame = code.widened(code.of(visit), "float32")
+            yield _in_float32(
+                "the residual in float32", Code(text + back, frame), (line,), PRODUCTS
+            )
         # Where the sum overflows first, what a later layer adds to it may be next.
-        part, around = _surroundings(tapped.graph, last if add == path[0] else visit)
-        yield _in_float32(f"{part} and the residual in float32", (around, line), PRODUCTS)
-    yield _in_float32(f"{title} in float32, no cast back", (scope,), None)
+        inner = last if add == path[0] else visit
+        part, around = _surroundings(tapped.graph, inner)
+        text, frame = code.widened(_call_around(inner), "float32")
+        typed = Code(text + back, frame)
+        yield _in_float32(f"{part} and the residual in float32", typed, (around, line), PRODUCTS)
+    typed = code.widened(_call_around(visit), "float32")
+    yield _in_float32(f"{title} in float32, no cast back", typed, (scope,), None)
 
 
-def _in_float32(title: str, scopes: tuple[Scope, ...], back: Scope | None) -> Candidate:
+def _in_float32(
+    title: str, typed: Code, scopes: tuple[Scope, ...], back: Scope | None
+) -> Candidate:
     """Return a fix from whose scopes float32 spreads, except into the ops of `back`."""
     made = [edits.cast(NARROW, mx.float32, scope) for scope in scopes]
     if back is not None:
         made.append(Edit(replace(back, unless=scopes), "cast back"))
-    return Candidate(title, tuple(made), casts_back=back == EVERYTHING, fallback=back != EVERYTHING)
+    return Candidate(title, tuple(made), back == EVERYTHING, back != EVERYTHING, code=typed)
+
+
+def _call_around(visit: Visit) -> code.Expression:
+    """Return the call of what `_surroundings` names: the op's module or function, or the op."""
+    stack = visit.site.stack
+    inner = [
+        n for n, frame in enumerate(stack) if visit.site.module and frame.function == "__call__"
+    ]
+    if not inner and (not stack or stack[-1].function == "<module>"):
+        return code.of(visit)
+    depth = inner[-1] if inner else len(stack) - 1
+    name = "layer" if inner else stack[-1].function
+    stand_in = code.Expression(f"{name}(x)", [(len(name) + 1, len(name) + 2)], None)
+    return code.at_frame(stack[depth - 1] if depth else None) or stand_in
 
 
 def _surroundings(graph: Graph, visit: Visit) -> tuple[str, Scope]:

@@ -1,4 +1,8 @@
-"""Tries fixes by replay, and measures what each did to the results."""
+"""Tries fixes by replay, measures what each did to the results, and gives each its verdict."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import get_args
 
 import mlx.core as mx
 
@@ -6,21 +10,28 @@ from mlxnan.checks import masks
 from mlxnan.checks.compare import distance
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.core import progress
+from mlxnan.fixes import at_upstream, reference, stable, verdicts
 from mlxnan.fixes.candidates import ALL_FLOAT32, Candidate, candidates
-from mlxnan.graph import ops, trees
+from mlxnan.fixes.feedback import Feedback
+from mlxnan.graph import devices, ops, trees
 from mlxnan.graph.nodes import Call, Var
 from mlxnan.graph.walk import Visit
-from mlxnan.origin.births import BirthAnalysis
-from mlxnan.origin.search import CausalPath
+from mlxnan.origin.search import CausalPath, ReplayedFault
 from mlxnan.replay import edits, limits
 from mlxnan.replay.interpreter import Run, replay
 from mlxnan.replay.symptom import FailureTest, Results
 from mlxnan.replay.taps import Tap
-from mlxnan.report.model import Baseline, Fix, Verdict
+from mlxnan.report.model import Baseline, Fix, Flaw, Verdict
+from mlxnan.upstream.finding import Lead
 
+FURTHER_STEPS = 3
 _CLOSE = 0.01  # a fix that moves the results further leaves room for a better one
+# How far from the true results a cure may be: one that computes the same function in another way,
+# and one that changes it.
+_ROUNDING, _STRICT = 0.05, 1e-4
 _BYTES_TO_COMPARE = 20  # for each element, in the temporaries of `distance`
-_NEAREST = Var(mx.float32)  # the key of `_nearest_finite`'s array among the results
+# The keys, among the results, of the outputs of `_nearest_finite` and of the origin.
+_NEAREST, _ORIGIN = Var(mx.float32), Var(mx.float32)
 
 
 class Trials:
@@ -28,63 +39,224 @@ class Trials:
 
     def __init__(
         self,
-        analysis: BirthAnalysis,
+        replayed: ReplayedFault,
         causal_path: CausalPath,
-        results: Results,
         test: FailureTest,
         baseline: Baseline,
+        lead: Lead | None = None,
     ) -> None:
-        self._analysis, self._test = analysis, test
+        self._tapped = tapped = replayed.analysis.tapped
+        self._test, self._lead = test, lead
+        self._graph = lead.graph if lead else tapped.graph
+        values = replayed.evaluation.values
+        results = {value.var: value.held.array for value in values if value.is_result}
         self._results = {var: x for var, x in results.items() if masks.is_float(x) and x.size}
-        self._candidates = {each.title: each for each in candidates(analysis, causal_path)}
-        self._references = {baseline: self._results}
+        self._feedback = Feedback(tapped.graph, [value.var for value in values])
+        self._candidates: dict[str, Candidate] = {}
+        for each in _all_candidates(replayed, causal_path, lead):
+            self._candidates.setdefault(each.title, each)
         self._outcomes: dict[str, Fix] = {}
         self.too_large: list[str] = []  # the titles of those that did not fit in memory
-        self._nearest = nearest = _nearest_finite(analysis, causal_path)
-        if nearest is not None and nearest.visit is not None:
-            old = analysis.tapped.values[analysis.tapped.taps.index(nearest)]
-            output = Baseline("output", ops.display_name(nearest.visit.node))
-            self._references[output] = {_NEAREST: old}
+        self._baselines = {baseline: self._results}
+        self._truth: Results | None = None  # from a wider dtype, if that is finite
+        self._has_no_true_value = False  # float64 is not finite either
+        self._watched: dict[Var, Tap] = {}
+        if (nearest := _nearest_finite(replayed, causal_path)) and nearest.visit is not None:
+            old = tapped.values[tapped.taps.index(nearest)]
+            self._baselines[Baseline("output", ops.display_name(nearest.visit.node))] = {
+                _NEAREST: old
+            }
+            self._watched[_NEAREST] = nearest
+        self._birth = birth = causal_path.origin.birth
+        tap = tapped.taps[birth.tap]
+        if tap.visit and tap.is_computed and not tap.derivative and not _is_mapped(tap.visit):
+            self._watched[_ORIGIN] = tap
 
     @property
     def fixes(self) -> tuple[Fix, ...]:
-        """Those tried so far, from the smallest edit to the largest."""
-        return tuple(self._outcomes[title] for title in self._candidates if title in self._outcomes)
+        """Those tried so far, by verdict, and then from the smallest edit to the largest."""
+        tried = [self._outcomes[title] for title in self._candidates if title in self._outcomes]
+        return tuple(sorted(tried, key=lambda fix: get_args(Verdict).index(fix.verdict)))
 
     def run(self) -> None:
         """Try each candidate, until the budget ends."""
-        has_small_fix = False
+        rest = list(self._candidates.values())
         # float32 goes first: if it removes the fault, it is the best thing to compare others with.
-        for candidate in sorted(self._candidates.values(), key=lambda c: c.edits != ALL_FLOAT32):
-            if candidate.fallback and has_small_fix:
-                continue
-            progress.replaying()
-            with suppressed(limits.TooLarge, *REFUSALS) as trial:
-                fix = self._outcomes[candidate.title] = self._try(candidate)
-                if fix.finite and candidate.edits != ALL_FLOAT32:
-                    has_small_fix |= fix.moved is None or fix.moved < _CLOSE
-            if isinstance(trial.error, limits.TooLarge):
-                self.too_large.append(candidate.title)
+        # But what has cancelled in 16 bits may be finite and still wrong in 32.
+        if self._lead is None or self._lead.cause not in ("cancellation", "wrap"):
+            for candidate in [each for each in rest if each.edits == ALL_FLOAT32]:
+                rest.remove(candidate)
+                self._add(candidate)
+        if self._truth is None and any(each.kind != "data" for each in rest):
+            with suppressed(limits.TooLarge, *REFUSALS):
+                self._run_in_float64()
+        has_small_fix = False
+        for candidate in rest:
+            if not (candidate.fallback and has_small_fix) and (fix := self._add(candidate)):
+                is_close = fix.verdict == "guards" or (fix.moved or 0) < _CLOSE
+                has_small_fix |= fix.verdict in ("cures", "guards") and is_close
+
+    def _add(self, candidate: Candidate) -> Fix | None:
+        progress.replaying()
+        with suppressed(limits.TooLarge, *REFUSALS) as trial:
+            self._outcomes[candidate.title] = self._try(candidate)
+        if isinstance(trial.error, limits.TooLarge):
+            self.too_large.append(candidate.title)
+        return self._outcomes.get(candidate.title)
+
+    def _run_in_float64(self) -> None:
+        if not reference.is_possible(self._tapped):
+            return
+        wraps = self._lead is not None and self._lead.cause == "wrap"
+        integers = next(at_upstream.candidates(self._lead)).edits if self._lead and wraps else ()
+        inputs = reference.unrounded_inputs(self._graph)
+        wide = Candidate("float64", integers, make_hook=lambda: reference.in_float64, inputs=inputs)
+        with devices.made_default(mx.Device(mx.cpu)):
+            changed = self._replay(wide, list(self._results))
+            self._has_no_true_value = self._fails(changed)
+            # What float32 cannot hold is not compared, and no fix can give it.
+            narrowed = {var: _without_float64(x) for var, x in changed.items()}
+            mx.eval(list(narrowed.values()))
+        if not self._has_no_true_value:
+            self._believe(narrowed, Baseline("float64"))
+
+    def _believe(self, results: Results, name: Baseline) -> None:
+        self._truth = results
+        self._baselines = {name: {var: results[var] for var in self._test.alarming}}
+
+    def _fails(self, changed: Results) -> bool:
+        return self._test.fails_anywhere({var: changed[var] for var in self._results})
 
     def _try(self, candidate: Candidate) -> Fix:
-        room = limits.room_for_an_experiment()
-        changed = _run(self._analysis, candidate, list(self._results), self._nearest, room)
-        room.require(_BYTES_TO_COMPARE * max((x.size for x in changed.values()), default=0))
-        if self._test.fails_anywhere({var: changed[var] for var in self._results}):
-            return Fix(candidate.title, "fails")
-        distances = ((distance(changed, old), name) for name, old in self._references.items())
-        moved, reference = next((d for d in distances if d[0] is not None), (None, None))
+        changed = self._replay(candidate, [*self._results, *self._feedback.old])
+        typed = candidate.code
+        fix = Fix(candidate.title, "fails", code=typed and typed.text, frame=typed and typed.frame)
+        if self._fails(changed):
+            return fix
+        distances = ((distance(changed, old), name) for name, old in self._baselines.items())
+        moved, baseline = next((d for d in distances if d[0] is not None), (None, None))
+        value = scalar({var: changed[var] for var in self._test.alarming})
+        if candidate.edits == ALL_FLOAT32 and self._truth is None:
+            self._believe(changed, Baseline("float32"))
+            verdict: Verdict | Flaw = "cures"
+        else:
+            verdict = self._judge(candidate, changed, moved)
+        if verdict in ("cures", "guards") and self._returns(candidate, changed):
+            verdict = "returns"
+        fix = replace(fix, moved=moved, baseline=baseline, value=value)
+        if verdict in ("cures", "guards"):
+            return replace(fix, verdict="cures" if verdict == "cures" else "guards")
+        return replace(fix, verdict="hides", flaw=verdict)  # type: ignore[arg-type]
+
+    def _judge(self, candidate: Candidate, changed: Results, moved: float | None) -> Verdict | Flaw:
+        """Return the verdict on a fix whose results are finite, or the way in which it hides."""
+        lead = self._lead
+        if candidate.kind == "data":
+            return "bad-data"
+        if candidate.kind == "mask":
+            return "unmasks" if self._unmasks(candidate, changed) else "guards"
+        is_same = candidate.kind == "same"
+        if self._truth is not None:
+            # A result may not feel that one element is wrong by orders of magnitude.
+            may_be_blind = (
+                not is_same and lead is not None and lead.cause in ("cancellation", "wrap")
+            )
+            is_close = moved is not None and moved <= (_ROUNDING if is_same else _STRICT)
+            if not (is_close and not may_be_blind) and not self._agrees_at_origin(changed):
+                return "departs"
+        elif not is_same:
+            is_numeric = lead is not None and lead.has_a_true_value
+            if is_numeric or (candidate.kind == "clip" and not self._has_no_true_value):
+                return "departs"
+        if verdicts.changes_healthy(candidate, self._tapped):
+            return "changes-healthy"
+        return "cures" if is_same or self._truth is not None else "guards"
+
+    def _agrees_at_origin(self, changed: Results) -> bool:
+        if self._truth is None or _ORIGIN not in changed:
+            return False
+        new, true = changed[_ORIGIN], self._truth[_ORIGIN]
+        return verdicts.agrees_at(new, true, self._birth.mask, _ROUNDING)
+
+    def _unmasks(self, candidate: Candidate, changed: Results) -> bool:
+        """Return whether the results depend on the finite numbers that stand for the Inf."""
+        uneven = tuple(replace(edit, action="replace inf unevenly") for edit in candidate.edits)
+        other = self._replay(replace(candidate, edits=uneven), list(self._results))
         alarming = {var: changed[var] for var in self._test.alarming}
-        if candidate.edits == ALL_FLOAT32:
-            self._references = {Baseline("float32"): alarming}
-        is_exact = reference == Baseline("float32") and (moved or 0) < _CLOSE
-        verdict: Verdict = "cures" if is_exact or candidate.edits == ALL_FLOAT32 else "hides"
-        return Fix(candidate.title, verdict, moved, reference, scalar(alarming))
+        return self._fails(other) or (distance(other, alarming) or 0) > _STRICT
+
+    def _returns(self, candidate: Candidate, changed: Results) -> bool:
+        """Return whether the fault is back within a few more training steps on the same batch."""
+        feedback = self._feedback
+        for _ in range(FURTHER_STEPS if feedback.old else 0):
+            state = {old: changed[new] for new, old in feedback.old.items()}
+            if candidate.keeps_weights:
+                state |= {
+                    old: state[old].astype(old.dtype) for old in feedback.weights & set(state)
+                }
+            progress.replaying()
+            changed = self._replay(candidate, [*self._results, *feedback.old], state)
+            if self._fails(changed):
+                return True
+        return False
+
+    def _replay(
+        self, candidate: Candidate, wanted: list[Var], state: Results | None = None
+    ) -> Results:
+        """Evaluate the changed graph op by op, since a wider dtype may not fit in memory."""
+        room, state = limits.room_for_an_experiment(), state or {}
+        edited, changed = edits.hook_for(candidate.edits), {}
+        own = candidate.make_hook() if candidate.make_hook else None
+        steps: list[mx.array] = []
+
+        def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+            def noted(call: Call) -> list[mx.array]:
+                outputs = own(visit, call, run) if own else run(call)
+                if visit in self._tapped.by_visit and not _is_mapped(visit):
+                    steps.extend(trees.arrays(call) + outputs)
+                return outputs
+
+            outputs = edited(visit, call, run if visit.node.bodies else noted)
+            for key, tap in self._watched.items():
+                if visit == tap.visit:
+                    changed[key] = outputs[tap.position]
+            return list(map(state.get, visit.node.outputs, outputs))
+
+        # An edit of an input names it by its position in the fault's own graph.
+        inputs = edits.edited_inputs(self._tapped.graph, candidate.edits)
+        graph = self._tapped.graph if inputs else self._graph
+        inputs |= candidate.inputs | {var: x for var, x in state.items() if var in graph.inputs}
+        for var, array in zip(wanted, replay(graph, wanted, hook, inputs), strict=True):
+            changed[var] = array.astype(var.dtype) if candidate.casts_back else array
+        pending = dict(enumerate([*steps, *changed.values()]))
+        steps.clear()
+        for piece in limits.eval_in_batches(pending, room):
+            piece.clear()
+        room.require(_BYTES_TO_COMPARE * max((x.size for x in changed.values()), default=0))
+        return changed
 
 
-def _nearest_finite(analysis: BirthAnalysis, causal_path: CausalPath) -> Tap | None:
+def _without_float64(array: mx.array) -> mx.array:
+    return array.astype(mx.float32) if array.dtype == mx.float64 else array
+
+
+def _all_candidates(
+    replayed: ReplayedFault, causal_path: CausalPath, lead: Lead | None
+) -> Iterator[Candidate]:
+    """Yield the stable ops, the fixes at the upstream op, and then those at the origin."""
+    tapped = replayed.analysis.tapped
+    ends = [
+        tapped.taps[each.birth.tap].visit for each in (causal_path.origin, causal_path.nan) if each
+    ]
+    involved = [visit for visit in (*ends, lead and lead.visit) if visit]
+    yield from stable.candidates(lead.graph if lead else tapped.graph, involved)
+    yield from at_upstream.candidates(lead) if lead else ()
+    yield from candidates(replayed.analysis, causal_path)
+
+
+def _nearest_finite(replayed: ReplayedFault, causal_path: CausalPath) -> Tap | None:
     """Return the last op on the path with a finite value, for when no result has one."""
-    tapped = analysis.tapped
+    tapped = replayed.analysis.tapped
     origin = tapped.by_visit[tapped.taps[causal_path.taps[0]].visit]
     for i in reversed(origin + causal_path.taps):
         tap = tapped.taps[i]
@@ -95,39 +267,6 @@ def _nearest_finite(analysis: BirthAnalysis, causal_path: CausalPath) -> Tap | N
             if is_readable and not masks.bad(tapped.values[i]).all():
                 return tap
     return None
-
-
-def _run(
-    analysis: BirthAnalysis,
-    candidate: Candidate,
-    wanted: list[Var],
-    nearest: Tap | None,
-    room: limits.Room,
-) -> Results:
-    """Evaluate the changed graph op by op, since a wider dtype may not fit in memory."""
-    graph, edited, changed = analysis.tapped.graph, edits.hook_for(candidate.edits), {}
-    steps: list[mx.array] = []
-
-    def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
-        def noted(call: Call) -> list[mx.array]:
-            outputs = run(call)
-            if visit in analysis.tapped.by_visit and not _is_mapped(visit):
-                steps.extend(trees.arrays(call) + outputs)
-            return outputs
-
-        outputs = edited(visit, call, run if visit.node.bodies else noted)
-        if nearest is not None and visit == nearest.visit:
-            changed[_NEAREST] = outputs[nearest.position]
-        return outputs
-
-    arrays = replay(graph, wanted, hook, edits.edited_inputs(graph, candidate.edits))
-    for var, array in zip(wanted, arrays, strict=True):
-        changed[var] = array.astype(var.dtype) if candidate.casts_back else array
-    pending = dict(enumerate([*steps, *changed.values()]))
-    steps.clear()
-    for piece in limits.eval_in_batches(pending, room):
-        piece.clear()
-    return changed
 
 
 def _is_mapped(visit: Visit) -> bool:

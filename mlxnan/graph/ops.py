@@ -157,6 +157,7 @@ class Domain:
         return value != 0 if self.only_not_zero else self.low < value < self.high
 
 
+CLOSED_DOMAINS = _names("sqrt arccos arcsin arccosh")  # have a value, if no slope, on the bound
 _POSITIVE = Domain("a positive number", low=0)
 _UNIT = Domain("a number between -1 and 1", low=-1, high=1)
 _DIVISOR = Domain("a divisor other than 0", operand=1, only_not_zero=True)

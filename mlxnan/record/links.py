@@ -33,7 +33,7 @@ class Links:
         for given in made:
             given.link = link
         line = nodes[-1].site.stack[-1:]
-        kept = self._by_line[line] = self._by_line.pop(line, None) or deque()
+        kept = self._by_line[line] = self._by_line.pop(line, deque())
         kept.append(weakref.ref(link))
         if len(kept) > MOST_PER_LINE:
             _cut(kept.popleft())

@@ -28,6 +28,7 @@ from mlxnan.replay.taps import gradient_hook
 Outputs = list[mx.array]
 Bound = float | None
 FloatName = Literal["float16", "bfloat16", "float32", "float64"]
+IntName = Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 
 # Each kind of scope, and a pattern for its names, one to a line.
 _KINDS = {
@@ -161,6 +162,33 @@ def _replace_inf(visit: Visit, call: Call, run: Run, size: float) -> Outputs:
     )
 
 
+def _replace_inf_unevenly(visit: Visit, call: Call, run: Run, size: float) -> Outputs:
+    """Give neighbours different numbers, which no result feels unless a masked entry counts."""
+
+    def replaced(x: mx.array) -> mx.array:
+        sizes = (size * (1 + mx.arange(x.size).reshape(x.shape) % 11 / 11)).astype(x.dtype)
+        return mx.where(mx.isinf(x), mx.sign(mx.stop_gradient(x)) * sizes, x)
+
+    return _on_floats(replaced, run(call))
+
+
+def _zero_masked_rows(visit: Visit, call: Call, run: Run) -> Outputs:
+    """Give 0 for each row of a softmax, or query of an attention, that is masked whole."""
+    args, kwargs = call
+    is_attention = visit.node.op == ops.ATTENTION
+    scores = kwargs["mask"] if is_attention else args[0]
+    axis = -1 if is_attention else kwargs.get("axis", args[1] if args[1:] else None)
+    is_open = scores if scores.dtype == mx.bool_ else scores > -mx.inf
+    kept = mx.stop_gradient(is_open.any(axis, keepdims=True))
+    opened = mx.where(kept, scores, mx.ones((), scores.dtype))
+    call = (args, kwargs | {"mask": opened}) if is_attention else _with_operand(call, 0, opened)
+    return [mx.where(kept, y, 0) for y in run(call)]
+
+
+def _widen_integers(visit: Visit, call: Call, run: Run, old: IntName, new: IntName) -> Outputs:
+    return run(trees.map_leaves(widener([dtype_named(old)], dtype_named(new)), call))
+
+
 def _zero_nonfinite(visit: Visit, call: Call, run: Run) -> Outputs:
     return _on_floats(lambda x: mx.where(masks.bad(x), 0, x), run(call))
 
@@ -183,6 +211,9 @@ ACTIONS: dict[str, Callable[..., Outputs]] = {
     "replace number": _replace_number,
     "clip": _clip,
     "replace inf": _replace_inf,
+    "replace inf unevenly": _replace_inf_unevenly,
+    "zero masked rows": _zero_masked_rows,
+    "widen integers": _widen_integers,
     "zero nonfinite": _zero_nonfinite,
     # A barrier ends a fused kernel.
     "barrier after": lambda visit, call, run: list(map(mx.contiguous, run(call))),

@@ -8,7 +8,7 @@ from mlxnan.report.findings import STANDARD_SECTIONS, Findings
 from mlxnan.report.model import KernelFault, json_fields, place_json
 
 FORMAT = 1
-_FIX = "change finite moved reference value verdict"
+_FIX = "change finite moved reference value verdict flaw code frame"
 
 
 def as_dict(report: Findings) -> dict[str, Any]:

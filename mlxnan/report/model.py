@@ -69,8 +69,8 @@ class Baseline:
     """What the outcome of a fix was compared with."""
 
     # The finite values of the failing run: its results, the output of `op`, or the input of `op`.
-    # Or else the results of a run in float32, or of one that is not compiled.
-    kind: Literal["results", "output", "input", "float32", "uncompiled"]
+    # Or else the results of a run in a wider dtype, or of one that is not compiled.
+    kind: Literal["results", "output", "input", "float32", "float64", "uncompiled"]
     op: str = ""
 
 
@@ -78,6 +78,9 @@ class Baseline:
 # divergence. It guards if no true value exists and it changes nothing that was healthy. Any other
 # that makes the results finite only hides the fault.
 Verdict = Literal["cures", "guards", "hides", "fails"]
+# How a fix hides: it is not the true value, it changes the op for operands that were healthy, the
+# fault is back within a few steps, a masked entry counts, or it overwrites bad data.
+Flaw = Literal["departs", "changes-healthy", "returns", "unmasks", "bad-data"]
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,9 @@ class Fix:
     moved: float | None = None  # the largest difference, over the largest reference magnitude
     baseline: Baseline | None = None
     value: float | None = None  # of the first bad result that is a scalar, such as the loss
+    flaw: Flaw | None = None
+    code: str | None = None  # to type
+    frame: Frame | None = None  # the line that the code replaces
 
     @property
     def finite(self) -> bool:

@@ -16,6 +16,13 @@ _FIXES_SHOWN = 3
 _CLOSE = 0.05  # a fix that moves the values by more has changed the answer
 _LINES_SHOWN = 6
 _STATEMENTS_SHOWN = 10
+_FLAWS = {
+    "departs": "not the true value",
+    "changes-healthy": "healthy values change",
+    "returns": "the fault is back within a few steps",
+    "unmasks": "masked entries count",
+    "bad-data": "the data stays bad",
+}
 
 
 def finding(place: Place) -> str:
@@ -63,7 +70,7 @@ def _account(report: Findings) -> Iterator[tuple[str, str, bool]]:
     """Yield each label and its sentence, and whether the short text has them."""
     origin = report.origin
     if report.upstream is not None and report.upstream.cause != "data":
-        yield "Cause", report.upstream.why, True
+        yield "Root", report.upstream.why, True
     if report.why:
         yield "Why", report.why, True
     if origin is not None and origin.operands:
@@ -117,26 +124,45 @@ def _step(step: PathStep) -> str:
 
 
 def best_fixes(fixes: Sequence[Fix]) -> list[Fix]:
-    """Return the smallest changes that work, those that keep the values first, or any that fail."""
-    working = [fix for fix in fixes if fix.finite]
-    working.sort(key=lambda fix: (fix.moved or 0) > _CLOSE)
-    return (working or list(fixes))[:_FIXES_SHOWN]
+    """Return the first cures and guards, the close ones first. If all fail, return some of them."""
+    honest = [fix for fix in fixes if fix.verdict in ("cures", "guards")]
+    honest.sort(key=lambda fix: (fix.verdict != "cures", (fix.moved or 0) > _CLOSE))
+    return (honest if any(fix.finite for fix in fixes) else list(fixes))[:_FIXES_SHOWN]
+
+
+def no_honest_fix(fixes: Sequence[Fix]) -> str:
+    """Return what the short text says in place of fixes that only hide the fault."""
+    hiding = [fix for fix in fixes if fix.verdict == "hides"]
+    flaws = dict.fromkeys(_FLAWS[fix.flaw] for fix in hiding if fix.flaw)
+    count = f"{counted(len(hiding), 'change')} only hide{'s' if len(hiding) == 1 else ''} it"
+    return f"No cure: {count}{(flaws and f' ({listed(flaws)})') or ''}."
+
+
+def typed(fix: Fix) -> str | None:
+    """Return the code of a fix, after the place of the line that it replaces."""
+    return f"{location(fix.frame)} | {fix.code}" if fix.frame and fix.code else fix.code
 
 
 def outcome(fix: Fix) -> str:
-    """Return what came of a change, such as "finite, within 0.03% of float32"."""
+    """Return what came of a change, such as "cures, within 0.03% of float32"."""
     if not fix.finite:
         return "still not finite"
-    finite = "finite" if fix.value is None else f"finite (result {fix.value:.4g})"
+    finite = fix.verdict if fix.value is None else f"{fix.verdict} (result {fix.value:.4g})"
+    if fix.flaw is not None and (fix.flaw != "departs" or (fix.moved or 0) <= _CLOSE):
+        return f"{finite}: {_FLAWS[fix.flaw]}"
     if fix.moved is None or fix.baseline is None:
         return finite
     kind, op = fix.baseline.kind, fix.baseline.op
     distance = f"{fix.moved * 100:.2g}%" if fix.moved < 0.995 else f"{fix.moved:,.3g}x"
     distance = "0.001%" if fix.moved < 1e-5 else distance
-    if kind in ("float32", "uncompiled"):
+    if kind in ("float32", "float64", "uncompiled"):
+        if fix.moved > _CLOSE and fix.verdict == "cures":  # as for a sum that is nearly 0
+            return f"{finite}, as {kind} does at the origin, with results {distance} away"
         if fix.moved > _CLOSE:
-            return f"{finite}, but {distance} away from {kind}"
+            return f"{finite}, {distance} away from {kind}"
         return f"{finite}, {f'within {distance} of' if fix.moved else 'the same as'} {kind}"
+    if fix.flaw is not None:
+        return f"{finite}: {_FLAWS[fix.flaw]}"
     values = "the other values" if kind == "results" else f"{op}'s other {kind}s"
     return f"{finite}, {values} {f'move by up to {distance}' if fix.moved else 'unchanged'}"
 

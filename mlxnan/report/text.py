@@ -22,7 +22,13 @@ _MORE = "--verbose, or report.text(verbose=True), shows the whole report."
 
 # The order in which rows go when the screen is full. The last kind never goes.
 _SPARE, _USEFUL, _NOTE, _ESSENTIAL = range(4)
-_RANKS = {"Cause": _ESSENTIAL, "Why": _ESSENTIAL, "Next": _ESSENTIAL, "Note": _NOTE}
+_RANKS = {
+    "Root": _ESSENTIAL,
+    "Tried": _ESSENTIAL,
+    "Why": _ESSENTIAL,
+    "Next": _ESSENTIAL,
+    "Note": _NOTE,
+}
 
 
 @dataclass
@@ -90,6 +96,8 @@ class _Layout:
     def _blocks(self, report: Findings, verbose: bool) -> list[_Block]:
         before, after = rows.before_fixes(report, verbose), rows.after_fixes(report)
         fixes = self._fixes(report.fixes if verbose else rows.best_fixes(report.fixes))
+        if report.fixes and not fixes:
+            fixes = [self._block(("Tried", [rows.no_honest_fix(report.fixes)]))]
         return [*map(self._block, before), *fixes, *map(self._block, after)]
 
     def _block(self, row: Row) -> _Block:
@@ -100,16 +108,20 @@ class _Layout:
     def _fixes(self, fixes: Sequence[Fix]) -> list[_Block]:
         """Put outcomes beside their changes if all fit so, or else under them."""
         changes = [literal(fix.change) for fix in fixes]
-        outcomes = [literal(rows.outcome(f), "green" if f.finite else "yellow") for f in fixes]
+        colours = ["green" if fix.verdict in ("cures", "guards") else "yellow" for fix in fixes]
+        outcomes = list(map(literal, map(rows.outcome, fixes), colours))
         column = max((change.cell_len + 2 for change in changes), default=0)
         is_beside = all(_INDENT + column + each.cell_len <= self.width for each in outcomes)
         blocks: list[_Block] = []
-        for change, outcome in zip(changes, outcomes, strict=True):
+        for fix, change, outcome in zip(fixes, changes, outcomes, strict=True):
             if is_beside:
                 lines = [change + " " * (column - change.cell_len) + outcome]
             else:
                 lines = self._wrap(change, _INDENT, most=2)
                 lines += [Text("    ") + line for line in self._wrap(outcome, _INDENT + 4)]
+            if fix.verdict in ("cures", "guards") and (code := rows.typed(fix)):
+                typed = self._wrap(literal(code, "cyan"), _INDENT + 4, most=3)
+                lines += [Text("    ") + line for line in typed]
             blocks.append(
                 _Block("", lines, _SPARE) if blocks else _Block("Tried", lines, _ESSENTIAL)
             )

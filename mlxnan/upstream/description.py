@@ -2,8 +2,9 @@
 
 from mlxnan.checks.dtypes import dtype_name
 from mlxnan.core.source import Place
+from mlxnan.graph import ops
 from mlxnan.graph.names import Names
-from mlxnan.replay.one_op import element
+from mlxnan.replay.one_op import OpAtIndex, element
 from mlxnan.report.sections.upstream import DataSource, Upstream
 from mlxnan.report.words import number
 from mlxnan.upstream.finding import Finding
@@ -13,6 +14,12 @@ def describe(finding: Finding) -> Upstream | None:
     """Return the upstream place. Data is one only if it is finite and comes from a file."""
     elements, tensor = finding.elements, finding.elements.tensor
     value = number(elements.values[0]) if len(elements.flat) else "empty"
+    if finding.cause == "rounding":  # where the last digits matter
+        value = (
+            f"{elements.values[0]:.8g}"
+            if abs(elements.values[0]) < 1e4
+            else f"{elements.values[0]:.12g}"
+        )
     given, is_data = tensor.input, finding.cause == "data"
     if is_data and (given is None or not given.file or tensor.number in tensor.run.tapped.bad):
         return None
@@ -30,11 +37,19 @@ def describe(finding: Finding) -> Upstream | None:
         count=count,
         index=elements.index,
         value=value,
-        operands=op.describe() if op else (),
+        operands=_operands(op) if op else (),
     )
     exact = None if finding.exact is None else float(finding.exact)
     constant = None if finding.constant is None else float(finding.constant)
     return Upstream(finding.cause, place, exact, constant, is_earlier=tensor.run.reader is not None)
+
+
+def _operands(op: OpAtIndex) -> tuple[str, ...]:
+    """Return the operands, with the digits in which two that cancel differ, and a threshold."""
+    if (numbers := op.numbers()) is not None:
+        return tuple(f"{x:.9g}" for x in numbers)
+    compared = op.call[0] if op.name in ops.RELATIONS else ()
+    return op.describe() + tuple(number(x) for x in compared if isinstance(x, (int, float)))
 
 
 def data_source(finding: Finding) -> DataSource | None:

@@ -33,11 +33,11 @@ def _sum(*terms: Any) -> np.ndarray:
     return np.where(np.abs(total) < _NOISE * np.abs(terms[0]), 0, total)
 
 
-def _exp(x: np.ndarray) -> np.ndarray:
+def _exp(x: np.ndarray) -> Any:
     return np.where(np.isfinite(x), np.maximum(np.exp(x), _TINY), np.exp(x))
 
 
-def _softmax(x: np.ndarray, axis: Any = None, **_: Any) -> np.ndarray:
+def _softmax(x: np.ndarray, axis: Any = None, **_: Any) -> Any:
     weights = _exp(x - x.max(axis, keepdims=True))
     has_rivals = np.count_nonzero(weights, axis, keepdims=True) > 1
     shares = weights / weights.sum(axis, keepdims=True)
@@ -56,7 +56,9 @@ def _prod(x: np.ndarray, axis: Any = None, keepdims: bool = False) -> np.ndarray
 
 
 def _reduction(function: Any) -> Callable[..., Any]:
-    def reduce(x: np.ndarray, axis: Any = None, keepdims: bool = False, *rest: Any, **more: Any):  # type: ignore[no-untyped-def]
+    def reduce(
+        x: np.ndarray, axis: Any = None, keepdims: bool = False, *rest: Any, **more: Any
+    ) -> Any:
         more |= dict(zip(("ddof",), rest, strict=False))
         return function(
             x, tuple(axis) if isinstance(axis, list) else axis, keepdims=keepdims, **more
@@ -130,7 +132,7 @@ def _of_sample(tensor: Tensor, sample: Sample, operands: list[np.ndarray]) -> np
             moved[here] = np.reshape(given[n], -1)[labels[here] - own.start]
         return moved
     if tensor.name in _CASTS:
-        return given[0] if masks.is_float(tensor.array) else np.trunc(given[0])
+        return np.asarray(given[0] if masks.is_float(tensor.array) else np.trunc(given[0]))
     args, kwargs = trees.fill(tensor.node.template, given)
     kwargs.pop("stream", None)
     in_order = args[::-1] if ops.is_reflected(tensor.node) else args

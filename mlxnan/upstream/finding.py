@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+import mlx.core as mx
 import numpy as np
 
-from mlxnan.graph.nodes import Graph
+from mlxnan.graph.nodes import Graph, Var
 from mlxnan.graph.walk import Visit
 from mlxnan.report.sections.upstream import UpstreamCause
 from mlxnan.upstream.tensors import Elements
@@ -30,10 +31,16 @@ class Lead:
     cause: UpstreamCause
     visit: Visit | None  # None for data
     graph: Graph  # from the evaluation that holds the visit to that of the fault
+    var: Var
+    dtype: mx.Dtype
     constant: float | None
+    has_a_true_value: bool  # in exact arithmetic the operand is not on the edge
 
     @staticmethod
     def of(finding: Finding) -> "Lead":
         """Return the lead that a finding gives."""
-        tensor = finding.elements.tensor
-        return Lead(finding.cause, tensor.tap.visit, tensor.run.joined(), finding.constant)
+        tensor, exact = finding.elements.tensor, finding.exact
+        is_inside = exact is not None and exact != 0 and abs(abs(exact) - 1) > 1e-13
+        where = tensor.tap.visit, tensor.run.joined(), tensor.tap.var, tensor.array.dtype
+        constant = None if finding.constant is None else float(finding.constant)
+        return Lead(finding.cause, *where, constant, is_inside)

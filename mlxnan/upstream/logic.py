@@ -59,7 +59,7 @@ def follow_uniform(start: Elements, is_reduced: bool = False) -> Finding | None:
     def step(elements: Elements) -> Finding | list[Elements]:
         tensor, value, name = elements.tensor, elements.values[0], elements.tensor.name
         is_whole = is_reduced or len(np.unique(elements.flat)) > 1
-        empty = Finding("empty-selection", elements) if is_whole else []
+        empty: Finding | list[Elements] = Finding("empty-selection", elements) if is_whole else []
         if name in ops.RELATIONS:
             return empty
         if value == 0 and (ended := ended_schedule(elements)):

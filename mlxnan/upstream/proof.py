@@ -50,7 +50,10 @@ def _put_right(finding: Finding) -> Iterator[mx.array]:
         where = mx.array(chosen)
         if finding.cause in ("mask", "data") and abs(value) > -_MASK / 2:
             where = mx.abs(tensor.array.astype(mx.float32)) > -_MASK / 2
-        others = {"mask": [_MASK, 0], "empty-selection": [0 if value else 1]}
+        others: dict[str, list[float]] = {
+            "mask": [_MASK, 0],
+            "empty-selection": [0 if value else 1],
+        }
         for other in others.get(finding.cause, [0.5, 2]):
             yield mx.where(where, mx.array(other).astype(dtype), tensor.array)
         return

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -52,7 +52,7 @@ class Run:
                 with suppressed(*REFUSALS):
                     self.earlier[tap] = Run(TappedRun(graph, [var]), Tensor(self, tap))
         run = self.earlier[tap]
-        return run and Tensor(run, run.tapped.results[var])
+        return Tensor(run, run.tapped.results[var]) if run else None
 
     def joined(self) -> Graph:
         """Return one graph of this evaluation and the later ones that lead to the fault."""
@@ -69,7 +69,8 @@ def _is_plain(node: Node) -> bool:
     return not is_hidden and node.late_trace is None and node.op not in ops.REVERSE_MODE
 
 
-class Elements(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Elements:
     """Some elements of a tensor."""
 
     tensor: "Tensor"

@@ -107,7 +107,8 @@ def path_graph(report: Findings) -> Html | None:
     if (upstream := report.upstream) is not None:
         frame = upstream.place.frame
         nodes.insert(
-            0, _node("finite", upstream.place.op, frame and location(frame), upstream.cause)
+            0,
+            _node("finite", upstream.place.op, location(frame) if frame else None, upstream.cause),
         )
     nodes += _steps(report.path, _tone(report.origin.value if report.origin else None))
     nodes.append(_result(report))

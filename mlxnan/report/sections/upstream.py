@@ -1,5 +1,6 @@
 """Where the origin's operand went wrong while it was finite, and where it came in as data."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -58,8 +59,9 @@ class Upstream(Section):
         """The words under its source line."""
         place = self.place
         if self.cause == "empty-selection":
-            where = f" the {place.count:,} from {list(place.index)} on" if place.count > 1 else ""
-            return f"nothing is selected{where and ' among' + where}"
+            if place.count in (0, math.prod(place.shape)):
+                return "nothing is selected"
+            return f"nothing is selected in a group of {place.count:,}, as at {list(place.index)}"
         where = f" at {list(place.index)}" if place.shape else ""
         exact = "" if self.exact is None else f", not {self._exact}"
         return f"{place.input or place.op}: {place.value}{where}{exact}"
@@ -70,10 +72,12 @@ class Upstream(Section):
         assert self.exact is not None
         if abs(self.exact) == 1e-300:
             return "a number under 1e-300"
-        if number(self.exact) != self.place.value:
-            return number(self.exact)
         nearest = float(self.place.value.replace(",", ""))
-        if abs(gap := self.exact - nearest) < 2e-12:
+        if number(self.exact) != number(nearest) or abs(gap := self.exact - nearest) > 1e-5:
+            return number(self.exact) if self.cause != "rounding" else f"{self.exact:.12g}"
+        if number(nearest) != self.place.value:  # it is past the edge, by the last digits
+            return f"{self.exact:.12g}"
+        if abs(gap) < 2e-12:
             return f"just {'under' if gap < 0 else 'over'} {self.place.value}"
         return f"{self.place.value} {'-' if gap < 0 else '+'} {abs(gap):.3g}"
 
@@ -87,7 +91,7 @@ class Upstream(Section):
             value=place.value, dtype=place.dtype, exact=exact, count=count
         )
         if place.operands and self.cause in ("cancellation", "wrap", "empty-selection"):
-            text += f" Its operands: {'; '.join(place.operands)}."
+            text += f" The operands are {' and '.join(place.operands[:2])}."
         return text + (" That was in an earlier evaluation." if self.is_earlier else "")
 
     def rows(self) -> Iterator[Row]:

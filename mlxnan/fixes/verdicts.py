@@ -1,0 +1,51 @@
+"""The measurements behind a verdict: against exact arithmetic, and on healthy operands."""
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxnan.checks import compare, masks
+from mlxnan.fixes.candidates import Candidate
+from mlxnan.graph import ops
+from mlxnan.graph.nodes import Call
+from mlxnan.replay.tapped_run import TappedRun
+from mlxnan.upstream.tensors import as_float64
+
+_ORDINARY = np.array([0.01, 0.1, 0.5, 0.9, 1.1, 2, 10, 1000])
+_REAL_OPERANDS = 1 << 16
+
+
+def changes_healthy(candidate: Candidate, tapped: TappedRun) -> bool:
+    """Return whether a guard changes its op for operands of the run, or ordinary ones, that work."""
+    visit = candidate.guarded
+    if visit is None or (name := ops.display_name(visit.node)) not in ops.DOMAINS:
+        return False
+    domain, is_reflected = ops.DOMAINS[name], ops.is_reflected(visit.node)
+    at = 1 - domain.operand if is_reflected else domain.operand
+    given = [tapped.values[i] for i in tapped.operands.get(visit, [])]
+    real = as_float64(given[-1 if at else 0].reshape(-1)[:_REAL_OPERANDS]) if given else np.zeros(0)
+    inside = real[(real != 0) & (domain.low < real) & (real < domain.high)]
+    probe = mx.array(np.concatenate([_ORDINARY, -_ORDINARY, inside]).astype(np.float32))
+    # With a whole exponent, a negative base is healthy too.
+    args: list[Any] = [2.0, 2.0] if name in ops.SYMBOLS else [None]
+    args[at] = probe
+
+    def run(call: Call) -> list[mx.array]:
+        return [getattr(mx, name)(*(call[0][::-1] if is_reflected else call[0]))]
+
+    call: Call = tuple(args), {}
+    old, new = run(call)[0], candidate.edits[0].run(visit, call, run)[0]
+    share = compare.tolerance(visit.node.outputs[0].dtype)
+    return bool((~masks.bad(old) & ~mx.isclose(new, old, rtol=share, atol=share / 10)).any())
+
+
+def agrees_at(new: mx.array, true: mx.array, elements: mx.array, share: float) -> bool:
+    """Return whether an array has the true values at some elements, taken together."""
+    if not new.shape == true.shape == elements.shape or not elements.any():
+        return False
+    chosen, everywhere = np.array(elements), as_float64(true)
+    wanted, gap = everywhere[chosen], (as_float64(new) - everywhere)[chosen]
+    floor = 0 if wanted.all() else 1e-6 * np.abs(everywhere[np.isfinite(everywhere)]).max(initial=0)
+    is_near = np.abs(gap).sum() <= share * np.abs(wanted).sum() + (floor + 1e-7) * gap.size
+    return bool(np.isfinite(wanted).all() and is_near)
