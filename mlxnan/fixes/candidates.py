@@ -35,6 +35,7 @@ ALL_FLOAT32 = (edits.cast(NARROW, mx.float32),)
 # cuts off an overflow, puts numbers in place of a mask's Inf, or in place of bad data.
 Kind = Literal["same", "guard", "clip", "mask", "data"]
 _SUMS_TRIED = 4
+_UPDATE = "apply_single"  # the method of an optimizer that updates one weight
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
@@ -144,7 +145,7 @@ def _guards(analysis: BirthAnalysis, bad_element: BadElement) -> Iterator[Candid
         guards = _domain_guards(visit, ops.DOMAINS[name], dtype, bool(tap.derivative))
         yield from (replace(guard, guarded=visit) for guard in guards)
     elif name == "softmax" and (bad_element.birth.from_written or math.isnan(found.value)):
-        kept = "({grouped} > -mx.inf).any(-1, keepdims=True)"
+        kept = "({x} > -mx.inf).any(-1, keepdims=True)"
         around = f"mx.where({kept}, {{call}}, 0)"
         typed = code.operand_changed(visit, 0, f"mx.where({kept}, {{x}}, 0)", around)
         yield _candidate(
@@ -231,7 +232,7 @@ def _domain_guards(
 
 def _optimizer_state(visit: Visit) -> Iterator[Candidate]:
     """Yield the update in float32, with the weights cast back, if the op is part of one."""
-    frame = next((f for f in visit.site.stack if f.function == "apply_single"), None)
+    frame = next((f for f in visit.site.stack if f.function == _UPDATE), None)
     if frame is not None:
         scope, dtype = (
             Scope("function", (frame.file, frame.qualified_name)),
@@ -255,7 +256,8 @@ def _wider(tapped: TappedRun, path: list[int]) -> Iterator[Candidate]:
         typed = code.widened(code.of(visit), "float32", narrow)
         yield _in_float32(f"{name} in float32, cast back", typed, (line,), EVERYTHING)
     title, scope = _surroundings(tapped.graph, visit)
-    if scope != line:
+    is_update = any(frame.function == _UPDATE for frame in visit.site.stack)
+    if scope != line and not is_update:  # whose moments would go back to 16 bits
         typed = code.widened(_call_around(visit), "float32", narrow)
         yield _in_float32(f"{title} in float32, cast back", typed, (scope,), EVERYTHING)
     forward = (i for i in path if tapped.taps[i].is_computed and not tapped.taps[i].derivative)
@@ -278,7 +280,8 @@ def _wider(tapped: TappedRun, path: list[int]) -> Iterator[Candidate]:
         typed = Code(text + back, frame)
         yield _in_float32(f"{part} and the residual in float32", typed, (around, line), PRODUCTS)
     typed = code.widened(_call_around(visit), "float32")
-    yield _in_float32(f"{title} in float32, no cast back", typed, (scope,), None)
+    if not is_update:
+        yield _in_float32(f"{title} in float32, no cast back", typed, (scope,), None)
 
 
 def _in_float32(
@@ -302,7 +305,9 @@ def _call_around(visit: Visit) -> code.Expression:
     depth = inner[-1] if inner else len(stack) - 1
     name = "layer" if inner else stack[-1].function
     stand_in = code.Expression(f"{name}(x)", [(len(name) + 1, len(name) + 2)], None)
-    return code.at_frame(stack[depth - 1] if depth else None) or stand_in
+    call = code.at_frame(stack[depth - 1] if depth else None)
+    # The caller's line may call a transform of the function instead.
+    return call if call and (inner or f"{name}(" in call.text) else stand_in
 
 
 def _surroundings(graph: Graph, visit: Visit) -> tuple[str, Scope]:

@@ -8,6 +8,8 @@ from mlxnan.core.source import Frame
 from mlxnan.graph import ops
 from mlxnan.graph.walk import Visit
 
+_LOOSE = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.BoolOp, ast.IfExp)
+
 
 class Code(NamedTuple):
     """Text to type, and the line that it replaces, if it replaces one."""
@@ -34,7 +36,8 @@ class Expression(NamedTuple):
         start, end = self.spans[position]
         before, after = self.text[:start], self.text[end:]
         stands_alone = before.rstrip()[-1:] in ("(", ",") and after.lstrip()[:1] in (")", ",")
-        return before + (text if stands_alone else grouped(text)) + after
+        is_number = text.lstrip("-").replace(".", "").isdigit() and "**" not in after[:4]
+        return before + (text if stands_alone or is_number else grouped(text)) + after
 
     def in_line(self, text: str) -> Code:
         """Return the whole line, with `text` in place of the call."""
@@ -54,7 +57,7 @@ class Expression(NamedTuple):
 def grouped(text: str) -> str:
     """Return an expression, in parentheses unless it binds more tightly than any operator."""
     with suppressed(SyntaxError, ValueError):
-        if isinstance(ast.parse(text, mode="eval").body, (ast.BinOp, ast.UnaryOp, ast.Compare)):
+        if isinstance(ast.parse(text, mode="eval").body, _LOOSE):
             return f"({text})"
     return text
 
@@ -106,8 +109,10 @@ def operand_changed(visit: Visit, position: int, form: str, around: str = "{call
     """Return the line with an operand `{x}` put into `form`, and the `{call}` into `around`."""
     call = of(visit)
     x = call.operand(position)
-    changed = call.with_operand(position, form.format(x=x, grouped=grouped(x)))
-    return call.in_line(around.format(call=changed, x=x, grouped=grouped(x)))
+    if "{x}" in around and not x.isidentifier():  # compute it once
+        around, x = around.replace("{x}", "(v := {first})", 1), "v"
+    changed = call.with_operand(position, form.format(x=x))
+    return call.in_line(around.format(call=changed, x=x, first=call.operand(position)))
 
 
 def wrapped(visit: Visit, around: str) -> Code:

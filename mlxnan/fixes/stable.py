@@ -5,7 +5,7 @@ same each time, "eps" for a small constant, and a number for itself.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -147,7 +147,7 @@ class _Match:
     found: dict[str, Any] = field(default_factory=dict)  # a `Var` for x and y, and the constants
     texts: dict[str, tuple[Visit, int]] = field(default_factory=dict)  # where x and y are written
     members: list[Visit] = field(default_factory=list)  # the last op first
-    moves: list[Visit] = field(default_factory=list)  # between the last op and its operand
+    moves: list[Visit] = field(default_factory=list)  # between its ops, in the order they ran
 
     def extended(self, visit: Visit | None = None, **found: Any) -> "_Match | None":
         """Return a copy with more in it, or None if that contradicts it."""
@@ -169,15 +169,16 @@ class _Matcher:
         """Return how a pattern matches the ops that end in a visit."""
         if ops.display_name(visit.node) != pattern[0]:
             return None
-        if len(pattern) > 2 or len(visit.node.inputs) != 1:
-            return next(self._op(visit, pattern, _Match()), None)
-        # A function of each element may as well come before a reshape or a lookup.
-        moves, maker = [], self._maker(visit.node.inputs[0], visit)
-        while maker and ops.display_name(maker.node) in _SHAPE_ONLY | ops.GATHERS:
-            moves.append(maker)
-            maker = self._maker(maker.node.inputs[0], maker)
-        start = _Match(members=[visit], moves=moves[::-1])
-        return next(self._op(maker, pattern[1], start), None) if maker else None
+        return next(self._op(visit, pattern, _Match()), None)
+
+    def _past_moves(self, maker: Visit | None, match: _Match) -> tuple[Visit | None, _Match]:
+        """Step over reshapes and lookups, which a function of each element may come before."""
+        nodes = [visit.node for visit in match.members]
+        if all(len(n.inputs) == 1 and ops.display_name(n) in ops.ELEMENTWISE for n in nodes):
+            while maker and ops.display_name(maker.node) in _SHAPE_ONLY | ops.GATHERS:
+                match = replace(match, moves=[maker, *match.moves])
+                maker = self._maker(maker.node.inputs[0], maker)
+        return maker, match
 
     def _op(self, visit: Visit, pattern: Pattern, match: _Match) -> Iterator[_Match]:
         node, name = visit.node, ops.display_name(visit.node)
@@ -206,12 +207,14 @@ class _Matcher:
     ) -> Iterator[_Match]:
         operand = given[place[1]]
         if isinstance(pattern, tuple):
-            if maker := self._maker(operand, place[0]):
+            maker, match = self._past_moves(self._maker(operand, place[0]), match)
+            if maker is not None:
                 yield from self._op(maker, pattern, match)
         elif isinstance(pattern, int):
             yield from [match] if _is(operand, pattern) else []
         elif isinstance(operand, float if pattern == "eps" else Var):
-            if extended := match.extended(**{pattern: operand}):
+            extended = match.extended(None, **{pattern: operand})
+            if extended is not None:
                 extended.texts.setdefault(pattern, place)
                 yield extended
 
@@ -270,6 +273,11 @@ def _code(formula: Formula, match: _Match) -> code.Code:
     given = {"eps": 0.0} | match.found | texts | {"grouped": code.grouped(texts["x"])}
     text, last = formula.text.format(**given).replace(", keepdims=False", ""), match.members[0]
     callers = {visit.site.stack[:-1] for visit in match.members}
-    if match.moves or len(callers) > 1:  # x is not at hand on the last line, or has another shape
+    frames = [v.site.frame for v in match.members if v.site.frame and last.site.frame]
+    earlier = [
+        f.text().strip() for f in frames if last.site.frame and f.line < last.site.frame.line
+    ]
+    is_rebound = any(line.startswith(f"{texts['x']} =") for line in earlier)
+    if match.moves or len(callers) > 1 or is_rebound:  # the last line lacks x as it was
         return code.Code(f"{text}  # and use it for {code.of(last).text}", None)
     return code.of(last).in_line(text)

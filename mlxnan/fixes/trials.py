@@ -168,7 +168,7 @@ class Trials:
             is_numeric = lead is not None and lead.has_a_true_value
             if is_numeric or (candidate.kind == "clip" and not self._has_no_true_value):
                 return "departs"
-        if verdicts.changes_healthy(candidate, self._tapped):
+        if verdicts.changes_healthy(candidate, self._tapped, to_the_edge=self._truth is not None):
             return "changes-healthy"
         return "cures" if is_same or self._truth is not None else "guards"
 

@@ -13,11 +13,15 @@ from mlxnan.replay.tapped_run import TappedRun
 from mlxnan.upstream.tensors import as_float64
 
 _ORDINARY = np.array([0.01, 0.1, 0.5, 0.9, 1.1, 2, 10, 1000])
+_EXTREME = np.array([1e-30, 1e-12, 1e-7, 1 - 2.0**-23, 1, 1 + 2.0**-23])
 _REAL_OPERANDS = 1 << 16
 
 
-def changes_healthy(candidate: Candidate, tapped: TappedRun) -> bool:
-    """Return whether a guard changes its op for operands of the run, or ordinary ones, that work."""
+def changes_healthy(candidate: Candidate, tapped: TappedRun, to_the_edge: bool) -> bool:
+    """Return whether a guard changes its op for healthy operands: the run's, or ordinary ones.
+
+    A cure must be right `to_the_edge` of the domain, since that is where the true values lie.
+    """
     visit = candidate.guarded
     if visit is None or (name := ops.display_name(visit.node)) not in ops.DOMAINS:
         return False
@@ -26,7 +30,8 @@ def changes_healthy(candidate: Candidate, tapped: TappedRun) -> bool:
     given = [tapped.values[i] for i in tapped.operands.get(visit, [])]
     real = as_float64(given[-1 if at else 0].reshape(-1)[:_REAL_OPERANDS]) if given else np.zeros(0)
     inside = real[(real != 0) & (domain.low < real) & (real < domain.high)]
-    probe = mx.array(np.concatenate([_ORDINARY, -_ORDINARY, inside]).astype(np.float32))
+    sizes = np.concatenate([_ORDINARY, _EXTREME]) if to_the_edge else _ORDINARY
+    probe = mx.array(np.concatenate([sizes, -sizes, inside]).astype(np.float32))
     # With a whole exponent, a negative base is healthy too.
     args: list[Any] = [2.0, 2.0] if name in ops.SYMBOLS else [None]
     args[at] = probe

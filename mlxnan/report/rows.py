@@ -21,7 +21,7 @@ _FLAWS = {
     "changes-healthy": "healthy values change",
     "returns": "the fault is back within a few steps",
     "unmasks": "masked entries count",
-    "bad-data": "the data stays bad",
+    "bad-data": "a bad value is only overwritten",
 }
 
 
@@ -148,7 +148,7 @@ def outcome(fix: Fix) -> str:
     if not fix.finite:
         return "still not finite"
     finite = fix.verdict if fix.value is None else f"{fix.verdict} (result {fix.value:.4g})"
-    if fix.flaw is not None and (fix.flaw != "departs" or (fix.moved or 0) <= _CLOSE):
+    if fix.flaw is not None and (fix.flaw != "departs" or not _CLOSE < (fix.moved or 0) < 1e3):
         return f"{finite}: {_FLAWS[fix.flaw]}"
     if fix.moved is None or fix.baseline is None:
         return finite
@@ -157,7 +157,7 @@ def outcome(fix: Fix) -> str:
     distance = "0.001%" if fix.moved < 1e-5 else distance
     if kind in ("float32", "float64", "uncompiled"):
         if fix.moved > _CLOSE and fix.verdict == "cures":  # as for a sum that is nearly 0
-            return f"{finite}, as {kind} does at the origin, with results {distance} away"
+            return f"{finite}, agrees with {kind} at the origin"
         if fix.moved > _CLOSE:
             return f"{finite}, {distance} away from {kind}"
         return f"{finite}, {f'within {distance} of' if fix.moved else 'the same as'} {kind}"

@@ -83,6 +83,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": _sum,
     "subtract": lambda a, b: _sum(a, -b),
     "clip": lambda x, a_min, a_max: np.clip(x, a_min, a_max),
+    "floor_divide": lambda a, b: np.trunc(a / b),
     "exp": _exp,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: np.clip(1 / (1 + np.exp(-x)), _TINY, _UNDER_ONE),
@@ -106,6 +107,8 @@ def _is_known(tensor: Tensor) -> bool:
     if math.prod(tensor.shape[: tensor.tap.batch]) > _MOST_SAMPLES or not tensor.array.size:
         return False
     if any(x.array.dtype == mx.complex64 for x in tensor.operands):
+        return False
+    if tensor.name == "floor_divide" and masks.is_float(tensor.array):  # a branch, like a truth
         return False
     is_listed = tensor.name in (*_FUNCTIONS, *_CASTS) and not tensor.tap.position
     return tensor.is_move or is_listed
@@ -160,6 +163,11 @@ class Exact:
     def knows(self, tensor: Tensor) -> bool:
         """Return whether a tensor's op is one of those that are computed again."""
         return tensor in self._computed
+
+    @property
+    def has_integers(self) -> bool:
+        """Whether one of those ops computes or casts to integers, which may wrap around."""
+        return any(not masks.is_float(x.array) and not x.is_move for x in self._computed)
 
     def of(self, tensor: Tensor) -> np.ndarray:
         """Return the exact values of a whole tensor."""

@@ -12,7 +12,7 @@ from mlxnan.upstream.finding import Finding
 from mlxnan.upstream.tensors import Elements, Tensor, maker, sources
 
 LARGE = 9_000  # BERT's mask is -10,000, which bfloat16 rounds to -9,984
-_MOST_STEPS = 256
+_MOST_STEPS = 2048
 _SCALINGS = ("multiply", "divide")
 _NEGATIONS = ("invert", "logical_not", "subtract")  # the last as in `1 - mask`
 _CASTS = ("astype", "array", "asarray")
@@ -50,13 +50,21 @@ def _all(elements: Elements, value: float) -> bool:
     return bool(len(elements.flat) and (elements.values == value).all())
 
 
-def follow_uniform(start: Elements, is_reduced: bool = False) -> Finding | None:
+def follow_uniform(
+    start: Elements,
+    is_reduced: bool = False,
+    otherwise: Callable[[Elements], Finding | None] = lambda elements: None,
+) -> Finding | None:
     """Follow elements that are all 0, or all -inf, to the selection that left nothing.
 
     One masked element is no empty selection: a sum or a softmax must have read the whole of it.
+    `otherwise` is asked about an op that gives the value without having been given it.
     """
 
     def step(elements: Elements) -> Finding | list[Elements]:
+        return carried(elements) or otherwise(elements) or []
+
+    def carried(elements: Elements) -> Finding | list[Elements]:
         tensor, value, name = elements.tensor, elements.values[0], elements.tensor.name
         is_whole = is_reduced or len(np.unique(elements.flat)) > 1
         empty: Finding | list[Elements] = Finding("empty-selection", elements) if is_whole else []
@@ -129,6 +137,8 @@ def follow_sign(start: Elements) -> Finding | None:
         tensor, value = elements.tensor, elements.values[0]
         if value < 0 and (ended := ended_schedule(elements)):
             return ended
+        if value < 0 and _is_only_rounding(elements):
+            return Finding("cancellation", elements)
         if tensor.is_move or tensor.name in _CASTS:
             return sources(elements)
         if tensor.name in (*_SCALINGS, "add", "where", *_BOUNDS):
@@ -138,6 +148,22 @@ def follow_sign(start: Elements) -> Finding | None:
         return []
 
     return _search(start, step)
+
+
+def _is_only_rounding(element: Elements) -> bool:
+    """Return whether a difference of two computed terms lies within their rounding errors.
+
+    That tells a cancellation where the exact terms are not known, as for sums over many
+    evaluations or the outputs of a convolution.
+    """
+    tensor = element.tensor
+    if tensor.name not in ("add", "subtract") or not masks.is_float(tensor.array):
+        return False
+    terms, dtype = [maker(x) for x in sources(element)], tensor.array.dtype
+    if len(terms) < 2 or all(x.tensor.input and x.tensor.input.source != "earlier" for x in terms):
+        return False
+    roundings = 4 if dtype.size == 2 else 64
+    return bool(-element.values[0] <= roundings * mx.finfo(dtype).eps * abs(terms[0].values[0]))
 
 
 def ended_schedule(elements: Elements) -> Finding | None:
@@ -181,7 +207,8 @@ def _counts(elements: Elements, is_scaled: bool, depth: int) -> Iterator[float]:
     elif is_plain and depth < 12:
         for each in sources(elements):
             if len(each.flat):
-                yield from _counts(each, is_scaled or tensor.name in _SCALINGS, depth + 1)
+                shrinks = tensor.name in _SCALINGS and abs(value) < abs(each.values[0])
+                yield from _counts(each, is_scaled or shrinks, depth + 1)
 
 
 def follow_large(start: Elements) -> Finding | None:

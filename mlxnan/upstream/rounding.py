@@ -38,6 +38,13 @@ def follow_error(element: Elements, exact: Exact) -> Finding | None:
     )
 
 
+def error_at(elements: Elements) -> Finding | None:
+    """Return `follow_error` for an op that lies too far back for the origin's exact values."""
+    exact, first = Exact([elements.tensor]), elements.where(np.array([0]))
+    is_wrong = exact.knows(first.tensor) and is_far(first.values, exact.at(first))[0]
+    return follow_error(first, exact) if is_wrong else None
+
+
 def _carried_error(element: Elements, exact: Exact) -> Elements | None:
     """Return an operand's element that is far off itself, if that explains the error."""
     tensor = element.tensor

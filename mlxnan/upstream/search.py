@@ -71,11 +71,13 @@ def _findings(origin: Elements) -> Iterator[Finding | None]:
             yield logic.follow_uniform(part, is_reduced=True)
         elif outside is None and np.isfinite(values).all():
             largest = part.where(np.array([np.abs(values).argmax()]))
-            if rounding.is_far(largest.values, exact.at(largest))[0]:
+            # Otherwise a true overflow in a large model would pay for float64 in vain.
+            may_be_wrong = tensor.name in ops.DOMAINS or exact.has_integers
+            if may_be_wrong and rounding.is_far(largest.values, exact.at(largest))[0]:
                 yield rounding.follow_error(largest, exact)
             yield logic.follow_large(largest)
             if tensor.tap.derivative and not values.any():  # as for the norm of a zero vector
-                yield logic.follow_uniform(part)
+                yield logic.follow_uniform(part, otherwise=rounding.error_at)
 
 
 def _operands(origin: Elements) -> list[Elements]:
@@ -122,7 +124,10 @@ def _of_domain(element: Elements, domain: ops.Domain, exact: Exact) -> Iterator[
         yield rounding.follow_error(element, exact)
     elif real != true and (domain.holds(true) or abs(true - edge) < 1e-9):
         yield rounding.follow_edge(element, exact)
-    yield logic.follow_uniform(element) if real == 0 else logic.follow_sign(element)
+    if real == 0:
+        yield logic.follow_uniform(element, otherwise=rounding.error_at)
+    else:
+        yield logic.follow_sign(element)
 
 
 def _of_attention(origin: Elements) -> Iterator[Finding | None]:

@@ -76,6 +76,7 @@ _RULES = """
 
 & .fix { display: grid; grid-template-columns: 1fr 1fr; gap: 0 16px; padding: 2px 0 }
 & .fix b { color: var(--tone); font-weight: 500 }
+& .fix .typed { grid-column: 1 / -1; overflow-wrap: anywhere }
 & .fix.good b { font-weight: 650 }
 
 & .bars { display: grid; grid-template-columns: fit-content(42%) minmax(0, 1fr) auto;

@@ -59,8 +59,9 @@ class Upstream(Section):
         """The words under its source line."""
         place = self.place
         if self.cause == "empty-selection":
-            if place.count in (0, math.prod(place.shape)):
-                return "nothing is selected"
+            if place.count in (0, 1, math.prod(place.shape)):
+                where = f" for {list(place.index)}" if place.count == 1 and place.shape else ""
+                return f"nothing is selected{where}"
             return f"nothing is selected in a group of {place.count:,}, as at {list(place.index)}"
         where = f" at {list(place.index)}" if place.shape else ""
         exact = "" if self.exact is None else f", not {self._exact}"
