@@ -9,7 +9,7 @@ from mlxnan.checks import masks
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.replay.tapped_run import Replays
 from mlxnan.upstream.finding import Finding
-from mlxnan.upstream.tensors import Elements, Tensor, as_float64
+from mlxnan.upstream.tensors import Elements, Run, Tensor, as_float64
 
 _MASK = -1e4  # fits every dtype, and leaves room for a score
 
@@ -19,21 +19,30 @@ def removes_the_fault(finding: Finding, origin: Elements) -> bool:
     tensor = finding.elements.tensor
     if not tensor.array.size:  # no array of its shape has an element: the walk saw only such ones
         return True
+    again = _later_runs(tensor) if finding.cause == "underflow" else []
     for array in _put_right(finding):
         with suppressed(*REFUSALS):
-            if not masks.bad(_replayed(tensor, array, origin.tensor)[origin.index]):
+            changed = {x.number: mx.where(x.array == 0, array, x.array) for x in again}
+            changed[tensor.number] = array
+            if not masks.bad(_replayed(tensor.run, changed, origin.tensor)[origin.index]):
                 return True
     return False
 
 
-def _replayed(changed: Tensor, array: mx.array, wanted: Tensor) -> mx.array:
-    """Return one tensor when another has a new array, which may be in an earlier evaluation."""
-    run = changed.run
+def _later_runs(tensor: Tensor) -> list[Tensor]:
+    """Return the later outputs of the same source in a loop, where a value would underflow anew."""
+    later = (Tensor(tensor.run, i) for i in tensor.run.tapped.values if i > tensor.number)
+    own = tensor.name, tensor.site, tensor.shape
+    return [x for x in later if x.node and (x.name, x.site, x.shape) == own]
+
+
+def _replayed(run: Run, changed: dict[int, mx.array], wanted: Tensor) -> mx.array:
+    """Return one tensor when some taps have new arrays, which may be in an earlier evaluation."""
     if run is wanted.run:
-        return Replays(run.tapped).run({changed.number: array}, [wanted.number])[wanted.number]
+        return Replays(run.tapped).run(changed, [wanted.number])[wanted.number]
     assert run.reader is not None
-    result = Tensor(run, run.tapped.results[run.reader.tap.var])
-    return _replayed(run.reader, _replayed(changed, array, result), wanted)
+    result = _replayed(run, changed, Tensor(run, run.tapped.results[run.reader.tap.var]))
+    return _replayed(run.reader.run, {run.reader.number: result}, wanted)
 
 
 def _put_right(finding: Finding) -> Iterator[mx.array]:
