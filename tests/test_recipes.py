@@ -19,7 +19,7 @@ UNFUSED = {"MLX_DISABLE_COMPILE": "1"}  # each kernel would take a second to bui
 
 def comparable(text):
     """Without the layout, and what depends on the processor."""
-    text = re.sub(r"finite(,| \().*", "finite", text)
+    text = re.sub(r"(cures|guards)(,| \().*", r"\1", text)
     return " ".join(re.sub(r"MLX\s[\d.]+\son[^)]*\)", "MLX", text).split())
 
 
@@ -50,7 +50,7 @@ def trained(name, env=UNFUSED):
 
 
 def cures(report):
-    return [fix["change"] for fix in report["fixes"] if fix["finite"]]
+    return [fix["change"] for fix in report["fixes"] if fix["verdict"] in ("cures", "guards")]
 
 
 def test_every_recipe_is_on_the_page():

@@ -197,6 +197,10 @@ def huge_operand(element: OpAtIndex) -> float | None:
         if (masks.is_float(array) or is_mask) and array.dtype != mx.float64:
             wide = mx.where(masks.bad(array), 0, array).astype(mx.float32)
             largest = max(wide.min().item(), wide.max().item(), key=abs)
+            # A norm could rescale values that are all large. One among ordinary ones is bad data.
+            is_typical = (mx.abs(wide) > abs(largest) / 1e6).mean().item() > 0.5
+            if len(arrays) == 1 and is_typical:
+                continue
             if abs(largest) > (mx.finfo(element.dtype).max if is_mask else limit):
                 return float(largest)
     return None

@@ -37,7 +37,7 @@ def test_the_page_says_all_that_the_text_says(report):
     labels = set(re.findall(r"^  ([A-Z]\w+) +\S", report.text(verbose=True), re.M)) - drawn
     assert {"Why", "Next"} <= labels == set(page.texts("dt"))
     assert [fix.change for fix in report.fixes] == [
-        text.split("finite")[0].removesuffix("still not ") for text in page.texts("li.fix")
+        re.split("cures|guards|hides|still not", text)[0] for text in page.texts("li.fix")
     ]
     assert report._repr_html_() == as_fragment(report)
 

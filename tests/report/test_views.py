@@ -107,7 +107,7 @@ def test_the_short_text_has_the_fixes_that_work_and_the_close_ones_first(report)
         Fix(n, "cures", x, Baseline("float32")) for n, x in (("far", 0.4), ("close", 0.01))
     )
     text = words(str(dataclasses.replace(report, fixes=(Fix("vain", "fails"), far, close))))
-    assert "Tried close finite, within 1% of float32 far finite, but 40% away from" in text
+    assert "Tried close cures, within 1% of float32 far cures, agrees with float32" in text
     assert "vain" not in text
     assert "vain  still not finite" in str(
         dataclasses.replace(report, fixes=(Fix("vain", "fails"),))
@@ -116,7 +116,7 @@ def test_the_short_text_has_the_fixes_that_work_and_the_close_ones_first(report)
 
 def test_an_outcome_says_what_was_compared():
     fix = Fix("a change", "cures", 0.012, Baseline("output", "square"))
-    assert outcome(fix) == "finite, square's other outputs move by up to 1.2%"
+    assert outcome(fix) == "cures, square's other outputs move by up to 1.2%"
     assert fix.reference == "old square"
 
 

@@ -1,0 +1,171 @@
+"""A fix cures, guards or hides, and the code that it shows does what its replay did."""
+
+import math
+import sys
+import textwrap
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
+import numpy as np
+import pytest
+from support import alarm, explain, needs_mlx, write
+
+import mlxnan
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+needs_columns = pytest.mark.skipif(sys.version_info < (3, 11), reason="Python has no columns")
+
+
+def verdicts(report):
+    return {fix.change: fix.flaw or fix.verdict for fix in report.fixes}
+
+
+def readings():
+    return 1500 + 0.45 * mx.random.normal((64, 16), key=mx.random.key(0))
+
+
+def layer_norm(x):
+    mean = x.mean(axis=-1, keepdims=True)
+    variance = mx.square(x).mean(axis=-1, keepdims=True) - mx.square(mean)
+    return (x - mean) * mx.rsqrt(variance + 1e-5)
+
+
+def test_a_clamp_on_a_cancelled_variance_hides_and_the_stable_op_comes_first():
+    report = explain(lambda x: layer_norm(x).sum(), readings())
+    assert (report.fixes[0].change, report.fixes[0].verdict) == ("mx.var", "cures")
+    assert verdicts(report)["rsqrt(maximum(x, 1e-06))"] == "departs"
+    assert "maximum" not in str(report) and "maximum" in report.text(verbose=True)
+
+
+def test_a_clamp_hides_although_the_result_hardly_feels_it():
+    report = explain(lambda x: 1e9 + layer_norm(x)[:, 0].mean(), readings())
+    assert verdicts(report)["rsqrt(maximum(x, 1e-06))"] == "departs"
+
+
+def test_where_no_true_value_exists_a_harmless_change_guards():
+    report = explain(lambda x: x.sum(-1) / (x > 0).sum(-1), mx.array([[1.0, 2], [0, 0]]))
+    assert set(verdicts(report).values()) == {"guards"}
+
+
+def test_an_epsilon_that_outweighs_healthy_operands_hides():
+    report = explain(lambda x: x / x, mx.array([0, 1e-7, 1]))
+    assert verdicts(report) == {
+        "double where: a / x if x != 0, else 0": "guards",
+        "a / (x + 1e-06)": "changes-healthy",
+    }
+
+
+def test_a_clamp_on_the_base_of_a_power_hides():
+    report = explain(mx.grad(lambda p: (mx.array([-2.0, 3.0]) ** p).sum()), mx.array(2.0))
+    assert verdicts(report)["maximum(x, 1e-06) ** p"] == "changes-healthy"
+    assert "No cure: 2 changes only hide it" in str(report)
+
+
+def test_a_finite_mask_hides_only_if_a_masked_entry_then_counts():
+    def weights(x):
+        return mx.softmax(mx.where(x > 0, x, -mx.inf), axis=-1)
+
+    x, change = mx.array([[1.0, -1.0], [-1.0, -1.0]]), "-1e+09 in place of -inf"
+    tried = verdicts(explain(weights, x))
+    assert (tried[change], tried["0 for a row that is masked whole"]) == ("unmasks", "guards")
+    padded = explain(lambda x: weights(x) * mx.array([[1.0], [0.0]]), x)
+    assert verdicts(padded)[change] == "guards"
+
+
+def test_overwriting_a_bad_weight_hides():
+    layer = nn.Linear(2, 2)
+    layer.weight = mx.array([[1, math.nan], [1, 1]])
+    report = explain(nn.value_and_grad(layer, lambda x: layer(x).sum()), mx.ones(2))
+    assert list(verdicts(report).values()) == ["bad-data"]
+
+
+def train(model, optimizer, loss, compiled=False):
+    def step():
+        optimizer.update(model, nn.value_and_grad(model, loss)()[1])
+
+    state = [model.state, optimizer.state]
+    step = mx.compile(step, inputs=state, outputs=state) if compiled else step
+    with mlxnan.watch():
+        for _ in range(3):
+            step()
+            mx.eval(state)
+
+
+def test_adam_in_float16_is_cured_by_state_in_float32_and_not_by_a_clipped_square():
+    model = nn.Module()
+    model.weight = mx.ones(3, mx.float16)
+    optimizer = optim.Adam(1e-3, eps=1e-4)
+    tried = verdicts(alarm(train, model, optimizer, lambda: (model.weight * 3e4).mean()))
+    assert next(iter(tried.items())) == ("the optimizer's state in float32", "cures")
+    assert tried["square clipped to the range of float16"] in ("departs", "returns", "fails")
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_guard_after_which_the_fault_is_back_within_a_few_steps_hides(compiled):
+    model = nn.Module()
+    model.weight = mx.array([0.0, 1.5])
+
+    def loss():  # each step takes 1 from the second weight, whose logarithm is then NaN
+        return mx.sqrt(model.weight[0]) + model.weight[1] + 0 * mx.log(model.weight[1])
+
+    report = alarm(train, model, optim.SGD(1.0), loss, compiled)
+    assert verdicts(report)["double where: sqrt(x) if x > 0, else 0"] == "returns"
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.wo = nn.RMSNorm(32), nn.Linear(32, 32)
+        self.wo.weight = mx.random.uniform(2e3, 4e3, (32, 32), key=mx.random.key(0))
+
+    def __call__(self, x):
+        return x + self.wo(self.norm(x))
+
+
+@needs_mlx("0.29.3", "products in half precision on the CPU")
+def test_the_residual_in_float32_is_tried_in_a_quantized_model_with_biases():
+    model = nn.Sequential(Block(), Block(), nn.RMSNorm(32))
+    model.set_dtype(mx.float16)
+    nn.quantize(model, group_size=32, bits=8)
+    tried = verdicts(explain(model, mx.ones((2, 32), mx.float16)))
+    assert tried["layers.*.wo and the residual in float32"] == "cures"
+
+
+BIG = [[1.0, 200.0], [-3.0, 2.0]]
+
+
+@needs_columns
+@pytest.mark.parametrize(
+    ("line", "x", "change", "exact"),
+    [
+        ("mx.exp(x) / (1 + mx.exp(x))", BIG, "mx.sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+        ("2 * mx.log(mx.exp(x) + 1)", BIG, "mx.logaddexp", lambda x: 2 * np.logaddexp(x, 0)),
+        ("mx.log(mx.exp(x).sum(-1))", BIG, "mx.logsumexp", lambda x: np.log(np.exp(x).sum(-1))),
+        ("1 / mx.log(1 + x)", [1e-10, 1.0], "mx.log1p", lambda x: 1 / np.log1p(x)),
+        ("x / (mx.exp(x) - 1)", [1e-10, 1.0], "mx.expm1", lambda x: x / np.expm1(x)),
+        ("mx.sqrt(x * x + x)", [-0.5, 1.0], "double where: sqrt", lambda x: [0, 2**0.5]),
+        ("mx.sqrt(x.astype(mx.int8))", [200.0], "astype in int32", np.sqrt),
+    ],
+)
+def test_the_code_to_type_gives_the_exact_result(line, x, change, exact, tmp_path):
+    def defined(line):
+        source = f"import mlx.core as mx\ndef f(x):\n{textwrap.indent(line, '    ')}\n"
+        path, names = write(tmp_path, source, f"f{len(line)}.py"), {}
+        exec(compile(source, path, "exec"), names)
+        return names["f"]
+
+    given = mx.array(x).astype(mx.int32) if "int8" in line else mx.array(x)
+    report = explain(defined(f"return {line}"), given)
+    fix = next(fix for fix in report.fixes if fix.change.startswith(change))
+    assert fix.verdict == ("guards" if "where" in change else "cures") and fix.frame.line == 3
+    assert np.allclose(defined(fix.code)(given), exact(np.array(x)), rtol=1e-4)
+
+
+def test_a_norm_that_is_written_out_gets_the_fast_one():
+    def norm(x):
+        normed = x * mx.rsqrt(mx.mean(x**2, axis=-1, keepdims=True) + 1e-6)
+        return normed / normed.sum()
+
+    report = explain(norm, mx.array([300.0, 20.0], mx.float16))
+    assert next(iter(verdicts(report).items())) == ("mx.fast.rms_norm", "cures")

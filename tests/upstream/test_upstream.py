@@ -1,0 +1,133 @@
+"""The op at which an origin's operand went wrong, on programs that mark it with `# UPSTREAM`."""
+
+import gc
+import math
+import runpy
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from support import alarm, explain, source_of
+
+import mlxnan
+from mlxnan.record import links
+from mlxnan.report.page import as_page
+
+PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.py"))
+CAUSES = {
+    "cancellation": "pairwise running",
+    "underflow": "epsilon forward likelihood square underflow",
+    "rounding": "clip cosine decay sigmoid tanh timestamps",
+    "wrap": "int16 uint8",
+    "empty-selection": "class masks scatter slice two",
+    "schedule": "schedule temperature",
+    "mask": "mask",
+    "data": "zero",
+}
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
+
+def watched(function, *args):
+    def run():
+        with mlxnan.watch():
+            function(*args)
+
+    return alarm(run)
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.stem)
+def test_the_marked_line_is_upstream_and_an_ordinary_operand_has_none(
+    program, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    report = watched(runpy.run_path, str(program))
+    upstream = report.to_dict()["upstream"]
+    if program.name.startswith("ordinary_"):
+        assert upstream is None and report.origin is not None
+        return
+    assert source_of(report.upstream.place).endswith("# UPSTREAM")
+    assert program.name.split("_")[0] in CAUSES[upstream["cause"]].split()
+    assert report.headline.startswith(report.upstream.title)
+    assert len(str(report).splitlines()) <= 30
+
+
+def one_pass_deviation(x):
+    variance = (x * x).mean(-1) - mx.square(x.mean(-1))
+    return mx.sqrt(variance)
+
+
+def test_the_report_has_the_real_and_the_exact_value_in_every_view():
+    x = 1500 + 0.2 * mx.random.normal((64, 16), key=mx.random.key(0))
+    report = explain(one_pass_deviation, x)
+    upstream, (row,) = report.upstream, report.origin.index
+    real = ((x * x).mean(-1) - mx.square(x.mean(-1)))[row].item()
+    assert (upstream.place.index, float(upstream.place.value)) == ((row,), real)
+    assert upstream.exact == pytest.approx(np.array(x, np.float64)[row].var(), rel=1e-6)
+    assert report.to_dict()["upstream"]["kind"] == "wrong"
+    text = str(report)
+    assert text.index("variance = (x") < text.index("mx.sqrt(variance)") < text.index("  Root ")
+    assert "Root cause" in as_page(report)
+
+
+def test_a_cancellation_that_is_not_what_made_the_operand_negative_is_not_named():
+    def function(x):
+        return mx.sqrt((x * x).mean(-1) - mx.square(x.mean(-1)) - 50)
+
+    x = 1500 + 0.2 * mx.random.normal((64, 16), key=mx.random.key(0))
+    assert explain(function, x).upstream is None
+
+
+def test_a_finding_that_a_replay_does_not_prove_is_dropped():
+    def function(x):
+        return mx.log((x > 5).sum() * mx.zeros(()))  # selecting more would not help
+
+    assert explain(function, mx.ones(3)).upstream is None
+
+
+def test_data_is_named_by_argument_and_row():
+    def function(weights, counts):
+        return mx.log(counts.T.reshape(-1)) * weights
+
+    report = explain(function, mx.ones(6), mx.array([[1.0, 2], [3, 4], [-1, 2]]))
+    assert (report.data.input, report.data.row, report.data.file) == ("counts", 2, None)
+    assert report.upstream is None and "row 2 of counts" in str(report)
+
+
+@pytest.mark.parametrize("value", [-3.0, math.nan])
+def test_data_is_named_by_file_and_by_its_row_there(value, tmp_path):
+    table = np.ones((6, 2), np.float32)
+    table[4, 1] = value
+    np.savez(path := tmp_path / "table.npz", rates=table)
+
+    def function():
+        batch = mx.load(str(path))["rates"][3:]
+        mx.eval(mx.value_and_grad(lambda x: mx.log(x).sum())(batch))
+
+    data = watched(function).data
+    assert (data.input, data.index, data.file) == ("rates", (4, 1), str(path))
+
+
+def test_operands_that_no_kernel_could_take_are_not_blamed_on_mlx():
+    def attend(x, mask=None):
+        return mx.fast.scaled_dot_product_attention(x, x, x, scale=1.0, mask=mask)
+
+    x = mx.ones((1, 1, 4, 8))
+    x[0, 0, 2, 1] = 1e20
+    for report in explain(attend, x), explain(lambda x: x.std(), x):
+        assert report.inside_op is False and "MLX" not in report.headline
+        assert "is given 1e+20" in report.why and report.data.index == (0, 0, 2, 1)
+
+
+def test_kept_evaluations_stay_within_their_bound():
+    size = links.MOST_BYTES // 4
+    gc.collect()
+    before = mx.get_active_memory()
+    with mlxnan.watch():
+        x = mx.ones(size)
+        for _ in range(50):
+            x = x + 1
+            mx.eval(x)
+        held = mx.get_active_memory() - before
+    assert held <= (links.MOST_PER_LINE + 2) * links.MOST_BYTES
