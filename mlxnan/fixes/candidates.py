@@ -258,7 +258,7 @@ def _wider(tapped: TappedRun, path: list[int]) -> Iterator[Candidate]:
     title, scope = _surroundings(tapped.graph, visit)
     is_update = any(frame.function == _UPDATE for frame in visit.site.stack)
     if scope != line and not is_update:  # whose moments would go back to 16 bits
-        typed = code.widened(_call_around(visit), "float32", narrow)
+        typed = _scope_widened(tapped, visit, scope, narrow)
         yield _in_float32(f"{title} in float32, cast back", typed, (scope,), EVERYTHING)
     forward = (i for i in path if tapped.taps[i].is_computed and not tapped.taps[i].derivative)
     # The first sum may only add a bias, as it does in a quantized layer.
@@ -279,7 +279,7 @@ def _wider(tapped: TappedRun, path: list[int]) -> Iterator[Candidate]:
         text, frame = code.widened(_call_around(inner), "float32")
         typed = Code(text + back, frame)
         yield _in_float32(f"{part} and the residual in float32", typed, (around, line), PRODUCTS)
-    typed = code.widened(_call_around(visit), "float32")
+    typed = _scope_widened(tapped, visit, scope)
     if not is_update:
         yield _in_float32(f"{title} in float32, no cast back", typed, (scope,), None)
 
@@ -292,6 +292,20 @@ def _in_float32(
     if back is not None:
         made.append(Edit(replace(back, unless=scopes), "cast back"))
     return Candidate(title, tuple(made), back == EVERYTHING, back != EVERYTHING, code=typed)
+
+
+def _scope_widened(tapped: TappedRun, visit: Visit, scope: Scope, back: str | None = None) -> Code:
+    """Return the call with a float32 argument, unless it starts from tokens or other integers."""
+    first = next(each for each in tapped.by_visit if each and each in scope).node
+    takes_floats = all(mx.issubdtype(var.dtype, mx.floating) for var in first.inputs)
+    if takes_floats or scope.kind == "line":
+        return code.widened(_call_around(visit), "float32", back)
+    comment = f"  # and cast the output to {back}" if back else ""
+    if scope.kind == "modules":
+        return Code(
+            f"{'layer' if visit.site.module_name else 'model'}.set_dtype(mx.float32){comment}"
+        )
+    return Code(f"x = x.astype(mx.float32)  # each float in {visit.site.stack[-1].function}()")
 
 
 def _call_around(visit: Visit) -> code.Expression:

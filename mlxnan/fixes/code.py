@@ -8,7 +8,7 @@ from mlxnan.core.source import Frame
 from mlxnan.graph import ops
 from mlxnan.graph.walk import Visit
 
-_LOOSE = (ast.BinOp, ast.UnaryOp, ast.Compare, ast.BoolOp, ast.IfExp)
+_LOOSER_THAN_A_SUM = (ast.Compare, ast.BoolOp, ast.IfExp)
 
 
 class Code(NamedTuple):
@@ -56,10 +56,13 @@ class Expression(NamedTuple):
 
 def grouped(text: str) -> str:
     """Return an expression, in parentheses unless it binds more tightly than any operator."""
+    return f"({text})" if _parses_as(text, (ast.BinOp, ast.UnaryOp, *_LOOSER_THAN_A_SUM)) else text
+
+
+def _parses_as(text: str, kinds: tuple[type[ast.expr], ...]) -> bool:
     with suppressed(SyntaxError, ValueError):
-        if isinstance(ast.parse(text, mode="eval").body, _LOOSE):
-            return f"({text})"
-    return text
+        return isinstance(ast.parse(text, mode="eval").body, kinds)
+    return False
 
 
 def as_dtype(text: str, dtype: str) -> str:
@@ -109,6 +112,8 @@ def operand_changed(visit: Visit, position: int, form: str, around: str = "{call
     """Return the line with an operand `{x}` put into `form`, and the `{call}` into `around`."""
     call = of(visit)
     x = call.operand(position)
+    if "{x} +" in form and _parses_as(x, _LOOSER_THAN_A_SUM):
+        x = f"({x})"
     if "{x}" in around and not x.isidentifier():  # compute it once
         around, x = around.replace("{x}", "(v := {first})", 1), "v"
     changed = call.with_operand(position, form.format(x=x))
@@ -138,7 +143,7 @@ def number_changed(visit: Visit, old: float, new: float) -> Code:
                 return call.in_line(call.with_operand(position, f"{new:.1f}"))
     if abs(old) == float("inf"):
         return wrapped(visit, f"mx.clip({{call}}, {-abs(new):g}, {abs(new):g})")
-    return Code(f"{new:.1f}  # in place of {old:g}", visit.site.frame)
+    return Code(f"{new:.1f}  # in place of {old:g}")
 
 
 def dtype_changed(visit: Visit, old: str, new: str) -> Code:

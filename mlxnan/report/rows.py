@@ -138,9 +138,14 @@ def no_honest_fix(fixes: Sequence[Fix]) -> str:
     return f"No cure: {count}{(flaws and f' ({listed(flaws)})') or ''}."
 
 
-def typed(fix: Fix) -> str | None:
-    """Return the code of a fix, after the place of the line that it replaces."""
-    return f"{location(fix.frame)} | {fix.code}" if fix.frame and fix.code else fix.code
+def typed(fix: Fix, origin: Place | None = None) -> str | None:
+    """Return the code of a fix, after the line that it replaces. The origin's file goes unsaid."""
+    if fix.frame is None or fix.code is None:
+        return fix.code
+    is_near = (
+        origin is not None and origin.frame is not None and origin.frame.file == fix.frame.file
+    )
+    return f"{fix.frame.line if is_near else location(fix.frame)} | {fix.code}"
 
 
 def outcome(fix: Fix) -> str:

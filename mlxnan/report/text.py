@@ -95,7 +95,8 @@ class _Layout:
 
     def _blocks(self, report: Findings, verbose: bool) -> list[_Block]:
         before, after = rows.before_fixes(report, verbose), rows.after_fixes(report)
-        fixes = self._fixes(report.fixes if verbose else rows.best_fixes(report.fixes))
+        shown = report.fixes if verbose else rows.best_fixes(report.fixes)
+        fixes = self._fixes(shown, report.origin)
         if report.fixes and not fixes:
             fixes = [self._block(("Tried", [rows.no_honest_fix(report.fixes)]))]
         return [*map(self._block, before), *fixes, *map(self._block, after)]
@@ -105,7 +106,7 @@ class _Layout:
         wrapped = [part for line in lines for part in self._wrap(literal(line), _INDENT)]
         return _Block(label, wrapped, _RANKS.get(label, _USEFUL))
 
-    def _fixes(self, fixes: Sequence[Fix]) -> list[_Block]:
+    def _fixes(self, fixes: Sequence[Fix], origin: Place | None) -> list[_Block]:
         """Put outcomes beside their changes if all fit so, or else under them."""
         changes = [literal(fix.change) for fix in fixes]
         colours = ["green" if fix.verdict in ("cures", "guards") else "yellow" for fix in fixes]
@@ -119,7 +120,7 @@ class _Layout:
             else:
                 lines = self._wrap(change, _INDENT, most=2)
                 lines += [Text("    ") + line for line in self._wrap(outcome, _INDENT + 4)]
-            if fix.verdict in ("cures", "guards") and (code := rows.typed(fix)):
+            if fix.verdict in ("cures", "guards") and (code := rows.typed(fix, origin)):
                 typed = self._wrap(literal(code, "cyan"), _INDENT + 4, most=3)
                 lines += [Text("    ") + line for line in typed]
             blocks.append(

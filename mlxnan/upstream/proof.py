@@ -9,7 +9,7 @@ from mlxnan.checks import masks
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.replay.tapped_run import Replays
 from mlxnan.upstream.finding import Finding
-from mlxnan.upstream.tensors import Elements, Run, Tensor, as_float64
+from mlxnan.upstream.tensors import Elements, Run, Tensor, as_float64, smallest_normal
 
 _MASK = -1e4  # fits every dtype, and leaves room for a score
 
@@ -71,8 +71,10 @@ def _put_right(finding: Finding) -> Iterator[mx.array]:
         yield having(np.where(finding.wrong, exact, real), mx.int64)
         return
     yield having(np.where(finding.wrong, exact, real))
+    if dtype.size == 2:
+        yield having(np.where(finding.wrong, exact, real), mx.float32)
     # The dtype cannot hold the exact value, so take the nearest on its side that it can.
     limits, side = mx.finfo(dtype), np.sign(exact - real)
-    smallest = 2.0**-14 if dtype == mx.float16 else 2.0**-126
+    smallest = smallest_normal(dtype)
     for step in (np.maximum(np.abs(real) * limits.eps, smallest), np.maximum(np.abs(real), 1) / 64):
         yield having(np.where(finding.wrong, exact + side * step, real))

@@ -6,7 +6,7 @@ from mlxnan.checks import masks
 from mlxnan.upstream import logic
 from mlxnan.upstream.exact import Exact, compute
 from mlxnan.upstream.finding import Finding
-from mlxnan.upstream.tensors import Elements, Tensor, as_float64, maker, sources
+from mlxnan.upstream.tensors import Elements, Tensor, as_float64, maker, smallest_normal, sources
 
 _SUMS = ("add", "subtract")
 _CASTS = ("astype", "array", "asarray", "input")
@@ -32,7 +32,7 @@ def follow_error(element: Elements, exact: Exact) -> Finding | None:
         return _rounded_term(element, given, exact) or Finding(
             "cancellation", element, true, wrong, exact.of(tensor)
         )
-    is_lost = real == 0 and abs(true) < 1e-4  # the smallest normal number of float16
+    is_lost = real == 0 and abs(true) < smallest_normal(tensor.array.dtype)
     return Finding(
         "underflow" if is_lost else "cancellation", element, true, wrong, exact.of(tensor)
     )
@@ -50,7 +50,8 @@ def _carried_error(element: Elements, exact: Exact) -> Elements | None:
     tensor = element.tensor
     if not exact.knows(tensor):
         return None
-    suspects = [x.where(is_far(x.values, exact.at(x))) for x in sources(element)]
+    given = sources(element) or _own_matrix(element)
+    suspects = [x.where(is_far(x.values, exact.at(x))) for x in given]
     if not (suspects := [x for x in suspects if len(x.flat)]):
         return None
     real, true = element.values[0], exact.at(element)[0]
@@ -62,6 +63,15 @@ def _carried_error(element: Elements, exact: Exact) -> Elements | None:
             worst = np.abs(mended[0].values - exact.at(mended[0])).argmax()
             return mended[0].where(np.array([worst]))
     return None
+
+
+def _own_matrix(element: Elements) -> list[Elements]:
+    """Return the matrix that an eigenvalue comes from, which MLX has no gradient to tell."""
+    if not element.tensor.name.startswith("linalg.eig"):
+        return []
+    matrices = element.tensor.operands[0]
+    size = matrices.shape[-1]
+    return [Elements(matrices, element.flat[0] // size * size**2 + np.arange(size**2))]
 
 
 def _result(element: Elements, changes: list[tuple[Elements, np.ndarray]]) -> float:

@@ -106,8 +106,8 @@ def test_a_guard_after_which_the_fault_is_back_within_a_few_steps_hides(compiled
     model = nn.Module()
     model.weight = mx.array([0.0, 1.5])
 
-    def loss():  # each step takes 1 from the second weight, whose logarithm is then NaN
-        return mx.sqrt(model.weight[0]) + model.weight[1] + 0 * mx.log(model.weight[1])
+    def loss():  # two steps take the second weight below 0
+        return mx.sqrt(model.weight[0]) + model.weight[1] ** 1.1
 
     report = alarm(train, model, optim.SGD(1.0), loss, compiled)
     assert verdicts(report)["double where: sqrt(x) if x > 0, else 0"] == "returns"
