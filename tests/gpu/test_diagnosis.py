@@ -1,6 +1,7 @@
 """What a diagnosis must get right when the default device is a GPU."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import mlx.core as mx
@@ -45,9 +46,11 @@ def test_no_diagnosis_moves_another_threads_ops_to_the_cpu(monkeypatch, tmp_path
         return real(device)
 
     monkeypatch.setattr(mx, "stream", stream)
-    for function in mx.exp, mx.grad(lambda x: ((x - 100) ** 0.0).sum()):
-        report = alarm(mlxnan.compile(function, capture=tmp_path), mx.full((2, 2), 100.0).T)
-        assert mlxnan.load(report.capture).report.headline == report.headline
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()  # the other thread, which now waits for work
+        for function in mx.exp, mx.grad(lambda x: ((x - 100) ** 0.0).sum()):
+            report = alarm(mlxnan.compile(function, capture=tmp_path), mx.full((2, 2), 100.0).T)
+            assert mlxnan.load(report.capture).report.headline == report.headline
     assert not seen
 
 
