@@ -85,14 +85,12 @@ class WatchedTests:
         if item.get_closest_marker("no_mlxnan"):
             with setting(recorder=None):
                 return (yield)
-        error = None
+        error: BaseException | None = None
         try:
             with self._watcher.block(self._policy, caller, concludes=is_the_test):
                 try:
                     yield
-                except (
-                    _OUTCOMES
-                ) as outcome:  # these are no `Exception`, so the block would not judge
+                except _OUTCOMES as outcome:  # no `Exception`, so the block would not judge
                     error = outcome
             if error is not None:
                 raise error
@@ -107,9 +105,8 @@ class WatchedTests:
 def _text(report: Report, item: pytest.Item) -> str:
     """Return the report, whole under `--verbose` as its last row promises."""
     is_verbose = item.config.getoption("verbose") > 0
-    return (is_verbose and rendered(lambda each: each.text(verbose=True), report)) or text_of(
-        report
-    )
+    whole = rendered(lambda each: each.text(verbose=True), report) if is_verbose else None
+    return whole or text_of(report)
 
 
 def _where(error: BaseException | None, item: pytest.Item) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, ClassVar, Literal
 
-from mlxnan.core.source import Frame
+from mlxnan.core.source import Frame, Place
 from mlxnan.report.words import op_in
 
 Row = tuple[str, Sequence[str]]  # a label of up to 7 characters, and lines of plain text
@@ -21,6 +21,13 @@ def json_fields(item: Any, names: str = "", **given: object) -> dict[str, Any]:
         value: Any = given[name] if name in given else getattr(item, name)
         written |= _line(value) if name == "frame" else {name: _plain(value)}
     return written
+
+
+def place_json(place: Place) -> dict[str, Any]:
+    """Return a place as JSON."""
+    stack = [json_fields(frame, "file line function column end_column") for frame in place.stack]
+    names = "op kind phase module input stack part dtype shape count index value operands"
+    return json_fields(place, names, stack=stack)
 
 
 def _line(frame: Frame | None) -> dict[str, Any]:
@@ -62,8 +69,8 @@ class Baseline:
     """What the outcome of a fix was compared with."""
 
     # The finite values of the failing run: its results, the output of `op`, or the input of `op`.
-    # Or else the results of a run in float32, or of one that is not compiled.
-    kind: Literal["results", "output", "input", "float32", "uncompiled"]
+    # Or else the results of a run in a wider dtype, or of one that is not compiled.
+    kind: Literal["results", "output", "input", "float32", "float64", "uncompiled"]
     op: str = ""
 
 
@@ -71,6 +78,9 @@ class Baseline:
 # divergence. It guards if no true value exists and it changes nothing that was healthy. Any other
 # that makes the results finite only hides the fault.
 Verdict = Literal["cures", "guards", "hides", "fails"]
+# How a fix hides: it is not the true value, it changes the op for operands that were healthy, the
+# fault is back within a few steps, a masked entry counts, or it overwrites bad data.
+Flaw = Literal["departs", "changes-healthy", "returns", "unmasks", "bad-data"]
 
 
 @dataclass(frozen=True)
@@ -82,6 +92,9 @@ class Fix:
     moved: float | None = None  # the largest difference, over the largest reference magnitude
     baseline: Baseline | None = None
     value: float | None = None  # of the first bad result that is a scalar, such as the loss
+    flaw: Flaw | None = None
+    code: str | None = None  # to type
+    frame: Frame | None = None  # the line that the code replaces
 
     @property
     def finite(self) -> bool:

@@ -22,7 +22,7 @@ _MORE = "--verbose, or report.text(verbose=True), shows the whole report."
 
 # The order in which rows go when the screen is full. The last kind never goes.
 _SPARE, _USEFUL, _NOTE, _ESSENTIAL = range(4)
-_RANKS = {"Why": _ESSENTIAL, "Cause": _ESSENTIAL, "Next": _ESSENTIAL, "Note": _NOTE}
+_RANKS = dict.fromkeys(["Root", "Cause", "Why", "Tried", "Next"], _ESSENTIAL) | {"Note": _NOTE}
 
 
 @dataclass
@@ -89,7 +89,10 @@ class _Layout:
 
     def _blocks(self, report: Findings, verbose: bool) -> list[_Block]:
         before, after = rows.before_fixes(report, verbose), rows.after_fixes(report)
-        fixes = self._fixes(report.fixes if verbose else rows.best_fixes(report.fixes))
+        shown = report.fixes if verbose else rows.best_fixes(report.fixes)
+        fixes = self._fixes(shown, report.origin)
+        if report.fixes and not fixes:
+            fixes = [self._block(("Tried", [rows.no_honest_fix(report.fixes)]))]
         return [*map(self._block, before), *fixes, *map(self._block, after)]
 
     def _block(self, row: Row) -> _Block:
@@ -97,19 +100,23 @@ class _Layout:
         wrapped = [part for line in lines for part in self._wrap(literal(line), _INDENT)]
         return _Block(label, wrapped, _RANKS.get(label, _USEFUL))
 
-    def _fixes(self, fixes: Sequence[Fix]) -> list[_Block]:
+    def _fixes(self, fixes: Sequence[Fix], origin: Place | None) -> list[_Block]:
         """Put outcomes beside their changes if all fit so, or else under them."""
         changes = [literal(fix.change) for fix in fixes]
-        outcomes = [literal(rows.outcome(f), "green" if f.finite else "yellow") for f in fixes]
+        colours = ["green" if fix.verdict in ("cures", "guards") else "yellow" for fix in fixes]
+        outcomes = list(map(literal, map(rows.outcome, fixes), colours))
         column = max((change.cell_len + 2 for change in changes), default=0)
         is_beside = all(_INDENT + column + each.cell_len <= self.width for each in outcomes)
         blocks: list[_Block] = []
-        for change, outcome in zip(changes, outcomes, strict=True):
+        for fix, change, outcome in zip(fixes, changes, outcomes, strict=True):
             if is_beside:
                 lines = [change + " " * (column - change.cell_len) + outcome]
             else:
                 lines = self._wrap(change, _INDENT, most=2)
                 lines += [Text("    ") + line for line in self._wrap(outcome, _INDENT + 4)]
+            if fix.verdict in ("cures", "guards") and (code := rows.typed(fix, origin)):
+                typed = self._wrap(literal(code, "cyan"), _INDENT + 4, most=3)
+                lines += [Text("    ") + line for line in typed]
             blocks.append(
                 _Block("", lines, _SPARE) if blocks else _Block("Tried", lines, _ESSENTIAL)
             )
@@ -143,18 +150,23 @@ class _Layout:
         return [left, *(Text(" " * (self.width - note.cell_len)) + note for note in notes)]
 
     def _excerpts(self, report: Findings) -> list[Text]:
-        """Show the origin and where it became NaN. A line that holds both is shown once."""
-        source, marks = self._excerpt(report.origin) if report.origin else ([], [])
-        if report.nan is None or report.nan == report.origin:
-            return source + marks
-        later_source, later_marks = self._excerpt(report.nan, "then ")
-        if later_source != source:
-            return source + marks + later_source + later_marks
-        return source + marks + [mark for mark in later_marks if mark not in marks[:1]]
+        """Show the upstream op, the origin and where it became NaN. A line is shown once."""
+        places = [(report.upstream.place, report.upstream.finding)] if report.upstream else []
+        for place in report.origin, report.nan if report.nan != report.origin else None:
+            if place is not None and (self.verbose or len(places) < 2):
+                places.append((place, ("then " if places else "") + rows.finding(place)))
+        lines: list[Text] = []
+        last: tuple[list[Text], list[Text]] = [], []
+        for place, finding in places:
+            source, marks = self._excerpt(place, finding)
+            is_new = source != last[0]
+            lines += source + marks if is_new else [x for x in marks if x not in last[1][:1]]
+            last = source, marks
+        return lines
 
-    def _excerpt(self, place: Place, lead: str = "") -> tuple[list[Text], list[Text]]:
+    def _excerpt(self, place: Place, words: str) -> tuple[list[Text], list[Text]]:
         """Return the lines that show a place's source, and those that say what it gave."""
-        frame, finding = place.frame, literal(lead + rows.finding(place), "red")
+        frame, finding = place.frame, literal(words, "red")
         if frame is None:
             return [Text()], [Text("  ") + line for line in self._wrap(finding, 2, most=2)]
         phase = "input" if place.kind == "input" else f"{place.phase} pass"
