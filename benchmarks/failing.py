@@ -61,7 +61,9 @@ class Case:
 
         def run(tokens: mx.array, level: mx.array) -> mx.array:
             now["level"] = level
-            return model(tokens[:, 1:]) if self.work == "inference" else next_token_loss(model, tokens)
+            return (
+                model(tokens[:, 1:]) if self.work == "inference" else next_token_loss(model, tokens)
+            )
 
         if self.work == "inference":
             forward = compile(run, inputs=model.state)

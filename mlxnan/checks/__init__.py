@@ -5,7 +5,14 @@ the CPU or plain MLX ops for each check.
 """
 
 from mlxnan.checks.blocks import Statistics
-from mlxnan.checks.paths import SelfCheck, nonfinite, scan_path, self_check, statistics
+from mlxnan.checks.paths import (
+    SelfCheck,
+    nonfinite,
+    scan_path,
+    self_check,
+    statistics,
+    statistics_of_each,
+)
 
 __all__ = [
     "SelfCheck",
@@ -14,4 +21,5 @@ __all__ = [
     "scan_path",
     "self_check",
     "statistics",
+    "statistics_of_each",
 ]

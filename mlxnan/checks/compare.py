@@ -8,6 +8,7 @@ import mlx.core as mx
 from mlxnan.checks import masks
 from mlxnan.checks.dtypes import NARROW, stream_for
 from mlxnan.checks.masks import Mask
+from mlxnan.checks.pieces import pieces
 
 K = TypeVar("K")
 
@@ -17,6 +18,7 @@ _USUAL_TOLERANCE = 1e-3
 _GPU_DRIFT = 0.1  # the same over many steps on a GPU, where training amplifies a reordered sum
 # How many times further than two eager runs are from each other a third run may be.
 _SPREAD = 4
+BYTES_TO_COMPARE = 20  # for each element, in the temporaries of `distance`
 
 
 def same(a: mx.array, b: mx.array) -> bool:
@@ -78,12 +80,19 @@ def noise(array: mx.array) -> float:
 
 def distance(changed: Mapping[K, mx.array], reference: Mapping[K, mx.array]) -> float | None:
     """Return the largest difference in a result, as a share of its largest magnitude."""
+    comparable = masks.nonempty({key: ~masks.bad(old) for key, old in reference.items()})
     ratios = []
-    for var, old in reference.items():
-        both = ~masks.bad(old) & ~masks.bad(changed[var])
-        wide = mx.float32 if old.dtype in NARROW else old.dtype
-        old, new = (mx.where(both, x.astype(wide), 0) for x in (old, changed[var]))
-        scale, gap = mx.abs(old).max().item(), mx.abs(new - old).max().item()
-        if both.any() and (scale or not gap):
-            ratios.append(min(gap / scale, 1e300) if gap else 0.0)
+    for piece in pieces(comparable, lambda key: BYTES_TO_COMPARE * reference[key].size):
+        mx.eval(measures := [_gap(changed[key], reference[key]) for key in piece])
+        for any_finite, scale, gap in ([x.item() for x in each] for each in measures):
+            if any_finite and (scale or not gap):
+                ratios.append(min(gap / scale, 1e300) if gap else 0.0)
     return max(ratios, default=None)
+
+
+def _gap(new: mx.array, old: mx.array) -> list[mx.array]:
+    """Return whether both are finite anywhere, and there the largest old value and difference."""
+    both = ~masks.bad(old) & ~masks.bad(new)
+    wide = mx.float32 if old.dtype in NARROW else old.dtype
+    old, new = (mx.where(both, x.astype(wide), 0) for x in (old, new))
+    return [both.any(), mx.abs(old).max(), mx.abs(new - old).max()]

@@ -38,7 +38,7 @@ def statistics(array: mx.array) -> Statistics:
     """Return an array's statistics, reading each broadcast value once."""
     if not array.size:
         return Statistics(0, 0, 0, 0, None, None, None)
-    values, form = _stored_values(array), FORMATS.get(array.dtype)
+    values, form = stored_values(array), FORMATS.get(array.dtype)
     found = summarize(values, BLOCK, lambda b: _tally(b, form) if form else _integer_tally(b))
     repeats = array.size // values.size
     nan, posinf, neginf = (count * repeats for count in (found.nan, found.posinf, found.neginf))
@@ -55,7 +55,7 @@ def _all_finite(arrays: Sequence[mx.array]) -> bool:
         if form is None:
             continue
         if not view.c_contiguous:
-            if array.size and not _bits_finite(_parts(_stored_values(array), form), form):
+            if array.size and not _bits_finite(_parts(stored_values(array), form), form):
                 return False
         elif view.nbytes > GATHER_BYTES:
             if not _buffer_finite(view, form):
@@ -89,8 +89,8 @@ def _bits_finite(bits: NDArray[Any], form: Format) -> bool:
     )
 
 
-def _stored_values(array: mx.array) -> NDArray[Any]:
-    """A numpy view of `array` with each broadcast axis cut to length one."""
+def stored_values(array: mx.array) -> NDArray[Any]:
+    """Return a numpy view of `array` with each broadcast axis cut to length one."""
     if array.dtype == mx.bfloat16:
         array = array.view(mx.uint16, stream=mx.cpu)  # numpy refuses a bfloat16 buffer
     values = np.asarray(array)
@@ -113,6 +113,8 @@ def _tally(block: NDArray[Any], form: Format) -> Tally:
         return Tally(finite_range=_range(bits, form))
     bits = bits.reshape(block.size, -1)
     magnitude = bits & (form.sign - 1)
+    if magnitude.min() > form.infinity:  # as most arrays are after a fault
+        return Tally(nan=block.size, first_bad=0)
     nan = _either_part(magnitude > form.infinity)
     bad = _either_part(magnitude >= form.infinity)
     posinf = _either_part(bits == form.infinity) & ~nan

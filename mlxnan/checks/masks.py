@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import mlx.core as mx
 import numpy as np
 
 from mlxnan.checks.blocks import unravel
+from mlxnan.checks.compact import SMALL, compact
+from mlxnan.checks.cpu import stored_values
 from mlxnan.checks.dtypes import stream_for
+from mlxnan.checks.pieces import pieces
 
+K = TypeVar("K")
 Mask: TypeAlias = mx.array
 Masks = dict[int, Mask]  # by tap
 
@@ -43,13 +47,35 @@ def inf(array: mx.array) -> Mask:
 
 def count(mask: Mask) -> int:
     """Count a mask's true elements."""
-    return int(np.count_nonzero(np.asarray(mask)))
+    if mask.size <= SMALL:
+        return int(np.count_nonzero(np.asarray(mask)))
+    stored = stored_values(mask)
+    return int(np.count_nonzero(stored) * (mask.size // stored.size))
 
 
-def nonempty(masks: Masks) -> Masks:
+def nonempty(masks: dict[K, Mask]) -> dict[K, Mask]:
     """Evaluate masks, and drop those with no element."""
-    mx.eval(list(masks.values()))
-    return {tap: mask for tap, mask in masks.items() if np.asarray(mask).any()}
+    _evaluate_compactly(masks)
+    return {key: mask for key, mask in masks.items() if count(mask)}
+
+
+def marks(arrays: dict[K, mx.array]) -> dict[K, mx.array]:
+    """Return arrays with the same NaN and Inf. The rest may become 0, to take less room."""
+    large = {
+        key: mx.where(bad(x), x, 0)
+        for key, x in arrays.items()
+        if x.size > SMALL and x.itemsize <= 4
+    }
+    _evaluate_compactly(large)
+    return arrays | large
+
+
+def _evaluate_compactly(arrays: dict[K, mx.array]) -> None:
+    # Most come from a temporary of four bytes an element.
+    for piece in pieces(arrays.values(), lambda array: 4 * array.size):
+        mx.eval(piece)
+        for array in piece:
+            compact(array)
 
 
 def merge(*several: Masks) -> Masks:

@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan.checks import cpu
-from mlxnan.checks.blocks import Statistics, Tally, blocks, summarize
+from mlxnan.checks.blocks import Statistics, Tally, add_up, blocks
 from mlxnan.checks.dtypes import FORMATS, Format, dtype_name
 
 FLOAT_DTYPES = (mx.float32, mx.float16, mx.bfloat16, mx.complex64)
@@ -61,9 +61,24 @@ def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
 
 def statistics(array: mx.array) -> Statistics:
     """Do `cpu.statistics` on the GPU."""
-    if not _suits_kernels(array):
-        return cpu.statistics(array)
-    return summarize(array, BLOCK, _tally)
+    return statistics_of_each([array])[0]
+
+
+def statistics_of_each(arrays: Sequence[mx.array]) -> list[Statistics]:
+    """Do `statistics` for many arrays, with one wait for all of them."""
+    outputs = [
+        {at: _launch_statistics(block) for at, block in blocks(array, BLOCK)}
+        if _suits_kernels(array)
+        else None
+        for array in arrays
+    ]
+    mx.eval([list(own.values()) for own in outputs if own])
+    return [
+        cpu.statistics(array)
+        if own is None
+        else add_up({at: _tally(x, array.dtype) for at, x in own.items()}, array.shape)
+        for array, own in zip(arrays, outputs, strict=True)
+    ]
 
 
 def _suits_kernels(array: mx.array) -> bool:
@@ -86,10 +101,13 @@ def _launch_flags(batch: list[mx.array]) -> mx.array:
     return launch("flags", [*inputs, _counts(sizes + [0] * spare)], max(sizes))
 
 
-def _tally(block: mx.array) -> Tally:
-    output = launch("statistics", [_as_input(block), _counts([block.size])], block.size)
+def _launch_statistics(block: mx.array) -> mx.array:
+    return launch("statistics", [_as_input(block), _counts([block.size])], block.size)
+
+
+def _tally(output: mx.array, dtype: mx.Dtype) -> Tally:
     nan, posinf, neginf, inverted_first, inverted_least, greatest = output.tolist()
-    form = FORMATS[block.dtype]
+    form = FORMATS[dtype]
     ends = _value(inverted_least ^ _ALL_BITS, form), _value(greatest, form)
     first_bad = inverted_first ^ _ALL_BITS if inverted_first else None
     return Tally(nan, posinf, neginf, first_bad, ends if greatest else None)

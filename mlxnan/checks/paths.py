@@ -64,6 +64,14 @@ def statistics(array: mx.array) -> Statistics:
     return found
 
 
+def statistics_of_each(arrays: Sequence[mx.array]) -> list[Statistics]:
+    """Return the `statistics` of many arrays, with one wait for the Metal kernels."""
+    _evaluate(arrays)
+    large = [array for array in arrays if array.size > SMALL]
+    found = iter(_run("statistics", large, large, for_each=True))
+    return [next(found) if x.size > SMALL else _run("statistics", [x], x) for x in arrays]
+
+
 def scan_path() -> str:
     """Name the path for large arrays on the default device: "metal", "cpu" or "plain"."""
     return path_name(_path())
@@ -94,23 +102,30 @@ def _path() -> ModuleType:
     return _metal_path if path is metal else path
 
 
-def _run(check: str, arrays: Sequence[mx.array], argument: Any) -> Any:
+def _run(check: str, arrays: Sequence[mx.array], argument: Any, for_each: bool = False) -> Any:
     """Call the function named `check` of the path that suits `arrays`."""
+
+    def call(path: ModuleType) -> Any:
+        if for_each and path is metal:
+            return metal.statistics_of_each(argument)
+        function = getattr(path, check)
+        return list(map(function, argument)) if for_each else function(argument)
+
     path = _path()
     if path is not cpu and sum(array.size for array in arrays) <= SMALL:
         path = cpu
     if path is not metal:
-        return getattr(path, check)(argument)
+        return call(path)
     # The inputs are already evaluated, so an error here is not the program's own.
     try:
         problems = _check_new_kernels(check, arrays)
         if not problems:
-            return getattr(metal, check)(argument)
+            return call(metal)
         _give_up_kernels(f"failed their self-check ({problems[0]})")
     except Exception as error:
         interrupts.pass_on(error)
         _give_up_kernels(f"raised {type(error).__name__} ({error})")
-    return getattr(cpu, check)(argument)
+    return call(cpu)
 
 
 def _check_new_kernels(check: str, arrays: Sequence[mx.array]) -> tuple[str, ...]:

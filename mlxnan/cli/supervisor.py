@@ -23,7 +23,7 @@ from mlxnan.graph.nodes import Evaluation
 from mlxnan.monitor import peers
 from mlxnan.monitor.monitor import Listener, Monitor
 from mlxnan.monitor.output import say, show
-from mlxnan.monitor.policy import Policy, say_origin
+from mlxnan.monitor.policy import Policy
 from mlxnan.monitor.suspects import Suspect
 from mlxnan.record.patch import recording_everywhere
 from mlxnan.record.state import ThreadState, setting
@@ -141,7 +141,7 @@ class Supervisor(Monitor):
 
     def _announce(self, report: Report) -> None:
         if self._is_new():
-            say_origin(report)
+            self.policy.origin_line(report)
             if not self._run.reports():
                 self.settings.write(self._labelled(report))
             if not self._run.is_root:

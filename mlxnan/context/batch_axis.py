@@ -12,6 +12,7 @@ import mlx.core as mx
 from mlxnan.context.weights import weight_taps
 from mlxnan.graph import ops, trees
 from mlxnan.origin.births import BirthAnalysis
+from mlxnan.replay.observed import Layout
 from mlxnan.replay.tapped_run import op_name, operands
 
 
@@ -40,7 +41,7 @@ def find(analysis: BirthAnalysis, origin: int) -> BatchAxis | None:
     upstream = tapped.ancestors([origin], tapped.values)
     groups = [group for group in axes.groups() if axes.may_be_data(group)]
     behind = [g for g in groups if any(i in upstream and axes.is_given(i) for i in g.sources)]
-    behind = [g for g in behind if any(tapped.values[i].ndim > 1 for i in g.members)]
+    behind = [g for g in behind if any(tapped.layouts[i].ndim > 1 for i in g.members)]
     if not behind:
         return None
     at_origin = [origin, *operands(tapped, origin)]
@@ -51,12 +52,12 @@ def find(analysis: BirthAnalysis, origin: int) -> BatchAxis | None:
     for group in groups:
         if group is not main:
             others = [i for i in group.sources if axes.rows(i) == size and axes.is_given(i)]
-            sources += [i for i in others if not group.shared and not _is_key(tapped.values[i])]
+            sources += [i for i in others if not group.shared and not _is_key(tapped.layouts[i])]
     given = list(filter(axes.is_given, sources))
     return BatchAxis(size, sources, given, main.members) if size > 1 else None
 
 
-def _is_key(array: mx.array) -> bool:
+def _is_key(array: Layout) -> bool:
     return bool((array.shape, array.dtype) == ((2,), mx.uint32))
 
 
@@ -72,7 +73,7 @@ class _Axes:
         self.varying = tapped.descendants(starts, tapped.values)  # more than masks and ranges
 
     def rows(self, i: int) -> int:
-        shape = self.tapped.values[i].shape
+        shape = self.tapped.layouts[i].shape
         return shape[0] if shape else 0
 
     def _differentiated(self) -> set[int]:
@@ -109,8 +110,8 @@ class _Axes:
         if tap.derivative or tap.visit is None:
             return []
         if tap.side == "operand":
-            shape = tapped.values[i].shape
-            return [j for j in tapped.parents[i] if tapped.values[j].shape == shape]
+            shape = tapped.layouts[i].shape
+            return [j for j in tapped.parents[i] if tapped.layouts[j].shape == shape]
         if not tap.is_computed:
             return []
         given = [j for j in operands(tapped, i) if self.rows(j)]
@@ -124,17 +125,17 @@ class _Axes:
         return [j for j in self._row_wise(i, given) if self.rows(j) == self.rows(i)]
 
     def _row_wise(self, i: int, given: list[int]) -> list[int]:
-        values, name = self.tapped.values, op_name(self.tapped.taps[i])
-        same_rank = [j for j in given if values[j].ndim == values[i].ndim]
+        layouts, name = self.tapped.layouts, op_name(self.tapped.taps[i])
+        same_rank = [j for j in given if layouts[j].ndim == layouts[i].ndim]
         if name in ops.ELEMENTWISE:
             return same_rank
         if name in ops.TRANSPOSES:
-            return given if values[i].ndim > 2 else []
+            return given if layouts[i].ndim > 2 else []
         if name in ops.LOOKUPS:
             return given[1:] if len(given) == 2 else given
         if name == "addmm":
             return given[1:2]
-        if name.startswith("conv") or (name in {*ops.PRODUCTS, "einsum"} and values[i].ndim < 3):
+        if name.startswith("conv") or (name in {*ops.PRODUCTS, "einsum"} and layouts[i].ndim < 3):
             return given[:1]
         return given[:1] + same_rank
 
@@ -171,7 +172,7 @@ class _Axes:
 
     def _note_uses(self, group_of: dict[int, _Group]) -> None:
         tapped = self.tapped
-        for i, output in tapped.values.items():
+        for i, output in tapped.layouts.items():
             tap, name = tapped.taps[i], op_name(tapped.taps[i])
             if tap.side != "output" or tap.derivative:
                 continue
@@ -180,7 +181,7 @@ class _Axes:
                 group_of[given[0]].right = True
             elif name not in ops.MOVES:
                 for j in given if name in ops.ELEMENTWISE or name == "addmm" else given[1:]:
-                    group_of[j].shared |= tapped.values[j].ndim < output.ndim or name == "einsum"
+                    group_of[j].shared |= tapped.layouts[j].ndim < output.ndim or name == "einsum"
             factors = given[1:] if name == "addmm" else given
             if (name in ops.PRODUCTS or name.startswith("conv")) and len(factors) > 1:
                 self._note_product(group_of, factors[0], factors[1], is_batched=name == "matmul")
@@ -192,7 +193,7 @@ class _Axes:
         if any(group_of[i] is group_of[right] for i in self._before_transpose(left)):
             return  # a covariance
         for i in (right, *self._before_transpose(right)):
-            group_of[i].right |= self.tapped.values[i].ndim < 3 or not is_batched
+            group_of[i].right |= self.tapped.layouts[i].ndim < 3 or not is_batched
 
     def _before_transpose(self, operand: int) -> list[int]:
         made = self.tapped.parents[operand]

@@ -126,7 +126,7 @@ class _Search:
     def _may_be_a_sum_of_copies(self) -> bool:
         """Return whether a row may fail only because the sum of its copies overflows."""
         tap = self.origin.birth.tap
-        visit, value = self.tapped.taps[tap].visit, self.tapped.values[tap][self.origin.index]
+        visit, value = self.tapped.taps[tap].visit, self.tapped.values.marks(tap)[self.origin.index]
         is_singular = visit is not None and ops.display_name(visit.node) in ops.DOMAINS
         return bool(masks.inf(value)) and not is_singular
 
@@ -186,24 +186,27 @@ class _Subsets:
         return known
 
     def _replay(self, order: mx.array, row: int | None, needs_results: bool) -> _Outcome:
-        birth = self._birth
-        now = self._replays.run(self._sources(order), [birth.tap, *self._results])
-        mx.eval(now[birth.tap])  # so that MLX refuses here if it does, and not inside numpy
+        birth, born, spoiled = self._birth, None, False
 
-        def bad(i: int, guilty: mx.array) -> mx.array:
-            before = self._tapped.values[i]
-            return newly_bad(now[i], before, guilty, lambda mask: self._arranged(mask, order))
+        def bad(i: int, now: mx.array, guilty: mx.array) -> mx.array:
+            before = self._tapped.values.marks(i)
+            return newly_bad(now, before, guilty, lambda mask: self._arranged(mask, order))
 
-        if row is None:
-            born = masks.count(bad(birth.tap, birth.mask))
-        else:
-            born = masks.count(self._by_row(masks.bad(now[birth.tap]) & birth.mask)[row])
-        if not born and not needs_results:
-            return _Outcome(0, None)  # which often spares the backward pass
-        return _Outcome(born, any(bad(i, mask).any() for i, mask in self._results.items()))
+        for piece in self._replays.stream(self._sources(order), {birth.tap, *self._results}):
+            if (now := piece.get(birth.tap)) is not None and row is None:
+                born = masks.count(bad(birth.tap, now, birth.mask))
+            elif now is not None:
+                born = masks.count(self._by_row(masks.bad(now) & birth.mask)[row])
+            if born == 0 and not needs_results:
+                return _Outcome(0, None)  # which often spares the backward pass
+            results = self._tapped.nonfinite({i: piece[i] for i in piece if i in self._results})
+            spoiled = spoiled or any(bad(i, piece[i], self._results[i]).any() for i in results)
+            if spoiled and born is not None:
+                break
+        return _Outcome(born or 0, spoiled)
 
     def _sources(self, order: mx.array) -> dict[int, mx.array]:
-        values = self._tapped.values
+        values = self._tapped.values.lazily(self._blends or self._axis.sources)
         if not self._blends:
             return {i: self._arranged(values[i], order) for i in self._axis.sources}
         is_kept = (order == mx.arange(self._axis.size))[:, None]

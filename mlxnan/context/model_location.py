@@ -89,7 +89,7 @@ def _weight(tapped: TappedRun, weights: dict[int, str], causal_path: CausalPath)
     start = causal_path.origin.birth.tap
     if (itself := weight_behind(tapped, weights, start)) is not None:
         return itself
-    visit, shape = tapped.taps[start].visit, tapped.values[start].shape
+    visit, shape = tapped.taps[start].visit, tapped.layouts[start].shape
     if visit is None or not weights:
         return None
     before = tapped.ancestors([start], tapped.values) if visit.site.module is None else set()
@@ -97,9 +97,9 @@ def _weight(tapped: TappedRun, weights: dict[int, str], causal_path: CausalPath)
     for i in causal_path.taps if updates else [start]:
         found = [weight_behind(tapped, weights, j) for j in operands(tapped, i)]
         read = [j for j in found if j is not None]
-        read = [j for j in read if not updates or tapped.values[j].shape == shape]
+        read = [j for j in read if not updates or tapped.layouts[j].shape == shape]
         if read:  # a matrix rather than its bias, and packed numbers rather than their scales
-            return max(read, key=lambda j: tapped.values[j].size)
+            return max(read, key=lambda j: tapped.layouts[j].size)
     return None
 
 
@@ -107,8 +107,8 @@ def _stacked_expert(
     tapped: TappedRun, weights: dict[int, str], weight: int | None, origin: BadElement
 ) -> int | None:
     """Return the expert, if the origin is shaped like a weight with one matrix for each."""
-    array = tapped.values[origin.birth.tap]
-    if weight is None or array.ndim != 3 or _stacked(array) != _stacked(tapped.values[weight]):
+    array = tapped.layouts[origin.birth.tap]
+    if weight is None or array.ndim != 3 or _stacked(array) != _stacked(tapped.layouts[weight]):
         return None
     routed = (i for i in tapped.values if op_name(tapped.taps[i]) in ROUTED)
     read = (weight_behind(tapped, weights, i) for i in routed if tapped.taps[i].side == "operand")
@@ -124,9 +124,9 @@ def _stacked(array: mx.array) -> list[int]:
 def _routed_expert(tapped: TappedRun, origin: BadElement) -> int | None:
     """Return the expert, if the origin has one row for each choice of a `gather_mm`."""
     start = origin.birth.tap
-    choices = tuple(tapped.values[start].shape[:-2])
-    rank = tapped.values[start].ndim
-    alike = {i for i, x in tapped.values.items() if x.ndim == rank and x.shape[:-2] == choices}
+    choices = tuple(tapped.layouts[start].shape[:-2])
+    rank = tapped.layouts[start].ndim
+    alike = {i for i, x in tapped.layouts.items() if x.ndim == rank and x.shape[:-2] == choices}
     near = tapped.ancestors([start], alike)
     for i in sorted(near, reverse=True):
         visit = tapped.taps[i].visit
@@ -193,7 +193,7 @@ def _embedding(tapped: TappedRun, weights: dict[int, str], start: int) -> int | 
             continue
         given = operands(tapped, i)
         if len(given) == 2 and weight_behind(tapped, weights, given[0]) is not None:
-            table, ids = (tapped.values[j] for j in given)
+            table, ids = (tapped.layouts[j] for j in given)
             maker = op_name(tapped.taps[list(unmoved(tapped, given[1]))[-1]])
             if table.ndim == 2 and ids.ndim in (1, 2) and maker not in MAKE_NO_TOKENS:
                 found.append((len(table), i))
@@ -210,13 +210,13 @@ def _first_token_reached(
     tapped = analysis.tapped
 
     def starting_with(axes: tuple[int, ...]) -> list[int]:
-        shapes = ((i, tuple(tapped.values[i].shape)) for i in path if i in tapped.bad)
+        shapes = ((i, tuple(tapped.layouts[i].shape)) for i in path if i in tapped.bad)
         return [i for i, own in shapes if axes in (own, own[:-1])]
 
     per_token = starting_with(shape) or starting_with((math.prod(shape),))
     if not per_token:
         return None
-    bad_tokens = len(_tokens_in(masks.bad(tapped.values[per_token[0]]), shape))
+    bad_tokens = len(_tokens_in(masks.bad(tapped.values.marks(per_token[0])), shape))
     if bad_tokens > max(1, math.prod(shape) // 2):
         return None  # to name one would say that it is special
     reached = masks.only(origin.birth.mask.shape, origin.index)
@@ -236,7 +236,7 @@ def _tokens_before(tapped: TappedRun, lookup: int, row: int) -> int | None:
     for i in tapped.values:
         tap = tapped.taps[i]
         if i > lookup and tap.side == "output" and op_name(tap) == "fast.rope":
-            found = element(tapped, i, (0,) * tapped.values[i].ndim)
+            found = element(tapped, i, (0,) * tapped.layouts[i].ndim)
             offset = found.call[1].get("offset") if found else None
             if isinstance(offset, mx.array):
                 offset = offset.reshape(-1)[row if offset.size > 1 else 0].item()

@@ -63,20 +63,19 @@ def failing_zero_weights(
     if not _is_given_a_zero(tapped, origin):
         return []
     upstream = tapped.ancestors([tap], tapped.values)
-    zero = [i for i in weights if i in upstream and _is_all_zero(tapped.values[i])]
+    zero = _all_zero(tapped, [i for i in weights if i in upstream])
     if not zero or crashing_op(tapped.graph):
         return []
     zero = [i for i in _more_than_added(tapped, weights, upstream) if i in zero]
-    direct = tapped.ancestors([tap], {i for i in upstream if not _is_correction(tapped, i)})
+    direct = tapped.ancestors([tap], upstream - _corrections(tapped, upstream))
     zero = [i for i in zero if i in direct]
     # `_other_values` makes each of them in float32, twice over.
-    limits.room_for_an_experiment().require(sum(8 * tapped.values[i].size for i in zero))
+    limits.room_for_an_experiment().require(sum(8 * tapped.layouts[i].size for i in zero))
     replays = Replays(tapped)
 
     def cures(some: list[int]) -> bool:
-        now = replays.run({i: _other_values(tapped.values[i]) for i in some}, [tap])
-        mx.eval(now[tap])
-        return not masks.bad(now[tap][origin.index])
+        now = replays.run({i: _other_values(tapped.values[i]) for i in some}, tap)
+        return not masks.bad(now[origin.index])
 
     needed: list[int] = []
     with until_out_of_replays():
@@ -85,10 +84,14 @@ def failing_zero_weights(
     return list(dict.fromkeys(weights[i] for i in needed))
 
 
-def _is_all_zero(array: mx.array) -> bool:
-    # The first element settles it for nearly all, without a pass over the whole model.
-    is_real = mx.issubdtype(array.dtype, mx.floating)
-    return is_real and array.size > 0 and not array[(0,) * array.ndim] and not array.any()
+def _all_zero(tapped: TappedRun, taps: list[int]) -> list[int]:
+    layouts, found = tapped.layouts, set[int]()
+    real = (i for i in taps if layouts[i].size and mx.issubdtype(layouts[i].dtype, mx.floating))
+    for piece in tapped.values.stream(real):
+        # The first element settles it for nearly all, without a pass over the whole model.
+        first = masks.nonempty({i: x[(0,) * x.ndim] == 0 for i, x in piece.items()})
+        found.update(masks.nonempty({i: ~piece[i].any() for i in first}))
+    return [i for i in taps if i in found]
 
 
 def _is_given_a_zero(tapped: TappedRun, origin: BadElement) -> bool:
@@ -118,13 +121,15 @@ def _more_than_added(tapped: TappedRun, weights: dict[int, str], within: set[int
     return [i for i in dict.fromkeys(found) if i is not None]
 
 
-def _is_correction(tapped: TappedRun, i: int) -> bool:
-    """Return whether it adds to a matrix that has values, as LoRA does. A zero is then no cause."""
-    tap = tapped.taps[i]
-    if not tap.is_computed or tap.derivative or op_name(tap) != "add":
-        return False
-    terms = [tapped.values[j] for j in operands(tapped, i)]
-    return len(terms) > 1 and any(term.ndim > 1 and term.any() for term in terms)
+def _corrections(tapped: TappedRun, taps: set[int]) -> set[int]:
+    """Return the sums with a matrix that has values, as in LoRA. A zero is then no cause."""
+    forward = (i for i in taps if tapped.taps[i].is_computed and not tapped.taps[i].derivative)
+    sums = {i: operands(tapped, i) for i in forward if op_name(tapped.taps[i]) == "add"}
+    matrices = {j for each in sums.values() if each[1:] for j in each if tapped.layouts[j].ndim > 1}
+    with_values: set[int] = set()
+    for piece in tapped.values.stream(matrices):
+        with_values.update(masks.nonempty({j: x.any() for j, x in piece.items()}))
+    return {i for i, terms in sums.items() if not with_values.isdisjoint(terms)}
 
 
 def _other_values(like: mx.array) -> mx.array:

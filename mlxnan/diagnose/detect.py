@@ -12,6 +12,7 @@ from mlxnan.checks.masks import Mask, Masks
 from mlxnan.containment import contained, suppressed
 from mlxnan.core import progress
 from mlxnan.diagnose import bad_index, preparation
+from mlxnan.diagnose.early_origin import EarlyOrigin, Tell
 from mlxnan.diagnose.fault import (
     Fault,
     Suspicion,
@@ -30,16 +31,17 @@ from mlxnan.origin.births import BirthAnalysis
 from mlxnan.origin.description import ProvenanceWriter, describe_origin
 from mlxnan.origin.search import CausalPath, ReplayedFault
 from mlxnan.replay.limits import TooLarge
+from mlxnan.replay.tapped_run import TappedRun
 from mlxnan.report import wording
 from mlxnan.report.wording import Unknown
 
 
-def detect(evaluation: Evaluation, when: str) -> Fault | None:
+def detect(evaluation: Evaluation, when: str, tell: Tell | None = None) -> Fault | None:
     """Return the fault of an evaluation, or None if each non-finite result is harmless.
 
     A fault with a `suspicion` raises no alarm yet. Either way each non-finite array gets its
-    provenance, for the evaluations to come. It tries no fix and writes no report. The thread
-    must be paused.
+    provenance, for the evaluations to come. It tries no fix and writes no report. `tell` may get
+    the origin's op before the search has ended. The thread must be paused.
     """
     bad: list[Value] = []
     started = time.monotonic()
@@ -47,7 +49,7 @@ def detect(evaluation: Evaluation, when: str) -> Fault | None:
         if not (bad := bad_values(evaluation)) or _is_too_soon_to_trace(evaluation, bad):
             return None
         with progress.tracking():
-            fault = _by_replay(evaluation, bad, when)
+            fault = _by_replay(evaluation, bad, when, tell)
     if searching.error is not None:
         fault = _without_replay(evaluation, bad, when, searching.error)
     return fault and replace(fault, started=started)
@@ -71,8 +73,10 @@ def _is_too_soon_to_trace(evaluation: Evaluation, bad: list[Value]) -> bool:
     return True
 
 
-def _by_replay(evaluation: Evaluation, bad: list[Value], when: str) -> Fault | None:
-    """Replay for all bad values, or for want of memory only for the smallest result with a NaN.
+def _by_replay(
+    evaluation: Evaluation, bad: list[Value], when: str, tell: Tell | None
+) -> Fault | None:
+    """Replay for all bad values, or for want of memory only for the smallest bad result.
 
     That is usually the loss, which needs neither the gradients nor the optimizer's update.
     """
@@ -82,9 +86,10 @@ def _by_replay(evaluation: Evaluation, bad: list[Value], when: str) -> Fault | N
     traced_late = any(node.late_trace for node in walk(graph.nodes))
     with preparation.replayable(graph):
         with suppressed(TooLarge) as whole:
-            fault = _apply_rules(evaluation, bad, when)
+            fault = _apply_rules(evaluation, bad, when, tell and EarlyOrigin(with_nan, tell))
         if whole.error is not None:
-            smallest = sorted(with_nan, key=lambda value: value.held.array.size)[:1]
+            results = with_nan or [value for value in bad if value.is_result]
+            smallest = sorted(results, key=lambda value: value.held.array.size)[:1]
             fault = _apply_rules(evaluation, smallest, when) if smallest and bad[1:] else None
             if fault is None:
                 raise whole.error
@@ -92,11 +97,20 @@ def _by_replay(evaluation: Evaluation, bad: list[Value], when: str) -> Fault | N
     return fault and replace(fault, traced_late=traced_late)
 
 
-def _apply_rules(evaluation: Evaluation, bad: list[Value], when: str) -> Fault | None:
-    analysis = BirthAnalysis(evaluation.graph, list(dict.fromkeys(value.var for value in bad)))
-    tapped, is_saved = analysis.tapped, evaluation.use is Use.SAVE
+def _apply_rules(
+    evaluation: Evaluation, bad: list[Value], when: str, early: EarlyOrigin | None = None
+) -> Fault | None:
+    tapped = TappedRun(evaluation.graph, list(dict.fromkeys(value.var for value in bad)))
+    if early is not None:
+        early.look_at_one_result(tapped)
+    analysis, is_saved = (
+        BirthAnalysis(tapped.graph, tapped.wanted, tapped),
+        evaluation.use is Use.SAVE,
+    )
     weights = [tapped.results[v.var] for v in bad if is_saved and is_weight_key(v.name or "")]
     verdict = rules.judge(analysis, weights)
+    if early is not None:
+        early.look(analysis, verdict)
     harmed = rules.harmed_by_use(analysis, evaluation.use) if verdict.suspects else set()
     faults = masks.merge(verdict.faults, {i: m for i, m in verdict.suspects.items() if i in harmed})
 
@@ -104,7 +118,7 @@ def _apply_rules(evaluation: Evaluation, bad: list[Value], when: str) -> Fault |
         return _bad_elements(bad, lambda v: found.get(tapped.results[v.var], mx.array(False)))
 
     def unlike_the_replay(value: Value) -> Mask:
-        again = tapped.values[tapped.results[value.var]]
+        again = tapped.values.marks(tapped.results[value.var])
         return ~masks.bad(again) | (masks.nan(value.held.array) & ~masks.nan(again))
 
     reproduced = among(faults)
@@ -140,7 +154,7 @@ def suspicion_of(causal_path: CausalPath | None) -> Suspicion:
 
 def _bad_elements(values: list[Value], among: Callable[[Value], Mask]) -> dict[Var, Mask]:
     found = {v.var: among(v) & masks.bad(v.held.array) for v in values if v.is_result}
-    return {var: mask for var, mask in found.items() if mask.any()}
+    return masks.nonempty(found)
 
 
 def _describe(replayed: ReplayedFault, when: str) -> Fault:

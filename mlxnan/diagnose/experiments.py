@@ -139,7 +139,7 @@ def _plans(
     computed = [i for i in causal_path.taps if tapped.taps[i].is_computed]
     # An origin in the data, or in an earlier evaluation, is no op of this evaluation.
     for i in [i for i in computed if i in indices][:1] or computed[:1]:
-        found = element(tapped, i, indices.get(i, (0,) * tapped.values[i].ndim))
+        found = element(tapped, i, indices.get(i, (0,) * tapped.layouts[i].ndim))
         if found and (program := excerpt.leading_to(tapped, i, found)):
             yield Plan(program)
     arguments = {var: held.array for var, held in tapped.graph.inputs.items()}

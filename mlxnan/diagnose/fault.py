@@ -77,24 +77,26 @@ def without_origin(
     graph = evaluation.graph
     traced = ((node.outputs, node.trace.output_names) for node in graph.nodes if node.trace)
     names = {var: name for both in traced for var, name in zip(*both, strict=True)}
+    bad = [value for value in evaluation.values if value.var in alarming]
+    nans = masks.nonempty({v: alarming[v.var] & masks.nan(v.held.array) for v in bad})
     results = tuple(
-        _bad_result(value, alarming[value.var], value.name or names.get(value.var))
-        for value in evaluation.values
-        if value.var in alarming
+        _bad_result(v, alarming[v.var], nans.get(v), v.name or names.get(v.var)) for v in bad
     )
     return Fault(call_among(graph.nodes, when), results, unknown=unknown, unseen=unseen_in(graph))
 
 
-def _bad_result(value: Value, mask: Mask, name: str | None) -> BadResult:
+def _bad_result(value: Value, mask: Mask, nans: Mask | None, name: str | None) -> BadResult:
     array = value.held.array
-    dtype, nan = dtype_name(array.dtype), masks.count(mask & masks.nan(array))
+    dtype, nan = dtype_name(array.dtype), 0 if nans is None else masks.count(nans)
     name = name or f"{dtype} {list(array.shape) or 'scalar'}"
     return BadResult(name, dtype, tuple(array.shape), nan, masks.count(mask) - nan)
 
 
 def results_with_nan(values: list[Value]) -> list[Value]:
     """Return the values that are results and hold a NaN, which is a fault without any replay."""
-    return [v for v in values if v.is_result and checks.statistics(v.held.array).nan]
+    results = [value for value in values if value.is_result]
+    counts = checks.statistics_of_each([value.held.array for value in results])
+    return [value for value, found in zip(results, counts, strict=True) if found.nan]
 
 
 def unseen_in(graph: Graph) -> tuple[Frame, ...]:

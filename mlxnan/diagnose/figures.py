@@ -40,7 +40,10 @@ def add_figures(fault: ReplayedFault, report: Report) -> Report:
 
 def _with_layers(figures: Figures, fault: ReplayedFault) -> Figures:
     tapped, peaks = fault.analysis.tapped, Peaks()
-    PeakReader(peaks, tapped.graph, tapped.taps, tapped.parents, tapped.values).run()
+    arrays = tapped.values.lazily(tapped.values)
+    reader = PeakReader(peaks, tapped.graph, tapped.taps, tapped.parents, arrays)
+    arrays.clear()
+    reader.run()
     path = fault.causal_path.taps if fault.causal_path else []
     reached = tapped.descendants(tapped.bad.intersection(path), tapped.bad)
     bad: dict[tuple[str, Part], None] = {
@@ -62,7 +65,7 @@ def _maps(fault: ReplayedFault, report: Report) -> Iterator[ElementMap]:
     born = (causal_path.origin, causal_path.nan) if causal_path else ()
     indices = {bad.birth.tap: bad.index for bad in born if bad}
     arrays: list[tuple[str, mx.array, Index | None]]
-    arrays = [(_name(fault, i), tapped.values[i], index) for i, index in indices.items()]
+    arrays = [(_name(fault, i), tapped.values.marks(i), index) for i, index in indices.items()]
     results = [v.held.array for v in fault.evaluation.values if v.var in fault.alarming]
     named = zip(report.results, results, strict=False)
     arrays += [(f"result: {result.name}", x, None) for result, x in named if x.size > 1][:1]

@@ -30,24 +30,25 @@ def evidence(
     if at is None:
         return None, {}
     before = [i for i in sorted(tapped.ancestors([at], tapped.values)) if _is_compared(tapped, i)]
-    ranges = {_array_of(tapped, i): _summary(tapped.values[i]) for i in before[-_MOST_SUMMARIES:]}
+    found = _summaries(tapped, before[-_MOST_SUMMARIES:])
+    ranges = {_array_of(tapped, i): found[i] for i in sorted(found)}
     return _saved_op(tapped, at, origin), ranges
 
 
 def _is_compared(tapped: TappedRun, i: int) -> bool:
-    return tapped.taps[i].is_computed and masks.is_float(tapped.values[i])
+    return tapped.taps[i].is_computed and masks.is_float(tapped.layouts[i])
 
 
 def _is_origin(tapped: TappedRun, i: int, origin: Place) -> bool:
-    tap, array = tapped.taps[i], tapped.values[i]
-    if tap.visit is None or not tap.is_computed or tuple(array.shape) != origin.shape:
+    tap = tapped.taps[i]
+    if tap.visit is None or not tap.is_computed or tapped.layouts[i].shape != origin.shape:
         return False
     site = tap.visit.site
     found = display_name(tap.visit.node), site.stack, site.module_name
     return (
         found == (origin.op, origin.stack, origin.module)
         and tap.backward == (origin.phase == "backward")
-        and bool(masks.bad(array[origin.index]))
+        and bool(masks.bad(tapped.values.marks(i)[origin.index]))
     )
 
 
@@ -57,9 +58,12 @@ def _array_of(tapped: TappedRun, i: int) -> ArrayOfOp:
     return ArrayOfOp(tuple(v.node for v in tap.visit.ancestry()), tap.position, tap.derivative)
 
 
-def _summary(array: mx.array) -> RangeSummary:
-    found = checks.statistics(array)
-    return RangeSummary(found.nan + found.posinf + found.neginf, found.finite_min, found.finite_max)
+def _summaries(tapped: TappedRun, taps: list[int]) -> dict[int, RangeSummary]:
+    return {
+        i: RangeSummary(found.nan + found.posinf + found.neginf, found.finite_min, found.finite_max)
+        for piece in tapped.values.stream(taps)
+        for i, found in zip(piece, checks.statistics_of_each(list(piece.values())), strict=True)
+    }
 
 
 def _saved_op(tapped: TappedRun, i: int, origin: Place) -> SavedOp | None:
@@ -84,10 +88,10 @@ def with_capture(contents: Contents) -> Disagreement | None:
             return found
     tapped = TappedRun(contents.evaluation.graph, _wanted(contents.evaluation))
     here = {_array_of(tapped, i): i for i in tapped.values if _is_compared(tapped, i)}
+    now = _summaries(tapped, [here[port] for port in contents.fingerprints if port in here])
     for port, there in contents.fingerprints.items():
-        array = tapped.values[here[port]] if port in here else None
-        if array is not None and _differ(there, now := _summary(array), array.dtype):
-            return _disagreement(port, None, _spell(there), _spell(now))
+        if (i := here.get(port)) is not None and _differ(there, now[i], tapped.layouts[i].dtype):
+            return _disagreement(port, None, _spell(there), _spell(now[i]))
     return None
 
 
@@ -98,17 +102,17 @@ def _wanted(evaluation: Evaluation) -> list[Var]:
 def between(failing: Evaluation, other: Evaluation) -> Disagreement | None:
     """Return the first op of `other` that differs when it is given `failing`'s operands."""
     tapped = TappedRun(failing.graph, _wanted(failing))
-    given: dict[int, mx.array] = {}
+    observed, given = tapped.values.lazily(tapped.values), {}
 
     def pin(i: int, array: mx.array) -> mx.array:
-        if i not in tapped.values:
-            return array
-        given[i] = array
-        return tapped.values[i]
+        if i in observed and tapped.taps[i].is_computed:
+            given[i] = array
+        return observed.get(i, array)
 
     LazyTaps(other.graph, _wanted(other), pin).close()
-    compared = (i for i in sorted(given) if tapped.taps[i].is_computed)
-    found = (_between(_array_of(tapped, i), tapped.values[i], given[i]) for i in compared)
+    pairs = {i: (observed[i], given.pop(i)) for i in sorted(given)}
+    observed.clear()  # so that each is freed once it has been compared
+    found = (_between(_array_of(tapped, i), *pairs.pop(i)) for i in list(pairs))
     return next(filter(None, found), None)
 
 

@@ -60,7 +60,7 @@ def candidates(analysis: BirthAnalysis, causal_path: CausalPath) -> Iterator[Can
     """Yield the fixes to try, from the smallest edit to the largest."""
     origin, tapped = causal_path.origin, analysis.tapped
     tap = tapped.taps[origin.birth.tap]
-    dtypes = [tapped.values[c.birth.tap].dtype for c in (origin, causal_path.nan) if c]
+    dtypes = [tapped.layouts[c.birth.tap].dtype for c in (origin, causal_path.nan) if c]
     if causal_path.written is not None:
         yield _finite_mask(analysis, causal_path.written, dtypes[0])
     if tap.visit is None:
@@ -73,7 +73,7 @@ def candidates(analysis: BirthAnalysis, causal_path: CausalPath) -> Iterator[Can
         yield from _optimizer_state(tap.visit)
         yield from _wider(tapped, causal_path.taps)
     behind = tapped.ancestors([origin.birth.tap], tapped.values)
-    if tap.visit is not None and any(tapped.values[i].dtype in NARROW for i in behind):
+    if tap.visit is not None and any(tapped.layouts[i].dtype in NARROW for i in behind):
         yield Candidate("everything in float32", ALL_FLOAT32, code=_set_dtype(analysis, "float32"))
         if mx.float16 in dtypes:
             edit, typed = edits.cast([mx.float16], mx.bfloat16), _set_dtype(analysis, "bfloat16")
@@ -104,7 +104,7 @@ def _mask_value(dtype: mx.Dtype) -> float:
 
 
 def _finite_mask(analysis: BirthAnalysis, written: Birth, dtype: mx.Dtype) -> Candidate:
-    tap, array = analysis.tapped.taps[written.tap], analysis.tapped.values[written.tap]
+    tap, array = analysis.tapped.taps[written.tap], analysis.tapped.values.marks(written.tap)
     value = min(_mask_value(dtype), _mask_value(array.dtype))
     sign = "-" if (array == -mx.inf).any() else ""
     scope = Scope.line_of(tap.visit) if tap.visit else _input(analysis.tapped.graph, tap.var)
@@ -251,7 +251,7 @@ def _wider(tapped: TappedRun, path: list[int]) -> Iterator[Candidate]:
     visit = tapped.taps[path[0]].visit
     assert visit is not None
     name, line = ops.display_name(visit.node), Scope.line_of(visit)
-    narrow = dtype_name(tapped.values[path[0]].dtype)
+    narrow = dtype_name(tapped.layouts[path[0]].dtype)
     if name not in ops.MOVES:
         typed = code.widened(code.of(visit), "float32", narrow)
         yield _in_float32(f"{name} in float32, cast back", typed, (line,), EVERYTHING)

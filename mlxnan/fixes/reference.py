@@ -25,7 +25,7 @@ _HAVE_FLOAT64 = ops.ELEMENTWISE | ops.HAVE_FLOAT64 | ops.RELATIONS | (ops.MOVES 
 
 def is_possible(tapped: TappedRun) -> bool:
     """Return whether the graph is small, and no other thread would be moved to the CPU with it."""
-    size = sum(x.size for i, x in tapped.values.items() if i not in tapped.repeats)
+    size = sum(x.size for i, x in tapped.layouts.items() if i not in tapped.repeats)
     is_alone = mx.default_device() == mx.Device(mx.cpu) or threading.active_count() == 1
     return size <= _MOST_ELEMENTS and is_alone
 

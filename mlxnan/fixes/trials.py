@@ -7,7 +7,7 @@ from typing import get_args
 import mlx.core as mx
 
 from mlxnan.checks import masks
-from mlxnan.checks.compare import distance
+from mlxnan.checks.compare import BYTES_TO_COMPARE, distance
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.core import progress
 from mlxnan.fixes import at_upstream, reference, stable, verdicts
@@ -29,7 +29,6 @@ _CLOSE = 0.01  # a fix that moves the results further leaves room for a better o
 # How far from the true results a cure may be: one that computes the same function in another way,
 # and one that changes it.
 _ROUNDING, _STRICT = 0.05, 1e-4
-_BYTES_TO_COMPARE = 20  # for each element, in the temporaries of `distance`
 # The keys, among the results, of the outputs of `_nearest_finite` and of the origin.
 _NEAREST, _ORIGIN = Var(mx.float32), Var(mx.float32)
 
@@ -58,7 +57,7 @@ class Trials:
         self._outcomes: dict[str, Fix] = {}
         self.too_large: list[str] = []  # the titles of those that did not fit in memory
         self._baselines = {baseline: self._results}
-        self._truth: Results | None = None  # from a wider dtype, if that is finite
+        self._truth: Results | None = None  # the origin in a wider dtype, if that is finite
         self._has_no_true_value = False  # float64 is not finite either
         self._watched: dict[Var, Tap] = {}
         if (nearest := _nearest_finite(replayed, causal_path)) and nearest.visit is not None:
@@ -121,7 +120,7 @@ class Trials:
             self._believe(narrowed, Baseline("float64"))
 
     def _believe(self, results: Results, name: Baseline) -> None:
-        self._truth = results
+        self._truth = {key: x for key, x in results.items() if key is _ORIGIN}
         self._baselines = {name: {var: results[var] for var in self._test.alarming}}
 
     def _fails(self, changed: Results) -> bool:
@@ -186,7 +185,10 @@ class Trials:
         return self._fails(other) or (distance(other, alarming) or 0) > _STRICT
 
     def _returns(self, candidate: Candidate, changed: Results) -> bool:
-        """Return whether the fault is back within a few more training steps on the same batch."""
+        """Return whether the fault is back within a few more training steps on the same batch.
+
+        It empties `changed`, so that only one step's state is held at a time.
+        """
         feedback = self._feedback
         for _ in range(FURTHER_STEPS if feedback.old else 0):
             state = {old: changed[new] for new, old in feedback.old.items()}
@@ -194,6 +196,7 @@ class Trials:
                 state |= {
                     old: state[old].astype(old.dtype) for old in feedback.weights & set(state)
                 }
+            changed.clear()
             progress.replaying()
             changed = self._replay(candidate, [*self._results, *feedback.old], state)
             if self._fails(changed):
@@ -208,6 +211,7 @@ class Trials:
         edited, changed = edits.hook_for(candidate.edits), {}
         own = candidate.make_hook() if candidate.make_hook else None
         steps: list[mx.array] = []
+        unseen: dict[int, int] = {}  # what the backward pass takes on the way to each gradient
 
         def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
             def noted(call: Call) -> list[mx.array]:
@@ -216,7 +220,14 @@ class Trials:
                     steps.extend(trees.arrays(call) + outputs)
                 return outputs
 
+            start = len(steps)
             outputs = edited(visit, call, run if visit.node.bodies else noted)
+            is_gradient = visit.node.op in ops.REVERSE_MODE and visit in self._tapped.by_visit
+            if is_gradient and not visit.transformed:
+                share = sum(x.nbytes for x in steps[start:]) // len(outputs)
+                for gradient in reversed(outputs):  # the last layer's can be computed first
+                    unseen[len(steps)] = share
+                    steps.append(gradient)
             for key, tap in self._watched.items():
                 if visit == tap.visit:
                     changed[key] = outputs[tap.position]
@@ -229,10 +240,11 @@ class Trials:
         for var, array in zip(wanted, replay(graph, wanted, hook, inputs), strict=True):
             changed[var] = array.astype(var.dtype) if candidate.casts_back else array
         pending = dict(enumerate([*steps, *changed.values()]))
-        steps.clear()
-        for piece in limits.eval_in_batches(pending, room):
+        for used in steps, state, inputs:
+            used.clear()
+        for piece in limits.eval_in_batches(pending, room, unseen):
             piece.clear()
-        room.require(_BYTES_TO_COMPARE * max((x.size for x in changed.values()), default=0))
+        room.require(BYTES_TO_COMPARE * max((x.size for x in changed.values()), default=0))
         return changed
 
 
@@ -264,7 +276,9 @@ def _nearest_finite(replayed: ReplayedFault, causal_path: CausalPath) -> Tap | N
             if ops.display_name(tap.visit.node) in ops.MOVES and i not in origin:
                 continue
             is_readable = i in tapped.values and not _is_mapped(tap.visit)
-            if is_readable and not masks.bad(tapped.values[i]).all():
+            if not is_readable or i in tapped.all_nan:
+                continue
+            if i not in tapped.with_inf or not masks.bad(tapped.values.marks(i)).all():
                 return tap
     return None
 

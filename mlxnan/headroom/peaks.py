@@ -98,8 +98,9 @@ class PeakReader:
     def run(self) -> None:
         """Evaluate each array, and add it to the peaks."""
         for piece in eval_in_batches(self._unread):
-            for i in list(piece):
-                self._read(i, piece.pop(i))
+            counts = checks.statistics_of_each(list(piece.values()))
+            for i, found in zip(list(piece), counts, strict=True):
+                self._read(i, piece.pop(i), found)
 
     def read_inputs(self) -> None:
         """Look at the weights and data that a cast to float16 would change."""
@@ -150,8 +151,8 @@ class PeakReader:
     def _stays_wide(self, dtype: mx.Dtype) -> bool:
         return dtype not in NARROW and (self._in_half or dtype != mx.float32)
 
-    def _read(self, i: int, array: mx.array) -> None:
-        tap, found = self.taps[i], checks.statistics(array)
+    def _read(self, i: int, array: mx.array, found: Statistics) -> None:
+        tap = self.taps[i]
         self.bytes += array.nbytes
         self.readings[i] = Reading(found)
         if tap.visit is None or tap.is_copy:

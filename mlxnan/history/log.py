@@ -107,9 +107,10 @@ def _finite(values: Iterable[tuple[str, float]]) -> dict[str, float]:
 
 
 def _magnitudes(arrays: Named) -> dict[str, float]:
-    found = {}
-    for name, array in arrays:
-        counts = checks.statistics(array)
+    found, named = {}, list(arrays)
+    for (name, _), counts in zip(
+        named, checks.statistics_of_each([x for _, x in named]), strict=True
+    ):
         if counts.finite_min is not None and counts.finite_max is not None:
             found[name] = float(max(abs(counts.finite_min), abs(counts.finite_max)))
     return found

@@ -93,7 +93,7 @@ class Rerun:
                         meter.see_data(position, var, values[var])
         if meter.steps and not math.isfinite(meter.steps[-1].loss):
             return Outcome(meter.steps, math.inf)
-        counts = [checks.statistics(values[var]) for var in self.run.bad if var in values]
+        counts = checks.statistics_of_each([values[var] for var in self.run.bad if var in values])
         return Outcome(meter.steps, sum(each.nan + each.posinf + each.neginf for each in counts))
 
     def _batches(self) -> set[Var]:
@@ -157,11 +157,14 @@ class Rerun:
                     values[var] = _between(old, values[var], factor)
                 previous[slot] = values[var]
 
+        def drop_unread(position: int) -> None:
+            for var in [var for var in values if self._last_read.get(var, -1) < position]:
+                del values[var]
+
         for position, node in enumerate(self.run.graph.nodes):
             if node in self.run.numbers:
                 scale_updates(self._weights.get(node, []))
-                for var in [var for var in values if self._last_read.get(var, -1) < position]:
-                    del values[var]
+                drop_unread(position)
                 if not meter.finish():
                     return
                 devices.evaluate([x for var, x in values.items() if var not in held])
@@ -173,6 +176,7 @@ class Rerun:
                 meter.number = self.run.numbers[node]
             interpreter.run([node])
             scale_updates(node.outputs)
+        drop_unread(len(self.run.graph.nodes))
         meter.finish()
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from mlxnan.containment import contained
 from mlxnan.diagnose import divergence
+from mlxnan.diagnose.early_origin import Tell
 from mlxnan.diagnose.explain import explain
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.first_report import first_report
@@ -28,6 +29,12 @@ class Alarm:
     def with_note(self, note: str) -> "Alarm":
         """Return the alarm with one more note for its report."""
         return replace(self, fault=replace(self.fault, notes=(*self.fault.notes, note)))
+
+
+def teller(policies: Sequence[Policy]) -> Tell | None:
+    """Return what shows an origin as soon as it is known, if the policy that would awaits one."""
+    first = next((policy for policy in policies if policy.on_origin), None)
+    return first.tell_origin if first is not None and first.awaits_an_origin else None
 
 
 def sound(

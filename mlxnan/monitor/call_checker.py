@@ -12,7 +12,7 @@ from mlxnan.diagnose.fault import Suspicion
 from mlxnan.graph import devices, trees
 from mlxnan.graph.nodes import Call, Evaluation, Use
 from mlxnan.history.sources import CallHistory
-from mlxnan.monitor.alarm import Alarm, sound
+from mlxnan.monitor.alarm import Alarm, sound, teller
 from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite, when_of
 from mlxnan.monitor.every_n import UncheckedCalls
 from mlxnan.monitor.index_arguments import IndexArguments
@@ -134,7 +134,8 @@ class CallChecker:
         # The state from before this call may be what the lost calls have spoiled.
         lost = unchecked if unchecked is not None and unchecked.is_lost else None
         with self._rollback_on_error(before.restore if lost is None else lost.undo):
-            found = call.detect(self.history)
+            is_undone = self.policy.on_nan == "raise" or self.skipping is not None
+            found = call.detect(self.history, teller([self.policy]), is_undone)
             if found is not None and lost is not None:
                 found = found.with_note(Unknown.CALLS_DIFFER.value)
             return self._sound(found)

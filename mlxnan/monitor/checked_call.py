@@ -8,7 +8,10 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.checks import masks
+from mlxnan.checks.compact import free_all_nan
+from mlxnan.containment import contained
 from mlxnan.diagnose.detect import detect
+from mlxnan.diagnose.early_origin import Tell
 from mlxnan.diagnose.fault import Fault, results_with_nan, without_origin
 from mlxnan.failures import warn_once
 from mlxnan.graph import devices
@@ -45,10 +48,19 @@ class CheckedCall(NamedTuple):
     def when(self) -> str:
         return when_of(self.compiled, self.number)
 
-    def detect(self, history: CallHistory) -> Alarm | None:
-        """Return the alarm of the evaluated call, if a result is a fault."""
+    def detect(
+        self, history: CallHistory, tell: Tell | None = None, is_undone: bool = False
+    ) -> Alarm | None:
+        """Return the alarm of the evaluated call, if a result is a fault.
+
+        If a call with a fault `is_undone`, the memory of its spoiled state goes to the experiments.
+        """
         evaluation = self.evaluation()
-        fault = detect(evaluation, self.when)
+        fault = detect(evaluation, self.when, tell)
+        if is_undone and fault is not None and fault.suspicion is None:
+            state = [v for v in evaluation.values if (v.name or "").startswith("state")]
+            with contained("freeing the spoiled state"):
+                free_all_nan([value.held.array for value in state])
         for value in evaluation.values:
             array_provenance.attach(value.held.array, value.held.provenance)
         return self.alarm(fault, evaluation, history) if fault else None

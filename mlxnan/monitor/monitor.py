@@ -19,7 +19,7 @@ from mlxnan.failures import forget_warnings, warn, warn_once
 from mlxnan.graph.nodes import Evaluation, Graph, Node, Use, Var
 from mlxnan.graph.walk import walk
 from mlxnan.history.sources import EvaluationHistory
-from mlxnan.monitor.alarm import Alarm, sound
+from mlxnan.monitor.alarm import Alarm, sound, teller
 from mlxnan.monitor.mask_fast_path import MaskFastPath
 from mlxnan.monitor.policy import NonFiniteError, Policy
 from mlxnan.monitor.suspects import Suspect, Suspects
@@ -110,7 +110,7 @@ class Monitor:
             self.evaluations, self.arrays = number, self.arrays + len(evaluation.values)
             _remember_draws(evaluation)
             if not self._fast_path.explains(evaluation):
-                fault = detect(evaluation, when)
+                fault = detect(evaluation, when, teller(self.policies()))
             self._fast_path.note(evaluation)
             self._follow_suspects(evaluation, inspection, number)
         evaluation.inspection = None

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NoReturn
 
-from mlxnan.core import notebook
-from mlxnan.core.source import Frame
+from mlxnan.core import notebook, ranks
+from mlxnan.core.source import Frame, Place
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.saved_capture import CaptureFolder
 from mlxnan.failures import level_of_the_program
@@ -81,8 +81,11 @@ class Policy:
         # Absolute, because the program may change directory.
         self.captures = None if capture is None else CaptureFolder(Path(capture).absolute())
         self.reports_once = on_nan == "warn"  # for each origin
+        self.origin_line = OriginLine()
         # Gets the first report, before any experiment. A function of the user's takes no output.
-        self.on_origin: Callable[[Report], object] | None = None if callable(on_nan) else say_origin
+        self.on_origin: Callable[[Report], object] | None = (
+            None if callable(on_nan) else self.origin_line
+        )
         self.took = 0.0  # seconds, for the last diagnosis
         self._reported: set[Hashable] = set()
 
@@ -92,6 +95,16 @@ class Policy:
     def should_report(self, key: Hashable) -> bool:
         """Return whether a fault with this `Fault.key` gets a report."""
         return key not in self._reported
+
+    @property
+    def awaits_an_origin(self) -> bool:
+        """Whether it would show the origin of the next fault, which is most likely a new one."""
+        return self.on_origin is not None and not self._reported and not ranks.own()
+
+    def tell_origin(self, place: Place) -> None:
+        """Show an origin whose search has yet to end."""
+        if self.should_report(place.key):
+            self.origin_line.say_early(place)
 
     def act(self, report: Report, fault: Fault) -> None:
         """Raise, warn, or call the user's function."""
@@ -119,6 +132,18 @@ class Policy:
         raise NonFiniteError(report)
 
 
-def say_origin(report: Report) -> None:
-    """Write one line with the origin to stderr."""
-    say(wording.first_news(report.origin))
+class OriginLine:
+    """Writes one line with the origin to stderr, once for each fault."""
+
+    def __init__(self) -> None:
+        self._said: Hashable = None
+
+    def say_early(self, place: Place) -> None:
+        """Write the line before there is a report."""
+        say(wording.first_news(place))
+        self._said = place.key
+
+    def __call__(self, report: Report) -> None:
+        said, self._said = self._said, None
+        if report.origin is None or report.origin.key != said:
+            say(wording.first_news(report.origin))

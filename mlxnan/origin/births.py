@@ -2,9 +2,9 @@
 
 import copy
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import mlx.core as mx
@@ -41,15 +41,16 @@ def sources(births: Iterable[Birth]) -> Masks:
 class BirthAnalysis:
     """The births behind some values, in the order they happened, and what each one reaches."""
 
-    def __init__(self, graph: Graph, wanted: list[Var]) -> None:
-        self.tapped = TappedRun(graph, wanted)
+    def __init__(self, graph: Graph, wanted: list[Var], tapped: TappedRun | None = None) -> None:
+        """`tapped` is the replay of the graph, if there has been one."""
+        self.tapped = tapped or TappedRun(graph, wanted)
         self.names = Names(graph)
         self.propagator = Propagator(self.tapped)
         found = [b for i, mask in self.propagator.born.items() for b in self._classify(i, mask)]
-        self.births = [birth for birth in self._with_exemptions(found) if masks.count(birth.mask)]
+        self.births = list(masks.nonempty({b: b.mask for b in self._with_exemptions(found)}))
         # A written Inf is part of the program, and stays in every replay.
         written = sources(self.of_kind(BirthKind.WRITTEN, BirthKind.ALLOWED))
-        infs = {i: mask & masks.inf(self.tapped.values[i]) for i, mask in written.items()}
+        infs = {i: mask & masks.inf(self.tapped.values.marks(i)) for i, mask in written.items()}
         self.written = masks.nonempty(infs)
         self._add_conversions()
         self.births.sort(key=self._time)
@@ -77,7 +78,7 @@ class BirthAnalysis:
 
     def reached(self, propagation: Propagation, tap: int) -> Mask:
         """Return the elements that are as bad as observed, and not just for a written Inf."""
-        value, now = self.tapped.values[tap], propagation[tap]
+        value, now = self.tapped.values.marks(tap), propagation[tap]
         infinite = masks.bad(now) & masks.inf(value)
         if self.written:
             infinite &= ~masks.bad(self.baseline[tap])
@@ -106,7 +107,7 @@ class BirthAnalysis:
             if birth in own and i in overflows:
                 yield Birth(i, mask & overflows[i], BirthKind.GRADIENT_OVERFLOW)
                 mask = mask & ~overflows[i]
-            elif birth in own and tapped.taps[i].visit and i not in tapped.all_nan:
+            elif birth in own and tapped.taps[i].visit and i in tapped.with_inf:
                 yield Birth(i, mask & masked.of(i), BirthKind.BENIGN_INF)
                 mask = mask & ~masked.of(i)
             yield replace(birth, mask=mask)
@@ -152,7 +153,7 @@ class BirthAnalysis:
         return 2, birth.tap
 
     def _classify(self, i: int, mask: Mask) -> Iterator[Birth]:
-        tap, value = self.tapped.taps[i], self.tapped.values[i]
+        tap, value = self.tapped.taps[i], self.tapped.values.marks(i)
         if tap.visit is None:
             given = self.tapped.graph.inputs[tap.var]
             for part in given.provenance:
@@ -162,14 +163,14 @@ class BirthAnalysis:
         elif tap.derivative or not tap.is_computed:
             kinds = BirthKind.FAULT, BirthKind.FAULT, BirthKind.FAULT
         else:
-            kinds = _of_op(tap.visit.node, value)
+            kinds = _of_op(tap.visit.node, lambda: self.tapped.values[i])
         if self.site(i).allowed:
             kinds = BirthKind.ALLOWED, BirthKind.ALLOWED, BirthKind.ALLOWED
         negative = masks.inf(value) & (mx.real(value) < 0)
         parts = masks.nan(value), masks.inf(value) & ~negative, negative
         for kind in dict.fromkeys(kinds):
             of_kind = [each for each, its in zip(parts, kinds, strict=True) if its is kind]
-            yield Birth(i, mask & mx.stack(of_kind).any(axis=0), kind)
+            yield Birth(i, mask & reduce(mx.logical_or, of_kind), kind)
 
 
 Kinds = tuple[BirthKind, BirthKind, BirthKind]  # of NaN, of +inf and of -inf
@@ -190,12 +191,12 @@ def _looks_like_a_mask(value: mx.array) -> bool:
     return bool(mx.where(finite, real, -mx.inf).max() <= mx.where(finite, real, mx.inf).min())
 
 
-def _of_op(node: Node, value: mx.array) -> Kinds:
+def _of_op(node: Node, value: Callable[[], mx.array]) -> Kinds:
     name = ops.display_name(node)
     nan = BirthKind.DATA if name in ops.MOVES or name == "where" else BirthKind.FAULT
     if _writes_inf(node):
         is_data = name in ("array", "asarray")
-        return _of_data(value) if is_data else (nan, BirthKind.WRITTEN, BirthKind.WRITTEN)
+        return _of_data(value()) if is_data else (nan, BirthKind.WRITTEN, BirthKind.WRITTEN)
     if name in collectives.NAMES and name not in collectives.SUMS:  # the sender judges an Inf
         return nan, BirthKind.BENIGN_INF, BirthKind.BENIGN_INF
     if _gives_benign_inf(node):

@@ -57,7 +57,7 @@ def describe_place(
 ) -> Place:
     """Return the op, the source line and the value of a bad element."""
     i = bad_element.birth.tap
-    tap, array, site = analysis.tapped.taps[i], analysis.tapped.values[i], analysis.site(i)
+    tap, array, site = analysis.tapped.taps[i], analysis.tapped.values.marks(i), analysis.site(i)
     value = _spell(array[bad_element.index])
     same = masks.nan(array) if value == "nan" else array == array[bad_element.index]
     is_input = tap.visit is None or bad_element.birth.kind is BirthKind.DATA
@@ -140,7 +140,7 @@ def _steps(analysis: BirthAnalysis, causal_path: CausalPath) -> tuple[PathStep, 
             continue
         value = "finite" if was_bad and i not in tapped.bad else None
         if i in changes:
-            value = _spell(tapped.values[i][changes[i].index])
+            value = _spell(tapped.values.marks(i)[changes[i].index])
         was_bad, module = i in tapped.bad, analysis.site(i).module_name
         in_rule = tap.backward and "vjp" not in tap.derivative
         steps.append(PathStep(op_name(tap), module, value, tap.phase, in_rule))
@@ -155,7 +155,7 @@ class ProvenanceWriter:
         tapped = analysis.tapped
         results = tapped.results.values()
         self.provenance: dict[int, list[Provenance]] = {i: [] for i in results}
-        self.left = {i: masks.bad(tapped.values[i]) for i in results if i in tapped.bad}
+        self.left = {i: masks.bad(tapped.values.marks(i)) for i in results if i in tapped.bad}
 
     def assign(self, known: CausalPath | None) -> dict[int, list[Provenance]]:
         """Return the provenance of each result's tap. `known` is the alarm's path, if any."""
@@ -169,10 +169,15 @@ class ProvenanceWriter:
             known = None
         return self.provenance
 
-    def _add(self, i: int, kind: BirthKind, mask: mx.array, origin: Origin) -> None:
-        mask = mask & self.left[i]
-        if masks.count(mask):
-            self.provenance[i].append(Provenance(kind, mask, origin))
+    def _add(
+        self, kind: BirthKind, found: Masks, origin: Origin, ends_at: int | None = None
+    ) -> None:
+        """Give elements that are left their origin. Its path may lead to one value only."""
+        short = origin if ends_at is None else replace(origin, path=origin.path[:1])
+        for i, mask in masks.nonempty(
+            {i: mask & self.left[i] for i, mask in found.items()}
+        ).items():
+            self.provenance[i].append(Provenance(kind, mask, origin if i == ends_at else short))
             self.left[i] = self.left[i] & ~mask  # `&=` would change the analysis's own mask
 
     def _add_harmless(self, kind: BirthKind) -> None:
@@ -186,31 +191,41 @@ class ProvenanceWriter:
             if birth.tap not in unclaimed:
                 continue
             unclaimed -= (reached := tapped.descendants([birth.tap], unclaimed))
-            if ends := [i for i in reached if i in self.left]:
-                origin = Origin(written_place(analysis, birth))
-            for i in ends:
-                harmless = masks.bad(passed[i]) & ~self.faults.get(i, mx.array(False))
-                if kind is BirthKind.WRITTEN and origin.place.value == "-inf":
-                    self._add_negated(i, harmless & (mx.real(tapped.values[i]) > 0))
-                self._add(i, kind, harmless, origin)
+            if not (ends := [i for i in reached if i in self.left]):
+                continue
+            origin = Origin(written_place(analysis, birth))
+            harmless = {
+                i: masks.bad(passed[i]) & ~self.faults.get(i, mx.array(False)) for i in ends
+            }
+            if kind is BirthKind.WRITTEN and origin.place.value == "-inf":
+                self._add_negated(harmless)
+            self._add(kind, harmless, origin)
         self.left = masks.nonempty(self.left)
 
-    def _add_negated(self, i: int, mask: mx.array) -> None:
+    def _add_negated(self, harmless: Masks) -> None:
         """Keep the op that made +inf of a written -inf, which is the origin if a loss gets it."""
-        if masks.count(mask) and (found := search.written_objective(self.analysis, {i: mask})):
-            self._add(i, BirthKind.WRITTEN, mask, describe_origin(self.analysis, found))
+        analysis, marks = self.analysis, self.analysis.tapped.values.marks
+        positive = {i: mask & (mx.real(marks(i)) > 0) for i, mask in harmless.items()}
+        for i, mask in masks.nonempty(positive).items():
+            if found := search.written_objective(analysis, {i: mask}):
+                self._add(BirthKind.WRITTEN, {i: mask}, describe_origin(analysis, found))
 
     def _add_path(self, causal_path: CausalPath) -> None:
         analysis, carriers = self.analysis, causal_path.carriers
         propagation = analysis.propagate(carriers)
-        origin = describe_origin(analysis, causal_path)
+        origin, end = describe_origin(analysis, causal_path), causal_path.taps[-1]
         kind = carriers[0].kind if carriers else BirthKind.FAULT
-        for i in list(self.left):
-            mask = analysis.reached(propagation, i) if carriers else masks.bad(propagation[i])
-            # The path was followed to one value only.
-            own = origin if causal_path.taps[-1] == i else replace(origin, path=origin.path[:1])
-            self._add(i, BirthKind.FAULT, mask & self.faults.get(i, mx.array(False)), own)
-            if kind is BirthKind.DATA and i in self.suspects:
-                self._add(i, BirthKind.MISSING, mask & self.suspects[i], own)
-            self._add(i, kind, mask, own)
+        reached = {
+            i: analysis.reached(propagation, i) if carriers else masks.bad(propagation[i])
+            for i in self.left
+        }
+
+        def among(some: Masks) -> Masks:
+            return {i: mask & some[i] for i, mask in reached.items() if i in some}
+
+        self._add(BirthKind.FAULT, among(self.faults), origin, end)
+        if kind is BirthKind.DATA:
+            self._add(BirthKind.MISSING, among(self.suspects), origin, end)
+        self.left = masks.nonempty(self.left)
+        self._add(kind, among(self.left), origin, end)
         self.left = masks.nonempty(self.left)

@@ -1,7 +1,5 @@
 """Finds the overflows that a smaller loss scale would avoid, and the ops that apply a gradient."""
 
-from collections.abc import Iterable
-
 import mlx.core as mx
 
 from mlxnan.checks import masks
@@ -53,24 +51,22 @@ def among(tapped: TappedRun, born: Masks) -> Masks:
     scaled = {i for i, visit in computed.items() if visit.node in scaling}
     backward = [i for i in computed if tapped.taps[i].backward and i not in scaled]
     found = {i: born[i] for i in scaled}
-    found |= {i: born[i] & masks.inf(tapped.values[i]) for i in measures & computed.keys()}
-    return found | {i: born[i] & ~masks.bad(x) for i, x in _with_no_gradient(tapped, backward)}
+    found |= {i: born[i] & masks.inf(tapped.values.marks(i)) for i in measures & computed.keys()}
+    poles = _with_no_gradient(tapped, backward) if backward else {}
+    return found | {i: born[i] & ~poles[i] if i in poles else born[i] for i in backward}
 
 
-def _with_no_gradient(tapped: TappedRun, taps: list[int]) -> Iterable[tuple[int, mx.array]]:
-    """Return what ops give if the arriving gradient is 0. At a pole, as of sqrt, that is NaN."""
-    given = dict.fromkeys(taps)
+def _with_no_gradient(tapped: TappedRun, taps: list[int]) -> Masks:
+    """Return what ops make bad if the arriving gradient is 0, as at the pole of sqrt."""
 
-    def edit(i: int, array: mx.array) -> mx.array:
-        if i in given:
-            given[i] = array
-        if "vjp" in tapped.taps[i].derivative:
-            return mx.zeros_like(array)
-        return array if tapped.taps[i].backward else tapped.values[i]
+    def edit(i: int, given: mx.array, _: mx.array) -> mx.array:
+        return mx.zeros_like(given) if "vjp" in tapped.taps[i].derivative else given
 
-    if taps:
-        tapped.replay(edit)
-    return given.items()
+    backward = {i for i in tapped.values if tapped.taps[i].backward}
+    found: Masks = {}
+    for piece in tapped.rerun_pinned(set(taps), backward, edit, as_given=True, reads=False):
+        found |= masks.nonempty({i: masks.bad(array) for i, array in piece.items()})
+    return found
 
 
 def _measures_of_gradients(tapped: TappedRun) -> set[int]:
@@ -86,7 +82,7 @@ def _measures_of_gradients(tapped: TappedRun) -> set[int]:
             is_one = tap.objective == "gradient" or (
                 passes
                 and not found.isdisjoint(parents)
-                and all(tapped.values[j].size == 1 for j in others)
+                and all(tapped.layouts[j].size == 1 for j in others)
             )
         if is_one:
             found.add(i)

@@ -72,7 +72,7 @@ class MaskedElements:
 
     def _joined(self, i: int, given: list[Mask]) -> Mask:
         """Return where the operands' elements are in the output, or everywhere if not known."""
-        tap, shape = self._tapped.taps[i], self._tapped.values[i].shape
+        tap, shape = self._tapped.taps[i], self._tapped.layouts[i].shape
         is_in_place = op_name(tap) in ops.ELEMENTWISE or not tap.is_computed
         found = mx.array(False)
         for mask in given:

@@ -18,7 +18,6 @@ import numpy as np
 
 from mlxnan.checks import masks
 from mlxnan.checks.masks import Masks
-from mlxnan.replay.limits import eval_in_batches
 from mlxnan.replay.tapped_run import TappedRun
 
 # Healed values are first near 0.5. The others are for ops that fail on that, such as `arccosh`.
@@ -33,14 +32,12 @@ class _Healer:
         self._buffers: dict[tuple[mx.Dtype, float], mx.array] = {}
         self._fillers: dict[tuple[tuple[int, ...], mx.Dtype, float], mx.array] = {}
 
-    def healed(self, i: int, scale: float) -> mx.array:
-        value = self._tapped.values[i]
+    def healed(self, i: int, value: mx.array, scale: float) -> mx.array:
         filler = self._filler(value, scale)
         return filler if i in self._tapped.all_nan else mx.where(masks.bad(value), filler, value)
 
-    def replaced(self, i: int, scale: float) -> mx.array:
+    def replaced(self, i: int, value: mx.array, scale: float) -> mx.array:
         """Return the tap's array with its finite elements healed as well."""
-        value = self._tapped.values[i]
         return self._filler(value, scale) if masks.is_float(value) else value
 
     def _filler(self, like: mx.array, scale: float) -> mx.array:
@@ -72,8 +69,8 @@ class Propagation:
     """What some sources reach. `propagation[i]` is non-finite where tap `i` then is.
 
     A tap that no source leads to is finite, and one before which nothing is healed is as it was
-    observed. Only the others need a replay. Of those it keeps the results and the taps in
-    `keep`, so a question about any further one costs a second replay.
+    observed. Only the others need a replay. Of those it keeps the NaN and Inf of the
+    results and of the taps in `keep`, so a question about any further one costs a second replay.
     """
 
     def __init__(
@@ -88,29 +85,37 @@ class Propagation:
         for i in sorted(tapped.bad & tapped.repeats.keys()):
             if not any(i in taps for taps in edited):
                 self._same[i] = self._same.get(tapped.repeats[i], tapped.repeats[i])
-        self._carrying: set[int] | None = None
+        self._followed: set[int] = set()
+        self._carrying: set[int] = set()
         self._kept: dict[int, mx.array] = {}
 
     def __getitem__(self, i: int) -> mx.array:
-        value, source = self._tapped.values[i], self._same.get(i, i)
+        layout, source = self._tapped.layouts[i], self._same.get(i, i)
         if not self.carrying([i]):
-            return mx.broadcast_to(mx.zeros((), value.dtype), value.shape)
+            return mx.broadcast_to(mx.zeros((), layout.dtype), layout.shape)
         if source in self._whole:
-            return value
+            return self._tapped.values.marks(i)
         if source not in self._kept:
-            self._follow(keep=self._tapped.bad)
+            self._follow(self._carrying - self._kept.keys(), keep=self._tapped.bad)
         return self._kept[source]
 
     def carrying(self, taps: Iterable[int]) -> set[int]:
         """Return those of the taps that have a non-finite element."""
         sources = {i: self._same.get(i, i) for i in taps}
-        if self._carrying is None and any(map(self._needs_replay, sources.values())):
-            self._follow(self._keep)
-        return {i for i, s in sources.items() if s in self._whole or s in (self._carrying or ())}
+        if any(self._needs_replay(i) and i not in self._followed for i in sources.values()):
+            self._follow(self._reached - self._followed, self._keep)
+        return {i for i, s in sources.items() if s in self._whole or s in self._carrying}
 
-    def given(self, taps: Iterable[int]) -> Iterator[tuple[int, mx.array]]:
-        """Yield what the ops gave for these taps before any healing, where that is not finite."""
-        return self._nonfinite(self._replay(set(taps), as_given=True))
+    def follow_to(self, taps: Iterable[int]) -> None:
+        """Replay only as far as these taps, for a caller who may ask about no later one."""
+        self._follow(self._tapped.ancestors(taps, self._reached) - self._followed, self._keep)
+
+    def given(self, taps: Iterable[int]) -> dict[int, mx.array]:
+        """Return what the ops gave for these taps before any healing, where that is not finite."""
+        found: dict[int, mx.array] = {}
+        for piece in self._replay(set(taps), as_given=True):
+            found |= masks.marks({i: piece[i] for i in self._tapped.nonfinite(piece)})
+        return found
 
     def _as_observed(self) -> set[int]:
         tapped, rules = self._tapped, self._rules
@@ -125,41 +130,27 @@ class Propagation:
     def _needs_replay(self, i: int) -> bool:
         return i in self._reached and i not in self._whole and i not in self._same
 
-    def _follow(self, keep: Container[int]) -> None:
+    def _follow(self, taps: set[int], keep: Container[int]) -> None:
+        if not (taps := set(filter(self._needs_replay, taps))):
+            return
         results = set(self._tapped.results.values())
         kept = {self._same.get(i, i) for i in self._reached if i in keep or i in results}
-        carrying = set()
-        pending = self._replay(set(filter(self._needs_replay, self._reached)))
-        for i, array in self._nonfinite(pending):
-            carrying.add(i)
-            if i in kept:
-                self._kept[i] = array
-        self._carrying = carrying
+        for piece in self._replay(taps):
+            self._carrying |= (carrying := self._tapped.nonfinite(piece))
+            self._kept |= masks.marks({i: piece[i] for i in carrying & kept})
+        self._followed |= taps
 
-    def _nonfinite(self, pending: dict[int, mx.array]) -> Iterator[tuple[int, mx.array]]:
-        for piece in eval_in_batches(pending):
-            yield from ((i, piece[i]) for i in self._tapped.nonfinite(piece))
+    def _replay(self, taps: set[int], as_given: bool = False) -> Iterator[dict[int, mx.array]]:
+        changed = (self._tapped.bad | self._rules.replaced) - self._whole
+        return self._tapped.rerun_pinned(taps, changed, self._pinned, as_given)
 
-    def _replay(self, taps: set[int], as_given: bool = False) -> dict[int, mx.array]:
-        tapped, found = self._tapped, {}
-
-        def edit(i: int, given: mx.array) -> mx.array:
-            if (i not in tapped.bad and i not in self._rules.replaced) or i in self._whole:
-                passed = tapped.values[i]
-            else:
-                passed = given if i in self._same else self._pinned(i, given)
-            if i in taps:
-                found[i] = given if as_given else passed
-            return passed
-
-        tapped.replay(edit)
-        return found
-
-    def _pinned(self, i: int, given: mx.array) -> mx.array:
+    def _pinned(self, i: int, given: mx.array, value: mx.array) -> mx.array:
         """Return the array that the invariant puts at a tap whose op gave `given`."""
-        rules, value = self._rules, self._tapped.values[i]
+        if i in self._same:
+            return given
+        rules = self._rules
         heal = self._healer.replaced if i in rules.replaced else self._healer.healed
-        array = heal(i, rules.scales.get(i, _SCALES[0]))
+        array = heal(i, value, rules.scales.get(i, _SCALES[0]))
         if i not in self._reached:
             return array
         passes = masks.inf(given) if rules.only_inf else masks.bad(given)
@@ -207,15 +198,16 @@ class Propagator:
         tapped = self.tapped
         if not tapped.with_nan:
             return {}
-        sources = masks.nonempty({i: m & masks.inf(tapped.values[i]) for i, m in sources.items()})
+        marks = tapped.values.marks
+        infinite = tapped.with_inf.intersection(sources)
+        sources = masks.nonempty({i: sources[i] & masks.inf(marks(i)) for i in infinite})
         reached = tapped.descendants(sources, tapped.bad) & tapped.with_nan
         if not (candidates := [i for i in reached if tapped.parents[i] and self._can_be_born(i)]):
             return {}
-        found: Masks = {}
-        for i, given in self.propagate(sources, only_inf=True).given(candidates):
-            converted = masks.nan(tapped.values[i]) & masks.nan(given)
-            found |= masks.nonempty({i: converted & ~self.born.get(i, mx.array(False))})
-        return found
+        given = self.propagate(sources, only_inf=True).given(candidates)
+        nans = {i: masks.nan(x) & ~self.born.get(i, mx.array(False)) for i, x in given.items()}
+        tapped.values.mark(nans := masks.nonempty(nans))
+        return masks.nonempty({i: mask & masks.nan(marks(i)) for i, mask in nans.items()})
 
     def _can_be_born(self, i: int) -> bool:
         return i not in self.tapped.repeats and not self.tapped.taps[i].is_copy
@@ -230,19 +222,22 @@ class Propagator:
                 self._rules = _Rules(scales=self._rescaled(fewer, scale))
                 own, spurious = self._ask(mixed, self._rules.scales)
         self._rules = replace(self._rules, spurious=spurious)
-        return own | {i: masks.bad(tapped.values[i]) for i in set(possible).difference(mixed)}
+        first = set(possible).difference(mixed)
+        return own | masks.nonempty({i: masks.bad(tapped.values.marks(i)) for i in first})
 
     def _ask(self, taps: list[int], scales: dict[int, float]) -> tuple[Masks, Masks]:
         """Heal the taps' operands. Return the elements that stay as bad, and spurious Infs."""
         own: Masks = {}
         spurious: Masks = {}
-        healed = Propagation(self.tapped, self._healer, _Rules(scales=scales))
-        for i, given in healed.given(taps) if taps else ():
-            value = self.tapped.values[i]
-            as_bad = masks.bad(value) & masks.nan(given) | masks.inf(value) & masks.bad(given)
-            own |= masks.nonempty({i: as_bad})
-            spurious |= masks.nonempty({i: masks.inf(given) & masks.nan(value)})
-        return own, spurious
+        if not taps:
+            return own, spurious
+        found = Propagation(self.tapped, self._healer, _Rules(scales=scales)).given(taps)
+        self.tapped.values.mark(found)
+        for i, given in found.items():
+            value = self.tapped.values.marks(i)
+            own[i] = masks.bad(value) & masks.nan(given) | masks.inf(value) & masks.bad(given)
+            spurious[i] = masks.inf(given) & masks.nan(value)
+        return masks.nonempty(own), masks.nonempty(spurious)
 
     def _fewer_with(self, scale: float, own: Masks) -> list[int]:
         """Return the births that shrink with other healed values, and so came from the healing."""

@@ -35,7 +35,7 @@ def judge(analysis: BirthAnalysis, saved_weights: Collection[int] = ()) -> Verdi
     """Judge the wanted values. `saved_weights` are the taps of those that go into a model file."""
     tapped = analysis.tapped
     counted = _computed(analysis) | (tapped.bad & set(saved_weights))
-    found = {i: masks.bad(tapped.values[i]) for i in tapped.results.values() if i in counted}
+    found = {i: masks.bad(tapped.values.marks(i)) for i in tapped.results.values() if i in counted}
     for exemption in (_harmless_infs, _allowed):
         if found and (exempt := exemption(analysis, list(found))):
             found = masks.nonempty({i: mask & ~exempt[i] for i, mask in found.items()})
@@ -58,12 +58,12 @@ def _harmless_infs(analysis: BirthAnalysis, taps: list[int]) -> Masks:
     tapped = analysis.tapped
     births = analysis.of_kind(BirthKind.WRITTEN, BirthKind.BENIGN_INF)
     objectives = {i for i in tapped.bad if tapped.taps[i].objective}
-    infs = masks.nonempty({i: masks.inf(tapped.values[i]) for i in taps}) if births else {}
+    infs = masks.nonempty({i: masks.inf(tapped.values.marks(i)) for i in taps}) if births else {}
     if not infs:
         return {}
     passed = analysis.propagator.propagate(sources(births), only_inf=True, stop=objectives)
     for i in _infinite_losses(analysis, births, list(infs)):
-        infs[i] &= mx.real(tapped.values[i]) < 0
+        infs[i] &= mx.real(tapped.values.marks(i)) < 0
     return {i: infs[i] & masks.inf(passed[i]) if i in infs else mx.array(False) for i in taps}
 
 
@@ -72,14 +72,16 @@ def _infinite_losses(analysis: BirthAnalysis, births: list[Birth], taps: list[in
     tapped = analysis.tapped
     in_losses = [i for i in tapped.bad if _is_in_mlx(tapped.taps[i], "losses.py")]
     losses = tapped.descendants(in_losses, tapped.bad)
-    taps = [i for i in taps if tapped.values[i].size == 1 or i in losses]
-    if not (taps := [i for i in taps if (mx.real(tapped.values[i]) == mx.inf).any()]):
+    taps = [i for i in taps if tapped.layouts[i].size == 1 or i in losses]
+    if not (taps := [i for i in taps if (mx.real(tapped.values.marks(i)) == mx.inf).any()]):
         return []
 
     def negative(birth: Birth) -> Masks:
         earlier = birth.earlier_origin
         was_negative = earlier is not None and (earlier.written or earlier.place).value == "-inf"
-        return {birth.tap: birth.mask & ((mx.real(tapped.values[birth.tap]) < 0) | was_negative)}
+        return {
+            birth.tap: birth.mask & ((mx.real(tapped.values.marks(birth.tap)) < 0) | was_negative)
+        }
 
     starts = masks.nonempty(masks.merge(*map(negative, births)))
     passed = analysis.propagator.propagate(starts, only_inf=True)

@@ -1,5 +1,6 @@
 """Finds which birth, and which element of it, causes some bad elements: delta debugging."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -42,7 +43,9 @@ def locate(analysis: BirthAnalysis, elements: dict[Var, Mask]) -> CausalPath | N
     """Return the causal path to those of some results' elements that are bad in the replay."""
     tapped = analysis.tapped
     taps = {tapped.results[var]: mask for var, mask in elements.items()}
-    target = masks.nonempty({i: mask & masks.bad(tapped.values[i]) for i, mask in taps.items()})
+    target = masks.nonempty(
+        {i: mask & masks.bad(tapped.values.marks(i)) for i, mask in taps.items()}
+    )
     return find(analysis, target) if target else None
 
 
@@ -62,6 +65,12 @@ def find(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
         bridge = analysis.tapped.path_to(found.taps[0], between)
         found = replace(found, origin=earlier.origin, taps=earlier.taps + bridge[1:-1] + found.taps)
     return found
+
+
+def first_if_enough(analysis: BirthAnalysis, target: Masks) -> Birth | None:
+    """Return the first birth of all if it alone makes the target bad, for then it is the origin."""
+    first = analysis.candidates[:1]
+    return first[0] if first and target and _Trial(analysis, target, [], {}).hits(first) else None
 
 
 def another(analysis: BirthAnalysis, target: Masks, causal_path: CausalPath) -> BadElement | None:
@@ -85,30 +94,39 @@ class _Trial:
     ) -> None:
         self.analysis, self.target = analysis, target
         self._fixed, self._barriers = fixed, barriers
-        self._answers: dict[frozenset[Birth], Masks] = {}
+        self._answers: dict[frozenset[Birth], bool] = {}
         self.propagation: Propagation  # of the last trial that reached the target
 
-    def hits(self, births: list[Birth]) -> Masks:
+    def hits(self, births: list[Birth]) -> bool:
         key = frozenset(births)
         if key not in self._answers:
-            analysis, target = self.analysis, self.target
-            propagation = analysis.propagate(self._fixed + births, self._barriers, keep=target)
-            hits = {i: mask & analysis.reached(propagation, i) for i, mask in target.items()}
-            self._answers[key] = masks.nonempty(hits)
+            propagation = self.analysis.propagate(self._fixed + births, self._barriers, self.target)
+            self._answers[key] = any(self.reached(propagation))
             if self._answers[key]:
                 self.propagation = propagation
         return self._answers[key]
+
+    def reached(self, propagation: Propagation) -> Iterator[list[int]]:
+        """Yield the target's taps that are reached: if the first is, then if any is.
+
+        The first is usually the loss, which spares the backward pass.
+        """
+        taps, analysis = sorted(self.target), self.analysis
+        for some in (taps[:1], taps) if taps[1:] else (taps,):
+            propagation.follow_to(some)
+            hits = {i: self.target[i] & analysis.reached(propagation, i) for i in some}
+            yield list(masks.nonempty(hits))
 
     def blame(self, candidates: list[Birth]) -> tuple[BadElement, list[Birth]] | None:
         """Return an element of the earliest birth that is needed, and all the needed births."""
         if not candidates or not self.hits(candidates):
             return None
-        first, *others = earliest_enough(candidates, lambda some: bool(self.hits(some)))
+        first, *others = earliest_enough(candidates, self.hits)
 
         def part(n: int) -> Birth:
             return replace(first, mask=masks.first(first.mask, n)[0])
 
-        n = shortest_prefix(masks.count(first.mask), lambda n: bool(self.hits([part(n), *others])))
+        n = shortest_prefix(masks.count(first.mask), lambda n: self.hits([part(n), *others]))
         return BadElement(first, masks.first(first.mask, n)[1]), [first, *others]
 
 
@@ -122,7 +140,7 @@ def _follow(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
         return None
     origin, needed = blamed
     nan: BadElement | None = origin
-    if not masks.nan(tapped.values[origin.birth.tap][origin.index]):
+    if not masks.nan(tapped.values.marks(origin.birth.tap)[origin.index]):
         nan, trial = _became_nan(analysis, trial, needed)
     path = _path(analysis, trial, [origin] if nan is None else [origin, nan])
     before = _written_path(analysis, origin.birth.tap) if origin.birth.from_written else []
@@ -135,7 +153,7 @@ def _became_nan(
 ) -> tuple[BadElement | None, _Trial]:
     """Find where the needed Infs turn into the target's NaN, by the same search as for births."""
     values = analysis.tapped.values
-    target = masks.nonempty({i: m & masks.nan(values[i]) for i, m in trial.target.items()})
+    target = masks.nonempty({i: m & masks.nan(values.marks(i)) for i, m in trial.target.items()})
     if not target:
         return None, trial
     converted = analysis.propagator.conversions(masks.merge(analysis.written, sources(needed)))
@@ -147,14 +165,16 @@ def _became_nan(
 def _path(analysis: BirthAnalysis, trial: _Trial, stops: list[BadElement]) -> list[int]:
     """Return the taps from the first stop to the target, by way of the other stops."""
     tapped = analysis.tapped
-    hits = {i: m & analysis.reached(trial.propagation, i) for i, m in trial.target.items()}
     taps = [stop.birth.tap for stop in stops]
-    carrying = trial.propagation.carrying(tapped.descendants(taps[:1], tapped.bad))
-    path = taps[:1]
-    for end in [*taps[1:], None]:
-        ahead = tapped.descendants(path[-1:], carrying)
-        ends = [end] if end is not None else sorted(masks.nonempty(hits))
-        path += tapped.path_to(next((i for i in ends if i in ahead), path[-1]), ahead)[1:]
+    after, path = tapped.descendants(taps[:1], tapped.bad), taps[:1]
+    for hits in trial.reached(trial.propagation):
+        on_the_way = after & tapped.ancestors([*taps, *hits], after)
+        carrying, path = trial.propagation.carrying(on_the_way), taps[:1]
+        for ends in [*([i] for i in taps[1:]), hits]:
+            ahead = tapped.descendants(path[-1:], carrying)
+            path += tapped.path_to(next((i for i in ends if i in ahead), path[-1]), ahead)[1:]
+        if path[-1] in hits:
+            break
     return path
 
 
@@ -187,6 +207,7 @@ def written_objective(analysis: BirthAnalysis, target: Masks) -> CausalPath | No
         return CausalPath(BadElement.first_of(written), None, written, path, [])
     if not computed:
         return None
+    tapped.values.mark(path)
     positive = masks.nonempty({i: (mx.real(passed[i]) == mx.inf).any() for i in path})
     blamed = next((i for i in computed if i in positive and path[0] not in positive), computed[-1])
     birth = Birth(blamed, masks.bad(passed[blamed]), BirthKind.FAULT, from_written=True)
@@ -203,9 +224,9 @@ def _also_passed_on(analysis: BirthAnalysis, bad_element: BadElement) -> CausalP
     if bad_element.birth.from_written or not any(b.tap in upstream for b in analysis.candidates):
         return None
     tamed = analysis.without_birth(i)
-    if any(masks.bad(given[bad_element.index]) for _, given in tamed.propagate([]).given([i])):
+    if any(masks.bad(x[bad_element.index]) for x in tamed.propagate([]).given([i]).values()):
         return None
-    return _follow(tamed, {i: masks.only(tapped.values[i].shape, bad_element.index)})
+    return _follow(tamed, {i: masks.only(tapped.layouts[i].shape, bad_element.index)})
 
 
 def _behind_finite_values(analysis: BirthAnalysis, bad_element: BadElement) -> Masks:
@@ -219,20 +240,18 @@ def _behind_finite_values(analysis: BirthAnalysis, bad_element: BadElement) -> M
     earlier = sorted((tapped.descendants(starts, tapped.bad) & upstream) - tapped.repeats.keys())
     if not earlier:
         return {}
-    healable = {i: masks.bad(tapped.values[i]) for i in earlier}
+    tapped.values.mark(earlier)
+    healable = {i: masks.bad(tapped.values.marks(i)) for i in earlier}
     if analysis.written:
         healable = {i: m & ~masks.bad(analysis.baseline[i]) for i, m in healable.items()}
+    masks.nonempty(healable)  # which leaves them compact
 
     def cured(heal: Masks) -> bool:
-        outcome = []
-
         def edit(i: int, array: mx.array) -> mx.array:
-            if i == birth.tap:
-                outcome.append(array[bad_element.index])
             return mx.where(heal[i], _large_but_finite(array), array) if i in heal else array
 
-        tapped.replay(edit)
-        return not masks.bad(outcome[0])
+        given = next(tapped.rerun([birth.tap], edit))[birth.tap]
+        return not masks.bad(given[bad_element.index])
 
     def first(n: int) -> Masks:
         return {i: healable[i] for i in earlier[:n]}

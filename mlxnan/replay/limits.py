@@ -6,28 +6,32 @@ import re
 import resource
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import mlx.core as mx
 
 from mlxnan import compat
+from mlxnan.checks.pieces import pieces, program_peak
 from mlxnan.core import budget, interrupts, ranks
 from mlxnan.core.budget import Budget
 from mlxnan.graph import devices
 from mlxnan.graph.nodes import Graph
-from mlxnan.graph.ops import display_name
 from mlxnan.graph.walk import walk
-from mlxnan.replay.taps import Tap
-from mlxnan.report.words import location
+
+K = TypeVar("K")
 
 MOST_OPS = 200_000
-# Of the free memory, for the arrays that are kept. Each later replay needs about a step's worth.
 _SHARE = 0.5
 _BYTES_AN_OP = 60_000  # of the graphs of one replay, for an op under grad
 _ALWAYS_THERE = 16 << 20  # a diagnosis as small as this does not ask
-_BATCH_BYTES = 4 << 20
-_BATCH_ARRAYS = 2000
+_KEPT_IN_THE_PEAK, _ALWAYS_KEPT = 10, 2 << 20
+_ARRAYS_TO_HEAL = 16
+_NO_ROOM = "An experiment would not fit in the free memory."
+_NO_ROOM_TO_SEARCH = (
+    "So many arrays are not finite that telling them apart would not fit in the free memory."
+)
 # In seconds. Metal ends a process whose GPU has waited about 5 s for a collective.
 _LONGEST_PAUSE_ON_METAL = 3.0
 
@@ -40,8 +44,9 @@ def check_length(graph: Graph) -> None:
     """Raise `TooLarge` if the graph has too many ops to search."""
     ops = sum(1 for _ in itertools.islice(walk(graph.nodes), MOST_OPS + 1))
     most = MOST_OPS
-    if ops * _BYTES_AN_OP > _ALWAYS_THERE:
-        most = min(most, int(max(free_memory(), _ALWAYS_THERE) / _BYTES_AN_OP))
+    if ops * _BYTES_AN_OP > _ALWAYS_THERE:  # graphs are no arrays, so MLX's limit is not theirs
+        left = min(_left_on_the_host() + mx.get_cache_memory(), MOST_OPS * _BYTES_AN_OP)
+        most = min(most, int(max(left, _ALWAYS_THERE) / _BYTES_AN_OP))
     if ops > most:
         where = " in the free memory" if most < MOST_OPS else ""
         raise TooLarge(
@@ -61,23 +66,24 @@ def check_count(arrays: int) -> None:
 
 
 class Room:
-    """A share of the free memory, for what is allocated from now on."""
+    """A share of the free memory, or `least` bytes, for what is allocated from now on."""
 
-    def __init__(self, share: float = _SHARE) -> None:
+    def __init__(self, share: float = _SHARE, least: int = 0, shortage: str = _NO_ROOM) -> None:
         self._share, self._before = share, mx.get_active_memory()
+        self._least, self._shortage = max(least, _ALWAYS_THERE), shortage
         self._bytes: float | None = None
 
     def has_space(self, size: int = 0) -> bool:
         """Return whether `size` more bytes fit beside what has been taken."""
         taken = mx.get_active_memory() - self._before
-        if self._bytes is None and taken + size > _ALWAYS_THERE:
-            self._bytes = max(self._share * (free_memory() + taken), _ALWAYS_THERE)
+        if self._bytes is None and taken + size > self._least:
+            self._bytes = max(self._share * (free_memory() + taken), self._least)
         return self._bytes is None or taken + size <= self._bytes
 
     def require(self, size: int) -> None:
         """Raise `TooLarge` unless `size` more bytes fit."""
         if not self.has_space(size):
-            raise TooLarge("An experiment would not fit in the free memory.")
+            raise TooLarge(self._shortage)
 
 
 def room_for_an_experiment() -> Room:
@@ -85,38 +91,41 @@ def room_for_an_experiment() -> Room:
     return Room(0.75)
 
 
-def shortage(first: Tap | None) -> TooLarge:
-    """Return the error for a search that does not fit. It names `first`, the first NaN seen."""
-    text = "Searching for the origin would take over half the free memory. Try a smaller batch."
-    if first is None or first.visit is None or (frame := first.visit.site.frame) is None:
-        return TooLarge(text)
-    module = f" in {name}" if (name := first.visit.site.module_name) else ""
-    op = ("the gradient of " if first.backward else "") + display_name(first.visit.node)
-    return TooLarge(
-        f"{text} The first NaN on the way to the result is in {op}{module}, at "
-        f"{location(frame)}. No replay has shown that it is the cause."
-    )
+def room_for_a_search(largest: int, is_last_resort: bool) -> Room:
+    """Return the memory for the replays of a search, whose largest array has so many bytes.
+
+    The last resort always gets what the step itself has just taken, and the arrays to heal one op.
+    """
+    step = program_peak() - mx.get_active_memory()
+    least = step + _ARRAYS_TO_HEAL * largest if is_last_resort else 0
+    return Room(0.9, least, _NO_ROOM_TO_SEARCH)
+
+
+def bytes_to_keep() -> int:
+    """Return how much of a replay's arrays may stay in memory, to spare computing them again."""
+    share = program_peak() // _KEPT_IN_THE_PEAK
+    if share > _ALWAYS_THERE:
+        share = int(min(share, max(free_memory() / 4, _ALWAYS_THERE)))
+    return max(share, _ALWAYS_KEPT)
 
 
 def eval_in_batches(
-    pending: dict[int, mx.array], room: Room | None = None
-) -> Iterator[dict[int, mx.array]]:
+    pending: dict[K, mx.array], room: Room | None = None, unseen: Mapping[K, int] | None = None
+) -> Iterator[dict[K, mx.array]]:
     """Evaluate and yield `pending` in pieces, emptying it, so that arrays are freed early.
 
-    Raises `TooLarge` before a piece that does not fit in `room`.
+    `unseen` are the bytes that some take on the way. Raises `TooLarge` before a piece that does not
+    fit in `room`.
     """
-    piece: dict[int, mx.array] = {}
-    size = 0
-    for i in list(pending):
-        piece[i] = pending.pop(i)
-        size += piece[i].nbytes
-        if size >= _BATCH_BYTES or len(piece) >= _BATCH_ARRAYS or not pending:
-            budget.check()
-            if room is not None:
-                room.require(size)
-            devices.evaluate(list(piece.values()))
-            yield piece
-            piece, size = {}, 0
+    extra = unseen or {}
+    for keys in pieces(list(pending), lambda key: pending[key].nbytes + extra.get(key, 0)):
+        piece = {key: pending.pop(key) for key in keys}
+        budget.check()
+        if room is not None:
+            room.require(sum(array.nbytes for array in piece.values()))
+        devices.evaluate(list(piece.values()))
+        yield piece
+        piece.clear()
 
 
 def bearable_budget(seconds: float, started: float | None = None) -> Budget:
@@ -139,8 +148,12 @@ def free_memory() -> float:
     """Return the bytes left under `memory_limit`, and under what the system can still give."""
     outside = compat.device_info().get("free_memory")  # only CUDA has memory of its own
     if outside is None:
-        outside = _left_on_macos() if sys.platform == "darwin" else _left_on_linux()
+        outside = _left_on_the_host()
     return max(0, min(memory_limit() - mx.get_active_memory(), outside + mx.get_cache_memory()))
+
+
+def _left_on_the_host() -> float:
+    return _left_on_macos() if sys.platform == "darwin" else _left_on_linux()
 
 
 def _left_on_macos() -> float:

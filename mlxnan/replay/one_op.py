@@ -131,20 +131,23 @@ def element(tapped: TappedRun, i: int, index: Index) -> OpAtIndex | None:
         batch = tapped.taps[j].batch
         return tapped.values[j][index[:batch]] if batch in (0, tap.batch) else None
 
-    ports = {
-        (tapped.taps[j].side, tapped.taps[j].position, tapped.taps[j].derivative): sample(j)
+    numbers = {
+        (tapped.taps[j].side, tapped.taps[j].position, tapped.taps[j].derivative): j
         for j in tapped.by_visit[tap.visit]
     }
-    node = tap.visit.node
-    call = trees.fill(
-        node.template, (ports.get(("operand", n, ())) for n in range(len(node.inputs)))
-    )
-    arriving = ports.get(("output", 0, tap.derivative)) if tap.side == "operand" else None
-    output = ports.get(("output", 0, ()))
+
+    def port(side: str, position: int, derivative: tuple[str, ...] = ()) -> mx.array | None:
+        j = numbers.get((side, position, derivative))  # type: ignore[arg-type]
+        return None if j is None else sample(j)
+
+    node, array = tap.visit.node, sample(i)
+    arriving = port("output", 0, tap.derivative) if tap.side == "operand" else None
+    output = port("output", 0)
+    call = trees.fill(node.template, [port("operand", n) for n in range(len(node.inputs))])
     if output is None and display_name(node) in ELEMENTWISE:  # only its gradient was used
         with suppressed(TypeError, ValueError):
             output = trees.arrays(functions.function_of(node)(*call[0], **call[1]))[0]
-    index, array, under_grad = index[tap.batch :], sample(i), grad_mode.matters(tap.visit)
+    index, under_grad = index[tap.batch :], grad_mode.matters(tap.visit)
     return OpAtIndex(
         node, call, array, index, output, arriving, tap.position, tap.derivative, under_grad
     )

@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import compress
 
 import mlx.core as mx
 
+from mlxnan import checks
 from mlxnan.checks import compare, masks
 from mlxnan.checks.masks import Mask
 from mlxnan.graph.nodes import Graph, Var
@@ -55,9 +57,10 @@ class Symptom(FailureTest):
         return False
 
     def fails_anywhere(self, results: Results) -> bool:
+        flags = checks.nonfinite(list(results.values()))
         return any(
             newly_bad(x, self.before.get(var, mx.array(0)), self.alarming.get(var, False)).any()
-            for var, x in results.items()
+            for var, x in compress(results.items(), flags)
         )
 
 

@@ -1,8 +1,10 @@
-"""One replay in which every tapped array is kept, and reruns of it with some of them changed."""
+"""One replay in which every tapped array is scanned, and reruns of it with some of them changed."""
 
+import copy
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 
@@ -12,12 +14,17 @@ from mlxnan import checks
 from mlxnan.containment import Containment, suppressed
 from mlxnan.core import progress
 from mlxnan.core.budget import Budget
-from mlxnan.graph import ops
+from mlxnan.graph import devices, ops
 from mlxnan.graph.dag import Dag
 from mlxnan.graph.nodes import Graph, Var
 from mlxnan.graph.walk import Visit
 from mlxnan.replay import limits
+from mlxnan.replay.observed import Arrays, Layout, Observed
 from mlxnan.replay.taps import LazyTaps, Tap, TapEdit
+
+PinEdit = Callable[[int, mx.array, mx.array], mx.array]
+
+_TINY = 256  # bytes, which is less than a tap takes in Python
 
 # The limits of one search.
 _MOST_REPLAYS = 48
@@ -28,81 +35,130 @@ _MOST_SECONDS = 20.0
 class TappedRun:
     """The taps from which the wanted values are computed: their arrays and their links.
 
-    `bad`, `with_nan` and `all_nan` are sets of taps. `repeats` takes each tap that is just
-    another one again, as most operands are, to that one. The two share their entry in `values`.
+    `bad`, `with_nan`, `with_inf` and `all_nan` are sets of taps. `repeats` takes each tap that is
+    just another one again, as most operands are, to that one.
     """
 
     def __init__(self, graph: Graph, wanted: list[Var]) -> None:
         self.graph, self.wanted = graph, wanted
         limits.check_length(graph)
         progress.replaying()
-        lazy = LazyTaps(graph, wanted)
-        self.taps = lazy.taps
-        self.results = dict(zip(wanted, lazy.results, strict=True))
-        # Taps that lead nowhere are left out. Inside `vmap` they could not be evaluated.
-        self.parents, self.repeats = _links_and_repeats(lazy)
-        order = sorted(self.parents)
-        pending = {i: lazy.arrays[i] for i in order if i not in self.repeats}
-        lazy.close()
+        with closing(LazyTaps(graph, wanted)) as lazy:
+            self.taps = lazy.taps
+            self.results = dict(zip(wanted, lazy.results, strict=True))
+            # Taps that lead nowhere are left out. Inside `vmap` they could not be evaluated.
+            self.parents, self.repeats = _links_and_repeats(lazy)
+            self.values = Observed(graph, wanted, lazy, self.parents, self.repeats)
+            self.layouts = self.values.layouts
+            pending = {i: lazy.arrays[i] for i in self.values if i not in self.repeats}
         limits.check_count(len(pending))
         self.bad: set[int] = set()
         self.with_nan: set[int] = set()
+        self.with_inf: set[int] = set()
         self.all_nan: set[int] = set()
-        self.values: dict[int, mx.array] = {}
-        self._nans: dict[tuple[tuple[int, ...], mx.Dtype], mx.array] = {}
-        kept = self._evaluate(pending)
-        for i in order:
-            source = self.repeats.get(i, i)
-            for group in self.bad, self.with_nan, self.all_nan:
-                if source in group:
-                    group.add(i)
-            if kept is not None:
-                self.values[i] = kept[i] if source == i else self.values[source]
-        if kept is None:
-            raise limits.shortage(self._first_on_the_way())
+        self._observe(pending)
+        for group in self.bad, self.with_nan, self.with_inf, self.all_nan:
+            group.update([i for i in self.repeats if self.values.source[i] in group])
 
-    def _evaluate(self, pending: dict[int, mx.array]) -> dict[int, mx.array] | None:
-        """Scan all of the arrays. They are returned if there is room for them."""
-        room = limits.Room()
-        kept: dict[int, mx.array] | None = {}
-        for piece in limits.eval_in_batches(pending):
-            for i in self.nonfinite(piece):
-                piece[i] = self._note_bad(i, piece[i])
-            if kept is not None:
-                kept.update(piece)
-                kept = kept if room.has_space() else None
-        return kept
+    def _observe(self, pending: Arrays) -> None:
+        """Scan all of the arrays, and keep what a search reads most: those from the fault on."""
+        values, source = self.values, self.values.source
+        results = {source[i] for i in self.results.values()}
+        nans: dict[Layout, mx.array] = {}
+        after: set[int] = set()  # a bad tap, or computed from one
+        for piece in values.evaluate(pending):
+            self._scan(piece)
+            ends: Arrays = {}
+            for i, array in piece.items():
+                parents = [source[parent] for parent in self.parents[i]]
+                if i in self.bad or not after.isdisjoint(parents):
+                    after.add(i)
+                is_first = i in self.bad and self.bad.isdisjoint(parents)
+                if is_first:
+                    values.favour(parents)
+                if i in self.all_nan:
+                    if (layout := self.layouts[i]) not in nans:
+                        nan = mx.array(math.nan, layout.dtype)
+                        nans[layout] = mx.broadcast_to(nan, layout.shape, stream=mx.cpu)
+                    values.hold(i, nans[layout])
+                elif array.nbytes <= _TINY or self._is_an_input(i):
+                    values.hold(i, array)
+                else:
+                    values.offer(i, array, goes_first=i not in after)
+                    if is_first or (i in results and i in self.bad):
+                        ends[i] = array
+            values.add_marks(ends)
+        devices.evaluate(list(nans.values()))
 
-    def _note_bad(self, i: int, array: mx.array) -> mx.array:
-        """Record a bad tap, and return its array. One that is all NaN takes no memory."""
-        self.bad.add(i)
-        if nans := checks.statistics(array).nan:
-            self.with_nan.add(i)
-        if nans < array.size or array.dtype == mx.complex64:
-            return array
-        self.all_nan.add(i)
-        kind = tuple(array.shape), array.dtype
-        if kind not in self._nans:
-            self._nans[kind] = mx.broadcast_to(mx.array(math.nan, array.dtype), array.shape)
-        return self._nans[kind]
+    def _scan(self, piece: Arrays) -> None:
+        bad = sorted(self.nonfinite(piece))
+        self.bad.update(bad)
+        for i, found in zip(bad, checks.statistics_of_each([piece[i] for i in bad]), strict=True):
+            if found.nan:
+                self.with_nan.add(i)
+            if found.posinf or found.neginf:
+                self.with_inf.add(i)
+            if found.nan == found.size and self.layouts[i].dtype != mx.complex64:
+                self.all_nan.add(i)
 
-    def _first_on_the_way(self) -> Tap | None:
-        """Return the earliest tap from which an unbroken chain of NaN leads to a result."""
-        ends = [i for i in self.results.values() if i in self.with_nan]
-        on_the_way = self.ancestors(ends, self.with_nan)
-        return self.taps[min(on_the_way)] if ends else None
+    def _is_an_input(self, i: int) -> bool:
+        """Return whether a tap has the memory of an input, as each `weight.T` has."""
+        tap, parents = self.taps[i], self.parents[i]
+        if len(parents) == 1 and not tap.derivative and op_name(tap) in ops.TRANSPOSES:
+            tap = self.taps[self.values.source[parents[0]]]
+        return tap.side == "input"
 
-    def nonfinite(self, arrays: dict[int, mx.array]) -> set[int]:
+    def nonfinite(self, arrays: Arrays) -> set[int]:
         """Return the taps whose arrays hold a NaN or an Inf."""
         flags = checks.nonfinite(list(arrays.values()))
         return {i for i, flag in zip(arrays, flags, strict=True) if flag}
 
-    def replay(self, edit: TapEdit) -> None:
-        """Build the graph again, lazily, passing each observed tap through `edit`."""
-        progress.replaying()
-        LazyTaps(
-            self.graph, self.wanted, lambda i, x: edit(i, x) if i in self.values else x
-        ).close()
+    def only_for(self, var: Var) -> "TappedRun":
+        """Return the run as if one value were wanted, and all that does not lead to it finite."""
+        part = copy.copy(self)
+        part.results = {var: self.results[var]}
+        behind = self.ancestors([self.results[var]], self.values)
+        part.bad, part.with_nan = self.bad & behind, self.with_nan & behind
+        return part
+
+    def rerun(self, wanted: Iterable[int], edit: TapEdit) -> Iterator[Arrays]:
+        """Replay, passing each tap through `edit`. Yield in pieces what the ops give for some."""
+        taps = set(wanted)
+        way = self.values.given(taps, edit)
+        return self.values.evaluate({i: way.pop(i) for i in taps}, way)
+
+    def rerun_pinned(
+        self, wanted: set[int], changed: set[int], edit: PinEdit, as_given: bool, reads: bool = True
+    ) -> Iterator[Arrays]:
+        """Replay with each tap as it was observed, but for the `changed` ones, and yield some.
+
+        `edit` gets a changed tap, what its op gives, and if it `reads` that, what was observed.
+        What is not held comes from a second replay, which runs alongside.
+        """
+        values, found, second = self.values, {}, dict[int, mx.array]()
+        affected = self.descendants(changed, values)
+
+        def is_fixed(i: int) -> bool:
+            return i not in changed and (i in affected or values.held(i) is not None)
+
+        # Before the first change, what an op gives is what it gave.
+        needed = values.behind(wanted, is_fixed) & affected
+        observed = values.lazily(needed if reads else needed - changed, second)
+
+        def pin(i: int, given: mx.array) -> mx.array:
+            seen = observed.get(i, values.held(i))
+            passed = second.get(values.source[i], given) if seen is None else seen
+            if i in changed and i in needed:
+                passed = edit(i, given, passed)
+            if i in wanted:
+                found[i] = given if as_given else passed
+            return passed
+
+        way = values.given(wanted, pin, is_fixed)
+        observed.clear()
+        return values.evaluate(
+            found, second, {i: x for i, x in way.items() if x is not found.get(i)}
+        )
 
     def ancestors(self, taps: Iterable[int], through: Container[int]) -> set[int]:
         """Return the taps, and all that they come from by way of `through` only."""
@@ -229,21 +285,16 @@ class Replays:
     def __init__(self, tapped: TappedRun) -> None:
         self._tapped, self._count, self._budget = tapped, 0, Budget(_MOST_SECONDS)
 
-    def run(self, changed: dict[int, mx.array], wanted: Iterable[int]) -> dict[int, mx.array]:
-        """Return the wanted taps, lazily, when the changed ones have other arrays."""
+    def run(self, changed: Arrays, wanted: int) -> mx.array:
+        """Return the array of one tap, when the changed ones have other arrays."""
+        return next(self.stream(changed, [wanted]))[wanted]
+
+    def stream(self, changed: Arrays, wanted: Iterable[int]) -> Iterator[Arrays]:
+        """Yield the arrays of many taps in pieces, each as soon as it can be computed."""
         is_late = self._count >= _ALWAYS and not self._budget.left
         if is_late or self._count >= _MOST_REPLAYS:
             raise _TooCostly
         self._count += 1
-        found = dict.fromkeys(wanted)
-        size = sum(self._tapped.values[i].nbytes for i in (*found, *changed))
-        limits.room_for_an_experiment().require(size)
-
-        def edit(i: int, array: mx.array) -> mx.array:
-            array = changed.get(i, array)
-            if i in found:
-                found[i] = array
-            return array
-
-        self._tapped.replay(edit)
-        return found
+        limits.room_for_an_experiment().require(sum(x.nbytes for x in changed.values()))
+        for piece in self._tapped.rerun(wanted, changed.get):
+            yield {i: changed.get(i, array) for i, array in piece.items()}

@@ -68,12 +68,17 @@ class LazyTaps:
         self.taps: list[Tap] = []
         self.arrays: list[mx.array] = []  # after the edit
         self._edit = edit
-        inputs = {v: self._tap(held.array, Tap(v, "input")) for v, held in graph.inputs.items()}
-        results = replay(graph, wanted, self.hook, inputs)
-        self.results = list(range(len(self.taps), len(self.taps) + len(wanted)))
-        for var, array in zip(wanted, results, strict=True):
-            self._tap(array, Tap(var, "result"))
-        self._edit = None
+        try:
+            inputs = {v: self._tap(x.array, Tap(v, "input")) for v, x in graph.inputs.items()}
+            results = replay(graph, wanted, self.hook, inputs)
+            self.results = list(range(len(self.taps), len(self.taps) + len(wanted)))
+            for var, array in zip(wanted, results, strict=True):
+                self._tap(array, Tap(var, "result"))
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._edit = None
 
     def hook(self, visit: Visit, call: Call, run: Run) -> list[mx.array]:
         """Run an op with a tap on each of its operands and outputs."""

@@ -113,7 +113,7 @@ def _describe(forced: ForcedDraws, override: DrawOverride, is_repeated: bool) ->
 
 def _affordable_reruns(tapped: TappedRun) -> int:
     """Return a count by the size of the step, not the clock, so that a report repeats."""
-    work = sum(array.size + _WORK_OF_A_TAP for array in tapped.values.values())
+    work = sum(array.size + _WORK_OF_A_TAP for array in tapped.layouts.values())
     return max(_FEWEST_RERUNS, min(_MOST_RERUNS, int(_WORK_FOR_RERUNS / work)))
 
 

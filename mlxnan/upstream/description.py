@@ -23,7 +23,7 @@ def describe(finding: Finding) -> Upstream | None:
     given, is_data = tensor.input, finding.cause == "data"
     if is_data and (given is None or not given.file or tensor.number in tensor.run.tapped.bad):
         return None
-    op = element(tensor.run.tapped, tensor.number, elements.index) if tensor.array.size else None
+    op = element(tensor.run.tapped, tensor.number, elements.index) if tensor.layout.size else None
     count = len(set(elements.flat)) if finding.wrong is None else int(finding.wrong.sum())
     place = Place(
         op=tensor.name,
@@ -32,7 +32,7 @@ def describe(finding: Finding) -> Upstream | None:
         module=tensor.site.module_name,
         input=given.name if given else None,
         stack=tensor.site.stack,
-        dtype=dtype_name(tensor.array.dtype),
+        dtype=dtype_name(tensor.layout.dtype),
         shape=tensor.shape,
         count=count,
         index=elements.index,

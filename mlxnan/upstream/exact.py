@@ -102,13 +102,17 @@ _CASTS = ("astype", "array", "asarray")
 
 
 def _is_known(tensor: Tensor) -> bool:
-    if tensor.node is None or not tensor.operands or tensor.array.dtype in (mx.bool_, mx.complex64):
+    if (
+        tensor.node is None
+        or not tensor.operands
+        or tensor.layout.dtype in (mx.bool_, mx.complex64)
+    ):
         return False
-    if math.prod(tensor.shape[: tensor.tap.batch]) > _MOST_SAMPLES or not tensor.array.size:
+    if math.prod(tensor.shape[: tensor.tap.batch]) > _MOST_SAMPLES or not tensor.layout.size:
         return False
-    if any(x.array.dtype == mx.complex64 for x in tensor.operands):
+    if any(x.layout.dtype == mx.complex64 for x in tensor.operands):
         return False
-    if tensor.name == "floor_divide" and masks.is_float(tensor.array):  # a branch, like a truth
+    if tensor.name == "floor_divide" and masks.is_float(tensor.layout):  # a branch, like a truth
         return False
     is_listed = tensor.name in (*_FUNCTIONS, *_CASTS) and not tensor.tap.position
     return tensor.is_move or is_listed
@@ -135,7 +139,7 @@ def _of_sample(tensor: Tensor, sample: Sample, operands: list[np.ndarray]) -> np
             moved[here] = np.reshape(given[n], -1)[labels[here] - own.start]
         return moved
     if tensor.name in _CASTS:
-        return np.asarray(given[0] if masks.is_float(tensor.array) else np.trunc(given[0]))
+        return np.asarray(given[0] if masks.is_float(tensor.layout) else np.trunc(given[0]))
     args, kwargs = trees.fill(tensor.node.template, given)
     kwargs.pop("stream", None)
     in_order = args[::-1] if ops.is_reflected(tensor.node) else args
@@ -154,7 +158,7 @@ class Exact:
             tensor = queue.popleft()
             while tensor.copied:
                 tensor = tensor.copied[0]
-            size = sum(x.array.size for x in (tensor, *tensor.operands))
+            size = sum(x.layout.size for x in (tensor, *tensor.operands))
             if tensor not in self._computed and _is_known(tensor) and size <= left:
                 self._computed.add(tensor)
                 left -= size
@@ -167,7 +171,7 @@ class Exact:
     @property
     def has_integers(self) -> bool:
         """Whether one of those ops computes or casts to integers, which may wrap around."""
-        return any(not masks.is_float(x.array) and not x.is_move for x in self._computed)
+        return any(not masks.is_float(x.layout) and not x.is_move for x in self._computed)
 
     def of(self, tensor: Tensor) -> np.ndarray:
         """Return the exact values of a whole tensor."""
@@ -175,7 +179,7 @@ class Exact:
             return self.of(tensor.copied[0]).transpose(tensor.copied[1])
         if tensor not in self._values:
             budget.check()
-            if tensor.array.size > self._room:
+            if tensor.layout.size > self._room:
                 raise limits.TooLarge("An array is too large to compute in float64.")
             if self.knows(tensor):
                 self._values[tensor] = compute(tensor, list(map(self.of, tensor.operands)))
@@ -191,6 +195,6 @@ class Exact:
 def _as_given(tensor: Tensor) -> np.ndarray:
     """Return a tensor's values, and for data the numbers that the program made it from."""
     with suppressed(*REFUSALS):
-        if tensor.input and tensor.input.literal is not None and masks.is_float(tensor.array):
+        if tensor.input and tensor.input.literal is not None and masks.is_float(tensor.layout):
             return np.array(tensor.input.literal, np.float64).reshape(tensor.shape)
     return as_float64(tensor.array)

@@ -42,6 +42,6 @@ class Lead:
         tensor, exact = finding.elements.tensor, finding.exact
         is_inside = exact is not None and exact != 0 and abs(abs(exact) - 1) > 1e-13
         is_inside |= finding.cause == "cancellation" and exact is None
-        where = tensor.tap.visit, tensor.run.joined(), tensor.tap.var, tensor.array.dtype
+        where = tensor.tap.visit, tensor.run.joined(), tensor.tap.var, tensor.layout.dtype
         constant = None if finding.constant is None else float(finding.constant)
         return Lead(finding.cause, *where, constant, is_inside)

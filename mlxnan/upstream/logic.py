@@ -101,7 +101,7 @@ def _is_mask(elements: Elements) -> bool:
 
 
 def _truncated(elements: Elements, given: list[Elements]) -> Finding | list[Elements]:
-    if masks.is_float(elements.tensor.array) and elements.tensor.name in _CASTS:
+    if masks.is_float(elements.tensor.layout) and elements.tensor.name in _CASTS:
         return []
     terms = elements.tensor.written([x.values[0] for x in given])
     exact = terms[0] if elements.tensor.name in _CASTS else terms[0] / terms[1]
@@ -121,10 +121,10 @@ def follow_emptiness(tensor: Tensor) -> Finding | None:
     """Follow an array with no element to the op that took none from an array that had some."""
     for _ in range(_MOST_STEPS):
         elements = maker(Elements(tensor, np.zeros(0, int)))
-        if (tensor := elements.tensor).node is None or tensor.array.size:
+        if (tensor := elements.tensor).node is None or tensor.layout.size:
             return None
         given = tensor.operands[:1] if tensor.name in ops.GATHERS else tensor.operands
-        if (earlier := next((x for x in given if not x.array.size), None)) is None:
+        if (earlier := next((x for x in given if not x.layout.size), None)) is None:
             return Finding("empty-selection", elements)
         tensor = earlier
     return None
@@ -157,9 +157,9 @@ def _is_only_rounding(element: Elements) -> bool:
     evaluations or the outputs of a convolution.
     """
     tensor = element.tensor
-    if tensor.name not in ("add", "subtract") or not masks.is_float(tensor.array):
+    if tensor.name not in ("add", "subtract") or not masks.is_float(tensor.layout):
         return False
-    terms, dtype = [maker(x) for x in sources(element)], tensor.array.dtype
+    terms, dtype = [maker(x) for x in sources(element)], tensor.layout.dtype
     if len(terms) < 2 or all(x.tensor.input and x.tensor.input.source != "earlier" for x in terms):
         return False
     roundings = 4 if dtype.size == 2 else 64
@@ -188,7 +188,7 @@ def ended_schedule(elements: Elements) -> Finding | None:
 
 def _counts_down(tensor: Tensor, rest: Elements | float) -> bool:
     """Return whether a line takes a constant from the scalar that it gave the last time."""
-    if not isinstance(rest, Elements) or tensor.array.size > 1:
+    if not isinstance(rest, Elements) or tensor.layout.size > 1:
         return False
     return tensor.site.frame is not None and maker(rest).tensor.site.frame == tensor.site.frame
 
@@ -197,7 +197,7 @@ def _counts(elements: Elements, is_scaled: bool, depth: int) -> Iterator[float]:
     """Yield the counters that one element is computed from by element-wise ops alone."""
     elements = maker(elements)
     tensor, value = elements.tensor, elements.values[0]
-    is_scalar, is_integer = tensor.array.size == 1, mx.issubdtype(tensor.array.dtype, mx.integer)
+    is_scalar, is_integer = tensor.layout.size == 1, mx.issubdtype(tensor.layout.dtype, mx.integer)
     is_plain = tensor.is_elementwise or tensor.is_move
     if tensor.name == "arange" or (is_scalar and tensor.input is not None):
         if is_scaled if tensor.name == "arange" else is_integer or (is_scaled and value % 1 == 0):
@@ -217,7 +217,7 @@ def follow_large(start: Elements) -> Finding | None:
     def step(elements: Elements) -> Finding | list[Elements]:
         tensor, value = elements.tensor, elements.values[0]
         is_constant = tensor.input is not None and tensor.input.source == "data"
-        written = [value] if is_constant and tensor.array.size == 1 else _numbers(tensor)
+        written = [value] if is_constant and tensor.layout.size == 1 else _numbers(tensor)
         for number in written if value < 0 and tensor.name != "divide" else ():
             if math.isclose(abs(number), -value, rel_tol=0.01):
                 return Finding("mask", elements, constant=number)

@@ -17,12 +17,13 @@ _MASK = -1e4  # fits every dtype, and leaves room for a score
 def removes_the_fault(finding: Finding, origin: Elements) -> bool:
     """Return whether the origin's element is finite once the finding's elements are right."""
     tensor = finding.elements.tensor
-    if not tensor.array.size:  # no array of its shape has an element: the walk saw only such ones
+    if not tensor.layout.size:  # no array of its shape has an element: the walk saw only such ones
         return True
     again = _later_runs(tensor) if finding.cause == "underflow" else []
     for array in _put_right(finding):
         with suppressed(*REFUSALS):
-            changed = {x.number: mx.where(x.array == 0, array, x.array) for x in again}
+            later = tensor.run.tapped.values.lazily(x.number for x in again)
+            changed = {i: mx.where(x == 0, array, x) for i, x in later.items()}
             changed[tensor.number] = array
             if not masks.bad(_replayed(tensor.run, changed, origin.tensor)[origin.index]):
                 return True
@@ -39,7 +40,7 @@ def _later_runs(tensor: Tensor) -> list[Tensor]:
 def _replayed(run: Run, changed: dict[int, mx.array], wanted: Tensor) -> mx.array:
     """Return one tensor when some taps have new arrays, which may be in an earlier evaluation."""
     if run is wanted.run:
-        return Replays(run.tapped).run(changed, [wanted.number])[wanted.number]
+        return Replays(run.tapped).run(changed, wanted.number)
     assert run.reader is not None
     result = _replayed(run, changed, Tensor(run, run.tapped.results[run.reader.tap.var]))
     return _replayed(run.reader.run, {run.reader.number: result}, wanted)
@@ -48,7 +49,7 @@ def _replayed(run: Run, changed: dict[int, mx.array], wanted: Tensor) -> mx.arra
 def _put_right(finding: Finding) -> Iterator[mx.array]:
     """Yield arrays that lack the fault, the most faithful first."""
     elements, tensor = finding.elements, finding.elements.tensor
-    dtype, value = tensor.array.dtype, elements.values[0]
+    dtype, value = tensor.layout.dtype, elements.values[0]
 
     def having(values: np.ndarray, dtype: mx.Dtype = dtype) -> mx.array:
         return mx.array(values.astype(np.int64 if dtype == mx.int64 else np.float32)).astype(dtype)

@@ -23,7 +23,7 @@ def follow_error(element: Elements, exact: Exact) -> Finding | None:
         element = earlier
     tensor, real, true = element.tensor, element.values[0], exact.at(element)[0]
     wrong = is_far(as_float64(tensor.array), exact.of(tensor))
-    if not masks.is_float(tensor.array):
+    if not masks.is_float(tensor.layout):
         return Finding("wrap", element, true, wrong, exact.of(tensor))
     if true <= 0 and (ended := logic.ended_schedule(element)):
         return ended
@@ -32,7 +32,7 @@ def follow_error(element: Elements, exact: Exact) -> Finding | None:
         return _rounded_term(element, given, exact) or Finding(
             "cancellation", element, true, wrong, exact.of(tensor)
         )
-    is_lost = real == 0 and abs(true) < smallest_normal(tensor.array.dtype)
+    is_lost = real == 0 and abs(true) < smallest_normal(tensor.layout.dtype)
     return Finding(
         "underflow" if is_lost else "cancellation", element, true, wrong, exact.of(tensor)
     )

@@ -34,7 +34,7 @@ def find(tapped: TappedRun, causal_path: CausalPath) -> Finding | None:
         origin = _first_bad(origin)
     if origin.tensor.input is not None:
         return Finding("data", origin, path=(origin,)) if origin.tensor.input.file else None
-    if not origin.tensor.tap.is_computed or origin.tensor.array.dtype == mx.complex64:
+    if not origin.tensor.tap.is_computed or origin.tensor.layout.dtype == mx.complex64:
         return None
     found = filter(None, _findings(origin))
     tried = (each for _, each in zip(range(_MOST_PROOFS), found, strict=False))
@@ -53,7 +53,7 @@ def _first_bad(element: Elements) -> Elements:
 
 def _findings(origin: Elements) -> Iterator[Finding | None]:
     tensor = origin.tensor
-    if empty := [x for x in tensor.operands if not x.array.size]:
+    if empty := [x for x in tensor.operands if not x.layout.size]:
         yield logic.follow_emptiness(empty[0])
         return
     if tensor.name == ops.ATTENTION:
@@ -109,7 +109,7 @@ def _outside_domain(tensor: Tensor, given: list[Elements]) -> Elements | None:
     if not isinstance(part, Elements):
         return None
     values = part.values
-    if flushes(tensor.tap.visit.node.device, part.tensor.array.dtype):
+    if flushes(tensor.tap.visit.node.device, part.tensor.layout.dtype):
         values = np.where(np.abs(values) < SMALLEST_NORMAL, 0, values)
     inside = values != 0 if domain.only_not_zero else (domain.low < values) & (values < domain.high)
     outside = np.flatnonzero(~inside & np.isfinite(values))
@@ -141,7 +141,7 @@ def _of_attention(origin: Elements) -> Iterator[Finding | None]:
         first = origin.flat[0] // tensor.shape[-1] * shape[-1]
         row = Elements(mask, before_broadcast(first + np.arange(shape[-1]), shape, mask.shape))
         values = row.values
-        if (values == (0 if mask.array.dtype == mx.bool_ else -np.inf)).all():
+        if (values == (0 if mask.layout.dtype == mx.bool_ else -np.inf)).all():
             yield logic.follow_uniform(row, is_reduced=True)
         elif (values <= -logic.LARGE).all():
             yield logic.follow_large(row.where(np.argsort(values)[::-1]))

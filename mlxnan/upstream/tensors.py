@@ -22,6 +22,7 @@ from mlxnan.graph.devices import SMALLEST_NORMAL
 from mlxnan.graph.nodes import Call, Graph, Input, Node, Site
 from mlxnan.graph.walk import backward_slice, walk
 from mlxnan.replay import limits, safety
+from mlxnan.replay.observed import Layout
 from mlxnan.replay.tapped_run import TappedRun, op_name, operands
 from mlxnan.replay.taps import Tap
 
@@ -114,8 +115,12 @@ class Tensor:
         return self.run.tapped.values[self.number]
 
     @property
+    def layout(self) -> Layout:
+        return self.run.tapped.layouts[self.number]
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.array.shape)
+        return self.layout.shape
 
     @property
     def name(self) -> str:
@@ -211,7 +216,7 @@ class Tensor:
             return [0]
         if self.is_move or self.name in ops.REDUCTIONS | {"matmul", "cumsum"}:
             return every
-        return [n for n in every if masks.is_float(self.operands[n].array)]
+        return [n for n in every if masks.is_float(self.operands[n].layout)]
 
     def rerun(self, sample: Sample, changed: dict[int, mx.array], function: Any = None) -> mx.array:
         """Run the op on one sample, with other arrays for some operands."""
@@ -269,7 +274,7 @@ def sources(elements: Elements) -> list[Elements]:
     if tensor.node is None or not tensor.operands or not len(elements.flat):
         return []
     if not tensor.is_elementwise:
-        size = sum(x.array.size for x in (tensor, *tensor.operands))
+        size = sum(x.layout.size for x in (tensor, *tensor.operands))
         limits.room_for_an_experiment().require(_BYTES_AN_ELEMENT * size)
     with suppressed(IndexError, *REFUSALS):
         batch = tensor.tap.batch
