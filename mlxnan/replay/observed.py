@@ -63,7 +63,7 @@ class Observed(Mapping[int, mx.array]):
         self._room = limits.room_for_a_search(largest, is_last_resort=len(wanted) == 1)
         self._allowance = limits.bytes_to_keep()
         self._free: Arrays = {}  # which take no memory of their own
-        self._kept: OrderedDict[int, mx.array] = OrderedDict()  # the longest unused first
+        self._kept: OrderedDict[int, mx.array] = OrderedDict()  # in the order to drop them
         self._kept_bytes = 0
         self._first_to_go: deque[int] = deque()
         self._marks: Arrays = {}
@@ -78,13 +78,18 @@ class Observed(Mapping[int, mx.array]):
         return i in self.layouts
 
     def __getitem__(self, i: int) -> mx.array:
-        source = self.source[i]
-        if source in self._free:
-            return self._free[source]
-        if source not in self._kept:
-            self._load(i)
-        self._kept.move_to_end(source)
-        return self._kept[source]
+        return self.fetch([i])[i]
+
+    def fetch(self, taps: list[int]) -> Arrays:
+        """Return the arrays of a few taps, from one replay at most."""
+        found = {i: array for i in taps if (array := self.held(i)) is not None}
+        for source in (self.source[i] for i in found):
+            if source in self._kept:
+                self._kept.move_to_end(source)
+        if missing := [i for i in taps if i not in found]:
+            self._load({self.source[i] for i in missing})
+            found |= {i: self._kept[self.source[i]] for i in missing}
+        return found
 
     def held(self, i: int) -> mx.array | None:
         """Return a tap's array if that takes no replay."""
@@ -199,29 +204,31 @@ class Observed(Mapping[int, mx.array]):
                 yield own
                 own.clear()
 
-    def _load(self, i: int) -> None:
-        """Compute a tap again with the nearest before it, which a caller tends to read next."""
-        taps: list[int] = []
-        size, queue, seen = 0, deque([self.source[i]]), {self.source[i]}
-        while queue and size < self._allowance:
-            j = queue.popleft()
-            if self.source[j] == j and self.held(j) is None:
-                size += self.layouts[j].nbytes
-                if size <= self._allowance or not taps:
-                    taps.append(j)
-            queue += [parent for parent in self._parents[j] if parent not in seen]
-            seen.update(self._parents[j])
-        self._make_room(sum(self.layouts[j].nbytes for j in taps))
-        found = {j: array for piece in self.stream(taps) for j, array in piece.items()}
-        for j in reversed(taps):
-            self._keep(j, found[j])
+    def _load(self, needed: set[int]) -> None:
+        """Compute taps again, with the nearest before them, which a caller tends to read next."""
+        taps, size = set(needed), sum(self.layouts[i].nbytes for i in needed)
+        queue, seen = deque(needed), set(needed)
+        while queue:
+            i = queue.popleft()
+            if i not in taps and self.source[i] == i and self.held(i) is None:
+                if 2 * (size + self.layouts[i].nbytes) > self._allowance:
+                    break
+                size += self.layouts[i].nbytes
+                taps.add(i)
+            queue += [parent for parent in self._parents[i] if parent not in seen]
+            seen.update(self._parents[i])
+        self._make_room(size)
+        for piece in self.stream(taps):
+            for i, array in piece.items():
+                self._keep(i, array, is_read=i in needed)
 
     def _make_room(self, size: int) -> None:
         while self._kept and self._kept_bytes + size > self._allowance:
             self._drop(next(iter(self._kept)))
 
-    def _keep(self, i: int, array: mx.array) -> None:
+    def _keep(self, i: int, array: mx.array, is_read: bool = False) -> None:
         self._kept[i] = array
+        self._kept.move_to_end(i, last=is_read)
         self._kept_bytes += array.nbytes
 
     def _drop(self, i: int) -> None:

@@ -127,23 +127,24 @@ def element(tapped: TappedRun, i: int, index: Index) -> OpAtIndex | None:
     if tap.visit is None or not tap.is_computed:
         return None
 
-    def sample(j: int) -> mx.array | None:
-        batch = tapped.taps[j].batch
-        return tapped.values[j][index[:batch]] if batch in (0, tap.batch) else None
-
-    numbers = {
-        (tapped.taps[j].side, tapped.taps[j].position, tapped.taps[j].derivative): j
-        for j in tapped.by_visit[tap.visit]
+    node, ports = tap.visit.node, tapped.by_visit[tap.visit]
+    # Of the gradients, only the one that arrives is read.
+    arrives_at = ("output", 0, tap.derivative) if tap.side == "operand" else None
+    by_port = {
+        (tapped.taps[j].side, tapped.taps[j].position, tapped.taps[j].derivative): j for j in ports
     }
+    read = {port: j for port, j in by_port.items() if not port[2] or port == arrives_at}
+    values = tapped.values.fetch([i, *read.values()])
 
-    def port(side: str, position: int, derivative: tuple[str, ...] = ()) -> mx.array | None:
-        j = numbers.get((side, position, derivative))  # type: ignore[arg-type]
-        return None if j is None else sample(j)
+    def sample(j: int | None) -> mx.array | None:
+        if j is None or (batch := tapped.taps[j].batch) not in (0, tap.batch):
+            return None
+        return values[j][index[:batch]]
 
-    node, array = tap.visit.node, sample(i)
-    arriving = port("output", 0, tap.derivative) if tap.side == "operand" else None
-    output = port("output", 0)
-    call = trees.fill(node.template, [port("operand", n) for n in range(len(node.inputs))])
+    operands = (sample(read.get(("operand", n, ()))) for n in range(len(node.inputs)))
+    call, array = trees.fill(node.template, operands), sample(i)
+    arriving = sample(read.get(arrives_at)) if arrives_at else None
+    output = sample(read.get(("output", 0, ())))
     if output is None and display_name(node) in ELEMENTWISE:  # only its gradient was used
         with suppressed(TypeError, ValueError):
             output = trees.arrays(functions.function_of(node)(*call[0], **call[1]))[0]

@@ -6,6 +6,7 @@
 #include <xmmintrin.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <filesystem>
@@ -26,6 +27,8 @@ using namespace mlx::core;
 namespace {
 
 char* libmlx;  // the address at which it is loaded
+
+std::atomic<long> primitives, scans, waits;  // on the GPU's streams
 
 template <typename Argument>
 void call_mlx(size_t offset, Argument argument) {
@@ -191,6 +194,7 @@ void run_custom_kernel(array& result) {
   auto &name = std::get<0>(state), &source = std::get<1>(state);
   auto &grid = std::get<3>(state), &group = std::get<4>(state);
   if (name.starts_with("custom_kernel_mlxnan_")) {
+    scans++;
     emulate(result, source, std::get<0>(grid), std::get<0>(group));
   } else {
     pass_nan_on(result);
@@ -199,6 +203,8 @@ void run_custom_kernel(array& result) {
 
 void evaluate(array& result) {
   std::string name = result.primitive().name();
+  // MLX ends each evaluation with this primitive, on the stream of its first result.
+  (name == "Synchronizer" ? waits : primitives)++;
   auto& inputs = result.inputs();
   Stream stream = result.primitive().stream();
   if (name == "CustomKernel") {
@@ -230,6 +236,10 @@ std::invalid_argument::invalid_argument(const char* what) : logic_error(what) {
   if (log && strstr(what, "float64 is not supported on the GPU")) {
     std::ofstream(log, std::ios::app) << what << '\n';
   }
+}
+
+extern "C" void count(long* found) {
+  found[0] = primitives, found[1] = scans, found[2] = waits;
 }
 
 // Call this before MLX is imported, which is when it picks its default device.

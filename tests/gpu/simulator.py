@@ -1,5 +1,6 @@
 """Building the simulated GPU. `python simulator.py ARGUMENT...` runs Python on it."""
 
+import ctypes
 import hashlib
 import importlib.metadata
 import json
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
 EMULATOR = HERE.parent / "checks"
@@ -46,6 +48,24 @@ def variables():
     """The environment variables that put a new Python process on the simulated GPU."""
     paths = filter(None, [str(HERE / "startup"), os.environ.get("PYTHONPATH")])
     return {"SIMULATED_GPU": str(_library()), "PYTHONPATH": os.pathsep.join(paths)}
+
+
+class Counts(NamedTuple):
+    """The work on the GPU's streams."""
+
+    primitives: int  # each is a launch, unless it only makes a view
+    scans: int  # the launches of mlxnan's own kernels
+    waits: int  # evaluations, each of which a real GPU takes a round trip for
+
+
+def counts_of(work):
+    """What `work()` asks of the simulated GPU, which this process must be on."""
+    before, after = (ctypes.c_long * 3)(), (ctypes.c_long * 3)()
+    library = ctypes.CDLL(os.environ["SIMULATED_GPU"])
+    library.count(before)
+    work()
+    library.count(after)
+    return Counts(*(now - then for now, then in zip(after, before, strict=True)))
 
 
 def _library():
