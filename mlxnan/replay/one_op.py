@@ -130,10 +130,11 @@ def element(tapped: TappedRun, i: int, index: Index) -> OpAtIndex | None:
     node, ports = tap.visit.node, tapped.by_visit[tap.visit]
     # Of the gradients, only the one that arrives is read.
     arrives_at = ("output", 0, tap.derivative) if tap.side == "operand" else None
-    by_port = {
-        (tapped.taps[j].side, tapped.taps[j].position, tapped.taps[j].derivative): j for j in ports
-    }
-    read = {port: j for port, j in by_port.items() if not port[2] or port == arrives_at}
+    read: dict[tuple[str, int, tuple[str, ...]], int] = {}
+    for j in ports:
+        port = tapped.taps[j].side, tapped.taps[j].position, tapped.taps[j].derivative
+        if not tapped.taps[j].derivative or port == arrives_at:
+            read[port] = j
     values = tapped.values.fetch([i, *read.values()])
 
     def sample(j: int | None) -> mx.array | None:

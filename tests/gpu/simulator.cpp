@@ -204,7 +204,7 @@ void run_custom_kernel(array& result) {
 void evaluate(array& result) {
   std::string name = result.primitive().name();
   // MLX ends each evaluation with this primitive, on the stream of its first result.
-  (name == "Synchronizer" ? waits : primitives)++;
+  (name == "Synchronize" ? waits : primitives)++;
   auto& inputs = result.inputs();
   Stream stream = result.primitive().stream();
   if (name == "CustomKernel") {
