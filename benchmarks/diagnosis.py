@@ -1,88 +1,106 @@
-"""The time and memory of a whole diagnosis, against an eager training step of the same model.
+"""The time and memory of a diagnosis, against a healthy step of the same model under `mx.compile`.
 
-Run `python benchmarks/diagnosis.py`.
+Run `python benchmarks/diagnosis.py`. `--profile` adds a line for each stage.
 """
 
-import statistics
+import argparse
+import gc
+import time
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from unittest.mock import patch
 
 import mlx.core as mx
-import mlx.nn as nn
-from timing import interleave, ratio
-from workloads import Work, adam_step, llama, llama_training, next_token_loss
+from failing import Case
+from workloads import Compile
 
 import mlxnan
 from mlxnan.compat import platform_name
+from mlxnan.core import progress
+from mlxnan.monitor import policy
 
-# Each is harmless when `level` is 1 and makes NaN when it is 0.
-FAULTS: dict[str, Callable[[mx.array, mx.array], mx.array]] = {
-    "forward NaN": lambda x, level: x * mx.log(mx.abs(x) + 3 * level - 1),
-    "overflow, then NaN": lambda x, level: x * mx.exp(200 * (1 - level) * mx.abs(x)),
-    "backward NaN": lambda x, level: x + mx.sqrt(mx.maximum(x, 0) + level),
-}
-
-
-class Faulty(nn.Module):
-    def __init__(self, inner: nn.Module, fault: Callable[[mx.array], mx.array]) -> None:
-        super().__init__()
-        self.inner, self.fault = inner, fault
-
-    def __call__(self, x: mx.array) -> mx.array:
-        return self.inner(self.fault(x))
+ACTIVATIONS, WEIGHTS = (8, 32, (8, 64)), (4, 256, (1, 16))
+CASES = [
+    Case("training", "forward NaN", *ACTIVATIONS),
+    Case("training", "NaN in one row", *ACTIVATIONS),
+    Case("training", "backward NaN", *ACTIVATIONS),
+    Case("checkpointed", "forward NaN", *ACTIVATIONS),
+    Case("inference", "overflow", *ACTIVATIONS),
+    Case("training", "forward NaN", *WEIGHTS),
+    Case("inference", "overflow", *WEIGHTS),
+]
+SHOWN, SEARCHING = "the origin is shown", "searching for the origin"
 
 
-def failing_step(layers: int, fault: str) -> Work:
-    model, now = llama(layers), {}
-    layer = model.layers[layers // 2]
-    layer.mlp = Faulty(layer.mlp, lambda x: FAULTS[fault](x, now["level"]))
+def ten_times(case: Case) -> Case:
+    """Ten times the rows of the batch, or ten times the weights, whichever fill the memory."""
+    if case.hidden == WEIGHTS[1]:
+        return replace(case, layers=10, hidden=512)
+    return replace(case, batch=(10 * case.batch[0], case.batch[1]))
 
-    def loss(model: nn.Module, tokens: mx.array, level: mx.array) -> mx.array:
-        now["level"] = level
-        return next_token_loss(model, tokens)
 
-    step = partial(adam_step(model, loss, mlxnan.compile), mx.random.randint(0, 512, (4, 65)))
-    step(mx.array(1.0))
+def healthy(case: Case, compile: Compile) -> tuple[Callable[[float], object], float, int]:
+    """Return a step, and the CPU time and the peak memory of its second call."""
+    gc.collect()
+    step = case.step(compile)
+    step(1.0)
+    mx.reset_peak_memory()
+    start = time.process_time()
+    step(1.0)
+    return step, time.process_time() - start, mx.get_peak_memory()
 
-    def fail() -> None:
+
+def stages(case: Case, step: Callable[[float], object]) -> list[tuple[str, float, int]]:
+    """Fail, and return the CPU time and the peak so far at the start of each stage."""
+    found = []
+
+    def note(stage: str) -> None:
+        found.append((stage, time.process_time(), mx.get_peak_memory()))
+
+    with patch.object(progress, "stage", note), patch.object(policy, "say", lambda _: note(SHOWN)):
         try:
-            step(mx.array(0.0))
+            step(0.0)
         except mlxnan.NonFiniteError as error:
-            assert error.report.origin.module == f"model.layers.{layers // 2}.mlp", error.report
-        else:
-            raise AssertionError("the planted fault raised no alarm")
-
-    return fail
-
-
-def uncompiled(function: Callable[..., mx.array], **captured: object) -> Callable[..., mx.array]:
-    return function
+            note("done")
+            assert f"layers.{case.layers // 2}." in error.report.origin.module, error.report
+            return found
+    raise AssertionError("the planted fault raised no alarm")
 
 
-def measured(work: Work, peaks: list[int]) -> Work:
-    """Notes how far MLX's memory rises above what it holds already."""
-
-    def run() -> None:
-        before = mx.get_active_memory()
-        mx.reset_peak_memory()
-        work()
-        peaks.append(mx.get_peak_memory() - before)
-
-    return run
+def measure(case: Case, profile: bool) -> None:
+    seconds, peak = healthy(case, mx.compile)[1:]
+    step, _, guarded = healthy(case, mlxnan.compile)
+    found = stages(case, step)
+    names, start = [name for name, _, _ in found], found[0][1]
+    searched = next(each for each in found[names.index(SEARCHING) + 1 :] if each[0] != SHOWN)
+    cells = [
+        f"{case.work}, {case.layers} x {case.hidden}, batch {case.batch[0]} x {case.batch[1]}",
+        case.fault,
+        f"{seconds:.2f} s, {peak / 1e6:,.0f} MB",
+        *(f"{(at - start) / seconds:.1f}" for _, at, _ in (found[names.index(SHOWN)], found[-1])),
+        *(f"{size / peak:.2f}x" for size in (guarded, searched[2], found[-1][2])),
+    ]
+    print("|", " | ".join(cells), "|", flush=True)
+    for (name, began, _), (_, ended, size) in (
+        zip(found, found[1:], strict=False) if profile else ()
+    ):
+        print(
+            f"    {name:36} {(ended - began) / seconds:5.1f} steps, peak so far {size / peak:.2f}x"
+        )
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--profile", action="store_true")
+    parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)), metavar="N")
+    options = parser.parse_args()
     print(platform_name())
-    print("\n| Fault | Layers | Eager step | Diagnosis | Ratio | Step's memory | Diagnosis's |")
-    for layers, faults, rounds in (4, FAULTS, 3), (40, ["forward NaN"], 1):
-        for fault in faults:
-            rivals = [llama_training(uncompiled, llama(layers)), failing_step(layers, fault)]
-            peaks: tuple[list[int], list[int]] = [], []
-            step, diagnosis = interleave(list(map(measured, rivals, peaks)), calls=1, rounds=rounds)
-            times = " | ".join(f"{statistics.median(t):.2f} s" for t in (step, diagnosis))
-            memory = " | ".join(f"{max(own) / 1e6:,.0f} MB" for own in peaks)
-            cells = fault, layers, times, f"{ratio(diagnosis, step):.0f}x", memory
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+    print(
+        "\n| Step | Fault | Healthy | Steps to the origin | to the report | Guard | Search | Report |"
+    )
+    for case in (CASES[n] for n in options.cases):
+        for sized in case, ten_times(case):
+            measure(sized, options.profile)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,15 @@ import mlx.core as mx
 import mlx.nn as nn
 from workloads import Compile, adam_step, llama, next_token_loss
 
+
+def first_row(x: mx.array) -> mx.array:
+    return (mx.arange(len(x)) == 0).reshape(-1, 1, 1)
+
+
 # Each is harmless when `level` is 1 and makes NaN when it is 0.
 FAULTS: dict[str, Callable[[mx.array, mx.array], mx.array]] = {
     "forward NaN": lambda x, level: x * mx.log(mx.abs(x) + 3 * level - 1),
+    "NaN in one row": lambda x, level: x * mx.log(mx.abs(x) + 2 - 3 * (1 - level) * first_row(x)),
     "overflow": lambda x, level: x * mx.exp(200 * (1 - level) * mx.abs(x)),
     "backward NaN": lambda x, level: x + mx.sqrt(mx.maximum(x, 0) + level),
 }

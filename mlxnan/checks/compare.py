@@ -6,9 +6,10 @@ from typing import TypeVar
 import mlx.core as mx
 
 from mlxnan.checks import masks
+from mlxnan.checks.blocks import blocks
 from mlxnan.checks.dtypes import NARROW, stream_for
 from mlxnan.checks.masks import Mask
-from mlxnan.checks.pieces import pieces
+from mlxnan.checks.pieces import piece_bytes, pieces
 
 K = TypeVar("K")
 
@@ -18,7 +19,7 @@ _USUAL_TOLERANCE = 1e-3
 _GPU_DRIFT = 0.1  # the same over many steps on a GPU, where training amplifies a reordered sum
 # How many times further than two eager runs are from each other a third run may be.
 _SPREAD = 4
-BYTES_TO_COMPARE = 20  # for each element, in the temporaries of `distance`
+_BYTES_TO_COMPARE = 20  # for each element, in the temporaries of `distance`
 
 
 def same(a: mx.array, b: mx.array) -> bool:
@@ -81,13 +82,19 @@ def noise(array: mx.array) -> float:
 def distance(changed: Mapping[K, mx.array], reference: Mapping[K, mx.array]) -> float | None:
     """Return the largest difference in a result, as a share of its largest magnitude."""
     comparable = masks.nonempty({key: ~masks.bad(old) for key, old in reference.items()})
-    ratios = []
-    for piece in pieces(comparable, lambda key: BYTES_TO_COMPARE * reference[key].size):
-        mx.eval(measures := [_gap(changed[key], reference[key]) for key in piece])
-        for any_finite, scale, gap in ([x.item() for x in each] for each in measures):
-            if any_finite and (scale or not gap):
-                ratios.append(min(gap / scale, 1e300) if gap else 0.0)
-    return max(ratios, default=None)
+    limit, parts = piece_bytes() // _BYTES_TO_COMPARE, []
+    for key in comparable:
+        new, old = (blocks(x, limit) for x in mx.broadcast_arrays(changed[key], reference[key]))
+        parts += [(key, a, b) for (_, a), (_, b) in zip(new, old, strict=True)]
+    found: dict[K, tuple[float, float]] = {}  # the largest magnitude and difference
+    for piece in pieces(parts, lambda part: _BYTES_TO_COMPARE * part[1].size):
+        mx.eval(measures := [_gap(a, b) for _, a, b in piece])
+        for (key, _, _), (any_finite, scale, gap) in zip(piece, measures, strict=True):
+            if any_finite:
+                before = found.get(key, (0, 0))
+                found[key] = max(before[0], scale.item()), max(before[1], gap.item())
+    known = ((scale, gap) for scale, gap in found.values() if scale or not gap)
+    return max((min(gap / scale, 1e300) if gap else 0.0 for scale, gap in known), default=None)
 
 
 def _gap(new: mx.array, old: mx.array) -> list[mx.array]:

@@ -19,9 +19,14 @@ def program_peak() -> int:
     return int(max(mx.get_peak_memory(), mx.get_active_memory()))
 
 
+def piece_bytes() -> int:
+    """Return the size of one piece."""
+    return max(program_peak() // _PIECES_IN_THE_PEAK, _LEAST_BYTES)
+
+
 def pieces(keys: Iterable[K], cost: Callable[[K], int]) -> Iterator[list[K]]:
     """Yield the keys in their order, in lists whose cost in bytes is about one piece."""
-    most = max(program_peak() // _PIECES_IN_THE_PEAK, _LEAST_BYTES)
+    most = piece_bytes()
     piece: list[K] = []
     size = 0
     for key in keys:

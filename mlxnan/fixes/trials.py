@@ -7,7 +7,7 @@ from typing import get_args
 import mlx.core as mx
 
 from mlxnan.checks import masks
-from mlxnan.checks.compare import BYTES_TO_COMPARE, distance
+from mlxnan.checks.compare import distance
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.core import progress
 from mlxnan.fixes import at_upstream, reference, stable, verdicts
@@ -244,7 +244,6 @@ class Trials:
             used.clear()
         for piece in limits.eval_in_batches(pending, room, unseen):
             piece.clear()
-        room.require(BYTES_TO_COMPARE * max((x.size for x in changed.values()), default=0))
         return changed
 
 

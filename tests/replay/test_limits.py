@@ -8,6 +8,7 @@ from support import bisect, explain, source_of, write
 
 import mlxnan
 from mlxnan.replay import limits
+from mlxnan.report import wording
 
 MB = 1 << 20
 
@@ -63,33 +64,65 @@ def layers(x, faulty):
     return x.sum()
 
 
-def test_without_room_for_its_arrays_a_diagnosis_says_so_and_stays_in_the_limit(allow_only):
-    x = mx.ones(MB // 2)  # 40 of these take 80 MB
-    limit = allow_only(70 * MB)
-    report = explain(layers, x, 38)
+@pytest.mark.parametrize("faulty", [1, 38])
+def test_arrays_that_would_not_fit_together_are_computed_again(allow_only, faulty):
+    x = mx.arange(MB // 2) % 1000 / 250  # 40 of these take 80 MB
+    mx.eval(x)
+    limit = allow_only(40 * MB)
+    report = explain(layers, x, faulty)
     assert mx.get_peak_memory() < limit
-    assert report.found and report.origin is None
-    assert "half the free memory" in report.why
-    assert "The first NaN on the way to the result is in log, at" in report.why
+    assert report.origin.op == "log"
+
+
+def test_with_no_free_memory_a_step_that_ran_still_gets_its_origin(allow_only):
+    def step(weights, x):
+        def loss(weights):
+            y = x
+            for i, weight in enumerate(weights):
+                y = mx.sin(y * weight) if i != 2 else mx.sqrt(y * weight)
+            return y.sum()
+
+        return mx.value_and_grad(loss)(weights)
+
+    x, weights = mx.random.uniform(-1e-3, 1, (MB // 2,)), [mx.ones(1) for _ in range(12)]
+    mx.eval(x, weights)
+    allow_only(0)
+    report = explain(step, weights, x)
+    assert (report.origin.op, report.origin.phase) == ("sqrt", "forward")
+    assert wording.ONE_RESULT in report.notes
     json.dumps(report.to_dict(), allow_nan=False)
 
 
-def test_a_long_graph_needs_room_of_its_own_and_a_short_one_none(allow_only):
+def test_a_mask_written_in_every_layer_is_stored_once_for_all_rows(allow_only):
+    def attend(x, keep):
+        for _ in range(40):
+            x = x + mx.exp(mx.where(keep, mx.sin(x), -mx.inf))
+        return mx.log(-x).sum()
+
+    x, keep = mx.random.uniform(shape=(128, 64, 64)), mx.tri(64) > 0
+    mx.eval(x, keep)
+    limit = allow_only(50 * MB)
+    assert explain(attend, x, keep).origin.op == "log"
+    assert mx.get_peak_memory() < limit
+
+
+def test_a_long_graph_needs_room_on_the_host_and_a_short_one_none(allow_only, monkeypatch):
     allow_only(0)
+    assert explain(lambda x: sum([mx.log(x)] * 1000), mx.array(-1.0)).origin.op == "log"
+    mx.clear_cache()
+    monkeypatch.setattr(limits, "_left_on_the_host", lambda: 0)
     assert explain(layers, mx.ones(1), 1).origin.op == "log"
     report = explain(lambda x: sum([mx.log(x)] * 1000), mx.array(-1.0))
     assert report.found and "in the free memory" in report.why
 
 
-def test_arrays_that_are_all_nan_need_no_room(allow_only):
+def test_an_inf_is_judged_with_no_free_memory(allow_only):
     x = mx.ones(MB // 2)
-    limit = allow_only(70 * MB)
-    assert explain(layers, x, 1).origin.op == "log"
-    assert mx.get_peak_memory() < limit
+    allow_only(0)
+    assert explain(lambda x: layers(x, None) / 0, x).origin.op == "divide"
 
 
-def test_an_inf_that_could_not_be_judged_is_not_passed_off_as_clean(allow_only):
-    x = mx.ones(MB // 2)
-    allow_only(70 * MB)
-    with pytest.warns(RuntimeWarning, match="half the free memory"), mlxnan.watch():
-        mx.eval(layers(x, None) / 0)
+def test_an_inf_that_could_not_be_judged_is_not_passed_off_as_clean(monkeypatch):
+    monkeypatch.setattr(limits, "MOST_OPS", 10)
+    with pytest.warns(RuntimeWarning, match="a mask or a fault"), mlxnan.watch():
+        mx.eval(layers(mx.ones(1), None) / 0)
