@@ -8,6 +8,7 @@ import gc
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from unittest.mock import patch
 
 import mlx.core as mx
@@ -81,12 +82,8 @@ def measure(case: Case, profile: bool) -> None:
         *(f"{size / peak:.2f}x" for size in (guarded, searched[2], found[-1][2])),
     ]
     print("|", " | ".join(cells), "|", flush=True)
-    for (name, began, _), (_, ended, size) in (
-        zip(found, found[1:], strict=False) if profile else ()
-    ):
-        print(
-            f"    {name:36} {(ended - began) / seconds:5.1f} steps, peak so far {size / peak:.2f}x"
-        )
+    for (name, began, _), (_, ended, size) in pairwise(found if profile else ()):
+        print(f"    {name:36} {(ended - began) / seconds:5.1f} steps, peak {size / peak:.2f}x")
 
 
 def main() -> None:
@@ -95,9 +92,7 @@ def main() -> None:
     parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)), metavar="N")
     options = parser.parse_args()
     print(platform_name())
-    print(
-        "\n| Step | Fault | Healthy | Steps to the origin | to the report | Guard | Search | Report |"
-    )
+    print("\n| Step | Fault | Healthy | Steps to: origin | report | Peak: guard | search | all |")
     for case in (CASES[n] for n in options.cases):
         for sized in case, ten_times(case):
             measure(sized, options.profile)

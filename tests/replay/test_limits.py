@@ -64,11 +64,16 @@ def layers(x, faulty):
     return x.sum()
 
 
+@pytest.fixture(autouse=True)
+def small_machine(monkeypatch):
+    monkeypatch.setattr(limits, "_ALWAYS_THERE", 2 * MB)
+
+
 @pytest.mark.parametrize("faulty", [1, 38])
 def test_arrays_that_would_not_fit_together_are_computed_again(allow_only, faulty):
-    x = mx.arange(MB // 2) % 1000 / 250  # 40 of these take 80 MB
+    x = mx.arange(MB // 8) % 1000 / 250  # 40 of these take 20 MB
     mx.eval(x)
-    limit = allow_only(40 * MB)
+    limit = allow_only(10 * MB)
     report = explain(layers, x, faulty)
     assert mx.get_peak_memory() < limit
     assert report.origin.op == "log"
@@ -84,7 +89,7 @@ def test_with_no_free_memory_a_step_that_ran_still_gets_its_origin(allow_only):
 
         return mx.value_and_grad(loss)(weights)
 
-    x, weights = mx.random.uniform(-1e-3, 1, (MB // 2,)), [mx.ones(1) for _ in range(12)]
+    x, weights = mx.random.uniform(-1e-3, 1, (MB // 8,)), [mx.ones(1) for _ in range(12)]
     mx.eval(x, weights)
     allow_only(0)
     report = explain(step, weights, x)
@@ -99,9 +104,9 @@ def test_a_mask_written_in_every_layer_is_stored_once_for_all_rows(allow_only):
             x = x + mx.exp(mx.where(keep, mx.sin(x), -mx.inf))
         return mx.log(-x).sum()
 
-    x, keep = mx.random.uniform(shape=(128, 64, 64)), mx.tri(64) > 0
+    x, keep = mx.random.uniform(shape=(64, 32, 32)), mx.tri(32) > 0
     mx.eval(x, keep)
-    limit = allow_only(50 * MB)
+    limit = allow_only(12 * MB)
     assert explain(attend, x, keep).origin.op == "log"
     assert mx.get_peak_memory() < limit
 
@@ -111,13 +116,13 @@ def test_a_long_graph_needs_room_on_the_host_and_a_short_one_none(allow_only, mo
     assert explain(lambda x: sum([mx.log(x)] * 1000), mx.array(-1.0)).origin.op == "log"
     mx.clear_cache()
     monkeypatch.setattr(limits, "_left_on_the_host", lambda: 0)
-    assert explain(layers, mx.ones(1), 1).origin.op == "log"
+    assert explain(mx.log, mx.array(-1.0)).origin.op == "log"
     report = explain(lambda x: sum([mx.log(x)] * 1000), mx.array(-1.0))
     assert report.found and "in the free memory" in report.why
 
 
 def test_an_inf_is_judged_with_no_free_memory(allow_only):
-    x = mx.ones(MB // 2)
+    x = mx.ones(MB // 8)
     allow_only(0)
     assert explain(lambda x: layers(x, None) / 0, x).origin.op == "divide"
 
