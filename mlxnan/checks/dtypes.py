@@ -23,6 +23,7 @@ class Format:
 
 
 NARROW = [mx.float16, mx.bfloat16]
+INTEGERS = {mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64}
 
 FLOAT32 = Format(4, 0x7F80_0000, "float32")
 

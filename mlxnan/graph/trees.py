@@ -15,12 +15,18 @@ Path = tuple[Any, ...]
 snapshot: Callable[[Array], Array] = mx.array.__copy__
 
 
+_CONSTANTS = frozenset({int, float, bool, str, type(None), type(...), mx.Dtype})
+PLAIN = _CONSTANTS | {Array, tuple, list, slice}  # of which MLX runs no Python
+
+
 class Hole:
     """Stands in a template where an array was."""
 
 
 def arrays(tree: Any) -> list[Array]:
     """Return the arrays of a tree."""
+    if type(tree) is Array:
+        return [tree]
     found: list[Array] = []
     _collect(tree if type(tree) is tuple else (tree,), found)
     return found
@@ -82,6 +88,25 @@ def leaves(tree: Any) -> list[Any]:
 def split(tree: Any) -> tuple[Any, list[Array]]:
     """Return a template of a tree, which nothing can change later, and the arrays that fill it."""
     found: list[Array] = []
+    return _template(tree, found), found
+
+
+def _template(tree: Any, found: list[Array]) -> Any:
+    """Do as `map_leaves` would. Each recorded op comes here, so the usual types go first."""
+    kind = type(tree)
+    if kind is tuple:
+        items = []
+        for item in tree:
+            if type(item) is Array:
+                found.append(item)
+                items.append(Hole)
+            else:
+                items.append(item if type(item) in _CONSTANTS else _template(item, found))
+        return tuple(items)
+    if kind is dict and _CONSTANTS.issuperset(map(type, tree.values())):
+        return tree.copy()
+    if kind is slice and _CONSTANTS.issuperset(map(type, (tree.start, tree.stop, tree.step))):
+        return tree
 
     def take(leaf: Any) -> Any:
         if isinstance(leaf, Array):
@@ -89,7 +114,7 @@ def split(tree: Any) -> tuple[Any, list[Array]]:
             return Hole
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
-    return map_leaves(take, tree), found
+    return map_leaves(take, tree)
 
 
 def fill(template: Any, values: Iterable[Any]) -> Any:

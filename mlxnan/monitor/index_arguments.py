@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxnan.checks.dtypes import INTEGERS
 from mlxnan.core.search import shortest_prefix
 from mlxnan.graph import indexing, trees
 from mlxnan.graph.nodes import Call, Evaluation, Var
@@ -17,7 +18,6 @@ from mlxnan.graph.walk import Visit, follow
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.silent import liveness
 from mlxnan.silent.inspection import Inspection
-from mlxnan.silent.liveness import INTEGERS
 from mlxnan.silent.spans import Screen, Span
 
 _LARGEST = 2**31 - 1

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import mlx.core as mx
 
+from mlxnan.checks.dtypes import INTEGERS
 from mlxnan.containment import contained
 from mlxnan.core import interrupts
 from mlxnan.diagnose import bad_index, divergence, preparation, silent_faults
@@ -33,7 +34,6 @@ from mlxnan.report.report import Report
 from mlxnan.report.words import counted
 from mlxnan.sampling import earlier_draws
 from mlxnan.silent.inspection import Inspection
-from mlxnan.silent.liveness import INTEGERS
 
 _KEY = (2,), mx.uint32
 _UNCHECKED = (

@@ -16,7 +16,7 @@ from mlxnan.graph.nodes import Node, Source
 from mlxnan.graph.ops import IN_PLACE
 from mlxnan.record import sites
 from mlxnan.record.lazy import LiveValue
-from mlxnan.record.recorder import Recorder, active, failsafe
+from mlxnan.record.recorder import Recorder, active, failsafe, note_failure
 from mlxnan.record.state import paused
 
 Args = tuple[Any, ...]
@@ -25,24 +25,38 @@ Kwargs = dict[str, Any]
 # MLX iterates over a short array with one split, and over a long one by indexing.
 _ITERATED_AT_ONCE = 32
 _MOST_IN_A_LIST, _MOST_IN_NUMPY = 32, 4096  # numbers that are kept as they were given
+_OWN_FRAMES = 3  # at least, above `Recorder.describe`: `op`, the dispatch and the stand-in
 
 
 def op(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     """Record an ordinary op: arrays and constants in, arrays out."""
-    begun = recorder.begin(name, (args, kwargs))
+    node: Node | None
+    # As `begin` and `finish`, but without their wrappers: this runs for nearly every call.
+    try:
+        node, values = recorder.describe(name, (args, kwargs), _OWN_FRAMES)
+    except Exception as error:
+        note_failure(error)
+        node = None
     result = real(*args, **kwargs)
-    in_place = name in IN_PLACE and result is not NotImplemented
-    made = args[0] if in_place else result
+    made = args[0] if name in IN_PLACE and result is not NotImplemented else result
     if _wraps_an_array(args, kwargs):
         start_record(recorder, made, "unseen")
+    elif node is None or type(made) is not mx.array:
+        finish(recorder, node and (node, values), made)
     else:
-        finish(recorder, begun, made)
+        try:
+            recorder.add(node, recorder.pending_for(node, values), (made,))
+        except Exception as error:
+            note_failure(error)
     return result
 
 
 def _wraps_an_array(args: Args, kwargs: Kwargs) -> bool:
     """Return whether MLX gets an operand by running its Python, which we may not run again."""
-    return any(hasattr(type(item), "__mlx_array__") for item in (*args, *kwargs.values()))
+    items = (*args, *kwargs.values()) if kwargs else args
+    if trees.PLAIN.issuperset(map(type, items)):
+        return False
+    return any(hasattr(type(item), "__mlx_array__") for item in items)
 
 
 @failsafe

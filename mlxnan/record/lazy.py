@@ -8,9 +8,11 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from operator import attrgetter
 
 import mlx.core as mx
 
+from mlxnan.checks.dtypes import INTEGERS
 from mlxnan.graph.nodes import Graph, Input, Node, Site, Var
 from mlxnan.graph.trees import snapshot
 
@@ -35,11 +37,12 @@ class PendingNode:
         if self.node is not None:
             self.dropped_at, self.node, self.inputs = self.node.site, None, {}
 
-    def use(self, live: "LiveValue") -> None:
-        """Note that this node reads a value."""
-        if live.step is not self and live not in self.inputs:
-            self.inputs[live] = None
-            live.uses += 1
+    def use(self, *values: "LiveValue") -> None:
+        """Note that this node reads these values."""
+        for live in values:
+            if live.step is not self and live not in self.inputs:
+                self.inputs[live] = None
+                live.uses += 1
 
 
 class LiveValue:
@@ -130,7 +133,7 @@ _LONGEST_COUNT = 64
 
 def cut_a_long_count(pending: PendingNode, live: LiveValue, array: mx.array) -> None:
     """Make an input of a long chain of integer sums, which can hide no fault."""
-    if not mx.issubdtype(live.var.dtype, mx.integer):
+    if live.var.dtype not in INTEGERS:
         return
     earlier = [source.step for source in pending.inputs if source.step is not None]
     if all(other.count for other in earlier):
@@ -155,10 +158,11 @@ def upstream(roots: Iterable[LiveValue]) -> tuple[list[LiveValue], list[PendingN
             live.mark_evaluated(Input(live.array, "data"))
         elif pending is not None and pending not in nodes:
             nodes.add(pending)
-            new = [source for source in pending.inputs if source not in values]
-            values.update(dict.fromkeys(new))
-            stack += new
-    return list(values), sorted(nodes, key=lambda pending: pending.time)
+            for source in pending.inputs:
+                if source not in values:
+                    values[source] = None
+                    stack.append(source)
+    return list(values), sorted(nodes, key=attrgetter("time"))
 
 
 def graph_of(values: list[LiveValue], nodes: list[PendingNode]) -> Graph:

@@ -4,7 +4,8 @@ import functools
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, ParamSpec, TypeVar
 
 import mlx.core as mx
@@ -23,6 +24,7 @@ from mlxnan.record.state import thread, unrecorded
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_var_of = attrgetter("var")
 _FEW = 1000  # Python 3.12 freezes a few hundred objects of its own
 
 
@@ -34,12 +36,17 @@ def failsafe(bookkeeping: Callable[P, T]) -> Callable[P, T | None]:
         try:
             return bookkeeping(*args, **kwargs)
         except Exception as error:
-            warn_once("recording", error)
-            if thread.recorder is not None:
-                thread.recorder.failed = True
+            note_failure(error)
             return None
 
     return guarded
+
+
+def note_failure(error: Exception) -> None:
+    """Warn that the recording has missed something."""
+    warn_once("recording", error)
+    if thread.recorder is not None:
+        thread.recorder.failed = True
 
 
 class Recorder:
@@ -140,27 +147,30 @@ class Recorder:
     @failsafe
     def begin(self, op: str, call: Call, /, **options: Any) -> tuple[Node, list[LiveValue]]:
         """Describe a call before it runs, because it may change its operands."""
-        template, operands = trees.split(call)
-        values = [self.value_of(array) for array in operands]
-        site, module = sites.here()
-        node = Node(op, template, [live.var for live in values], site, mx.default_device())
+        node, values = self.describe(op, call)
         node.options = options  # type: ignore[assignment]  # `Unpack` needs Python 3.11
-        if module is not None:
-            attributes = {id(value): name for name, value in dict.items(module)}
-            for array, var in zip(operands, node.inputs, strict=True):
-                if id(array) in attributes:
-                    node.weights[var] = attributes[id(array)]
         return node, values
+
+    def describe(self, op: str, call: Call, own_frames: int = 0) -> tuple[Node, list[LiveValue]]:
+        """Do as `begin`, but raise on failure. `own_frames` is as for `sites.here`."""
+        template, operands = trees.split(call)
+        values = list(map(self.value_of, operands))
+        site, module = sites.here(own_frames + 1)
+        inputs, weights = list(map(_var_of, values)), {}
+        for name, value in dict.items(module) if module is not None else ():
+            if type(value) is mx.array:
+                for array, var in zip(operands, inputs):  # noqa: B905
+                    if array is value:
+                        weights[var] = name
+        return Node(op, template, inputs, site, mx.default_device(), [], weights, {}, []), values
 
     def pending_for(self, node: Node, values: list[LiveValue]) -> PendingNode:
         """Return the open pending node, or a new one at the top level, now reading `values`."""
         pending = thread.pending or PendingNode(node)
-        for live in values:
-            pending.use(live)
+        pending.use(*values)
         return pending
 
-    @failsafe
-    def finish(self, node: Node, pending: PendingNode, outputs: list[mx.array]) -> None:
+    def add(self, node: Node, pending: PendingNode, outputs: Sequence[mx.array]) -> None:
         """Add a node that has run."""
         self.ops += 1
         node.outputs = self._bind(outputs, pending)
@@ -169,11 +179,14 @@ class Recorder:
         elif node.op in lazy.COUNTING and (live := self.registry.get(outputs[0])):
             lazy.cut_a_long_count(pending, live, outputs[0])
 
-    def _bind(self, arrays: list[mx.array], pending: PendingNode) -> list[Var]:
-        bind = self.registry.bind
-        return [
-            bind(array, LiveValue(Var(array.dtype, array.shape), pending)).var for array in arrays
-        ]
+    finish = failsafe(add)
+
+    def _bind(self, arrays: Sequence[mx.array], pending: PendingNode) -> list[Var]:
+        made = []
+        for array in arrays:
+            made.append(var := Var(array.dtype, array.shape))
+            self.registry.bind(array, LiveValue(var, pending))
+        return made
 
     def open_body(self, role: str, params: list[mx.array]) -> Body:
         """Return an empty body, to record the program's Python while a transform calls it."""

@@ -3,15 +3,13 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import mlx.core as mx
-
+from mlxnan.checks.dtypes import INTEGERS
 from mlxnan.core.weak import WeakKeys
 from mlxnan.graph import indexing, ops
 from mlxnan.graph.collectives import is_collective
 from mlxnan.graph.nodes import Body, Node, Var
 from mlxnan.silent import swallowers
 
-INTEGERS = {mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64}
 _Bodies = tuple[tuple[Body, list["Live"]], ...]
 
 

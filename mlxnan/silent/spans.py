@@ -14,13 +14,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan import checks
-from mlxnan.checks.dtypes import dtype_name
+from mlxnan.checks.dtypes import INTEGERS, dtype_name
 from mlxnan.graph import indexing, ops, trees
 from mlxnan.graph.indexing import Limit
 from mlxnan.graph.nodes import Body, Call, Node, Var
 from mlxnan.graph.walk import Visit
 from mlxnan.silent import swallowers
-from mlxnan.silent.liveness import INTEGERS, Live
+from mlxnan.silent.liveness import Live
 
 Span = tuple[int, int]
 SpanOf = Callable[[Any], Span | None]  # of an operand, which may be a number
