@@ -13,10 +13,11 @@ import numpy as np
 
 from mlxnan.checks.dtypes import dtype_name
 from mlxnan.core import interrupts
-from mlxnan.graph.nodes import Call, Var
+from mlxnan.graph.nodes import Call, Node, Var
 from mlxnan.graph.trees import Path
 
 Arguments = dict[str, tuple[Path, Any]]  # by name: where each is in the call, and what it is
+_SLICING = frozenset({slice, type(...), type(None)})
 
 
 class Limit(NamedTuple):
@@ -42,6 +43,19 @@ def limits(op: str, call: Call) -> list[Limit]:
 def takes_indices(op: str) -> bool:
     """Return whether an op is a gather or a scatter."""
     return op in _GATHERS
+
+
+def writes_a_subscript(op: str) -> bool:
+    """Return whether an op is `x[index] = ...`, or an update through `x.at[index]`."""
+    return op in _SUBSCRIPTS and op != "array.__getitem__"
+
+
+def has_indices(node: Node) -> bool:
+    """Return whether a node is a gather or a scatter, and not just a slice."""
+    if node.op in _SUBSCRIPTS:
+        index = node.template[0][1]
+        return not _SLICING.issuperset(map(type, index if type(index) is tuple else (index,)))
+    return node.op in _GATHERS
 
 
 def by_name(names: str, call: Call) -> Arguments:

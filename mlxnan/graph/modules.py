@@ -1,11 +1,11 @@
 """Names for `nn.Module` instances, which do not know their own."""
 
-import gc
 import sys
 import weakref
 from dataclasses import dataclass
 from typing import Any
 
+from mlxnan.core import heap
 from mlxnan.core.weak import WeakKeys
 
 _ROOTS: "WeakKeys[Any, _Root]" = WeakKeys()
@@ -78,10 +78,8 @@ def _name_in_largest_owner(module: Any) -> tuple[str, str | None]:
     base = module_type()
     if module is None or base is None:
         return "", None
-    # Not isinstance, which would wake every lazy proxy on the heap.
-    everything: list[Any] = [item for item in gc.get_objects() if issubclass(type(item), base)]
     best = (0, "", type(module).__name__)
-    for owner in everything:
+    for owner in heap.instances(base):
         parts = owner.named_modules()
         kind = type(owner).__name__
         best = max([best, *((len(parts), name, kind) for name, part in parts if part is module)])

@@ -1,6 +1,6 @@
 """Walks over trees of arrays, in the order that MLX itself walks them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -21,6 +21,10 @@ PLAIN = _CONSTANTS | {Array, tuple, list, slice}  # of which MLX runs no Python
 
 class Hole:
     """Stands in a template where an array was."""
+
+
+_ARRAY = frozenset({Array})
+_OF_ARRAYS: list[Any] = [((Hole,) * count, {}) for count in range(4)]
 
 
 def arrays(tree: Any) -> list[Array]:
@@ -91,6 +95,14 @@ def split(tree: Any) -> tuple[Any, list[Array]]:
     return _template(tree, found), found
 
 
+def split_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Sequence[Array]]:
+    """Do as `split` for a call. Those that take only arrays share their templates."""
+    if not kwargs and len(args) < len(_OF_ARRAYS) and _ARRAY.issuperset(map(type, args)):
+        return _OF_ARRAYS[len(args)], args
+    found: list[Array] = []
+    return (_template(args, found), _template(kwargs, found)), found
+
+
 def _template(tree: Any, found: list[Array]) -> Any:
     """Do as `map_leaves` would. Each recorded op comes here, so the usual types go first."""
     kind = type(tree)
@@ -103,9 +115,10 @@ def _template(tree: Any, found: list[Array]) -> Any:
             else:
                 items.append(item if type(item) in _CONSTANTS else _template(item, found))
         return tuple(items)
-    if kind is dict and _CONSTANTS.issuperset(map(type, tree.values())):
-        return tree.copy()
-    if kind is slice and _CONSTANTS.issuperset(map(type, (tree.start, tree.stop, tree.step))):
+    if kind is dict:
+        is_constant = _CONSTANTS.issuperset(map(type, tree.values()))
+        return tree.copy() if is_constant else {k: _template(v, found) for k, v in tree.items()}
+    if kind in _CONSTANTS or (kind is slice and _is_constant(tree)):
         return tree
 
     def take(leaf: Any) -> Any:
@@ -115,6 +128,10 @@ def _template(tree: Any, found: list[Array]) -> Any:
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
     return map_leaves(take, tree)
+
+
+def _is_constant(item: slice) -> bool:
+    return _CONSTANTS.issuperset((type(item.start), type(item.stop), type(item.step)))
 
 
 def fill(template: Any, values: Iterable[Any]) -> Any:

@@ -128,7 +128,9 @@ class CallTraining:
         if not gradients_in_trace(trace.body, trace.name):
             return None
         segment = self._kept.segment()
-        calls, is_whole = segment.calls, not self._kept.is_full and bool(operands)
+        calls = segment.calls
+        is_whole = not self._kept.is_full and len(operands) == len(trace.body.params)
+        is_whole &= not ranks.own()  # whose steps are not kept
         if is_whole:
             call, follows = segment.following((number, trace, operands, outputs, []))
             calls = [*calls, call] if follows else [call]

@@ -7,10 +7,11 @@ from typing import Any
 
 from mlxnan.checks import masks
 from mlxnan.containment import contained
+from mlxnan.core.weak import WeakKeys
 from mlxnan.diagnose import silent_faults
 from mlxnan.diagnose.fault import Suspicion
 from mlxnan.graph import devices, trees
-from mlxnan.graph.nodes import Call, Evaluation, Use
+from mlxnan.graph.nodes import Body, Call, Evaluation, Trace, Use
 from mlxnan.history.sources import CallHistory
 from mlxnan.monitor.alarm import Alarm, sound
 from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite, when_of
@@ -20,6 +21,7 @@ from mlxnan.monitor.last_calls import note_a_blow_up_later
 from mlxnan.monitor.monitor import Monitor
 from mlxnan.monitor.policy import Policy
 from mlxnan.monitor.skip import SkipPolicy, mark_as_data, placeholder_for
+from mlxnan.monitor.slice_writes import SliceWrites
 from mlxnan.monitor.suspects import OF_AN_ORIGIN, Suspect
 from mlxnan.record import evaluations
 from mlxnan.record.calls import start_record
@@ -44,6 +46,7 @@ class CallChecker:
         self.history = CallHistory(note_a_blow_up_later)
         self.indices = IndexArguments(compiled.shapeless)
         self.unchecked: UncheckedCalls | None = None  # since the last check
+        self._writes: WeakKeys[Body, SliceWrites] = WeakKeys()
         self._overflow: Suspect | None = None  # of the last call's gradients
 
     def check(self, call: CheckedCall, result: Any, before: Snapshot, new: Call | None) -> Any:
@@ -60,7 +63,9 @@ class CallChecker:
             return placeholder_for(result)
         unchecked, self.unchecked = self.unchecked, None
         try:
-            changed = call.changed()
+            writes = self._slice_writes(call.traced.trace)
+            is_in_place = writes.arrays and unchecked is None and not has_bad_index
+            changed = call.changed_in_place(writes, before) if is_in_place else call.changed()
         except RuntimeError:  # as a factorisation raises for a NaN
             self.inspect_by_replay(call, before)
             if self._skips(before, has_run=False):
@@ -74,6 +79,11 @@ class CallChecker:
         if self.skipping is None or not self._skips(before):
             self.history.note(call.number, call.traced.trace, call.outputs, call.operands)
         return result
+
+    def _slice_writes(self, trace: Trace) -> SliceWrites:
+        if trace.body not in self._writes:
+            self._writes[trace.body] = SliceWrites(trace)
+        return self._writes[trace.body]
 
     def check_indices(self, call: CheckedCall, arguments: Call, before: Snapshot) -> bool:
         """Check the labels and ids of a call that has not run. Return whether one is bad."""

@@ -17,9 +17,11 @@ from mlxnan.graph.nodes import Evaluation, Graph, Input, Site, Use, Value, Var
 from mlxnan.history.sources import CallHistory
 from mlxnan.monitor import array_provenance
 from mlxnan.monitor.alarm import Alarm
+from mlxnan.monitor.slice_writes import SliceWrites
 from mlxnan.record import sites
 from mlxnan.record.compiled import attach
 from mlxnan.record.recorder import failsafe
+from mlxnan.record.state_snapshot import Snapshot
 from mlxnan.record.traces import CompiledFunction, LiveTrace
 from mlxnan.report.wording import Unknown
 
@@ -40,6 +42,15 @@ class CheckedCall(NamedTuple):
         outputs = self.outputs
         (devices.evaluate if self.traced.has_float64 else mx.eval)(outputs)
         return [outputs[i] for i in self.traced.changed]
+
+    def changed_in_place(self, writes: SliceWrites, before: Snapshot) -> list[mx.array]:
+        """Do as `changed`, but of an array that is only written in slices, hold and give those."""
+        if any(array_provenance.of(self.operands[each.operand]) for each in writes.arrays):
+            return self.changed()  # so that the new array gets that provenance
+        slices = writes.release(self.operands, self.outputs, before)
+        parts = [part for i in self.traced.changed for part in slices.get(i, [self.outputs[i]])]
+        devices.evaluate(self.outputs + parts)
+        return parts
 
     @property
     def when(self) -> str:

@@ -9,9 +9,10 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CellType, FunctionType, WrapperDescriptorType
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlxnan.core.source import is_own_module
+from mlxnan.patch.known_holders import KnownHolders
 from mlxnan.patch.stand_ins import StandIn
 
 Setter = Callable[[Any], None]
@@ -40,20 +41,61 @@ def rebind(stand_ins: list[StandIn]) -> Callable[[], None]:
     return undo
 
 
+class _Search(NamedTuple):
+    """What the last search found. It holds while no reference to a function has come or gone."""
+
+    holders: KnownHolders
+    references: list[int]  # to each function, and to each tuple among the holders
+    changes: int
+
+
+_searches: list[_Search] = []  # the last one
+
+
 def _changes(stand_ins: list[StandIn]) -> list[_Rebinding]:
-    new_for: dict[int, Any] = {id(stand_in.real): stand_in for stand_in in stand_ins}
+    if _searches and (changes := _as_before(stand_ins, _searches[0])) is not None:
+        return changes
+    _searches.clear()
+    holders = _search(stand_ins)
+    known = KnownHolders(holders, {id(stand_in.real) for stand_in in stand_ins})
+    references, changes = _references(stand_ins, holders), _rebindings(stand_ins, holders)
+    _searches.append(_Search(known, references, len(changes)))
+    return changes
+
+
+def _as_before(stand_ins: list[StandIn], last: _Search) -> list[_Rebinding] | None:
+    holders = last.holders.get()
+    if holders is None or _references(stand_ins, holders) != last.references:
+        return None
+    changes = _rebindings(stand_ins, holders)
+    return changes if len(changes) == last.changes else None
+
+
+def _references(stand_ins: list[StandIn], holders: list[Any]) -> list[int]:
+    tuples = [holder for holder in holders if type(holder) is tuple]
+    return list(map(sys.getrefcount, [stand_in.real for stand_in in stand_ins] + tuples))
+
+
+def _search(stand_ins: list[StandIn]) -> list[Any]:
+    """Return what holds a real function, or a tuple with one."""
     ours = {id(part) for stand_in in stand_ins for part in (stand_in, vars(stand_in))}
     holders = _holders(_widely_held(stand_ins), ours)
-    # A tuple cannot change, so a changed copy replaces it in turn.
     tuples = [holder for holder in holders if type(holder) is tuple]
-    for old in tuples:
-        new_for[id(old)] = tuple(new_for.get(id(item), item) for item in old)
     holders += _holders(tuples, ours | {id(holders)})
     classes = _classes_by_dict(holders)
+    return list({id(holder): classes.get(id(holder), holder) for holder in holders}.values())
+
+
+def _rebindings(stand_ins: list[StandIn], holders: list[Any]) -> list[_Rebinding]:
+    new_for: dict[int, Any] = {id(stand_in.real): stand_in for stand_in in stand_ins}
+    # A tuple cannot change, so a changed copy replaces it in turn.
+    for old in holders:
+        if type(old) is tuple and not new_for.keys().isdisjoint(map(id, old)):
+            new_for[id(old)] = tuple(new_for.get(id(item), item) for item in old)
     return [
         _Rebinding(get, put, get(), new_for[id(get())])
-        for holder in {id(holder): holder for holder in holders}.values()
-        for get, put in _places(classes.get(id(holder), holder))
+        for holder in holders
+        for get, put in _places(holder)
         if id(get()) in new_for
     ]
 

@@ -129,6 +129,29 @@ def _call(pointer: int, function: Any, args: tuple[Any, ...], kwargs: dict[str, 
     return _Vectorcall(pointer)(function, stack, len(args), id(names) if names else None)
 
 
+# The kernels of the last search, by the number of references that their type had. We hold them,
+# so another can appear only with another reference.
+_last_search: dict[int, list[tuple[Any, str]]] = {}
+
+
+def _is_made(function: Any) -> bool:
+    """Return whether a call of MLX made a function. Its own have a name, or take no arguments."""
+    return not function.__name__ and not function.__nb_signature__[0][0].startswith("def ()")
+
+
+def _kernels() -> list[tuple[Any, str]]:
+    """Return each custom kernel and imported function, with the name of what made it."""
+    if (found := _last_search.get(heap.references_to(_FUNCTION))) is not None:
+        return found
+    _last_search.clear()
+    unnamed = [(each, maker_of(each)) for each in heap.instances(_FUNCTION) if _is_made(each)]
+    found = [(each, name) for each, name in unnamed if name]
+    # The others have arrays, or the program's closures, and must stay free to go.
+    if all(name and name != "import_function" for _, name in unnamed):
+        _last_search[heap.references_to(_FUNCTION)] = found
+    return found
+
+
 @contextmanager
 def intercepting_kernels(handler: Handler) -> Iterator[None]:
     """Send the calls of existing custom kernels and imported functions to `handler`, for a block.
@@ -137,7 +160,7 @@ def intercepting_kernels(handler: Handler) -> Iterator[None]:
     the object itself is changed: without its vectorcall pointer, Python calls it through its type's
     `__call__`. Every other function of MLX has the same type, keeps its pointer, and is not slowed.
     """
-    found = [(each, name) for each in heap.instances(_FUNCTION) if (name := maker_of(each))]
+    found = _kernels()
     if not found:
         yield
         return

@@ -42,10 +42,10 @@ def op(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs
     if _wraps_an_array(args, kwargs):
         start_record(recorder, made, "unseen")
     elif node is None or type(made) is not mx.array:
-        finish(recorder, node and (node, values), made)
+        finish(recorder, None if node is None else (node, values), made)
     else:
         try:
-            recorder.add(node, recorder.pending_for(node, values), (made,))
+            recorder.add_op(node, values, made)
         except Exception as error:
             note_failure(error)
     return result

@@ -1,7 +1,7 @@
 """Closes the recording so far into an `Evaluation`, each time that the program evaluates."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -73,7 +73,7 @@ def evaluate(
     if thread.pending is not None:
         # A transform is still open, so there is no node to replay yet.
         result = action()
-        thread.pending.reads += roots
+        thread.pending.reads = [*thread.pending.reads, *roots]
         return result
     opened = _open(recorder, roots, use)
     result = action()
@@ -85,7 +85,7 @@ def evaluate(
 
 def check_reads(recorder: Recorder, pending: PendingNode) -> None:
     """Catch up on what the program evaluated inside a transform that has now ended."""
-    roots, pending.reads = pending.reads, []
+    roots, pending.reads = list(pending.reads), ()
     if roots:
         _close(recorder, _open(recorder, roots, Use.EVALUATE), dict.fromkeys(roots))
         flush(recorder)
@@ -139,9 +139,10 @@ def _let_go(
     recorder: Recorder, roots: list[LiveValue], values: list[LiveValue], nodes: list[PendingNode]
 ) -> Kept:
     """Keep only what will outlive the evaluation, so that MLX can free the rest as it goes."""
-    reached = Counter(live.step for live in values)
-    spent = Counter(live for n in nodes if _ends_here(n, reached) for live in n.inputs)
-    idle = _read_only_for_keys(values, nodes, reached)
+    reached = Counter([live.step for live in values])
+    partly = dict.fromkeys([n for n in nodes if not _ends_here(n, reached)])
+    spent = Counter([live for n in nodes if n not in partly for live in n.inputs])
+    idle = _read_only_for_keys(values, partly)
     wanted, kept = set(roots), {}
     for live in values:
         if live.step is not None and live.array is not None:
@@ -150,19 +151,19 @@ def _let_go(
                 kept[live] = is_held or live.uses > spent[live] + idle[live]
             else:
                 live.array = None
-    if partly := [n for n in nodes if n.node and n.node.bodies and not _ends_here(n, reached)]:
-        recorder.unfinished.add(partly)
+    if transforms := [n for n in partly if n.node and n.node.bodies]:
+        recorder.unfinished.add(transforms)
     return kept
 
 
 def _read_only_for_keys(
-    values: list[LiveValue], nodes: list[PendingNode], reached: Counter[PendingNode | None]
+    values: list[LiveValue], unfinished: Iterable[PendingNode]
 ) -> Counter[LiveValue]:
     """Count the operands of compiled calls that have only their random state left to give.
 
     Their next replay needs it, but nothing can come of it: so it is with a sampler's logits.
     """
-    partly = [n for n in nodes if n.node and n.node.op == "compile" and not _ends_here(n, reached)]
+    partly = [n for n in unfinished if n.node and n.node.op == "compile"]
     given = {live.var for live in values} if partly else set()
     return Counter(
         live

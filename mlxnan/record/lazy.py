@@ -6,9 +6,9 @@ Like MLX's own lazy graph it points only backwards, so what the program drops is
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
+from types import MethodType
 
 import mlx.core as mx
 
@@ -30,7 +30,7 @@ class PendingNode:
         self.dropped_at: Site | None = None
         self.time = next(_clock)
         self.inputs: dict[LiveValue, None] = {}
-        self.reads: list[LiveValue] = []  # what the program evaluated while the node was open
+        self.reads: Sequence[LiveValue] = ()  # what the program evaluated while the node was open
 
     def drop(self) -> None:
         """Let go of all that it read. Its pending outputs can no longer be replayed."""
@@ -58,7 +58,7 @@ class LiveValue:
         self.input = input
         # A snapshot, from when another node first reads it. A lazy array costs no memory.
         self.array: mx.array | None = input.array if input else None
-        self.owners: list[int] = []  # the ids of Python objects that have had this value
+        self.owners: tuple[int, ...] = ()  # the ids of Python objects that have had this value
         self.uses = 0  # the number of pending nodes that read it
 
     def mark_evaluated(self, input: Input) -> None:
@@ -76,6 +76,7 @@ class Registry:
 
     def __init__(self) -> None:
         self._owners: dict[int, _Owner] = {}
+        self._pop: Callable[..., object] = self._owners.pop
 
     def get(self, array: mx.array) -> LiveValue | None:
         """Return an array's value, if it is known."""
@@ -86,9 +87,9 @@ class Registry:
         """Give an array a value until it is freed or bound again, and return that value."""
         key = id(array)
         # The callback runs no Python, in which an exception from a signal handler would be lost.
-        owner = _Owner(array, partial(self._owners.pop, key))
+        owner = _Owner(array, MethodType(self._pop, key))  # a `partial` is three objects
         owner.live = live
-        live.owners = [*self._holders(live), key] if live.owners else [key]
+        live.owners = (*self._holders(live), key) if live.owners else (key,)
         self._owners[key] = owner
         return live
 
@@ -98,7 +99,10 @@ class Registry:
 
     def is_held(self, live: LiveValue) -> bool:
         """Return whether a Python object of the program's has this value now."""
-        return bool(self._holders(live))
+        for key in live.owners:  # noqa: SIM110, it runs for each op
+            if (owner := self._owners.get(key)) and owner.live is live:
+                return True
+        return False
 
     def _holders(self, live: LiveValue) -> list[int]:
         find = self._owners.get

@@ -74,6 +74,6 @@ class Leftovers:
         """Let a new recording go on with the arrays."""
         for array, live in self.recorder.registry.live():
             if _is_open(live):
-                live.owners = []
+                live.owners = ()
                 recorder.registry.bind(array, live)
         self.end()

@@ -227,6 +227,7 @@ def recording_with_others(recorder: Recorder) -> Iterator[None]:
 def follow_leftovers(recorder: Recorder, is_checked: Callable[[str], bool]) -> None:
     """Go on recording the calls that take arrays which a recording leaves unevaluated."""
     with paused():
+        recorder.note_made()
         has_any = leftovers.are_in(recorder)
     if not has_any:
         recorder.registry.clear()

@@ -15,7 +15,18 @@ from mlxnan.core import heap
 from mlxnan.core.source import Frame, frames, is_own_frame
 from mlxnan.failures import warn_once
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Body, Call, Evaluation, Input, Node, Site, Source, Trace, Var
+from mlxnan.graph.nodes import (
+    Body,
+    Call,
+    Evaluation,
+    Input,
+    Node,
+    Options,
+    Site,
+    Source,
+    Trace,
+    Var,
+)
 from mlxnan.record import lazy, sites, transform_probe
 from mlxnan.record.lazy import LiveValue, PendingNode
 from mlxnan.record.links import Links
@@ -25,6 +36,10 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _var_of = attrgetter("var")
+# Shared by many nodes and never changed, since each new container is work for Python's collector.
+_NONE: list[Any] = []
+_NO_OPTIONS = Options()
+_all_arrays = heap.InstanceCache(mx.array)
 _FEW = 1000  # Python 3.12 freezes a few hundred objects of its own
 
 
@@ -82,8 +97,12 @@ class Recorder:
     def note_existing(self) -> None:
         """List the arrays that exist, so that one from an unseen call cannot pass for them."""
         if self.listener is not None and not self.from_start:
-            arrays = heap.instances(mx.array)
-            self._older = {id(array): weakref.ref(array) for array in arrays}
+            self._older = _all_arrays.all()
+
+    def note_made(self) -> None:
+        """Spare the next recording the search for the arrays that this one has seen made."""
+        if self._older is not None:
+            _all_arrays.add(array for array, _ in self.registry.live())
 
     def disown(self, arrays: list[mx.array]) -> None:
         """Drop what is known of arrays that a call which was not recorded may have changed."""
@@ -149,11 +168,15 @@ class Recorder:
         """Describe a call before it runs, because it may change its operands."""
         node, values = self.describe(op, call)
         node.options = options  # type: ignore[assignment]  # `Unpack` needs Python 3.11
+        node.bodies = []
         return node, values
 
     def describe(self, op: str, call: Call, own_frames: int = 0) -> tuple[Node, list[LiveValue]]:
-        """Do as `begin`, but raise on failure. `own_frames` is as for `sites.here`."""
-        template, operands = trees.split(call)
+        """Do as `begin`, but raise on failure, and for an op with no options and no bodies.
+
+        `own_frames` is as for `sites.here`.
+        """
+        template, operands = trees.split_call(*call)
         values = list(map(self.value_of, operands))
         site, module = sites.here(own_frames + 1)
         inputs, weights = list(map(_var_of, values)), {}
@@ -162,7 +185,8 @@ class Recorder:
                 for array, var in zip(operands, inputs):  # noqa: B905
                     if array is value:
                         weights[var] = name
-        return Node(op, template, inputs, site, mx.default_device(), [], weights, {}, []), values
+        device = mx.default_device()
+        return Node(op, template, inputs, site, device, _NONE, weights, _NO_OPTIONS, _NONE), values
 
     def pending_for(self, node: Node, values: list[LiveValue]) -> PendingNode:
         """Return the open pending node, or a new one at the top level, now reading `values`."""
@@ -170,16 +194,25 @@ class Recorder:
         pending.use(*values)
         return pending
 
-    def add(self, node: Node, pending: PendingNode, outputs: Sequence[mx.array]) -> None:
+    @failsafe
+    def finish(self, node: Node, pending: PendingNode, outputs: Sequence[mx.array]) -> None:
         """Add a node that has run."""
         self.ops += 1
         node.outputs = self._bind(outputs, pending)
         if thread.nodes is not None:
             thread.nodes.append(node)
-        elif node.op in lazy.COUNTING and (live := self.registry.get(outputs[0])):
-            lazy.cut_a_long_count(pending, live, outputs[0])
 
-    finish = failsafe(add)
+    def add_op(self, node: Node, values: list[LiveValue], output: mx.array) -> None:
+        """Do as `finish`, with less work, for an op with one output."""
+        pending = thread.pending or PendingNode(node)
+        pending.use(*values)
+        self.ops += 1
+        var = Var(output.dtype, output.shape)
+        node.outputs, live = [var], self.registry.bind(output, LiveValue(var, pending))
+        if thread.nodes is not None:
+            thread.nodes.append(node)
+        elif node.op in lazy.COUNTING:
+            lazy.cut_a_long_count(pending, live, output)
 
     def _bind(self, arrays: Sequence[mx.array], pending: PendingNode) -> list[Var]:
         made = []

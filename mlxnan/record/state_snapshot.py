@@ -1,6 +1,5 @@
 """Remembers the captured state of a compiled function, to put it back later."""
 
-import gc
 import sys
 from collections.abc import Iterable
 from functools import reduce
@@ -10,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan import compat
+from mlxnan.core import heap
 from mlxnan.graph.construct import blank
 
 
@@ -43,6 +43,14 @@ class Snapshot:
                 if isinstance(item, mx.array):
                     then[key] = blank(item.shape, item.dtype)
 
+    def swap(self, arrays: dict[int, mx.array]) -> None:
+        """Hold other arrays in the place of those with these ids."""
+        self.arrays = [arrays.get(id(array), array) for array in self.arrays]
+        for then in self._copies:
+            for key, item in then.items() if isinstance(then, dict) else enumerate(then):
+                if id(item) in arrays:
+                    then[key] = arrays[id(item)]
+
     def restore(self) -> bool:
         """Put everything back. True if that removed entries, which only a trace can add again."""
         grown = [now for now, then in self._contents if len(now) != len(then)]
@@ -71,9 +79,8 @@ class Snapshot:
 def _restart_optimizers(states: list[Any]) -> None:
     """Make the optimizers that own these states fill them again in their next update."""
     base = getattr(sys.modules.get("mlx.optimizers"), "Optimizer", None)
-    everything: list[Any] = gc.get_objects() if base else []
-    for item in everything:
-        if base and issubclass(type(item), base) and any(item.state is s for s in states):
+    for item in heap.instances(base) if base else ():
+        if any(item.state is state for state in states):
             item.state = item.state  # the setter is what asks for a new start
 
 

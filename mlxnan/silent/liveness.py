@@ -47,7 +47,7 @@ def _walk(nodes: list[Node], needed: set[Var], differentiated: bool) -> list[Liv
 
 def _matters(node: Node) -> bool:
     may_swallow = node.op in swallowers.OF_FLOATS or node.op == ops.ATTENTION
-    has_integers = node.outputs[0].dtype in INTEGERS or indexing.takes_indices(node.op)
+    has_integers = node.outputs[0].dtype in INTEGERS or indexing.has_indices(node)
     return has_integers or may_swallow or is_collective(node)
 
 
