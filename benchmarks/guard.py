@@ -22,6 +22,7 @@ MODES: dict[str, Compile] = {
     "keep_inputs=False": partial(mlxnan.compile, keep_inputs=False),
 }
 Build = Callable[[Compile], Work]
+long_decoding = partial(decoding, length=81_920)
 
 
 def time_row(name: str, build: Build, calls: int, rounds: int) -> str:
@@ -54,10 +55,12 @@ def main() -> None:
     print(time_row("Adam step, llama", llama_training, calls=2, rounds=25), flush=True)
     print(time_row("Adam step, MLP", mlp_training, calls=50, rounds=301), flush=True)
     print(time_row("Decoding", decoding, calls=10, rounds=15), flush=True)
+    print(time_row("Decoding, 10 times as long", long_decoding, calls=3, rounds=7), flush=True)
     print(f"\n| Peak memory | {' | '.join(MODES)} |")
     print(memory_row("Adam step, llama", llama_training), flush=True)
     print(memory_row("Adam step, MLP 1024-2048-1024, batch 1", wide_training), flush=True)
-    print(memory_row("Decoding", decoding))
+    print(memory_row("Decoding", decoding), flush=True)
+    print(memory_row("Decoding, 10 times as long", long_decoding))
 
 
 if __name__ == "__main__":

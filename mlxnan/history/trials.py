@@ -106,7 +106,9 @@ class Trials:
 
     def _verdict(self, steps: list[Measured]) -> Verdict:
         """A change cures if the loss ends no worse than with no training, and is not climbing."""
-        course, known = self._course, [s for s in steps if s.number in self._reference]
+        # The loss of a corrupt batch says little about the weights.
+        usual = self._reference.keys() - self.unusual_steps()
+        course, known = self._course, [step for step in steps if step.number in usual]
         if course.is_falling or not known:
             return "hides"
         gaps = [step.loss - self._reference[step.number] for step in known]

@@ -136,7 +136,7 @@ def _region(node: Node) -> _Region | None:
         return _Region(call[0][1])
     given = indexing.by_name("a update start_indices axes", call)
     whole, update = given["a"][1], given["update"][1]
-    if whole is not node.inputs[0] or len(update.shape) != len(whole.shape):
+    if whole is not node.inputs[0] or len(update.shape) != len(whole.shape or ()):
         return None
     return _Region(given["start_indices"][1], given["axes"][1], update.shape)
 

@@ -36,7 +36,10 @@ class KnownHolders:
         if kind in _SCALARS or id(item) in self._functions or issubclass(kind, type):
             return True
         if kind in (dict, list, set, tuple, CellType):
-            return depth > 0 and all(self._is_small(x, depth - 1) for x in gc.get_referents(item))
+            parts = gc.get_referents(item)
+            if not depth or (kind is not tuple and any(part is None for part in parts)):
+                return False  # data may yet take the place of a None
+            return all(self._is_small(part, depth - 1) for part in parts)
         if kind is FunctionType:
             return item.__closure__ is None and self._is_small(item.__defaults__, 1)
         return any(item is value for value in (_globals_of("mlx.nn") or {}).values())

@@ -62,9 +62,11 @@ def recipe(transformed: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> R
     *settings, function = compat.held_by(transformed)
     if settings:
         first, second = settings
+        # Past our stand-in, whose frames would each have to be told from a signal handler's.
+        call = inspect.unwrap(type(transformed).__call__)
         try:
             # `compile` refuses such an argument, and `vmap` takes no keywords at all.
-            transformed(mlxnan_tripwire=object())
+            call(transformed, mlxnan_tripwire=object())
         except TypeError:
             return Recipe("vmap", function, {"in_axes": first, "out_axes": second})
         except ValueError as error:
