@@ -91,6 +91,7 @@ print(mx.sqrt(y))
 """
 
 
+@pytest.mark.slow
 def test_a_kernel_that_is_wrong_after_another_fails_on_a_new_machine(tmp_path):
     if mx.default_device() != mx.Device(mx.cpu):
         pytest.skip("this rests on a fault of MLX's CPU back end")

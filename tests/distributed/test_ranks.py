@@ -69,6 +69,7 @@ ORIGINS = {
 }
 
 
+@pytest.mark.slow
 def test_each_rank_tells_its_own_faults_from_those_that_arrived(tmp_path):
     """One test, so that parallel workers do not each start the ranks."""
     output = launch(tmp_path, Path(__file__).with_name("on_three_ranks.py"))

@@ -33,6 +33,7 @@ def shuffled(temp, seed):
     return random.Random(seed).sample(sources, len(sources))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="only the CPU back end has a kernel cache to plant a fault in")
 @pytest.mark.parametrize("draw", PLANTS)
 def test_a_fault_planted_in_a_random_kernel_is_traced_to_it(tmp_path, warm_cache, draw):
@@ -48,6 +49,7 @@ def test_a_fault_planted_in_a_random_kernel_is_traced_to_it(tmp_path, warm_cache
     assert contents(warm_cache) == before  # the user's cache is never touched
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_a_real_fault_buried_in_a_training_step(tmp_path, warm_cache, phase):
     rng = random.Random(phase)
@@ -92,6 +94,7 @@ def test_a_wrong_finite_value_that_needs_an_earlier_kernel(tmp_path, empty_cache
     )
 
 
+@pytest.mark.slow
 def test_without_a_disk_cache_the_earlier_calls_are_run_first(tmp_path, empty_cache):
     """As on Metal, where a wrong kernel lives only in its process."""
     source = COLLISION.rpartition("print")[0] + (
@@ -165,6 +168,7 @@ def test_a_difference_of_rounding_is_blamed_only_when_it_does_the_harm(tmp_path,
     assert status(tmp_path, empty_cache) == 1
 
 
+@pytest.mark.slow
 def test_the_lines_include_where_the_same_kernel_makes_inf_of_the_wrong_value(
     tmp_path, empty_cache
 ):
@@ -183,6 +187,7 @@ def test_the_lines_include_where_the_same_kernel_makes_inf_of_the_wrong_value(
     assert sorted(line["line"] for line in kernel["whole"]["lines"]) == [4, 5, 6]
 
 
+@pytest.mark.slow
 def test_a_wrong_finite_value_that_was_evaluated_long_before_the_nan(tmp_path, empty_cache):
     source = """
     import mlx.core as mx
@@ -196,6 +201,7 @@ def test_a_wrong_finite_value_that_was_evaluated_long_before_the_nan(tmp_path, e
     assert report["origin"]["op"] == "sqrt"
 
 
+@pytest.mark.slow
 def test_lazy_captured_arrays_whose_kernels_the_simplifier_merges(tmp_path, empty_cache):
     source = """
     import mlx.core as mx

@@ -61,6 +61,7 @@ def test_a_stage_that_fails_costs_at_most_the_finding(stage, watched, monkeypatc
         assert left == "alarm" or report.origin.op == "log"
 
 
+@pytest.mark.slow
 def test_a_failure_in_the_search_for_a_wrong_kernel_keeps_the_alarm(monkeypatch):
     """The replay is made to come out finite, as it does when only the kernel is wrong."""
     monkeypatch.setattr("mlxnan.fusion.isolation.Isolator.run", broken)

@@ -60,6 +60,7 @@ def train(step, steps):
     return [step(mx.random.randint(0, 32, (2, 9)), mx.array(0.9**i)) for i in range(steps)]
 
 
+@pytest.mark.slow
 def test_same_losses_weights_traces_and_random_stream_as_mx_compile():
     def run(compile):
         step, state, traces = build(compile)
@@ -73,6 +74,7 @@ def test_same_losses_weights_traces_and_random_stream_as_mx_compile():
     assert rest == plain_rest
 
 
+@pytest.mark.slow
 def test_after_an_alarm_the_model_and_optimizer_hold_their_earlier_bits():
     step, state, _ = build(mlxnan.compile)
     train(step, 3)

@@ -10,6 +10,7 @@ from monitor.logarithm import BAD, GOOD, training
 from support import bits
 
 import mlxnan
+from mlxnan import compat
 from mlxnan.diagnose import explain
 from mlxnan.monitor.skip import MOST_IN_A_ROW
 
@@ -95,13 +96,11 @@ def test_a_warning_that_is_an_error_leaves_the_state_whole():
     assert mx.isfinite(step(GOOD)) and bits(state) != before
 
 
-def test_near_the_memory_limit_it_still_skips():
+def test_near_the_memory_limit_it_still_skips(monkeypatch):
     step, state = training(skipping)
-    limit = mx.set_memory_limit(1)
-    try:
+    with monkeypatch.context() as patch:
+        patch.setattr(compat, "memory_limit", lambda: 1)
         step(GOOD)
-    finally:
-        mx.set_memory_limit(limit)
     with pytest.warns(RuntimeWarning, match="was skipped"):
         step(BAD)
     assert mx.isfinite(state[0]["weight"]).all()

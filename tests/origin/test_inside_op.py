@@ -54,6 +54,7 @@ ORDINARY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ORDINARY)
 def test_the_reproducer_of_an_ordinary_fault_is_short_plain_and_fails(tmp_path, kind):
     script = write(tmp_path, "import mlx.core as mx\nmx.disable_compile()\n" + ORDINARY[kind])

@@ -86,6 +86,7 @@ def test_decoys_raise_no_alarm(unfused):
             assert not reports, program.file
 
 
+@pytest.mark.slow
 @pytest.mark.float64_refused
 def test_a_short_hunt_over_the_whole_api_finds_nothing():
     """In processes of its own, because MLX alone crashes on some of these programs."""
@@ -96,6 +97,7 @@ def test_a_short_hunt_over_the_whole_api_finds_nothing():
         assert verdict in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["forward", "overflow", "backward"])
 def test_planted_fault_is_found_among_decoys(fault, unfused, monkeypatch):
     # For the children that try each decoy's stop_gradient, which would build dozens of kernels.
