@@ -4,6 +4,7 @@ A pattern is an op's name and the patterns of its operands. "x" and "y" stand fo
 same each time, "eps" for a small constant, and a number for itself.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -226,27 +227,30 @@ def _is(operand: Any, number: int) -> bool:
 def candidates(graph: Graph, involved: list[Visit]) -> Iterator[Candidate]:
     """Yield a stable op for each formula that one of the involved ops is part of."""
     matcher = _Matcher(graph)
-    for formula in _FORMULAS:
-        matches = [
-            match
+    # Formulas with one title go together, as log(p) and log(1 - p) do in a cross entropy.
+    for title, formulas in itertools.groupby(_FORMULAS, key=lambda formula: formula.title):
+        found = [
+            (formula, match)
+            for formula in formulas
             for pattern in formula.patterns
             for visit in matcher.visits
             if (match := matcher.whole(visit, pattern))
         ]
-        if own := next((m for m in matches if any(v in involved for v in m.members)), None):
-            line = source_key(own.members[0])
-            alike = [match for match in matches if source_key(match.members[0]) == line]
-            hook = _Replacing(formula, alike)
-            yield Candidate(formula.title, (), code=_code(formula, own), make_hook=hook.make)
+        own: dict[object, tuple[Formula, _Match]] = {}
+        for formula, match in found:
+            if any(visit in involved for visit in match.members):
+                own.setdefault(source_key(match.members[0]), (formula, match))
+        if own:
+            hook = _Replacing([pair for pair in found if source_key(pair[1].members[0]) in own])
+            yield Candidate(title, (), code=_code(list(own.values())), make_hook=hook.make)
 
 
 class _Replacing:
     """Makes hooks that compute the last op of each match from its x and y."""
 
-    def __init__(self, formula: Formula, matches: list[_Match]) -> None:
-        self._function = formula.function
-        self._matches = {match.members[0]: match for match in matches}
-        self._read: set[Node] = {v.node for m in matches for v in (*m.members, *m.moves)}
+    def __init__(self, found: list[tuple[Formula, _Match]]) -> None:
+        self._found = {match.members[0]: (formula, match) for formula, match in found[::-1]}
+        self._read: set[Node] = {v.node for _, m in found for v in (*m.members, *m.moves)}
 
     def make(self) -> Hook:
         seen: dict[Var, mx.array] = {}
@@ -254,10 +258,11 @@ class _Replacing:
         def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
             if visit.node in self._read:
                 seen.update(zip(visit.node.inputs, trees.arrays(call), strict=True))
-            if (match := self._matches.get(visit)) is None:
+            if visit not in self._found:
                 return run(call)
+            formula, match = self._found[visit]
             found = {k: seen[x] if isinstance(x, Var) else x for k, x in match.found.items()}
-            result = self._function(**found)
+            result = formula.function(**found)
             for node in (move.node for move in match.moves):
                 args, kwargs = trees.fill(node.template, [result, *map(seen.get, node.inputs[1:])])
                 result = functions.function_of(node)(*args, **kwargs)
@@ -268,16 +273,26 @@ class _Replacing:
         return hook
 
 
-def _code(formula: Formula, match: _Match) -> code.Code:
+def _stable_text(formula: Formula, match: _Match) -> tuple[str, str]:
+    """Return the stable op as it would be typed, and its x."""
     texts = {name: code.of(visit).operand(at) for name, (visit, at) in match.texts.items()}
     given = {"eps": 0.0} | match.found | texts | {"grouped": code.grouped(texts["x"])}
-    text, last = formula.text.format(**given).replace(", keepdims=False", ""), match.members[0]
+    return formula.text.format(**given).replace(", keepdims=False", ""), texts["x"]
+
+
+def _code(found: list[tuple[Formula, _Match]]) -> code.Code:
+    if len(found) > 1:
+        new = ", ".join(_stable_text(*pair)[0] for pair in found)
+        old = ", ".join(code.of(match.members[0]).text for _, match in found)
+        return code.Code(f"{new}  # and use them for {old}", None)
+    match = found[0][1]
+    (text, x), last = _stable_text(*found[0]), match.members[0]
     callers = {visit.site.stack[:-1] for visit in match.members}
     frames = [v.site.frame for v in match.members if v.site.frame and last.site.frame]
     earlier = [
         f.text().strip() for f in frames if last.site.frame and f.line < last.site.frame.line
     ]
-    is_rebound = any(line.startswith(f"{texts['x']} =") for line in earlier)
+    is_rebound = any(line.startswith(f"{x} =") for line in earlier)
     if match.moves or len(callers) > 1 or is_rebound:  # the last line lacks x as it was
         return code.Code(f"{text}  # and use it for {code.of(last).text}", None)
     return code.of(last).in_line(text)

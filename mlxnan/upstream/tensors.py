@@ -28,6 +28,9 @@ from mlxnan.replay.taps import Tap
 Flat = np.ndarray  # positions in a flattened array
 Sample = tuple[int, ...]  # a position along the axes that `vmap` added
 
+# Ops whose gradient would be 0 for some elements that they read, or overflow.
+_LIKE_A_SUM = dict.fromkeys(("any", "all", "max", "min", "prod", "count_nonzero"), "sum")
+_LIKE_A_SUM |= dict.fromkeys(("cumprod", "cummax", "cummin", "logcumsumexp"), "cumsum")
 _FIRST_LABEL = 1 << 24  # above any integer that a call writes into an array
 _BYTES_AN_ELEMENT = 24  # of the arrays that tell where elements come from
 
@@ -302,11 +305,11 @@ def _within_a_sample(tensor: Tensor, sample: Sample, flat: Flat) -> dict[int, Fl
         return {n: own[(r.start <= own) & (own < r.stop)] - r.start for n, r in ranges.items()}
     # Any other op is asked by its gradient, at harmless values. A reduction reads what a sum does.
     positions = tensor.data_positions()
-    is_like_sum = tensor.name in ("any", "all", "max", "min", "prod", "count_nonzero")
+    like_a_sum = _LIKE_A_SUM.get(tensor.name)
 
     def forward(*primals: mx.array) -> mx.array:
         changed = dict(zip(positions, primals, strict=True))
-        return tensor.rerun(sample, changed, mx.sum if is_like_sum else None)
+        return tensor.rerun(sample, changed, like_a_sum and getattr(mx, like_a_sum))
 
     seed = np.zeros(math.prod(shape), np.float32)
     seed[flat] = 1

@@ -27,6 +27,12 @@ def test_its_arrays_and_source_are_there():
     assert "return cotangent / (2 * y)" in str(capture.report)
 
 
+def test_a_divergence_has_its_cause_and_both_steps():
+    capture = mlxnan.load(FORMAT_1 / "diverged")
+    assert (capture.report.divergence.cause, capture.report.divergence.since) == ("batch", 30)
+    assert capture.inputs["readings"][11, 4] == 1013 > capture.last_step.inputs["readings"].max()
+
+
 def test_an_op_that_another_version_of_mlx_gets_right_is_named():
     report = mlxnan.load(FORMAT_1 / "sine").report.to_dict()
     if mx.isinf(mx.sin(mx.arange(64.0) * 1e12)).any():

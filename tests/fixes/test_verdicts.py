@@ -38,6 +38,15 @@ def test_a_clamp_on_a_cancelled_variance_hides_and_the_stable_op_comes_first():
     assert "maximum" not in str(report) and "maximum" in report.text(verbose=True)
 
 
+def test_both_logarithms_of_a_cross_entropy_are_made_stable_together():
+    def loss(logits, y):
+        p = mx.sigmoid(logits)
+        return -(y * mx.log(p) + (1 - y) * mx.log(1 - p)).sum()
+
+    best = explain(loss, mx.array([25.0, -110.0]), mx.array([0.0, 1.0])).fixes[0]
+    assert (best.change, best.verdict, best.value) == ("nn.log_sigmoid of the logits", "cures", 135)
+
+
 def test_a_clamp_hides_although_the_result_hardly_feels_it():
     report = explain(lambda x: 1e9 + layer_norm(x)[:, 0].mean(), readings())
     assert verdicts(report)["rsqrt(maximum(x, 1e-06))"] == "departs"
