@@ -18,7 +18,7 @@ PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.py"))
 CAUSES = {
     "cancellation": "pairwise running",
     "underflow": "epsilon forward likelihood square underflow",
-    "rounding": "clip cosine decay sigmoid tanh timestamps",
+    "rounding": "clip cosine decay noise sigmoid tanh timestamps",
     "wrap": "int16 uint8",
     "empty-selection": "class masks scatter slice two",
     "schedule": "schedule temperature",
