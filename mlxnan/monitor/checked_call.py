@@ -45,6 +45,8 @@ class CheckedCall(NamedTuple):
 
     def changed_in_place(self, writes: SliceWrites, before: Snapshot) -> list[mx.array]:
         """Do as `changed`, but of an array that is only written in slices, hold and give those."""
+        if self.made_trace and writes.may_fail_at_first:
+            return self.changed()
         if any(array_provenance.of(self.operands[each.operand]) for each in writes.arrays):
             return self.changed()  # so that the new array gets that provenance
         slices = writes.release(self.operands, self.outputs, before)

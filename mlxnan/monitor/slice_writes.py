@@ -12,6 +12,7 @@ import mlx.core as mx
 from mlxnan.checks.dtypes import INTEGERS
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.graph import indexing, ops, trees
+from mlxnan.graph.collectives import is_collective
 from mlxnan.graph.nodes import Graph, Input, Node, Trace, Var
 from mlxnan.graph.walk import backward_slice, walk
 from mlxnan.record.state_snapshot import Snapshot
@@ -57,6 +58,8 @@ class SliceWrites:
         self._frozen = {var: Input(array, "given") for var, array in trace.frozen_arrays.items()}
         self._nodes = trace.body.nodes
         self.arrays: list[_Written] = []
+        # Such as a custom kernel that does not build, which leaves no output to rebuild from.
+        self.may_fail_at_first = any(node.op == "opaque" for node in walk(self._nodes))
         if not trace.shapeless and not any(map(_needs_its_inputs, walk(self._nodes))):
             makers = {var: node for node in self._nodes for var in node.outputs}
             with suppressed(*REFUSALS):  # some subscripts, such as a mask, can only be written
@@ -123,8 +126,7 @@ class SliceWrites:
 
 def _needs_its_inputs(node: Node) -> bool:
     """Return whether an op trains, or may fail and leave no output to rebuild an input from."""
-    is_foreign = node.op == "opaque" or node.op.startswith("distributed.")
-    return is_foreign or node.op in ops.DIFFERENTIATE or node.op in safety.SOLVERS
+    return is_collective(node) or node.op in ops.DIFFERENTIATE or node.op in safety.SOLVERS
 
 
 def _region(node: Node) -> _Region | None:
