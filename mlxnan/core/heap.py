@@ -38,27 +38,35 @@ def references_to(base: type) -> int:
 class InstanceCache:
     """Lists the instances of a class again and again, and seldom searches the whole heap.
 
-    It looks among those that it knows and among the young objects. The class's reference count
-    tells whether these are all.
+    What was made since the last `add` is among the collector's young objects, unless a collection
+    has moved them on. The class's reference count tells whether any from before is missing.
     """
 
     def __init__(self, base: type) -> None:
         self._base = base
         self._known: list[weakref.ref[Any]] = []
         self._other_references: int | None = None
+        self._marker: list[None] | None = None  # as old as the last `add`
 
     def add(self, made: Iterable[Any]) -> None:
-        """Take note of new instances, which may be old objects by the next call."""
+        """Take note of the instances that were made since the last `all`."""
         self._known = [each for each in self._known if each() is not None]
         self._known += map(weakref.ref, made)
+        self._marker = []
 
     def all(self) -> dict[int, weakref.ref[Any]]:
         """Return a reference to each instance, by its id."""
-        young = instances(self._base, gc.get_objects(0) + gc.get_objects(1))
-        known = (reference() for reference in self._known)
-        found = {id(each): each for each in (*known, *young) if each is not None}
-        if references_to(self._base) - len(found) != self._other_references:
+        found = self._known_and_young()
+        if found is None or references_to(self._base) - len(found) != self._other_references:
             found = {id(each): each for each in instances(self._base)}
             self._other_references = references_to(self._base) - len(found)
-        self._known = list(map(weakref.ref, found.values()))
+        self._known, self._marker = list(map(weakref.ref, found.values())), None
         return dict(zip(found, self._known, strict=True))
+
+    def _known_and_young(self) -> dict[int, Any] | None:
+        young = gc.get_objects(0) + gc.get_objects(1) if self._marker is not None else []
+        if not any(map(operator.is_, young, itertools.repeat(self._marker))):
+            return None
+        known = (reference() for reference in self._known)
+        every = *known, *instances(self._base, young)
+        return {id(each): each for each in every if each is not None}

@@ -19,6 +19,10 @@ def block(compute=lambda: mx.ones(2)):
     return reports
 
 
+@pytest.mark.skipif(
+    type(mx.eval) in map(type, gc.get_referents(mx.compile(abs))),
+    reason="this MLX makes a function like a custom kernel for each transform",
+)
 def test_a_training_loop_with_a_block_for_each_step_searches_once(tmp_path):
     source = """
         import gc, mlx.core as mx, mlx.nn as nn, mlxnan
@@ -79,3 +83,4 @@ def test_the_cache_lists_what_a_search_would():
         things = [*things[step % 2 :], (Special if step % 3 else Thing)()]
         gc.collect(min(step % 4, 2))
         assert cache.all().keys() == set(map(id, things))
+        cache.add(())
