@@ -1,6 +1,6 @@
 """Walks over trees of arrays, in the order that MLX itself walks them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -15,12 +15,22 @@ Path = tuple[Any, ...]
 snapshot: Callable[[Array], Array] = mx.array.__copy__
 
 
+_CONSTANTS = frozenset({int, float, bool, str, type(None), type(...), mx.Dtype})
+PLAIN = _CONSTANTS | {Array, tuple, list, slice}  # of which MLX runs no Python
+
+
 class Hole:
     """Stands in a template where an array was."""
 
 
+_ARRAY = frozenset({Array})
+_OF_ARRAYS: list[Any] = [((Hole,) * count, {}) for count in range(4)]
+
+
 def arrays(tree: Any) -> list[Array]:
     """Return the arrays of a tree."""
+    if type(tree) is Array:
+        return [tree]
     found: list[Array] = []
     _collect(tree if type(tree) is tuple else (tree,), found)
     return found
@@ -82,6 +92,34 @@ def leaves(tree: Any) -> list[Any]:
 def split(tree: Any) -> tuple[Any, list[Array]]:
     """Return a template of a tree, which nothing can change later, and the arrays that fill it."""
     found: list[Array] = []
+    return _template(tree, found), found
+
+
+def split_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Sequence[Array]]:
+    """Do as `split` for a call. Those that take only arrays share their templates."""
+    if not kwargs and len(args) < len(_OF_ARRAYS) and _ARRAY.issuperset(map(type, args)):
+        return _OF_ARRAYS[len(args)], args
+    found: list[Array] = []
+    return (_template(args, found), _template(kwargs, found)), found
+
+
+def _template(tree: Any, found: list[Array]) -> Any:
+    """Do as `map_leaves` would. Each recorded op comes here, so the usual types go first."""
+    kind = type(tree)
+    if kind is tuple:
+        items = []
+        for item in tree:
+            if type(item) is Array:
+                found.append(item)
+                items.append(Hole)
+            else:
+                items.append(item if type(item) in _CONSTANTS else _template(item, found))
+        return tuple(items)
+    if kind is dict:
+        is_constant = _CONSTANTS.issuperset(map(type, tree.values()))
+        return tree.copy() if is_constant else {k: _template(v, found) for k, v in tree.items()}
+    if kind in _CONSTANTS or (kind is slice and _is_constant(tree)):
+        return tree
 
     def take(leaf: Any) -> Any:
         if isinstance(leaf, Array):
@@ -89,7 +127,11 @@ def split(tree: Any) -> tuple[Any, list[Array]]:
             return Hole
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
-    return map_leaves(take, tree), found
+    return map_leaves(take, tree)
+
+
+def _is_constant(item: slice) -> bool:
+    return _CONSTANTS.issuperset((type(item.start), type(item.stop), type(item.step)))
 
 
 def fill(template: Any, values: Iterable[Any]) -> Any:

@@ -6,11 +6,13 @@ Like MLX's own lazy graph it points only backwards, so what the program drops is
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from types import MethodType
 
 import mlx.core as mx
 
+from mlxnan.checks.dtypes import INTEGERS
 from mlxnan.graph.nodes import Graph, Input, Node, Site, Var
 from mlxnan.graph.trees import snapshot
 
@@ -28,18 +30,19 @@ class PendingNode:
         self.dropped_at: Site | None = None
         self.time = next(_clock)
         self.inputs: dict[LiveValue, None] = {}
-        self.reads: list[LiveValue] = []  # what the program evaluated while the node was open
+        self.reads: Sequence[LiveValue] = ()  # what the program evaluated while the node was open
 
     def drop(self) -> None:
         """Let go of all that it read. Its pending outputs can no longer be replayed."""
         if self.node is not None:
             self.dropped_at, self.node, self.inputs = self.node.site, None, {}
 
-    def use(self, live: "LiveValue") -> None:
-        """Note that this node reads a value."""
-        if live.step is not self and live not in self.inputs:
-            self.inputs[live] = None
-            live.uses += 1
+    def use(self, *values: "LiveValue") -> None:
+        """Note that this node reads these values."""
+        for live in values:
+            if live.step is not self and live not in self.inputs:
+                self.inputs[live] = None
+                live.uses += 1
 
 
 class LiveValue:
@@ -55,7 +58,7 @@ class LiveValue:
         self.input = input
         # A snapshot, from when another node first reads it. A lazy array costs no memory.
         self.array: mx.array | None = input.array if input else None
-        self.owners: list[int] = []  # the ids of Python objects that have had this value
+        self.owners: tuple[int, ...] = ()  # the ids of Python objects that have had this value
         self.uses = 0  # the number of pending nodes that read it
 
     def mark_evaluated(self, input: Input) -> None:
@@ -73,6 +76,7 @@ class Registry:
 
     def __init__(self) -> None:
         self._owners: dict[int, _Owner] = {}
+        self._pop: Callable[..., object] = self._owners.pop
 
     def get(self, array: mx.array) -> LiveValue | None:
         """Return an array's value, if it is known."""
@@ -83,9 +87,9 @@ class Registry:
         """Give an array a value until it is freed or bound again, and return that value."""
         key = id(array)
         # The callback runs no Python, in which an exception from a signal handler would be lost.
-        owner = _Owner(array, partial(self._owners.pop, key))
+        owner = _Owner(array, MethodType(self._pop, key))  # a `partial` is three objects
         owner.live = live
-        live.owners = [*self._holders(live), key] if live.owners else [key]
+        live.owners = (*self._holders(live), key) if live.owners else (key,)
         self._owners[key] = owner
         return live
 
@@ -95,7 +99,10 @@ class Registry:
 
     def is_held(self, live: LiveValue) -> bool:
         """Return whether a Python object of the program's has this value now."""
-        return bool(self._holders(live))
+        for key in live.owners:  # noqa: SIM110, it runs for each op
+            if (owner := self._owners.get(key)) and owner.live is live:
+                return True
+        return False
 
     def _holders(self, live: LiveValue) -> list[int]:
         find = self._owners.get
@@ -130,7 +137,7 @@ _LONGEST_COUNT = 64
 
 def cut_a_long_count(pending: PendingNode, live: LiveValue, array: mx.array) -> None:
     """Make an input of a long chain of integer sums, which can hide no fault."""
-    if not mx.issubdtype(live.var.dtype, mx.integer):
+    if live.var.dtype not in INTEGERS:
         return
     earlier = [source.step for source in pending.inputs if source.step is not None]
     if all(other.count for other in earlier):
@@ -155,10 +162,11 @@ def upstream(roots: Iterable[LiveValue]) -> tuple[list[LiveValue], list[PendingN
             live.mark_evaluated(Input(live.array, "data"))
         elif pending is not None and pending not in nodes:
             nodes.add(pending)
-            new = [source for source in pending.inputs if source not in values]
-            values.update(dict.fromkeys(new))
-            stack += new
-    return list(values), sorted(nodes, key=lambda pending: pending.time)
+            for source in pending.inputs:
+                if source not in values:
+                    values[source] = None
+                    stack.append(source)
+    return list(values), sorted(nodes, key=attrgetter("time"))
 
 
 def graph_of(values: list[LiveValue], nodes: list[PendingNode]) -> Graph:

@@ -3,15 +3,13 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import mlx.core as mx
-
+from mlxnan.checks.dtypes import INTEGERS
 from mlxnan.core.weak import WeakKeys
 from mlxnan.graph import indexing, ops
 from mlxnan.graph.collectives import is_collective
 from mlxnan.graph.nodes import Body, Node, Var
 from mlxnan.silent import swallowers
 
-INTEGERS = {mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64}
 _Bodies = tuple[tuple[Body, list["Live"]], ...]
 
 
@@ -49,7 +47,7 @@ def _walk(nodes: list[Node], needed: set[Var], differentiated: bool) -> list[Liv
 
 def _matters(node: Node) -> bool:
     may_swallow = node.op in swallowers.OF_FLOATS or node.op == ops.ATTENTION
-    has_integers = node.outputs[0].dtype in INTEGERS or indexing.takes_indices(node.op)
+    has_integers = node.outputs[0].dtype in INTEGERS or indexing.has_indices(node)
     return has_integers or may_swallow or is_collective(node)
 
 
