@@ -19,7 +19,11 @@ from mlxnan.monitor import policy
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "gpu"))
 from simulator import counts_of
 
-WORK = ("training", "forward NaN"), ("checkpointed", "backward NaN"), ("inference", "overflow")
+WORK = [
+    ("training", "forward NaN", 128),
+    ("checkpointed", "backward NaN", 128),
+    ("inference", "overflow", 256),
+]
 
 
 def measure(case: Case) -> None:
@@ -46,9 +50,9 @@ def measure(case: Case) -> None:
 def main() -> None:
     columns = "primitives | scans | waits"
     print(f"| Step | Layers | Healthy: {columns} | Diagnosis: replays | {columns} |")
-    for work, fault in WORK:
+    for work, fault, hidden in WORK:
         for layers in 4, 12, 40:
-            measure(Case(work, fault, layers, 128, (1, 8)))
+            measure(Case(work, fault, layers, hidden, (1, 8)))
 
 
 if __name__ == "__main__":
