@@ -133,10 +133,13 @@ def _of_sample(tensor: Tensor, sample: Sample, operands: list[np.ndarray]) -> np
     given = [values[tensor.sample_of(operand, sample)] for operand, values in pairs]
     if tensor.is_move:
         labels, ranges = tensor.labels(sample)
-        moved = as_float64(tensor.array[sample]).reshape(-1)
+        moved, is_moved = np.empty(labels.size), np.zeros(labels.size, bool)
         for n, own in ranges.items():
             here = (own.start <= labels) & (labels < own.stop)
             moved[here] = np.reshape(given[n], -1)[labels[here] - own.start]
+            is_moved |= here
+        if not is_moved.all():  # the op writes values of its own, as `pad` does
+            moved[~is_moved] = as_float64(tensor.array[sample]).reshape(-1)[~is_moved]
         return moved
     if tensor.name in _CASTS:
         return np.asarray(given[0] if masks.is_float(tensor.layout) else np.trunc(given[0]))
@@ -155,14 +158,14 @@ class Exact:
         self._room = min(_MOST_ELEMENTS, limits.free_memory() / _BYTES_AN_ELEMENT)
         left, queue = self._room, deque(wanted)
         while queue and len(self._computed) < _MOST_OPS:
-            tensor = queue.popleft()
-            while tensor.copied:
-                tensor = tensor.copied[0]
+            tensor = _original(queue.popleft())
             size = sum(x.layout.size for x in (tensor, *tensor.operands))
             if tensor not in self._computed and _is_known(tensor) and size <= left:
                 self._computed.add(tensor)
                 left -= size
                 queue += tensor.operands
+        operands = {_original(x) for tensor in self._computed for x in tensor.operands}
+        self._starts = {x for x in operands - self._computed if x.input is None}
 
     def knows(self, tensor: Tensor) -> bool:
         """Return whether a tensor's op is one of those that are computed again."""
@@ -182,14 +185,28 @@ class Exact:
             if tensor.layout.size > self._room:
                 raise limits.TooLarge("An array is too large to compute in float64.")
             if self.knows(tensor):
+                self._read_starts()
                 self._values[tensor] = compute(tensor, list(map(self.of, tensor.operands)))
             else:
                 self._values[tensor] = _as_given(tensor)
         return self._values[tensor]
 
+    def _read_starts(self) -> None:
+        """Read the tensors that the ops start from, in one replay if they were not kept."""
+        starts, self._starts = self._starts, set()
+        for run in {tensor.run for tensor in starts}:
+            for piece in run.tapped.values.stream(x.number for x in starts if x.run is run):
+                self._values |= {Tensor(run, i): as_float64(x) for i, x in piece.items()}
+
     def at(self, elements: Elements) -> np.ndarray:
         """Return the exact values of some elements."""
         return np.asarray(self.of(elements.tensor).flat[elements.flat])
+
+
+def _original(tensor: Tensor) -> Tensor:
+    while tensor.copied:
+        tensor = tensor.copied[0]
+    return tensor
 
 
 def _as_given(tensor: Tensor) -> np.ndarray:
