@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_to(parser)
     add = parser.add_argument
     add("--capture", metavar="DIR", help="save the failing step under DIR, for `mlxnan replay`")
-    add("--on-nan", choices=("raise", "warn"), default="raise", help="stop, or report and go on")
+    on_nan = "stop; report and go on; or also undo each bad training step"
+    add("--on-nan", choices=("raise", "warn", "skip"), default="raise", help=on_nan)
     add("--no-strict", action="store_true", help="do not check for silent faults")
     add("--headroom", action="store_true", help="give each module's distance from overflow")
     add("--plan", metavar="FILE", help="apply what `mlxnan plan` wrote, and check the result")

@@ -89,7 +89,7 @@ class Settings:
     budget: float = DEFAULT_SECONDS
     repro: Path | None = None
     capture: Path | None = None
-    on_nan: Literal["raise", "warn"] = "raise"
+    on_nan: Literal["raise", "warn", "skip"] = "raise"
     strict: bool = True
     headroom: bool = False
     audit: bool = False  # of random draws

@@ -29,6 +29,7 @@ from mlxnan.record.patch import recording_everywhere
 from mlxnan.record.state import ThreadState, setting
 from mlxnan.report.report import Report
 from mlxnan.report.sections.process import Process
+from mlxnan.report.sections.skips import Skips
 from mlxnan.report.words import counted
 
 # Seconds. No daemon thread gets a turn to enter MLX between our last step and Python's shutdown.
@@ -50,7 +51,7 @@ class Supervisor(Monitor):
     def __init__(self, run: SharedRun, found_status: int = 1, clean_status: int | None = None):
         settings = run.settings
         policy = _RunPolicy(self._found, settings.capture, settings.strict)
-        policy.reports_once, policy.on_origin = settings.on_nan == "warn", self._announce
+        policy.reports_once, policy.on_origin = settings.on_nan != "raise", self._announce
         policy.is_new_to_the_run = self._should_diagnose
         listeners: list[Listener] = [HeadroomListener()] if settings.headroom else []
         listeners += [AuditListener(settings.budget)] if settings.audit else []
@@ -73,6 +74,8 @@ class Supervisor(Monitor):
         self._ops_before, self.arrays, self.evaluations = self.recorder.ops, 0, 0
         self._one_at_a_time = threading.RLock()
         self._is_finished = False
+        self._skipper = self.start_skipping(self.policy) if self.settings.on_nan == "skip" else None
+        self._written: Report | None = None  # by this process, to the files
         self._left: Suspect | None = None  # for the root to report, if this child is killed
         # A child stops the others only once it has cleaned up, because its parent may then kill it.
         self._stopper = Stopper(None if self._run.is_root else self._run.stop)
@@ -126,7 +129,7 @@ class Supervisor(Monitor):
         self._mark = _mark_of(key)
         if self._is_one_of_the_ranks() or self._is_new():
             return True
-        if self.settings.on_nan != "warn":
+        if self.settings.on_nan == "raise":
             self._stop()
         return False
 
@@ -136,7 +139,7 @@ class Supervisor(Monitor):
     def _is_new(self) -> bool:
         """Wait for another process's diagnosis, and return whether this fault is still news."""
         self._run.take_turn()
-        goes_on = self.settings.on_nan == "warn"
+        goes_on = self.settings.on_nan != "raise"
         return not (self._run.has(self._mark) if goes_on else self._run.reports())
 
     def _announce(self, report: Report) -> None:
@@ -155,12 +158,13 @@ class Supervisor(Monitor):
 
     def _found(self, report: Report) -> None:
         process.flush()
-        stops = self.settings.on_nan != "warn"
+        stops = self.settings.on_nan == "raise" or self.policy.is_stopping
         has_arrived = bool(self._is_one_of_the_ranks() and report.ranks and report.ranks.collective)
         if has_arrived and stops:  # the report of the rank where it was born is the better one
             peers.wait(report, self.policy.took)
-        if self._is_new():
-            self._publish(report, "\n", replaces=self._is_one_of_the_ranks() and not has_arrived)
+        if self._is_new() or self.policy.is_stopping:
+            is_the_origin = self._is_one_of_the_ranks() and not has_arrived
+            self._publish(report, "\n", replaces=is_the_origin or self.policy.is_stopping)
         self._run.end_turn()
         if stops:
             self._status = self.status_of_findings()
@@ -175,9 +179,26 @@ class Supervisor(Monitor):
         """Show a finding, and write it to the files if it is the first or `replaces` that."""
         self._first, report = self._first or report, self._labelled(report)
         show(report, lead, self.settings.verbose)
-        if (replaces or not self._run.reports()) and not self.settings.write(report):
-            self._run.mark(UNWRITTEN)
+        if replaces or not self._run.reports():
+            self._write(report)
         self._run.mark(self._mark or SHOWN)
+
+    def _write(self, report: Report) -> None:
+        self._written = report
+        if not self.settings.write(report):
+            self._run.mark(UNWRITTEN)
+
+    @property
+    def _has_skipped(self) -> bool:
+        return bool(self._skipper and self._skipper.log.skips)
+
+    def _list_skips(self) -> None:
+        """Say which steps were skipped, and add them all to the report's files."""
+        if self._skipper is not None and (skips := tuple(self._skipper.log.skips)):
+            process.flush()
+            self._skipper.log.say()
+            if self._written is not None:
+                self._write(self._written.with_section(Skips(skips)))
 
     def _stop(self) -> None:
         self._status = self.status_of_findings() or self._found_status
@@ -231,6 +252,7 @@ class Supervisor(Monitor):
             # A daemon thread may be in mid-diagnosis.
             with self._one_at_a_time, process.original_stderr(), setting(recorder=None):
                 self._is_finished = True
+                self._list_skips()
                 if self._run.is_root:
                     self._end_run()
                 else:
@@ -269,7 +291,7 @@ class Supervisor(Monitor):
             self._status = self.conclude()
         elif not self._run.reports():
             say("a child process ended before it could finish its report")
-        elif self.settings.on_nan == "warn":
+        elif self.settings.on_nan != "raise" and not self._has_skipped:
             say(f"{counted(self._run.reports(), 'fault')} reported above")
         if self._status:  # the launcher would kill ranks that are still at work
             peers.wait(self._first, self.policy.took, all_go_on=True)

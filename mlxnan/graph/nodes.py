@@ -1,7 +1,7 @@
 """What a recording is made of."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypedDict
 
@@ -163,6 +163,7 @@ class Input:
     drawn_by: "Graph | None" = None  # the few ops that made it, if a random draw is among them
     is_gradient: bool = False
     is_tested: bool = False  # by `isnan` or the like, so the program knows that it may hold NaN
+    reported: Hashable = None  # the key of the fault whose report was about its bad values
 
 
 @dataclass(eq=False, slots=True)

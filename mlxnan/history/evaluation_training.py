@@ -121,6 +121,19 @@ class EvaluationTraining:
             else:
                 self._keep(part)
 
+    def leave_out(self, step: Node, graph: Graph) -> None:
+        """Count a step that was undone, whose evaluations are not logged."""
+        if step.outputs[0] not in self._numbers:
+            self._count({step: gradients_in(step)}, graph, is_linked=True)
+
+    def go_back(self, number: int) -> None:
+        """Forget the steps from this one on, which were undone."""
+        self._waiting = None
+        self._kept.clear()
+        self._losses.clear()
+        for model in self.models.values():
+            model.go_back(number)
+
     def _keep_waiting(self) -> None:
         part, self._waiting = self._waiting, None
         if part is not None:

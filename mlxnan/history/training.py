@@ -23,6 +23,12 @@ class Model:
         self.course = Course()
         self._sizes: deque[float] = deque(maxlen=16)
 
+    def go_back(self, number: int) -> None:
+        """Forget the losses from a step on."""
+        points = [point for point in self.course.points if point[0] < number]
+        self.course = Course.of(points, self.course.scale if points else None)
+        self._sizes.clear()
+
     @property
     def lacks_losses(self) -> bool:
         """Whether the program leaves recent losses uncomputed."""

@@ -11,6 +11,7 @@ from mlxnan.diagnose.first_report import first_report
 from mlxnan.diagnose.options import DEFAULT_OPTIONS, DiagnosisOptions
 from mlxnan.diagnose.saved_capture import save_capture
 from mlxnan.graph.nodes import Evaluation
+from mlxnan.history.divergence import Finding
 from mlxnan.history.training import Run
 from mlxnan.monitor.policy import Policy
 from mlxnan.report.report import Report
@@ -24,6 +25,12 @@ class Alarm:
     evaluation: Evaluation | None = None  # to save as a capture. None if its inputs are gone.
     add_history: Callable[[Report], Report] = lambda report: report
     training: Callable[[], Run | None] = lambda: None  # the steps that led to it
+    # Undoes what `on_nan="skip"` must, and adds that to the report.
+    respond: Callable[[Report, Finding | None], Report] = lambda report, climb: report
+
+    def climb(self, options: DiagnosisOptions) -> Finding | None:
+        """Return the divergence that led to the fault, if there was one."""
+        return divergence.before(self.fault, self.training, options)
 
     def with_note(self, note: str) -> "Alarm":
         """Return the alarm with one more note for its report."""
@@ -48,12 +55,13 @@ def sound(
     if announcers and fault.replayed and not fault.is_from_another_rank:
         with contained("writing the finding out"):  # the process may not outlive the experiments
             announcers[0](first_report(fault))
-    climb = divergence.before(fault, alarm.training, options)
+    climb = alarm.climb(options)
     report = alarm.add_history(explain(fault, options, has_diverged=climb is not None))
     if climb is not None:
         report = replace(divergence.lead_with(report, climb.section), fixes=tuple(climb.fixes))
     for folder in dict.fromkeys(policy.captures for policy in policies if policy.captures):
         report = save_capture(report, alarm.evaluation, folder, options.budget_for(fault), climb)
+    report = alarm.respond(report, climb)
     for policy in policies:
         policy.act(report, fault)
     return True

@@ -4,7 +4,7 @@ import functools
 import numbers
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, Literal, ParamSpec, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar, overload
 
 import mlx.core as mx
 
@@ -45,7 +45,7 @@ def compile(
     outputs: object = None,
     shapeless: bool = False,
     *,
-    on_nan: OnNan | Literal["skip"] = "raise",
+    on_nan: OnNan = "raise",
     every: int = 1,
     strict: bool = False,
     keep_inputs: bool = True,
@@ -57,7 +57,7 @@ def compile(
     inputs: object = None,
     outputs: object = None,
     shapeless: bool = False,
-    on_nan: OnNan | Literal["skip"] = "raise",
+    on_nan: OnNan = "raise",
     every: int = 1,
     strict: bool = False,
     keep_inputs: bool = True,
@@ -69,7 +69,7 @@ def compile(
     outputs: object = None,
     shapeless: bool = False,
     *,
-    on_nan: OnNan | Literal["skip"] = "raise",
+    on_nan: OnNan = "raise",
     every: int = 1,
     strict: bool = False,
     keep_inputs: bool = True,

@@ -11,17 +11,18 @@ import mlx.core as mx
 
 from mlxnan.containment import contained
 from mlxnan.core import interrupts
-from mlxnan.diagnose import bad_index, divergence, preparation, silent_faults
+from mlxnan.diagnose import bad_index, divergence, preparation, repeat, silent_faults
 from mlxnan.diagnose.detect import detect
 from mlxnan.diagnose.fault import Fault, Suspicion
 from mlxnan.diagnose.options import DEFAULT_OPTIONS, DiagnosisOptions
 from mlxnan.failures import forget_warnings, warn, warn_once
-from mlxnan.graph.nodes import Evaluation, Graph, Node, Use, Var
+from mlxnan.graph.nodes import Evaluation, Graph, Node, Use, Value, Var
 from mlxnan.graph.walk import walk
 from mlxnan.history.sources import EvaluationHistory
 from mlxnan.monitor.alarm import Alarm, sound
 from mlxnan.monitor.mask_fast_path import MaskFastPath
 from mlxnan.monitor.policy import NonFiniteError, Policy
+from mlxnan.monitor.skip_steps import Skipper
 from mlxnan.monitor.suspects import Suspect, Suspects
 from mlxnan.record import evaluations
 from mlxnan.record.lazy import LiveValue
@@ -94,6 +95,8 @@ class Monitor:
         self._fast_path = MaskFastPath()
         self._notes: dict[str, None] = {}
         self._unchecked: set[str] = set()
+        self._skippers: dict[Policy, Skipper] = {}
+        self._has_gone_on = False  # after an alarm
         self.start_run()
 
     def start_run(self) -> None:
@@ -109,8 +112,12 @@ class Monitor:
         if evaluation.values:
             self.evaluations, self.arrays = number, self.arrays + len(evaluation.values)
             _remember_draws(evaluation)
+            if (values := self._unexplained(evaluation)) is None:
+                evaluation.inspection = None
+                return
             if not self._fast_path.explains(evaluation):
-                fault = detect(evaluation, when)
+                is_whole = values is evaluation.values
+                fault = detect(evaluation if is_whole else replace(evaluation, values=values), when)
             self._fast_path.note(evaluation)
             self._follow_suspects(evaluation, inspection, number)
         evaluation.inspection = None
@@ -119,10 +126,50 @@ class Monitor:
         if not has_had_its_alarm and not self._judge(fault, evaluation, number):
             silent = silent_faults.detect_silent(inspection, when, evaluation.use, self._harmless)
             self._judge(silent, evaluation, number)
-        if evaluation.values:
+        if evaluation.values and not any(s.has_undone(evaluation) for s in self._skippers.values()):
             self._history.note(evaluation, number)
             for listener in self._listeners:
                 listener.see(evaluation)
+
+    def _unexplained(self, evaluation: Evaluation) -> list[Value] | None:
+        """Return the values to check, or None if all that can be wrong has had its report."""
+        skipper = self.skipper()
+        if skipper is not None and skipper.see(evaluation):
+            return None
+        if self._has_gone_on and (policies := self.policies()):
+            with contained("following reported values"):
+                return repeat.unexplained(
+                    evaluation, lambda key: all(p.has_reported(key) for p in policies), not skipper
+                )
+        return evaluation.values
+
+    def skipper(self) -> Skipper | None:
+        """Return what undoes the bad training steps of this thread or task, if anything does."""
+        found = map(self._skippers.get, self.policies()) if self._skippers else ()
+        return next(filter(None, found), None)
+
+    def start_skipping(self, policy: Policy) -> Skipper:
+        """Follow the training steps under a policy."""
+        self.recorder.find_follower = self.skipper
+        skipper = self._skippers[policy] = Skipper(self.recorder, policy, self._history.training)
+        return skipper
+
+    @contextmanager
+    def _skipping(self, policy: Policy) -> Iterator[None]:
+        """Undo the bad steps of a block if its policy asks for it, and list them at its end."""
+        if not policy.skips_steps or self.skipper() is not None:
+            yield
+            return
+        skipper = self.start_skipping(policy)
+        try:
+            yield
+            with paused():
+                skipper.settle()
+        finally:
+            del self._skippers[policy]
+            with paused():
+                skipper.before_evaluation(Use.SAVE)  # the program may have raised after its update
+            skipper.log.say()
 
     def _follow_suspects(
         self, evaluation: Evaluation, inspection: Inspection | None, number: int
@@ -177,9 +224,13 @@ class Monitor:
         self.faulty = evaluation
         training = partial(self._history.training.run, evaluation) if evaluation else lambda: None
         try:
-            return sound(
-                Alarm(fault, evaluation, add_history, training), self.policies(), self._options
-            )
+            alarm, skipper = Alarm(fault, evaluation, add_history, training), self.skipper()
+            is_new = (skipper.sound if skipper else sound)(alarm, self.policies(), self._options)
+            self._has_gone_on = True
+            with contained("following reported values"):
+                if evaluation is not None and evaluation.values:
+                    repeat.mark_reported(fault, evaluation)
+            return is_new
         finally:
             self.faulty = None
 
@@ -278,7 +329,7 @@ class Monitor:
         with self.under(policy) as block:
             block.scope = block
             try:
-                with _concluding(self, block):
+                with _concluding(self, block), self._skipping(policy):
                     yield block
             finally:
                 list(self._suspects.take_all(block))

@@ -20,7 +20,7 @@ from mlxnan.report import wording
 from mlxnan.report.report import Report
 from mlxnan.report.words import location
 
-OnNan = Literal["raise", "warn"] | Callable[[Report], object]
+OnNan = Literal["raise", "warn", "skip"] | Callable[[Report], object]
 Folder = str | os.PathLike[str] | None
 
 
@@ -68,19 +68,16 @@ class Policy:
     """The arguments `on_nan`, `capture` and `strict`, and the origins that were reported."""
 
     def __init__(self, on_nan: OnNan, capture: Folder = None, strict: bool = False) -> None:
-        if on_nan == "skip":  # type: ignore[comparison-overlap]
+        if not callable(on_nan) and on_nan not in ("raise", "warn", "skip"):
             raise ValueError(
-                "on_nan='skip' needs captured state to put back, so only mlxnan.compile takes it"
-            )
-        if not callable(on_nan) and on_nan not in ("raise", "warn"):
-            raise ValueError(
-                "on_nan must be 'raise', 'warn', a function or, for compile, 'skip', "
-                f"and got {on_nan!r}"
+                f"on_nan must be 'raise', 'warn', 'skip' or a function, and got {on_nan!r}"
             )
         self.on_nan, self.strict = on_nan, strict
         # Absolute, because the program may change directory.
         self.captures = None if capture is None else CaptureFolder(Path(capture).absolute())
-        self.reports_once = on_nan == "warn"  # for each origin
+        self.reports_once = on_nan in ("warn", "skip")  # for each origin
+        self.skips_steps = on_nan == "skip"
+        self.is_stopping = False  # it skips, but the step of this alarm cannot be undone
         # Gets the first report, before any experiment. A function of the user's takes no output.
         self.on_origin: Callable[[Report], object] | None = None if callable(on_nan) else say_origin
         self.took = 0.0  # seconds, for the last diagnosis
@@ -93,10 +90,14 @@ class Policy:
         """Return whether a fault with this `Fault.key` gets a report."""
         return key not in self._reported
 
+    def has_reported(self, key: Hashable) -> bool:
+        """Return whether it has gone on after a fault with this key, and wants no more of it."""
+        return key in self._reported
+
     def act(self, report: Report, fault: Fault) -> None:
         """Raise, warn, or call the user's function."""
         self.took = time.monotonic() - fault.started
-        if self.on_nan == "raise":
+        if self.on_nan == "raise" or (self.is_stopping and not callable(self.on_nan)):
             self.raise_error(report)
         if self.reports_once:
             self._reported.add(fault.key)

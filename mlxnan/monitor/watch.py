@@ -154,7 +154,8 @@ def watch(
     """Check what a `with` block computes, eager or compiled, and in the threads that work for it.
 
     Args:
-        on_nan: "raise", "warn" (once for each origin), or a function that takes the `Report`.
+        on_nan: "raise", "warn" (once for each origin), "skip" (warn, and undo each bad training
+            step), or a function that takes the `Report`.
         strict: False leaves out the silent faults, such as a bad index or a swallowed NaN.
         capture: A folder in which to save a failing evaluation.
 

@@ -69,7 +69,7 @@ def add_magic(shell: Any) -> None:
 
 
 def _watch_cell(line: str, cell: str) -> None:
-    """Watch this cell: %%mlxnan [--on-nan warn] [--no-strict] [--capture DIR]"""
+    """Watch this cell: %%mlxnan [--on-nan warn|skip] [--no-strict] [--capture DIR]"""
     __tracebackhide__ = True  # from IPython
     shell, policy = notebook.shell(), _policy(line)
     numbers = (notebook.cell_number(frame.f_code.co_filename) for frame in frames(sys._getframe()))
@@ -98,7 +98,7 @@ class _Options(argparse.ArgumentParser):
 
 def _policy(line: str) -> Policy:
     parser = _Options("%%mlxnan", add_help=False)
-    parser.add_argument("--on-nan", choices=("raise", "warn"), default="raise")
+    parser.add_argument("--on-nan", choices=("raise", "warn", "skip"), default="raise")
     parser.add_argument("--no-strict", action="store_true")
     parser.add_argument("--capture")
     options = parser.parse_args(shlex.split(line))

@@ -75,6 +75,8 @@ class CompiledCall:
         operands = trees.arrays((self.args, self.kwargs, self.inputs))
         if transform_probe.runs_inline(operands):
             return self._run_inline(recorder)
+        if follower := recorder.follower():
+            follower.before_call(self.function, (self.inputs, self.outputs))
         begun = recorder.begin("compile", (tuple(operands), {}), **self.options)
         state = recorder.values_by_path(self.inputs)
         key = failsafe(self._key)(operands) if is_foreign else None
@@ -89,6 +91,8 @@ class CompiledCall:
                 begun[0].late_trace = late or self._late_trace(recorder, operands)
             self._add(recorder, *begun, live_trace, trees.arrays((result, self.outputs)))
         recorder.rebind(self.inputs, state)
+        if follower is not None and begun is not None:
+            follower.after_call(begun[0], self.function)
         return result
 
     @property

@@ -27,6 +27,10 @@ Kept = dict[LiveValue, bool]  # the values that outlive an evaluation, and wheth
 _MOST_WAITING = 16
 
 
+class StartOver(Exception):
+    """The listener has changed the arrays of an evaluation that has not run."""
+
+
 def read(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     """Handle a call that evaluates its arguments and waits for them."""
     use = Use.READ if name.startswith("array.") else Use.EVALUATE
@@ -69,13 +73,18 @@ def evaluate(
     if recorder.listener is None:
         return action()
     recorder.reads += len(arrays)
+    if follower := recorder.follower():
+        follower.before_evaluation(use)
     roots = _roots(recorder, arrays) or []
     if thread.pending is not None:
         # A transform is still open, so there is no node to replay yet.
         result = action()
         thread.pending.reads += roots
         return result
-    opened = _open(recorder, roots, use)
+    try:
+        opened = _open(recorder, roots, use)
+    except StartOver:
+        return evaluate(recorder, arrays, action, use, blocking, names)
     result = action()
     _close(recorder, opened, dict.fromkeys(roots) | dict(zip(roots, names or (), strict=False)))
     flush(recorder, leave=0 if blocking else _MOST_WAITING)

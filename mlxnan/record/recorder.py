@@ -5,7 +5,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import mlx.core as mx
 
@@ -14,7 +14,7 @@ from mlxnan.core import heap
 from mlxnan.core.source import Frame, frames, is_own_frame
 from mlxnan.failures import warn_once
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Body, Call, Evaluation, Input, Node, Site, Source, Trace, Var
+from mlxnan.graph.nodes import Body, Call, Evaluation, Input, Node, Site, Source, Trace, Use, Var
 from mlxnan.record import lazy, sites, transform_probe
 from mlxnan.record.lazy import LiveValue, PendingNode
 from mlxnan.record.links import Links
@@ -42,6 +42,19 @@ def failsafe(bookkeeping: Callable[P, T]) -> Callable[P, T | None]:
     return guarded
 
 
+class StepFollower(Protocol):
+    """Is told of each call that may be a training step, and of each evaluation. It may raise."""
+
+    def before_call(self, compiled: Any = None, captured: Any = None) -> None:
+        """Take a gradient, or a compiled function and its state, that is about to be called."""
+
+    def after_call(self, node: Node, compiled: Any = None) -> None:
+        """Take the node of that call."""
+
+    def before_evaluation(self, use: Use) -> None:
+        """Change the program's arrays for the last time before some are evaluated."""
+
+
 class Recorder:
     """One recording. Its methods expect the thread to be paused.
 
@@ -57,6 +70,7 @@ class Recorder:
         self.reads = 0  # arrays that the program asked for, computed or not
         self.preview: Callable[[Evaluation, list[LiveValue]], None] | None = None
         self.before_save: Callable[[list[mx.array]], None] | None = None  # it may raise too
+        self.find_follower: Callable[[], StepFollower | None] | None = None
         self.from_start = from_start
         self.registry = lazy.Registry()
         self.waiting: list[Evaluation] = []  # from `async_eval`, until the next blocking read
@@ -70,6 +84,10 @@ class Recorder:
         self.links = Links()
         self.ops = 0
         self.failed = False
+
+    def follower(self) -> StepFollower | None:
+        """Return what follows this thread's training steps, unless a transform is open."""
+        return self.find_follower() if self.find_follower and thread.pending is None else None
 
     @failsafe
     def note_existing(self) -> None:

@@ -21,6 +21,8 @@ def apply(
 ) -> Any:
     """Run MLX's transform over stand-ins for `functions` that record what they do."""
     args, kwargs = call
+    if follower := recorder.follower() if op in GRADS else None:
+        follower.before_call()
     begun = recorder.begin(op, call, **options)
     if begun is None:
         return transform(op, functions, options)(*args, **kwargs)
@@ -44,6 +46,8 @@ def apply(
         written.clear()
         if node.bodies:
             recorder.finish(node, pending, trees.arrays(result))
+            if follower is not None:
+                follower.after_call(node)
         if thread.pending is None:
             evaluations.check_reads(recorder, pending)
     return result

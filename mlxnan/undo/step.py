@@ -1,0 +1,161 @@
+"""One training step: a gradient, and all that the program makes of it until the next one."""
+
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+import mlx.core as mx
+
+from mlxnan.graph import trees
+from mlxnan.graph.nodes import Graph, Input, Node, Var
+from mlxnan.graph.trees import Path
+from mlxnan.history.training_steps import gradients_in
+from mlxnan.record.lazy import LiveValue, graph_of, upstream
+from mlxnan.record.recorder import Recorder
+from mlxnan.undo import flow
+from mlxnan.undo.variables import Variables
+
+_KEY = (2,), mx.uint32
+
+
+class Before:
+    """Where the program kept which value as a step began.
+
+    It holds only the arrays that are still lazy. Any other that the step replaces is an input of
+    the step's graph, and so is held anyway.
+    """
+
+    def __init__(self, recorder: Recorder, variables: Variables, captured: Any) -> None:
+        self.captured = captured
+        self.places: dict[Path, Var] = {}
+        self.lazy: dict[Var, mx.array] = {}
+        self.counters: dict[Var, mx.array] = {}  # an optimizer's, which nothing may evaluate
+        for path, array in variables.arrays.items():
+            if (live := recorder.registry.get(array)) is None and not recorder.from_start:
+                live = recorder.value_of(array)
+            if live is None:
+                continue
+            self.places[path] = live.var
+            if live.step is not None:
+                self.lazy[live.var] = trees.snapshot(array)
+            if path[0] in variables.optimizers and not array.ndim:
+                self.counters[live.var] = trees.snapshot(array)
+
+
+class Step:
+    """A call of a gradient, or of a compiled function that takes one, and its evaluations."""
+
+    def __init__(self, node: Node, before: Before, previous: "Step | None") -> None:
+        self.node, self.before, self.thread = node, before, threading.get_ident()
+        self.gradients = gradients_in(node)
+        self.key: Hashable = self.gradients[0].key
+        self.number = 0
+        self.graphs: list[Graph] = []  # of its evaluations so far
+        self.is_undone = False
+        self.adds_up = False  # it is undone, and a sum of earlier gradients still waits
+        self.mended: set[Var] = set()
+        self.previous = previous if previous and previous.key == self.key else None
+        if previous is not None:
+            previous.let_go()
+
+    def let_go(self) -> None:
+        """Keep only the nodes, which tell the next step whether this one updated the weights."""
+        self.graphs = [Graph({}, graph.nodes) for graph in self.graphs]
+        self.previous, self.before.lazy, self.before.captured = None, {}, None
+
+    @property
+    def weights(self) -> list[Var]:
+        """The arrays that it differentiates."""
+        return [self.node.inputs[i] for g in self.gradients for i in g.weights if i is not None]
+
+    @property
+    def losses(self) -> list[Var]:
+        """Those that it returns."""
+        return [self.node.outputs[g.loss] for g in self.gradients if g.loss is not None]
+
+    def marks_so_far(self) -> dict[Var, int]:
+        """Return the `flow.marks` of what has been evaluated."""
+        nodes = {node: None for graph in self.graphs for node in graph.nodes}
+        return flow.marks(self.node, (node for node in nodes if node is not self.node))
+
+
+class Effects:
+    """What a step has changed by now, evaluated or not."""
+
+    def __init__(self, step: Step, recorder: Recorder, variables: Variables | None = None) -> None:
+        self.step, self.recorder = step, recorder
+        self.variables = variables or Variables(step.before.captured)
+        self.held = recorder.registry.live()
+        values, pending = upstream(live for _, live in self.held if live.step is not None)
+        graphs = [*step.graphs, graph_of(values, pending)]
+        inputs = {var: given for graph in graphs for var, given in graph.inputs.items()}
+        self.graph = Graph(inputs, list({node: None for g in graphs for node in g.nodes}))
+        self.marks = flow.marks(step.node, (n for n in self.graph.nodes if n is not step.node))
+        self.places: dict[Path, LiveValue] = {}
+        for path, array in self.variables.arrays.items():
+            if (live := recorder.registry.get(array)) is not None:
+                self.places[path] = live
+        self.state = self.replaced(step.before.places, self.graph.nodes, self.marks)
+
+    def replaced(
+        self, before: dict[Path, Var], nodes: list[Node], marks: dict[Var, int]
+    ) -> dict[Var, Var]:
+        """Map the training state as it is now to what it was `before` some nodes.
+
+        State is computed from what its place held earlier, as weights and totals are, and as the
+        next batch and the loss are not. A random key is left to move on.
+        """
+        changed = [
+            (path, live.var, old)
+            for path, live in self.places.items()
+            if (old := before.get(path, live.var)) is not live.var
+            and old.shape == live.var.shape
+            and (old.shape, old.dtype) != _KEY
+        ]
+        bits = {old: 1 << i for i, (_, _, old) in enumerate(changed)}
+        reached = flow.spread(nodes, dict(bits))
+        feeding = flow.sources(nodes, marks)
+        in_use = {path[0] for path, live in self.places.items() if live.var in feeding}
+        in_use.intersection_update(self.variables.optimizers)
+        state: dict[Var, Var] = {}
+        for path, new, old in changed:
+            # A scheduled rate is made from the optimizer's counter, and not from the last rate.
+            if path[0] in in_use and not self._is_given(new):
+                state[new] = old
+            elif reached.get(new, 0) & bits[old] and new in feeding and new not in bits:
+                state.setdefault(new, old)
+        return state
+
+    def _is_given(self, var: Var) -> bool:
+        given = self.graph.inputs.get(var)
+        return given is not None and given.source != "earlier"
+
+    def old(self, var: Var) -> Input | None:
+        """Return a value from before the step, if it is still here."""
+        before = self.step.before
+        array = before.lazy.get(var, before.counters.get(var))
+        return self.graph.inputs.get(var) or (None if array is None else Input(array, "earlier"))
+
+    def is_like_a_weight(self, var: Var) -> bool:
+        """Return whether a value has a part of the gradient in it, and the shape of a weight."""
+        if not self.marks.get(var, 0) & flow.GRADIENT:
+            return False
+        return var in self.step.node.outputs or any(var.shape == w.shape for w in self.step.weights)
+
+    def has_new_weights_from_python(self) -> bool:
+        """Return whether the program makes the weights of each step from numbers of its own."""
+        previous, inputs = self.step.previous, self.graph.inputs
+        if previous is None or not (weights := self.step.weights):
+            return False
+        are_data = all(var in inputs and inputs[var].source == "data" for var in weights)
+        return are_data and set(weights).isdisjoint(previous.weights)
+
+    def closes_a_sum(self) -> bool:
+        """Return whether the steps before left their gradients for this one, or a later one."""
+        previous = self.step.previous
+        if previous is None or previous.is_undone:
+            return previous is not None and previous.adds_up
+        marks = previous.marks_so_far()
+        weights = flow.sources(self.graph.nodes, self.step.weights)
+        is_continued = not weights.isdisjoint({*marks, *previous.weights})
+        return is_continued and not any(marks.get(var, 0) & flow.GRADIENT for var in weights)
