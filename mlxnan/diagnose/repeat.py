@@ -1,7 +1,7 @@
 """Recognises a fault that has had its report, for far less than a search for its origin costs."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable
-from functools import cache
+from functools import lru_cache
 
 import mlx.core as mx
 
@@ -62,16 +62,14 @@ def unexplained(
     if not bits:
         return evaluation.values
     first = marked[next(iter(bits))]
+    parts = [part for part in first.provenance if part.origin.place.key == first.reported]
     reached = _reach(graph.nodes, dict(bits))
-    theirs = [value for value in evaluation.values if value.var in reached and not value.held.reported]
+    theirs = [
+        value for value in evaluation.values if value.var in reached and not value.held.reported
+    ]
     for value in detect.bad_values(Evaluation(graph, theirs)):
-        everywhere = _everywhere(value.held.array.shape)
         value.held.reported = first.reported
-        value.held.provenance = tuple(
-            Provenance(part.kind, everywhere, part.origin)
-            for part in first.provenance
-            if part.origin.place.key == first.reported
-        )[:1]
+        value.held.provenance = tuple(inherited(part, value.held.array) for part in parts[:1])
     rest = [value for value in evaluation.values if value.var not in reached]
     if weights.isdisjoint(bits) and any(value.is_result for value in rest):
         return rest
@@ -86,7 +84,12 @@ def _is_all_bad(array: mx.array) -> bool:
     return array.size == 1 or checks.statistics(array).finite_max is None
 
 
-@cache
+def inherited(part: Provenance, array: mx.array) -> Provenance:
+    """Return the same provenance for all bad elements of another array."""
+    return Provenance(part.kind, _everywhere(array.shape), part.origin)
+
+
+@lru_cache(256)
 def _everywhere(shape: tuple[int, ...]) -> mx.array:
     mx.eval(mask := mx.broadcast_to(mx.array(True), shape))
     return mask

@@ -111,6 +111,17 @@ class CallTraining:
                 self._kept.add_healthy(made, self._call_bytes, most)
         return in_trouble
 
+    @property
+    def is_off_course(self) -> bool:
+        """Whether there is a sign of a divergence."""
+        return any(model.in_trouble for model in self.models.values())
+
+    def go_back(self, number: int) -> None:
+        """Forget the calls from this one on, which were undone."""
+        self._kept.clear()
+        for model in self.models.values():
+            model.go_back(number)
+
     def _follow(self, trace: Trace, operands: Sequence[mx.array], outputs: list[mx.array]) -> None:
         gradients = gradients_in_trace(trace.body, trace.name)
         self._followed = [(g, self.models.setdefault(g.key, Model())) for g in gradients]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from mlxnan.containment import contained
 from mlxnan.diagnose import divergence
@@ -46,16 +47,16 @@ def sound(
     """
     if alarm is None:
         return False
-    fault = alarm.fault
+    fault, find_climb = alarm.fault, cache(partial(alarm.climb, options))
     for policy in policies:
-        policy.notice_fault()
+        policy.notice_fault(fault, find_climb)
     if not (policies := [policy for policy in policies if policy.should_report(fault.key)]):
         return False
     announcers = [policy.on_origin for policy in policies if policy.on_origin]
     if announcers and fault.replayed and not fault.is_from_another_rank:
         with contained("writing the finding out"):  # the process may not outlive the experiments
             announcers[0](first_report(fault))
-    climb = alarm.climb(options)
+    climb = find_climb()
     report = alarm.add_history(explain(fault, options, has_diverged=climb is not None))
     if climb is not None:
         report = replace(divergence.lead_with(report, climb.section), fixes=tuple(climb.fixes))

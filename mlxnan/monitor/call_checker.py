@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from mlxnan import checks
 from mlxnan.checks import masks
 from mlxnan.containment import contained
 from mlxnan.diagnose import silent_faults
@@ -12,6 +13,7 @@ from mlxnan.diagnose.fault import Suspicion
 from mlxnan.graph import devices, trees
 from mlxnan.graph.nodes import Call, Evaluation, Use
 from mlxnan.history.sources import CallHistory
+from mlxnan.history.training_steps import gradients_in_trace
 from mlxnan.monitor.alarm import Alarm, sound
 from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite, when_of
 from mlxnan.monitor.every_n import UncheckedCalls
@@ -19,7 +21,7 @@ from mlxnan.monitor.index_arguments import IndexArguments
 from mlxnan.monitor.last_calls import note_a_blow_up_later
 from mlxnan.monitor.monitor import Monitor
 from mlxnan.monitor.policy import Policy
-from mlxnan.monitor.skip import SkipPolicy, mark_as_data, placeholder_for
+from mlxnan.monitor.skip import SkipPolicy, go_back, mark_as_data, placeholder_for
 from mlxnan.monitor.suspects import OF_AN_ORIGIN, Suspect
 from mlxnan.record import evaluations
 from mlxnan.record.calls import start_record
@@ -45,12 +47,16 @@ class CallChecker:
         self.indices = IndexArguments(compiled.shapeless)
         self.unchecked: UncheckedCalls | None = None  # since the last check
         self._overflow: Suspect | None = None  # of the last call's gradients
+        self._first: Snapshot | None = None  # the form of the state before the first call
+        self._has_warned = False
 
     def check(self, call: CheckedCall, result: Any, before: Snapshot, new: Call | None) -> Any:
         """Check a call whose inputs were kept, and the unchecked ones before it.
 
         `new` are its arguments, if they may hold indices that have not been seen to be in range.
         """
+        if call.made_trace:
+            self._keep_form(before)
         if self.policy.strict:
             return self._check_strictly(call, result, before)
         has_bad_index = new is not None and self.check_indices(call, new, before)
@@ -108,6 +114,7 @@ class CallChecker:
         if overflow is not None and fault.place is not None and fault.place.kind == "input":
             cause = overflow.as_a_fault(wording.used_later(fault.when))
             alarm = Alarm(cause, overflow.evaluation)
+        self._has_warned = self.policy.reports_once and self.skipping is None
         return sound(alarm, [self.policy])
 
     def check_unrecorded(self, result: Any, before: Snapshot) -> Any:
@@ -127,6 +134,9 @@ class CallChecker:
         self, call: CheckedCall, before: Snapshot, unchecked: UncheckedCalls | None
     ) -> bool:
         """Raise the alarms of a call and of the unchecked ones. Return whether this one had any."""
+        with self._rollback_on_error(before.restore):
+            if self._is_a_repeat(call):
+                return True
         if unchecked is not None:
             with self._rollback_on_error(unchecked.undo):
                 for alarm in unchecked.alarms(call, self.history):
@@ -138,6 +148,25 @@ class CallChecker:
             if found is not None and lost is not None:
                 found = found.with_note(Unknown.CALLS_DIFFER.value)
             return self._sound(found)
+
+    def _is_a_repeat(self, call: CheckedCall) -> bool:
+        """Return whether a call's bad results can only be of a fault that has had its report."""
+        if self._has_warned:
+            return call.inherits_from_weights(self.policy.has_reported)
+        skipping = self.skipping
+        if skipping is None or not skipping.log.may_repeat or call.traced.exchanges.listed:
+            return False
+        if self.history.training.is_off_course:
+            return False
+        # An Inf may be a mask, unless it is the loss.
+        gradients = gradients_in_trace(call.traced.trace.body, call.traced.trace.name)
+        losses = [call.outputs[each.loss] for each in gradients if each.loss is not None]
+        is_sure = any_nonfinite(losses) or any(checks.statistics(x).nan for x in call.changed())
+        return is_sure and skipping.notice_repeat(call.evaluation().graph)
+
+    def _keep_form(self, before: Snapshot) -> None:
+        if self.skipping is not None and self._first is None:
+            self._first = before.form()
 
     def _check_strictly(self, call: CheckedCall, result: Any, before: Snapshot) -> Any:
         with self._rollback_on_error(before.restore):
@@ -172,6 +201,7 @@ class CallChecker:
         """Check a call inside `watch` or `bisect`, whose recording reaches back before the call."""
         recorder, state = monitor.recorder, self._compiled.outputs
         outputs = trees.arrays((result, state))
+        self._keep_form(before)
         names = trees.names(result, "output") + trees.names(state, "state")
 
         def run() -> None:
@@ -186,6 +216,9 @@ class CallChecker:
             start_record(recorder, result := placeholder_for(result), "data")
             return result
         if self._skips(before):
+            assert self.skipping is not None
+            skip = self.skipping.log.skips[-1]
+            monitor.training.go_back(skip.back_to or skip.step)
             mark_as_data(recorder, trees.arrays(result))
         return result
 
@@ -194,14 +227,26 @@ class CallChecker:
         if self.skipping is None:
             return False
         traced = self._compiled.last
+        groups = traced.exchanges.groups if traced else []
         try:
-            if not self.skipping.must_skip(traced.exchanges.groups if traced else [], has_run):
+            if not self.skipping.must_skip(self._compiled.calls, groups, has_run):
                 return False
         except BaseException:
             self._undo(before.restore)
+            self._go_back()
             raise
         self._undo(before.restore_but_for_random_stream)
+        self._go_back()
         return True
+
+    def _go_back(self) -> None:
+        """Go on to the state from before a climb, if the call that was undone ended one."""
+        assert self.skipping is not None
+        state, self.skipping.way_back = self.skipping.way_back, None
+        if state is not None:
+            with paused():
+                self._undo(lambda: go_back(self._compiled, state, self._first))
+            self.history.training.go_back(state.number)
 
     @contextmanager
     def _rollback_on_error(self, restore: Callable[[], bool]) -> Iterator[None]:

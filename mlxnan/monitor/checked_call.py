@@ -1,6 +1,7 @@
 """A call of a guarded function, outside any recording, with its inputs still at hand."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.checks import masks
+from mlxnan.diagnose import repeat
 from mlxnan.diagnose.detect import detect
 from mlxnan.diagnose.fault import Fault, results_with_nan, without_origin
 from mlxnan.failures import warn_once
@@ -15,6 +17,7 @@ from mlxnan.graph import devices
 from mlxnan.graph.construct import new_node
 from mlxnan.graph.nodes import Evaluation, Graph, Input, Site, Use, Value, Var
 from mlxnan.history.sources import CallHistory
+from mlxnan.history.training_steps import gradients_in_trace
 from mlxnan.monitor import array_provenance
 from mlxnan.monitor.alarm import Alarm
 from mlxnan.record import sites
@@ -58,6 +61,20 @@ class CheckedCall(NamedTuple):
         call = self.number, self.traced.trace, self.operands
         training = partial(history.training.run, *call, self.outputs)
         return Alarm(fault, evaluation, lambda report: history.add_to(report, *call), training)
+
+    def inherits_from_weights(self, is_reported: Callable[[Hashable], bool]) -> bool:
+        """Return whether it trains a weight that a reported fault has ruined, and pass that on."""
+        trace = self.traced.trace
+        positions = (i for each in gradients_in_trace(trace.body, trace.name) for i in each.weights)
+        parts = (
+            p for i in positions if i is not None for p in array_provenance.of(self.operands[i])
+        )
+        part = next((part for part in parts if is_reported(part.origin.place.key)), None)
+        if part is not None:
+            changed = self.changed()
+            for array in itertools.compress(changed, checks.nonfinite(changed)):
+                array_provenance.attach(array, (repeat.inherited(part, array),))
+        return part is not None
 
     def carry_provenance(self) -> None:
         """Pass provenance on to state that the call leaves alone, but returns as new objects."""

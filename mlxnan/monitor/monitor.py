@@ -18,6 +18,7 @@ from mlxnan.diagnose.options import DEFAULT_OPTIONS, DiagnosisOptions
 from mlxnan.failures import forget_warnings, warn, warn_once
 from mlxnan.graph.nodes import Evaluation, Graph, Node, Use, Value, Var
 from mlxnan.graph.walk import walk
+from mlxnan.history.evaluation_training import EvaluationTraining
 from mlxnan.history.sources import EvaluationHistory
 from mlxnan.monitor.alarm import Alarm, sound
 from mlxnan.monitor.mask_fast_path import MaskFastPath
@@ -143,6 +144,11 @@ class Monitor:
                 )
         return evaluation.values
 
+    @property
+    def training(self) -> EvaluationTraining:
+        """The training steps that have been evaluated."""
+        return self._history.training
+
     def skipper(self) -> Skipper | None:
         """Return what undoes the bad training steps of this thread or task, if anything does."""
         found = map(self._skippers.get, self.policies()) if self._skippers else ()
@@ -151,7 +157,7 @@ class Monitor:
     def start_skipping(self, policy: Policy) -> Skipper:
         """Follow the training steps under a policy."""
         self.recorder.find_follower = self.skipper
-        skipper = self._skippers[policy] = Skipper(self.recorder, policy, self._history.training)
+        skipper = self._skippers[policy] = Skipper(self.recorder, policy, self.training)
         return skipper
 
     @contextmanager

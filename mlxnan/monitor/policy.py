@@ -14,6 +14,7 @@ from mlxnan.core.source import Frame
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.saved_capture import CaptureFolder
 from mlxnan.failures import level_of_the_program
+from mlxnan.history.divergence import Finding
 from mlxnan.monitor import peers
 from mlxnan.monitor.output import say, text_of
 from mlxnan.report import wording
@@ -83,8 +84,8 @@ class Policy:
         self.took = 0.0  # seconds, for the last diagnosis
         self._reported: set[Hashable] = set()
 
-    def notice_fault(self) -> None:
-        """Take note of a fault, reported or not. Only `on_nan="skip"` needs to."""
+    def notice_fault(self, fault: Fault, climb: Callable[[], Finding | None]) -> None:
+        """Take note of a fault, reported or not. Only a guard that skips needs to."""
 
     def should_report(self, key: Hashable) -> bool:
         """Return whether a fault with this `Fault.key` gets a report."""

@@ -1,5 +1,7 @@
 """The steps that a run has skipped, and the limits past which it is no longer training."""
 
+from collections.abc import Hashable
+
 from mlxnan.core.source import Place
 from mlxnan.diagnose.fault import Fault
 from mlxnan.history.divergence import Finding
@@ -14,27 +16,33 @@ _SUSPICIOUS = 3  # the failure in a row at which to ask whether the weights are 
 
 
 class SkipLog:
-    """What has been skipped so far."""
+    """What has been skipped so far. A `unit` is a step, or a call of a guard."""
 
-    def __init__(self) -> None:
+    def __init__(self, unit: str = "step") -> None:
+        self._unit = unit
         self.skips: list[Skip] = []
-        self.origins: dict[Place, None] = {}
+        self.origins: dict[Hashable, Place] = {}
         self.total = self.in_a_row = self._returns = 0
+
+    @property
+    def is_at_the_limit(self) -> bool:
+        """Whether one more skip stops the run."""
+        return self.in_a_row + 1 >= MOST_IN_A_ROW
 
     @property
     def may_repeat(self) -> bool:
         """Whether the next fault of a known origin may be skipped without a diagnosis."""
-        return bool(self.origins) and self.in_a_row + 1 not in (_SUSPICIOUS, MOST_IN_A_ROW)
+        return bool(self.origins) and self.in_a_row + 1 != _SUSPICIOUS and not self.is_at_the_limit
 
-    def add(self, skip: Skip, fault: Fault | None = None, climb: Finding | None = None) -> str | None:
-        """Take a skip, and return why the run must stop if it must."""
+    def add(self, skip: Skip, fault: Fault | None = None, climb: Finding | None = None) -> str:
+        """Take a skip. Return why the run must stop, or nothing."""
         if climb is not None and climb.section.cause != "batch":
             last = next((s.step for s in reversed(self.skips) if s.back_to is not None), 0)
             self._returns = 1 if climb.section.since > last + _PROGRESS else self._returns + 1
         elif climb is None and fault is not None and fault.place is not None:
-            if all(place.key != fault.key for place in self.origins):
-                self.origins[fault.place] = None
-        self.skips = [each for each in self.skips if each.step < (skip.back_to or skip.step + 1)]
+            self.origins[fault.key] = fault.place
+        while skip.back_to is not None and self.skips and self.skips[-1].step >= skip.back_to:
+            self.skips.pop()
         self.skips.append(skip)
         self.in_a_row += 1
         if self._returns >= MOST_RETURNS:
@@ -42,10 +50,10 @@ class SkipLog:
             return NotSkipped.DIVERGES.value.format(times=MOST_RETURNS)
         if self.in_a_row >= MOST_IN_A_ROW:
             self.in_a_row = 0
-            return NotSkipped.IN_A_ROW.value.format(times=MOST_IN_A_ROW)
-        return None
+            return NotSkipped.IN_A_ROW.value.format(times=MOST_IN_A_ROW, unit=self._unit)
+        return ""
 
     def say(self) -> None:
         """List the skips, as at the end of a run."""
-        for line in Skips(tuple(self.skips)).summary(self.total) if self.skips else ():
+        for line in Skips(tuple(self.skips)).summary(self.total, self._unit) if self.skips else ():
             say(line)

@@ -62,7 +62,7 @@ class Skipper:
         return step if step is not None and step.thread == threading.get_ident() else None
 
     def before_call(self, compiled: Any = None, captured: Any = None) -> None:
-        """Take note of the state before a gradient, or before a compiled function that may train."""
+        """Note the state before a gradient, or before a compiled function that may train."""
         self._before = None
         if compiled is not None and not self._trains.get(_code_of(compiled), True):
             return
@@ -97,7 +97,7 @@ class Skipper:
         if not step.is_undone:
             find, before = self._recorder.registry.get, step.before.places
             with contained("following the training state"):
-                found = Variables(step.before.captured)
+                found = Variables(step.before.captured, step.before.owners)
             values = ((path, find(array)) for path, array in found.arrays.items()) if found else ()
             if any(
                 live and before.get(path) is not live.var and _is_unchecked(live, step)
@@ -106,7 +106,11 @@ class Skipper:
                 self._check_state(step, found)
         if step.is_undone:
             self._undo_the_rest(step, found)
-        return found if _is_same(captured, step.before.captured) else None
+        return (
+            found
+            if found and found.is_current and _is_same(captured, step.before.captured)
+            else None
+        )
 
     def _check_state(self, step: Step, variables: Variables | None) -> None:
         """Evaluate the state, and then any sum of gradients. That order lets a program mask NaN."""
@@ -151,7 +155,7 @@ class Skipper:
             self._step = None
         if step.is_undone or not self.log.may_repeat or step is not self._own_step:
             return False
-        if any(model.course.is_off for model in self._training.models.values()):
+        if any(model.in_trouble for model in self._training.models.values()):
             return False
         with contained("undoing a step"):
             bad = {value.var: value.held.array for value in detect.bad_values(evaluation)}
@@ -160,9 +164,11 @@ class Skipper:
             preparation.add_missing_traces(evaluation.graph)
             effects = Effects(step, self._recorder)
             state = (x for var, x in bad.items() if var in effects.state and var.shape)
-            if bad.keys().isdisjoint(step.losses) and not any(checks.statistics(x).nan for x in state):
+            if bad.keys().isdisjoint(step.losses) and not any(
+                checks.statistics(x).nan for x in state
+            ):
                 return False
-            if origin := repeat.origin_among(self.log.origins, evaluation.graph):
+            if origin := repeat.origin_among(self.log.origins.values(), evaluation.graph):
                 self._key, self._must_not_run = origin.key, False
                 self.log.add(Skip(step.number, self._batch(effects, ())))
                 self._training.leave_out(step.node, evaluation.graph)

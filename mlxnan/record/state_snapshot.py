@@ -1,5 +1,6 @@
 """Remembers the captured state of a compiled function, to put it back later."""
 
+import copy
 import gc
 import sys
 from collections.abc import Iterable
@@ -42,6 +43,13 @@ class Snapshot:
             for key, item in then.items() if isinstance(then, dict) else enumerate(then):
                 if isinstance(item, mx.array):
                     then[key] = blank(item.shape, item.dtype)
+
+    def form(self) -> "Snapshot":
+        """Return a copy without the values."""
+        other = copy.copy(self)
+        other._copies = [then.copy() for then in self._copies]
+        other.drop_values()
+        return other
 
     def restore(self) -> bool:
         """Put everything back. True if that removed entries, which only a trace can add again."""

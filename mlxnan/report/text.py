@@ -22,7 +22,9 @@ _MORE = "--verbose, or report.text(verbose=True), shows the whole report."
 
 # The order in which rows go when the screen is full. The last kind never goes.
 _SPARE, _USEFUL, _NOTE, _ESSENTIAL = range(4)
-_RANKS = dict.fromkeys(["Root", "Cause", "Why", "Tried", "Skipped", "Next"], _ESSENTIAL) | {"Note": _NOTE}
+_RANKS = dict.fromkeys(["Root", "Cause", "Why", "Tried", "Skipped", "Next"], _ESSENTIAL) | {
+    "Note": _NOTE
+}
 
 
 @dataclass

@@ -10,7 +10,7 @@ from mlxnan import checks
 from mlxnan.checks import masks
 from mlxnan.checks.dtypes import dtype_name
 from mlxnan.containment import suppressed
-from mlxnan.graph.nodes import Input, Var
+from mlxnan.graph.nodes import Input
 from mlxnan.graph.ops import LOOKUPS, display_name
 from mlxnan.graph.walk import backward_slice
 from mlxnan.history.training_steps import argument_names

@@ -46,7 +46,11 @@ def sources(nodes: list[Node], of: Iterable[Var]) -> set[Var]:
 def gradients_among(grad: Node, outputs: list[Var]) -> list[Var]:
     """Return the gradients among the outputs of a `grad` or a `value_and_grad`."""
     returned = len(grad.bodies[0].outputs)
-    return outputs[returned:] if grad.op == "value_and_grad" else outputs[: len(outputs) - returned + 1]
+    return (
+        outputs[returned:]
+        if grad.op == "value_and_grad"
+        else outputs[: len(outputs) - returned + 1]
+    )
 
 
 def marks(step: Node, later: Iterable[Node]) -> dict[Var, int]:

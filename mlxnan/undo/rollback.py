@@ -18,7 +18,9 @@ from mlxnan.undo import flow
 from mlxnan.undo.step import Effects
 
 
-def undo(effects: Effects, must_not_run: bool, earlier: dict[Var, Input] | None = None) -> list[Input]:
+def undo(
+    effects: Effects, must_not_run: bool, earlier: dict[Var, Input] | None = None
+) -> list[Input]:
     """Undo what a step has changed so far. Return what is left of it, such as its loss.
 
     Its state gets the old values, or the `earlier` ones. What else the program made of its
@@ -50,7 +52,11 @@ def _first_states(effects: Effects, state: dict[Var, Input]) -> Iterator[tuple[V
     """Yield the state that an optimizer made in this step, with the values that it starts from."""
     places, optimizers = effects.places, effects.variables.optimizers
     new = [p for p in places if p[0] in optimizers and p not in effects.step.before.places]
-    weights = [(p, state[live.var].array) for p, live in places.items() if live.var in state] if new else []
+    weights = (
+        [(p, state[live.var].array) for p, live in places.items() if live.var in state]
+        if new
+        else []
+    )
     by_end = {path[i:]: weight for path, weight in weights for i in range(1, len(path) + 1)}
     for path in new:  # such as (the optimizer, "_state", "layers", 0, "bias", "m")
         if places[path].var in effects.marks and (weight := by_end.get(path[2:-1])) is not None:
@@ -138,5 +144,7 @@ def _write(
 
 
 def _overwrite(array: mx.array, value: mx.array) -> None:
-    with devices.made_default(mx.Device(mx.cpu) if array.dtype == mx.float64 else mx.default_device()):
+    with devices.made_default(
+        mx.Device(mx.cpu) if array.dtype == mx.float64 else mx.default_device()
+    ):
         array[None] = value  # `...` is refused for a scalar by older versions

@@ -26,7 +26,7 @@ class Before:
     """
 
     def __init__(self, recorder: Recorder, variables: Variables, captured: Any) -> None:
-        self.captured = captured
+        self.captured, self.owners = captured, list(variables.owners.values())
         self.places: dict[Path, Var] = {}
         self.lazy: dict[Var, mx.array] = {}
         self.counters: dict[Var, mx.array] = {}  # an optimizer's, which nothing may evaluate
@@ -62,6 +62,7 @@ class Step:
         """Keep only the nodes, which tell the next step whether this one updated the weights."""
         self.graphs = [Graph({}, graph.nodes) for graph in self.graphs]
         self.previous, self.before.lazy, self.before.captured = None, {}, None
+        self.before.owners = []
 
     @property
     def weights(self) -> list[Var]:
@@ -84,7 +85,7 @@ class Effects:
 
     def __init__(self, step: Step, recorder: Recorder, variables: Variables | None = None) -> None:
         self.step, self.recorder = step, recorder
-        self.variables = variables or Variables(step.before.captured)
+        self.variables = variables or Variables(step.before.captured, step.before.owners)
         self.held = recorder.registry.live()
         values, pending = upstream(live for _, live in self.held if live.step is not None)
         graphs = [*step.graphs, graph_of(values, pending)]

@@ -27,17 +27,20 @@ class Variables:
     A path starts at a variable, as its code and name, or at a module or an optimizer, as its id.
     """
 
-    def __init__(self, captured: Any = None) -> None:
-        """`captured` is the state of a compiled function, which no variable may lead to."""
+    def __init__(self, captured: Any = None, owners: Iterable[Any] = ()) -> None:
+        """Also search a compiled function's `captured` state, and some earlier `owners`."""
         self.arrays: dict[Path, mx.array] = {}
         self.optimizers: dict[int, Any] = {}
         self._module = module_type() or ()
         self._optimizer = getattr(sys.modules.get("mlx.optimizers"), "Optimizer", ())
-        self._roots: set[int] = set()
+        self.owners: dict[int, Any] = {}  # the modules and optimizers at which paths start
         self._open: set[int] = set()
         for owner, variables in _namespaces():
             self._add([((owner, name), value) for name, value in variables], ())
         self._add([("captured", captured)], ())
+        found = len(self.owners)
+        self._add(enumerate(owners), ())  # as after the function that trained them has returned
+        self.is_current = len(self.owners) == found
 
     def _add(self, items: Iterable[tuple[Any, Any]], path: Path, in_module: bool = False) -> None:
         for key, value in items:
@@ -55,9 +58,9 @@ class Variables:
         kind = type(value)
         is_module, is_optimizer = issubclass(kind, self._module), issubclass(kind, self._optimizer)
         if is_optimizer or (is_module and not in_module):
-            if id(value) in self._roots:
+            if id(value) in self.owners:
                 return
-            self._roots.add(id(value))
+            self.owners[id(value)] = value
             path = (id(value),)
         if is_optimizer:
             self.optimizers[id(value)] = value
@@ -82,7 +85,9 @@ def _attributes(value: Any) -> list[tuple[str, Any]]:
             for name, cell in zip(value.__code__.co_freevars, value.__closure__, strict=True):
                 with suppressed(ValueError):  # it is empty
                     found.append((name, cell.cell_contents))
-    elif kind is SimpleNamespace or (not issubclass(kind, type) and _is_the_programs(kind.__module__)):
+    elif kind is SimpleNamespace or (
+        not issubclass(kind, type) and _is_the_programs(kind.__module__)
+    ):
         if kind.__dictoffset__:
             found += object.__getattribute__(value, "__dict__").items()
         for name, slot in vars(kind).items() if hasattr(kind, "__slots__") else ():

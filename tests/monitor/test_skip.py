@@ -11,7 +11,7 @@ from support import bits
 
 import mlxnan
 from mlxnan.diagnose import explain
-from mlxnan.monitor.skip import MOST_IN_A_ROW
+from mlxnan.monitor.skip_log import MOST_IN_A_ROW
 
 skipping = partial(mlxnan.compile, on_nan="skip")
 
@@ -50,7 +50,7 @@ def test_each_origin_is_warned_of_once_and_followed_up_once(uncompiled, monkeypa
 
 
 def test_many_skips_in_a_row_raise_with_the_whole_report(monkeypatch):
-    monkeypatch.setattr("mlxnan.monitor.skip.MOST_IN_A_ROW", 4)
+    monkeypatch.setattr("mlxnan.monitor.skip_log.MOST_IN_A_ROW", 4)
     step, state = training(skipping)
     with pytest.warns(RuntimeWarning):
         for x in [BAD] * 3 + [GOOD] + [BAD] * 3:
@@ -112,7 +112,6 @@ def test_near_the_memory_limit_it_still_skips():
     [
         (lambda: skipping(mx.sqrt, every=4), "every=4"),
         (lambda: skipping(mx.sqrt, keep_inputs=False), "keep_inputs=False"),
-        (lambda: mlxnan.watch(on_nan="skip"), "only mlxnan.compile"),
     ],
 )
 def test_where_no_call_can_be_undone_it_is_refused(make, cause):

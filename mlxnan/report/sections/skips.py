@@ -27,7 +27,7 @@ class NotSkipped(enum.Enum):
         "them is gone. Start again from a checkpoint."
     )
     DIVERGES = "The run has gone back to before a climb {times} times, and diverges each time."
-    IN_A_ROW = "{times} steps in a row have failed, so training has stopped."
+    IN_A_ROW = "{times} {unit}s in a row have failed, so training has stopped."
     FAILED = "The step cannot be undone, because mlxnan failed to put its state back."
 
 
@@ -47,7 +47,9 @@ class BatchArray:
         """Return it in words."""
         words = f"{self.name}: {self.dtype} {list(self.shape)}"
         words += f" with {self.nonfinite:,} NaN or Inf" if self.nonfinite else ""
-        return words + f"{f', row {self.row} is' if self._is_one_of_several else ' ='} {self.start()}"
+        return (
+            words + f"{f', row {self.row} is' if self._is_one_of_several else ' ='} {self.start()}"
+        )
 
     @property
     def _is_one_of_several(self) -> bool:
@@ -95,16 +97,16 @@ class Skips(Section):
         batch = first.batch if first.back_to is None else ()
         yield "Skipped", [lead, *(array.line() for array in batch)]
 
-    def summary(self, total: int) -> list[str]:
+    def summary(self, total: int, unit: str) -> list[str]:
         """Return the lines for the end of a run of `total` steps."""
         count = sum(skip.step + 1 - (skip.back_to or skip.step) for skip in self.steps)
         numbers = listed([skip.steps for skip in self.steps], len(self.steps))
-        lines = [f"skipped {count:,} of {counted(total, 'step')}: {numbers}"]
+        lines = [f"skipped {count:,} of {counted(total, unit)}: {numbers}"]
         seen: dict[str, list[str]] = {}
         for skip in self.steps if len(self.steps) > 1 else ():
             if skip.batch and skip.back_to is None:
                 words = f"{skip.batch[0].name} = {skip.batch[0].start(40)}"
                 seen.setdefault(words, []).append(skip.steps)
         for words, steps in list(seen.items())[:_SHOWN_STEPS]:
-            lines.append(f"  {'step' if len(steps) == 1 else 'steps'} {listed(steps)}: {words}")
+            lines.append(f"  {unit}{'s' if steps[1:] else ''} {listed(steps)}: {words}")
         return lines
