@@ -31,6 +31,7 @@ class Finding:
     fixes: list[Fix] = field(default_factory=list)
     rerun: Rerun | None = None
     variables: dict[Var, str] = field(default_factory=dict)  # the program's names for arrays
+    made_the_fault: bool = False  # a replay without the updates did not have it
 
     def state(self, earliest: bool = False) -> State | None:
         """Return the state before the first step off course, or else the earliest that is kept.
@@ -173,6 +174,7 @@ class _Inquiry:
         rerun, since = self._rerun, finding.section.since
         if (still := self._without_updates(since)) is None:
             return
+        finding.made_the_fault = still.bad < real.bad
         trials = Trials(rerun, self.course, since, still)
         if not self.course.is_falling and (unusual := trials.unusual_steps()):
             fix, guilty = trials.leave_out(unusual)

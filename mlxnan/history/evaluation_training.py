@@ -121,10 +121,11 @@ class EvaluationTraining:
             else:
                 self._keep(part)
 
-    def leave_out(self, step: Node, graph: Graph) -> None:
-        """Count a step that was undone, whose evaluations are not logged."""
-        if step.outputs[0] not in self._numbers:
-            self._count({step: gradients_in(step)}, graph, is_linked=True)
+    def leave_out(self, graph: Graph) -> None:
+        """Count the step of an evaluation that was undone, and so is not logged."""
+        steps = (n for n in graph.nodes if may_be_a_step(n) and n.outputs[0] not in self._numbers)
+        if new := {node: found for node in steps if (found := gradients_in(node))}:
+            self._count(new, graph, is_linked=True)
 
     def go_back(self, number: int) -> None:
         """Forget the steps from this one on, which were undone."""

@@ -154,9 +154,9 @@ class CallChecker:
         if self._has_warned:
             return call.inherits_from_weights(self.policy.has_reported)
         skipping = self.skipping
-        if skipping is None or not skipping.log.may_repeat or call.traced.exchanges.listed:
+        if skipping is None or call.traced.exchanges.listed:
             return False
-        if self.history.training.is_off_course:
+        if not skipping.log.may_repeat(self.history.training.is_off_course):
             return False
         # An Inf may be a mask, unless it is the loss.
         gradients = gradients_in_trace(call.traced.trace.body, call.traced.trace.name)
@@ -217,8 +217,8 @@ class CallChecker:
             return result
         if self._skips(before):
             assert self.skipping is not None
-            skip = self.skipping.log.skips[-1]
-            monitor.training.go_back(skip.back_to or skip.step)
+            if (number := self.skipping.log.skips[-1].back_to) is not None:
+                monitor.training.go_back(number)
             mark_as_data(recorder, trees.arrays(result))
         return result
 

@@ -127,7 +127,11 @@ class Monitor:
         if not has_had_its_alarm and not self._judge(fault, evaluation, number):
             silent = silent_faults.detect_silent(inspection, when, evaluation.use, self._harmless)
             self._judge(silent, evaluation, number)
-        if evaluation.values and not any(s.has_undone(evaluation) for s in self._skippers.values()):
+        if self._has_gone_on and any(policy.undoes_the_call for policy in self.policies()):
+            self.training.leave_out(evaluation.graph)
+        elif evaluation.values and not any(
+            s.has_undone(evaluation) for s in self._skippers.values()
+        ):
             self._history.note(evaluation, number)
             for listener in self._listeners:
                 listener.see(evaluation)

@@ -87,6 +87,11 @@ class Policy:
     def notice_fault(self, fault: Fault, climb: Callable[[], Finding | None]) -> None:
         """Take note of a fault, reported or not. Only a guard that skips needs to."""
 
+    @property
+    def undoes_the_call(self) -> bool:
+        """Whether it is a guard's that will undo the call which is being checked."""
+        return False
+
     def should_report(self, key: Hashable) -> bool:
         """Return whether a fault with this `Fault.key` gets a report."""
         return key not in self._reported

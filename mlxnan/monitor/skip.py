@@ -23,7 +23,7 @@ from mlxnan.record.recorder import Recorder
 from mlxnan.record.state_snapshot import Snapshot
 from mlxnan.record.traces import CompiledFunction
 from mlxnan.report.report import Report
-from mlxnan.report.sections.skips import NotSkipped, Skip, Skips
+from mlxnan.report.sections.skips import Skip, Skips
 from mlxnan.undo.climb import state_before
 from mlxnan.undo.rollback import placeholder
 
@@ -56,6 +56,10 @@ class SkipPolicy(Policy):
         if self._has_state and ranks.own() is None:  # the others would not go back with it
             self._climb = self._climb or climb()
 
+    @property
+    def undoes_the_call(self) -> bool:
+        return self._has_failed
+
     def notice_repeat(self, graph: Graph) -> bool:
         """Return whether a call that gave NaN has a known origin, and so needs no diagnosis."""
         self._has_failed = repeat.origin_among(self.log.origins.values(), graph) is not None
@@ -83,15 +87,14 @@ class SkipPolicy(Policy):
             return False
         if not failed_here and self.should_report((elsewhere := Fault("")).key):
             found = _ELSEWHERE, elsewhere
-        self.way_back = climb and state_before(climb)
+        self.way_back = state_before(climb) if climb else None
         skip = Skip(number, back_to=self.way_back.number if self.way_back else None)
-        is_lost = climb is not None and self.way_back is None
-        if stop := NotSkipped.NOT_KEPT.value if is_lost else self.log.add(skip, fault, climb):
+        if stop := self.log.add(skip, fault, climb):
             report = found[0] if found else first_report(fault) if fault else _ELSEWHERE
             self.raise_error(report.with_notes(stop))
         if self.log.skips[1:] and self._listing is None:
             self._listing = LastCalls(self.log.say)
-        if found is not None and climb is not None:
+        if found is not None and self.way_back is not None:
             super().act(found[0].with_section(Skips((skip,))), found[1])
         elif found is not None:
             super().act(found[0].with_notes(_SKIPPED if self._has_state else _NO_STATE), found[1])

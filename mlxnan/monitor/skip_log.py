@@ -12,7 +12,7 @@ from mlxnan.report.sections.skips import NotSkipped, Skip, Skips
 MOST_IN_A_ROW = 25
 # Nor is one that climbs again and again, with no batch to blame, and fewer healthy steps between.
 MOST_RETURNS, _PROGRESS = 3, 100
-_SUSPICIOUS = 3  # the failure in a row at which to ask whether the weights are ruined
+_SUSPICIOUS = 3  # failures in a row, at which the weights may be to blame and not the batches
 
 
 class SkipLog:
@@ -29,22 +29,26 @@ class SkipLog:
         """Whether one more skip stops the run."""
         return self.in_a_row + 1 >= MOST_IN_A_ROW
 
-    @property
-    def may_repeat(self) -> bool:
-        """Whether the next fault of a known origin may be skipped without a diagnosis."""
+    def may_repeat(self, is_off_course: bool) -> bool:
+        """Return whether the next fault of a known origin may be skipped without a diagnosis."""
+        if is_off_course and self.in_a_row:
+            return False
         return bool(self.origins) and self.in_a_row + 1 != _SUSPICIOUS and not self.is_at_the_limit
 
     def add(self, skip: Skip, fault: Fault | None = None, climb: Finding | None = None) -> str:
         """Take a skip. Return why the run must stop, or nothing."""
-        if climb is not None and climb.section.cause != "batch":
+        if climb is not None and skip.back_to is not None and climb.section.cause != "batch":
             last = next((s.step for s in reversed(self.skips) if s.back_to is not None), 0)
             self._returns = 1 if climb.section.since > last + _PROGRESS else self._returns + 1
-        elif climb is None and fault is not None and fault.place is not None:
+        elif skip.back_to is None and fault is not None and fault.place is not None:
             self.origins[fault.key] = fault.place
         while skip.back_to is not None and self.skips and self.skips[-1].step >= skip.back_to:
             self.skips.pop()
         self.skips.append(skip)
-        self.in_a_row += 1
+        self.in_a_row = self.in_a_row + 1 if skip.back_to is None else 0
+        if climb is not None and self.in_a_row >= _SUSPICIOUS:
+            self.in_a_row = 0
+            return NotSkipped.NOT_KEPT.value
         if self._returns >= MOST_RETURNS:
             self._returns = 0
             return NotSkipped.DIVERGES.value.format(times=MOST_RETURNS)

@@ -15,7 +15,6 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.containment import contained
-from mlxnan.core import ranks
 from mlxnan.diagnose import detect, preparation, repeat
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.first_report import first_report
@@ -30,10 +29,11 @@ from mlxnan.monitor.output import say
 from mlxnan.monitor.policy import Policy
 from mlxnan.monitor.skip_log import SkipLog
 from mlxnan.record import evaluations
+from mlxnan.record.lazy import LiveValue
 from mlxnan.record.recorder import Recorder
 from mlxnan.report.report import Report
 from mlxnan.report.sections.skips import NotSkipped, Skip, Skips
-from mlxnan.undo import batch, climb, flow, rollback
+from mlxnan.undo import batch, blame, climb, rollback
 from mlxnan.undo.step import Before, Effects, Step
 from mlxnan.undo.variables import Variables
 
@@ -100,7 +100,7 @@ class Skipper:
                 found = Variables(step.before.captured, step.before.owners)
             values = ((path, find(array)) for path, array in found.arrays.items()) if found else ()
             if any(
-                live and before.get(path) is not live.var and _is_unchecked(live, step)
+                live and before.get(path) is not live.var and _is_unchecked(live)
                 for path, live in values
             ):
                 self._check_state(step, found)
@@ -171,7 +171,7 @@ class Skipper:
             if origin := repeat.origin_among(self.log.origins.values(), evaluation.graph):
                 self._key, self._must_not_run = origin.key, False
                 self.log.add(Skip(step.number, self._batch(effects, ())))
-                self._training.leave_out(step.node, evaluation.graph)
+                self._training.leave_out(evaluation.graph)
                 self._undo(effects)
                 return True
         return False
@@ -221,9 +221,9 @@ class Skipper:
             step.graphs.append(evaluation.graph)
             preparation.add_missing_traces(evaluation.graph)
         effects = None if step is None or step.is_undone else Effects(step, self._recorder)
-        if effects is None or evaluation is None or not is_to_blame(effects, fault, evaluation):
+        if effects is None or evaluation is None or not _is_to_blame(effects, fault, evaluation):
             return self._outside_a_step(fault, evaluation).value
-        if (obstacle := _obstacle(effects, evaluation)) is not None:
+        if (obstacle := blame.obstacle(effects, evaluation)) is not None:
             return obstacle.value
         step, earlier = effects.step, None
         skip = Skip(step.number, self._batch(effects, report.batch.bad if report.batch else ()))
@@ -233,7 +233,7 @@ class Skipper:
                 return NotSkipped.NOT_KEPT.value
             skip = replace(skip, back_to=state.number)
         self._key, self._must_not_run = fault.key, not evaluation.values
-        self._training.leave_out(step.node, evaluation.graph)
+        self._training.leave_out(evaluation.graph)
         self._undo(effects, earlier)
         if skip.back_to is not None:
             self._training.go_back(skip.back_to)
@@ -260,46 +260,14 @@ def _is_same(captured: Any, other: Any) -> bool:
     return all(a is b for a, b in zip(captured or (None, None), other or (None, None), strict=True))
 
 
-def _is_unchecked(live: Any, step: Step) -> bool:
+def _is_unchecked(live: LiveValue) -> bool:
     return bool(live.input.provenance) if live.input else True
 
 
-def is_to_blame(effects: Effects, fault: Fault, evaluation: Evaluation) -> bool:
-    """Return whether a fault is in the step's loss, gradient or state, and not only after it."""
-    step, marks, nodes = effects.step, effects.marks, evaluation.graph.nodes
-    if fault.silent is not None or not evaluation.values:
-        later = nodes[nodes.index(step.node) + 1 :] if step.node in nodes else None
-        if fault.bad_index is not None:
-            return later is not None and fault.bad_index[1].top not in later
-        if later is not None and fault.silent and fault.silent.kind != "tested":
-            return not any(node.site.module for node in later)
-    bad = [value.var for value in detect.bad_values(evaluation) if value.var in marks]
-    if not bad or any(var in step.losses or effects.is_like_a_weight(var) for var in bad):
-        return bool(bad)
-    # A total of some metric is state too, but does no harm.
-    state = {
-        live.var: array
-        for array, live in effects.held
-        if live.var in effects.state and (array.ndim or marks.get(live.var, 0) & flow.GRADIENT)
-    }
-    flags = checks.nonfinite(list(state.values()))
-    olds = (effects.old(effects.state[var]) for var, flag in zip(state, flags, strict=True) if flag)
-    return not all(checks.nonfinite([given.array for given in olds if given is not None]))
-
-
-def _obstacle(effects: Effects, evaluation: Evaluation) -> NotSkipped | None:
-    """Return why a step cannot be undone, if it cannot."""
-    if ranks.own() is not None:
-        return NotSkipped.RANKS
-    step = effects.step
-    weights = list(filter(None, map(effects.old, step.weights)))
-    flags = checks.nonfinite([given.array for given in weights])
-    if any(checks.statistics(x.array).nan for x, flag in zip(weights, flags, strict=True) if flag):
-        return NotSkipped.BAD_BEFORE
-    results = (value.var for value in detect.bad_values(evaluation) if value.is_result)
-    is_read = evaluation.use is Use.READ and any(
-        var.shape and effects.is_like_a_weight(var) for var in results
-    )
-    if is_read or effects.has_new_weights_from_python():
-        return NotSkipped.OUTSIDE
-    return None
+def _is_to_blame(effects: Effects, fault: Fault, evaluation: Evaluation) -> bool:
+    if fault.bad_index is not None:
+        return blame.has_silent_fault(effects, evaluation, fault.bad_index[1].top)
+    is_silent = fault.silent is not None and fault.silent.kind != "tested"
+    if (is_silent or not evaluation.values) and blame.has_silent_fault(effects, evaluation, None):
+        return True
+    return blame.is_spoiled(effects, evaluation)

@@ -16,7 +16,9 @@ from mlxnan.undo.step import Before, Effects, Step
 
 
 def state_before(climb: Finding) -> State | None:
-    """Return the state to go back to, or None if none that is early enough was kept."""
+    """Return the state to go back to, if one was kept with which the last step is healthy."""
+    if not climb.made_the_fault:
+        return None
     state = climb.state(earliest=climb.section.cause != "batch")
     return state if state is not None and state.number <= climb.section.since else None
 

@@ -8,6 +8,8 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 from mlx.utils import tree_map
 
+from mlxnan.graph import trees
+
 
 def batches(count=6, bad=()):
     """Each is inputs, targets and a weight for each row. Where those are 0 the loss is 0 / 0."""
@@ -17,6 +19,12 @@ def batches(count=6, bad=()):
         made.append((x, x[:, :2] * 0.5, mx.zeros(8) if i in bad else mx.ones(8)))
     mx.eval(made)
     return made
+
+
+def assert_close(tree, other):
+    """For steps that a replay has computed, which are not fused as the program's are."""
+    pairs = list(zip(trees.arrays(tree), trees.arrays(other), strict=True))
+    assert pairs and all(mx.allclose(a, b, atol=1e-5).item() for a, b in pairs)
 
 
 def error(prediction, y, weights):

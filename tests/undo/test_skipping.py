@@ -1,40 +1,17 @@
 """`watch(on_nan="skip")` leaves a loop's state as if the bad batches had never come."""
 
-import warnings
-from contextlib import contextmanager
-
 import mlx.core as mx
 import pytest
 from support import assert_trained_alike
 from undo import loops
-from undo.loops import batches
-
-import mlxnan
-from mlxnan.graph import trees
-
-
-@contextmanager
-def skipping():
-    """Yields the texts of the reports."""
-    texts = []
-    with warnings.catch_warnings(record=True) as caught, mlxnan.watch(on_nan="skip"):
-        warnings.simplefilter("always")
-        try:
-            yield texts
-        finally:
-            texts += [" ".join(str(each.message).split()) for each in caught]
-    texts[:] = [" ".join(str(each.message).split()) for each in caught]
-    assert not [text for text in texts if text.startswith("mlxnan: ")]
-
-
-def assert_close(tree, other):
-    """For a step that a replay has computed, which is not fused as the program's is."""
-    pairs = list(zip(trees.arrays(tree), trees.arrays(other), strict=True))
-    assert pairs and all(mx.allclose(a, b, atol=1e-6).item() for a, b in pairs)
+from undo.loops import assert_close, batches
+from undo.watching import skipping
 
 
 @pytest.mark.parametrize("bad", [(0, 3), (2, 3, 5)])
-@pytest.mark.parametrize("style", [*loops.EAGER, *loops.COMPILED])
+@pytest.mark.parametrize(
+    "style", [*loops.EAGER, *(pytest.param(x, marks=pytest.mark.slow) for x in loops.COMPILED)]
+)
 def test_the_state_is_that_of_a_run_without_the_batches(style, bad, capfd):
     train, data = (loops.EAGER | loops.COMPILED)[style], batches(bad=bad)
     expected = train([batch for i, batch in enumerate(data) if i not in bad])

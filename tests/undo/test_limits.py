@@ -1,0 +1,223 @@
+"""What `on_nan="skip"` says, when it goes further back, and when it stops."""
+
+from functools import partial
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
+import numpy as np
+import pytest
+from support import assert_trained_alike, bits
+from undo import loops
+from undo.loops import batches
+from undo.watching import skipping, stopped
+
+import mlxnan
+from mlxnan.diagnose import detect
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """Counts the searches for an origin, each of which costs many steps."""
+    made, search = [], detect._by_replay
+    monkeypatch.setattr(detect, "_by_replay", lambda *args: made.append(1) or search(*args))
+    return made
+
+
+def test_a_healthy_run_is_unchanged_and_silent(capfd):
+    for train in loops.EAGER.values():
+        with skipping() as texts:
+            mx.eval(state := train(batches(3)))
+        assert_trained_alike(state, train(batches(3)), 1e-5)
+        assert not texts
+    assert not capfd.readouterr().err
+
+
+def test_a_gradient_that_the_program_masks_is_not_skipped():
+    with skipping() as texts:
+        w = mx.array([0.0, 4.0])
+        for _ in range(3):
+            gradient = mx.grad(lambda w: (w * mx.sqrt(w)).sum() + mx.sqrt(w * w).sum())(w)
+            w = w - 0.1 * mx.where(mx.isfinite(gradient), gradient, 0)
+    assert not texts and w[1].item() < 3
+
+
+@pytest.mark.parametrize("style", ["BatchNorm and clipping", "SGD on dicts"])
+def test_a_repeat_has_no_search_and_prints_nothing(style, searches, capfd):
+    with skipping():
+        loops.EAGER[style](batches(8, bad=(1, 3, 4, 6)))
+    assert len(searches) == 1
+    first, listed, *_ = capfd.readouterr().err.splitlines()
+    assert "the origin is" in first and listed == "mlxnan: skipped 4 of 8 steps: 2, 4, 5 and 7"
+
+
+def test_another_origin_has_its_own_report_which_shows_the_bad_row():
+    data = batches(bad=(1,))
+    data[3][0][5, 2] = mx.nan
+    data[3] = mx.array(np.array(data[3][0])), *data[3][1:]
+    with skipping() as texts:
+        state = loops.eager(data)
+    assert "Skipped Step 2," in texts[0] and "Skipped Step 4," in texts[1]
+    assert "batch.0: float32 [8, 4] with 1 NaN or Inf, row 5 is" in texts[1]
+    assert_trained_alike(state, loops.eager([data[i] for i in (0, 2, 4, 5)]), 1e-5)
+
+
+def test_the_indices_that_picked_the_batch_are_shown():
+    table, w = mx.array([[1.0], [2.0], [-1.0], [3.0]]), mx.ones(1)
+    with skipping() as texts:
+        for picked in [0, 1], [3, 2]:
+            ids = mx.array(picked)
+            w = w - 0.1 * mx.grad(lambda w, x: mx.sqrt(x * w).sum())(w, table[ids])
+            mx.eval(w)
+    assert "ids: int32 [2]" in texts[0]
+
+
+def test_a_fault_of_the_update_itself_is_undone():
+    def train(scales):
+        w, square = mx.ones(2), mx.zeros(2)
+        for scale in map(mx.array, scales):
+            gradient = mx.grad(lambda w, scale: (w * scale).sum())(w, scale)
+            square = 0.9 * square + gradient * gradient
+            w = w - 0.1 * gradient / mx.sqrt(square)
+            mx.eval(w, square)
+        return w, square
+
+    with skipping():
+        state = train([1.0, 1e30, 2.0])
+    assert bits(state) == bits(train([1.0, 2.0]))
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_step_with_a_token_out_of_range_never_runs(compiles):
+    def train(tokens):
+        mx.random.seed(0)
+        model, optimizer, losses = nn.Embedding(4, 2), optim.SGD(0.5), []
+
+        def step(ids):
+            loss, grads = nn.value_and_grad(model, lambda: model(ids).sum())()
+            optimizer.update(model, grads)
+            return loss
+
+        state = [model.state, optimizer.state]
+        step = mx.compile(step, state, state) if compiles else step
+        for token in tokens:
+            mx.eval(loss := step(mx.array([token])), state)
+            losses.append(loss.item())
+        return state, losses
+
+    with skipping() as texts:
+        state, losses = train([1, 2_000_000_000, 2, 2_000_000_000])
+    assert "Skipped Step 2," in texts[0] and "2000000000" in texts[0] and len(texts) == 1
+    assert np.isnan(losses).tolist() == [False, True, False, True]
+    assert bits(state) == bits(train([1, 2])[0])
+
+
+def test_a_checkpoint_right_after_a_bad_step_has_the_old_weights(tmp_path):
+    (model, loss_and_grad), optimizer = loops.network(), optim.Adam(0.1)
+    before = bits(model.parameters())
+    with skipping():
+        optimizer.update(model, loss_and_grad(*batches(bad=(0,))[0])[1])
+        model.save_weights(str(tmp_path / "model.npz"))
+    assert bits(loops.network()[0].load_weights(str(tmp_path / "model.npz"))) == before
+
+
+def test_a_bad_validation_batch_undoes_nothing():
+    (model, loss_and_grad), optimizer = loops.network(), loops.scheduled_adam()
+    x, y, nothing = batches(bad=(0,))[0]
+    with skipping() as texts:
+        for batch in batches(3):
+            loops.error(model(x), y, nothing).item()
+            optimizer.update(model, loss_and_grad(*batch)[1])
+    assert len(texts) == 1 and "no step was skipped" in texts[0]
+    assert_trained_alike((model, optimizer.state), loops.eager(batches(3)), 1e-5)
+
+
+def test_outside_training_it_stops():
+    assert "no part of a training step" in stopped(lambda: mx.eval(mx.log(-mx.ones(2))))
+
+
+def test_weights_that_were_bad_from_the_start_stop_it():
+    w = mx.array([1.0, mx.nan])
+    text = stopped(lambda: mx.eval(w - mx.grad(lambda w: (w * w).sum())(w)))
+    assert "the weights held NaN before it" in text
+
+
+def test_weights_that_numpy_updates_stop_it():
+    def train():
+        w = np.ones(2, np.float32)
+        for x in 1.0, -1.0:
+            w -= 0.1 * np.array(mx.grad(lambda w, x: mx.sqrt(w * x).sum())(mx.array(w), x))
+
+    assert "updated outside MLX" in stopped(train)
+
+
+def test_one_rank_does_not_skip_alone(monkeypatch):
+    monkeypatch.setattr("mlxnan.undo.blame.ranks", type("", (), {"own": lambda: 1}))
+    assert "on this rank alone" in stopped(lambda: loops.dicts(batches(bad=(1,))))
+
+
+def test_a_run_that_only_skips_stops(monkeypatch):
+    monkeypatch.setattr("mlxnan.monitor.skip_log.MOST_IN_A_ROW", 4)
+    assert "4 steps in a row" in stopped(lambda: loops.dicts(batches(bad=range(1, 6))))
+
+
+def regression(scales, rate=0.05, compile=None):
+    """A batch that is scaled up throws the weights off, and they overflow some steps later."""
+    mx.random.seed(0)
+    model, optimizer = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), optim.SGD(rate, 0.5)
+    state = [model.state, optimizer.state]
+
+    def step(x):
+        loss, grads = nn.value_and_grad(model, lambda: ((model(x) - x[:, :1]) ** 2).mean())()
+        optimizer.update(model, grads)
+        return loss
+
+    step = compile(step, state, state) if compile else step
+    for i, scale in scales.items():
+        mx.eval(step(scale * mx.random.normal((16, 4), key=mx.random.key(i))), state)
+    return state
+
+
+def undone(text):
+    first, last = text.split("Skipped Steps ")[1].split(".")[0].split(" to ")
+    return range(int(first), int(last) + 1)
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "guard", "watched guard"])
+@pytest.mark.parametrize("at", [1, 8])
+def test_it_goes_back_to_before_the_batch_that_ruined_the_weights(way, at):
+    scales = {step: 30.0 if step == at else 1.0 for step in range(1, 21)}
+    guard = partial(mlxnan.compile, on_nan="skip")
+    compile = {"eager": None, "compiled": lambda *args: mx.compile(*args)}.get(way, guard)
+    with skipping(on_nan={"guard": None, "watched guard": "raise"}.get(way, "skip")) as texts:
+        state = regression(scales, compile=compile)
+    (text,) = texts
+    assert undone(text)[0] == at and len(undone(text)) > 1
+    expected = regression({step: 1.0 for step in scales if step not in undone(text)})
+    loops.assert_close(state, expected)
+
+
+def test_it_stops_if_the_state_from_before_the_climb_is_gone(monkeypatch):
+    monkeypatch.setattr("mlxnan.history.kept.KeptSteps._fits", lambda *args: False)
+    scales = {step: 30.0 if step == 8 else 1.0 for step in range(1, 21)}
+    assert "earlier steps ruined the weights" in stopped(lambda: regression(scales))
+
+
+def test_it_stops_if_the_run_diverges_each_time():
+    text = stopped(lambda: regression(dict.fromkeys(range(200), 1.0), rate=3.0))
+    assert "diverges each time" in text
+
+
+@pytest.mark.parametrize("way", ["eager", "late state", "compiled", "guard"])
+def test_after_a_warning_ruined_weights_cost_no_search_and_get_no_report(way, searches):
+    def train(count):
+        scales = {step: mx.nan if step == 1 else 1.0 for step in range(count)}
+        if way == "late state":
+            return loops.eager(batches(count, bad=(1,)), reads="loss")
+        guard = partial(mlxnan.compile, on_nan="warn")
+        compile = {"eager": None, "compiled": lambda *args: mx.compile(*args)}.get(way, guard)
+        return regression(scales, compile=compile)
+
+    with skipping(on_nan=None if way == "guard" else "warn") as texts:
+        train(12)
+    assert len(texts) == 1 and len(searches) <= 3
