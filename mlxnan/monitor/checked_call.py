@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.checks import masks
-from mlxnan.diagnose import repeat
+from mlxnan.diagnose import aftermath
 from mlxnan.diagnose.detect import detect
 from mlxnan.diagnose.fault import Fault, results_with_nan, without_origin
 from mlxnan.failures import warn_once
@@ -73,7 +73,7 @@ class CheckedCall(NamedTuple):
         if part is not None:
             changed = self.changed()
             for array in itertools.compress(changed, checks.nonfinite(changed)):
-                array_provenance.attach(array, (repeat.inherited(part, array),))
+                array_provenance.attach(array, (aftermath.inherited(part, array),))
         return part is not None
 
     def carry_provenance(self) -> None:

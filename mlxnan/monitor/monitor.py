@@ -11,7 +11,8 @@ import mlx.core as mx
 
 from mlxnan.containment import contained
 from mlxnan.core import interrupts
-from mlxnan.diagnose import bad_index, divergence, preparation, repeat, silent_faults
+from mlxnan.diagnose import bad_index, divergence, preparation, silent_faults
+from mlxnan.diagnose.aftermath import Aftermath
 from mlxnan.diagnose.detect import detect
 from mlxnan.diagnose.fault import Fault, Suspicion
 from mlxnan.diagnose.options import DEFAULT_OPTIONS, DiagnosisOptions
@@ -97,13 +98,12 @@ class Monitor:
         self._notes: dict[str, None] = {}
         self._unchecked: set[str] = set()
         self._skippers: dict[Policy, Skipper] = {}
-        self._has_gone_on = False  # after an alarm
         self.start_run()
 
     def start_run(self) -> None:
         """Forget the evaluations so far, for what follows has nothing to do with them."""
         self.evaluations = 0
-        self._history = EvaluationHistory()
+        self._history, self._aftermath = EvaluationHistory(), Aftermath()
         self._suspects, self._harmless = Suspects(), silent_faults.HarmlessInfs()
 
     def __call__(self, evaluation: Evaluation) -> None:
@@ -127,11 +127,9 @@ class Monitor:
         if not has_had_its_alarm and not self._judge(fault, evaluation, number):
             silent = silent_faults.detect_silent(inspection, when, evaluation.use, self._harmless)
             self._judge(silent, evaluation, number)
-        if self._has_gone_on and any(policy.undoes_the_call for policy in self.policies()):
+        if self._aftermath.has_begun and self._is_undone(evaluation):
             self.training.leave_out(evaluation.graph)
-        elif evaluation.values and not any(
-            s.has_undone(evaluation) for s in self._skippers.values()
-        ):
+        elif evaluation.values:
             self._history.note(evaluation, number)
             for listener in self._listeners:
                 listener.see(evaluation)
@@ -141,12 +139,17 @@ class Monitor:
         skipper = self.skipper()
         if skipper is not None and skipper.see(evaluation):
             return None
-        if self._has_gone_on and (policies := self.policies()):
+        if self._aftermath.has_begun and (policies := self.policies()):
             with contained("following reported values"):
-                return repeat.unexplained(
+                return self._aftermath.unexplained(
                     evaluation, lambda key: all(p.has_reported(key) for p in policies), not skipper
                 )
         return evaluation.values
+
+    def _is_undone(self, evaluation: Evaluation) -> bool:
+        if any(policy.undoes_the_call for policy in self.policies()):
+            return True
+        return any(skipper.has_undone(evaluation) for skipper in self._skippers.values())
 
     @property
     def training(self) -> EvaluationTraining:
@@ -236,10 +239,8 @@ class Monitor:
         try:
             alarm, skipper = Alarm(fault, evaluation, add_history, training), self.skipper()
             is_new = (skipper.sound if skipper else sound)(alarm, self.policies(), self._options)
-            self._has_gone_on = True
             with contained("following reported values"):
-                if evaluation is not None and evaluation.values:
-                    repeat.mark_reported(fault, evaluation)
+                self._aftermath.add(fault, evaluation)
             return is_new
         finally:
             self.faulty = None

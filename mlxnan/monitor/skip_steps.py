@@ -15,7 +15,7 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.containment import contained
-from mlxnan.diagnose import detect, preparation, repeat
+from mlxnan.diagnose import aftermath, detect, preparation, repeat
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.first_report import first_report
 from mlxnan.diagnose.options import DiagnosisOptions
@@ -141,7 +141,7 @@ class Skipper:
 
     def _undo(self, effects: Effects, earlier: Any = None) -> None:
         effects.step.is_undone, self._ops = True, self._recorder.ops
-        repeat.mark(rollback.undo(effects, self._must_not_run, earlier), self._key)
+        aftermath.mark(rollback.undo(effects, self._must_not_run, earlier), self._key)
 
     def see(self, evaluation: Evaluation) -> bool:
         """Take an evaluation that has run. Return whether it needs no check, as in a repeat."""
@@ -153,9 +153,9 @@ class Skipper:
             return True
         if len(step.graphs) > _MOST_EVALUATIONS:
             self._step = None
-        if step.is_undone or not self.log.may_repeat or step is not self._own_step:
+        if step.is_undone or not self.log.origins or step is not self._own_step:
             return False
-        if any(model.in_trouble for model in self._training.models.values()):
+        if not self.log.may_repeat(any(m.in_trouble for m in self._training.models.values())):
             return False
         with contained("undoing a step"):
             bad = {value.var: value.held.array for value in detect.bad_values(evaluation)}
@@ -227,11 +227,9 @@ class Skipper:
             return obstacle.value
         step, earlier = effects.step, None
         skip = Skip(step.number, self._batch(effects, report.batch.bad if report.batch else ()))
-        if diverged is not None:
-            state = climb.state_before(diverged)
-            if state is None or not (earlier := self._changes.way_back(effects, diverged, state)):
-                return NotSkipped.NOT_KEPT.value
-            skip = replace(skip, back_to=state.number)
+        if diverged is not None and (state := climb.state_before(diverged)) is not None:
+            earlier = self._changes.way_back(effects, diverged, state)
+            skip = replace(skip, back_to=state.number if earlier else None)
         self._key, self._must_not_run = fault.key, not evaluation.values
         self._training.leave_out(evaluation.graph)
         self._undo(effects, earlier)

@@ -34,7 +34,8 @@ class StartOver(Exception):
 def read(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwargs) -> Any:
     """Handle a call that evaluates its arguments and waits for them."""
     use = Use.READ if name.startswith("array.") else Use.EVALUATE
-    if name == "array.__int__" and args[0].size == 1:  # it raises for a NaN or an Inf
+    raises = name == "array.__int__" and args[0].size == 1  # for a NaN or an Inf
+    if raises or (use is Use.READ and recorder.follower()):  # which may give it another value
         evaluate(recorder, [args[0]], lambda: mx.eval(args[0]), use)
         return real(*args, **kwargs)
     return evaluate(recorder, trees.arrays((args, kwargs)), lambda: real(*args, **kwargs), use)

@@ -43,7 +43,7 @@ def of_a_step(effects: Effects, rows: Sequence[int]) -> tuple[BatchArray, ...]:
     # The indices that picked the batch say most about where it is from.
     picks = (n for n in graph.nodes if display_name(n) in LOOKUPS and n.outputs[0] in batch)
     batch = list(dict.fromkeys([*batch, *(var for n in picks for var in n.inputs[1:])]))
-    for path, var in reversed(places.items()):
+    for path, var in sorted(places.items(), key=lambda place: -len(place[0])):
         if var in batch and (node.trace is None or var not in names):
             names[var] = variables.name_of(path) or names.get(var, "")
     named = [var for var in batch if names.get(var)] or batch

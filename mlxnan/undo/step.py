@@ -103,8 +103,8 @@ class Effects:
     ) -> dict[Var, Var]:
         """Map the training state as it is now to what it was `before` some nodes.
 
-        State is computed from what its place held earlier, as weights and totals are, and as the
-        next batch and the loss are not. A random key is left to move on.
+        State is computed from what its place held earlier, as weights are, and as the next
+        batch and the loss are not. A random key is left to move on.
         """
         changed = [
             (path, live.var, old)
@@ -118,11 +118,16 @@ class Effects:
         feeding = flow.sources(nodes, marks)
         in_use = {path[0] for path, live in self.places.items() if live.var in feeding}
         in_use.intersection_update(self.variables.optimizers)
+        training = flow.sources(nodes, (v for v, found in marks.items() if found & flow.GRADIENT))
         state: dict[Var, Var] = {}
         for path, new, old in changed:
             # A scheduled rate is made from the optimizer's counter, and not from the last rate.
             if path[0] in in_use and not self._is_given(new):
                 state[new] = old
+            # The program divides a total of losses by a count that includes this step, so without
+            # the step it would show a loss that is too low. NaN is the true answer.
+            elif not new.shape and old not in training:
+                continue
             elif reached.get(new, 0) & bits[old] and new in feeding and new not in bits:
                 state.setdefault(new, old)
         return state

@@ -56,7 +56,7 @@ def eager(data, optimizer=scheduled_adam, norm=False, clips=False, reads="after"
             mx.eval(model.state, optimizer.state, total)
         if reads != "never":
             loss.item()
-    return model.state, optimizer.state, None if reads == "never" else total
+    return model.state, optimizer.state
 
 
 def compiled(data, compile=None, norm=True):

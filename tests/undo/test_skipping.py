@@ -7,18 +7,18 @@ from undo import loops
 from undo.loops import assert_close, batches
 from undo.watching import skipping
 
+SLOW = [pytest.param(style, marks=pytest.mark.slow) for style in loops.COMPILED]
+
 
 @pytest.mark.parametrize("bad", [(0, 3), (2, 3, 5)])
-@pytest.mark.parametrize(
-    "style", [*loops.EAGER, *(pytest.param(x, marks=pytest.mark.slow) for x in loops.COMPILED)]
-)
+@pytest.mark.parametrize("style", [*loops.EAGER, *SLOW])
 def test_the_state_is_that_of_a_run_without_the_batches(style, bad, capfd):
     train, data = (loops.EAGER | loops.COMPILED)[style], batches(bad=bad)
     expected = train([batch for i, batch in enumerate(data) if i not in bad])
     with skipping() as texts:
         mx.eval(state := train(data))
     (text,) = texts
-    assert f"Skipped Step {bad[0] + 1}," in text and "division" in text
+    assert f"Skipped Step {bad[0] + 1}," in text and "loops.py" in text
     assert f"skipped {len(bad)} of 6 steps" in capfd.readouterr().err
     assert_trained_alike(state, expected, 1e-5)
 

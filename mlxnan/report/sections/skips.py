@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from mlxnan.report.model import Row, Section
 from mlxnan.report.words import counted, listed, number
 
-_SHOWN_VALUES, _SHOWN_TEXT, _SHOWN_STEPS = 6, 110, 10
+_SHOWN_VALUES, _SHOWN_TEXT, _SHOWN_STEPS = 6, 100, 10
 
 
 class NotSkipped(enum.Enum):
