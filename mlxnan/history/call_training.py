@@ -111,11 +111,6 @@ class CallTraining:
                 self._kept.add_healthy(made, self._call_bytes, most)
         return in_trouble
 
-    @property
-    def is_off_course(self) -> bool:
-        """Whether there is a sign of a divergence."""
-        return any(model.in_trouble for model in self.models.values())
-
     def go_back(self, number: int) -> None:
         """Forget the calls from this one on, which were undone."""
         self._kept.clear()

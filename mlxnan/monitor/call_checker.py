@@ -10,6 +10,7 @@ from mlxnan.checks import masks
 from mlxnan.containment import contained
 from mlxnan.diagnose import silent_faults
 from mlxnan.diagnose.fault import Suspicion
+from mlxnan.diagnose.options import DEFAULT_OPTIONS
 from mlxnan.graph import devices, trees
 from mlxnan.graph.nodes import Call, Evaluation, Use
 from mlxnan.history.sources import CallHistory
@@ -154,15 +155,19 @@ class CallChecker:
         if self._has_warned:
             return call.inherits_from_weights(self.policy.has_reported)
         skipping = self.skipping
-        if skipping is None or call.traced.exchanges.listed:
-            return False
-        if not skipping.log.may_repeat(self.history.training.is_off_course):
+        if skipping is None or not skipping.log.may_repeat or call.traced.exchanges.listed:
             return False
         # An Inf may be a mask, unless it is the loss.
         gradients = gradients_in_trace(call.traced.trace.body, call.traced.trace.name)
         losses = [call.outputs[each.loss] for each in gradients if each.loss is not None]
         is_sure = any_nonfinite(losses) or any(checks.statistics(x).nan for x in call.changed())
-        return is_sure and skipping.notice_repeat(call.evaluation().graph)
+        if not is_sure or (fault := skipping.log.repeated_in(call.evaluation().graph)) is None:
+            return False
+        may_be_ruined = skipping.log.suspects_the_weights(self.history.training.models.values())
+        if may_be_ruined and call.alarm(fault, None, self.history).climb(DEFAULT_OPTIONS):
+            return False
+        skipping.notice_repeat()
+        return True
 
     def _keep_form(self, before: Snapshot) -> None:
         if self.skipping is not None and self._first is None:

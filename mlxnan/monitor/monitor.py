@@ -137,8 +137,11 @@ class Monitor:
     def _unexplained(self, evaluation: Evaluation) -> list[Value] | None:
         """Return the values to check, or None if all that can be wrong has had its report."""
         skipper = self.skipper()
-        if skipper is not None and skipper.see(evaluation):
-            return None
+        if skipper is not None:
+            skipper.steps.see(evaluation)
+            # `async_eval` may have begun it before the alarm.
+            if skipper.steps.has_undone(evaluation) or skipper.skips_a_repeat(evaluation):
+                return None
         if self._aftermath.has_begun and (policies := self.policies()):
             with contained("following reported values"):
                 return self._aftermath.unexplained(
@@ -149,7 +152,7 @@ class Monitor:
     def _is_undone(self, evaluation: Evaluation) -> bool:
         if any(policy.undoes_the_call for policy in self.policies()):
             return True
-        return any(skipper.has_undone(evaluation) for skipper in self._skippers.values())
+        return any(skipper.steps.has_undone(evaluation) for skipper in self._skippers.values())
 
     @property
     def training(self) -> EvaluationTraining:
@@ -163,9 +166,9 @@ class Monitor:
 
     def start_skipping(self, policy: Policy) -> Skipper:
         """Follow the training steps under a policy."""
-        self.recorder.find_follower = self.skipper
-        skipper = self._skippers[policy] = Skipper(self.recorder, policy, self.training)
-        return skipper
+        self.recorder.find_follower = lambda: found.steps if (found := self.skipper()) else None
+        self._skippers[policy] = Skipper(self.recorder, policy, self.training, self._options)
+        return self._skippers[policy]
 
     @contextmanager
     def _skipping(self, policy: Policy) -> Iterator[None]:
@@ -177,11 +180,11 @@ class Monitor:
         try:
             yield
             with paused():
-                skipper.settle()
+                skipper.steps.settle()
         finally:
             del self._skippers[policy]
             with paused():
-                skipper.before_evaluation(Use.SAVE)  # the program may have raised after its update
+                skipper.steps.before_evaluation(Use.SAVE)  # it may have raised after its update
             skipper.log.say()
 
     def _follow_suspects(

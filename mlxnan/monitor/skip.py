@@ -8,11 +8,10 @@ import mlx.core as mx
 
 from mlxnan import compat
 from mlxnan.core import ranks
-from mlxnan.diagnose import repeat
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.first_report import first_report
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import BirthKind, Graph
+from mlxnan.graph.nodes import BirthKind
 from mlxnan.history.divergence import Finding
 from mlxnan.history.rerun import State
 from mlxnan.monitor import peers
@@ -60,10 +59,9 @@ class SkipPolicy(Policy):
     def undoes_the_call(self) -> bool:
         return self._has_failed
 
-    def notice_repeat(self, graph: Graph) -> bool:
-        """Return whether a call that gave NaN has a known origin, and so needs no diagnosis."""
-        self._has_failed = repeat.origin_among(self.log.origins.values(), graph) is not None
-        return self._has_failed
+    def notice_repeat(self) -> None:
+        """Take note of a fault that needs no diagnosis."""
+        self._has_failed = True
 
     def should_report(self, key: Hashable) -> bool:
         return super().should_report(key) or self.log.is_at_the_limit

@@ -1,10 +1,12 @@
 """The steps that a run has skipped, and the limits past which it is no longer training."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
-from mlxnan.core.source import Place
+from mlxnan.diagnose import repeat
 from mlxnan.diagnose.fault import Fault
+from mlxnan.graph.nodes import Graph
 from mlxnan.history.divergence import Finding
+from mlxnan.history.training import Model
 from mlxnan.monitor.output import say
 from mlxnan.report.sections.skips import NotSkipped, Skip, Skips
 
@@ -21,7 +23,7 @@ class SkipLog:
     def __init__(self, unit: str = "step") -> None:
         self._unit = unit
         self.skips: list[Skip] = []
-        self.origins: dict[Hashable, Place] = {}
+        self._known: dict[Hashable, Fault] = {}  # by key, and without their arrays
         self.total = self.in_a_row = self._returns = 0
 
     @property
@@ -29,11 +31,21 @@ class SkipLog:
         """Whether one more skip stops the run."""
         return self.in_a_row + 1 >= MOST_IN_A_ROW
 
-    def may_repeat(self, is_off_course: bool) -> bool:
-        """Return whether the next fault of a known origin may be skipped without a diagnosis."""
-        if is_off_course and self.in_a_row:
-            return False
-        return bool(self.origins) and self.in_a_row + 1 != _SUSPICIOUS and not self.is_at_the_limit
+    @property
+    def may_repeat(self) -> bool:
+        """Whether the next fault of a known origin may be skipped without a diagnosis."""
+        return bool(self._known) and not self.is_at_the_limit
+
+    def repeated_in(self, graph: Graph) -> Fault | None:
+        """Return an earlier fault whose origin fails in this graph too."""
+        places = [fault.place for fault in self._known.values() if fault.place is not None]
+        place = repeat.origin_among(places, graph)
+        return None if place is None else self._known[place.key]
+
+    def suspects_the_weights(self, models: Iterable[Model]) -> bool:
+        """Return whether to ask of a repeat if a climb has ruined the weights."""
+        is_off_course = self.in_a_row > 0 and any(model.in_trouble for model in models)
+        return is_off_course or self.in_a_row + 1 == _SUSPICIOUS
 
     def add(self, skip: Skip, fault: Fault | None = None, climb: Finding | None = None) -> str:
         """Take a skip. Return why the run must stop, or nothing."""
@@ -41,7 +53,7 @@ class SkipLog:
             last = next((s.step for s in reversed(self.skips) if s.back_to is not None), 0)
             self._returns = 1 if climb.section.since > last + _PROGRESS else self._returns + 1
         elif skip.back_to is None and fault is not None and fault.place is not None:
-            self.origins[fault.key] = fault.place
+            self._known[fault.key] = Fault(fault.when, origin=fault.origin)
         while skip.back_to is not None and self.skips and self.skips[-1].step >= skip.back_to:
             self.skips.pop()
         self.skips.append(skip)

@@ -11,7 +11,7 @@ from mlxnan.history.divergence import Finding
 from mlxnan.history.kept import MOST_STEPS
 from mlxnan.history.rerun import State
 from mlxnan.history.training import LOOK_BACK_WITHOUT_LOSS
-from mlxnan.undo import flow
+from mlxnan.undo import flow, rollback
 from mlxnan.undo.step import Before, Effects, Step
 
 
@@ -28,7 +28,7 @@ class _Change(NamedTuple):
 
     step: Var  # its first output, which is no reference to a graph
     paths: list[Path]
-    values: list[Var]
+    values: list[Var | None]  # None for a place that it added
     counters: dict[Var, mx.array]
 
 
@@ -40,7 +40,9 @@ class Changes:
 
     def add(self, step: Step, after: Before) -> None:
         """Take a step that has ended."""
-        changed = {p: v for p, v in step.before.places.items() if after.places.get(p) is not v}
+        before = step.before.places
+        changed: dict[Path, Var | None] = {p: None for p in after.places if p not in before}
+        changed |= {p: var for p, var in before.items() if after.places.get(p) is not var}
         paths = list(changed)
         if self._changes and paths == self._changes[-1].paths:
             paths = self._changes[-1].paths
@@ -50,13 +52,14 @@ class Changes:
     def way_back(self, effects: Effects, climb: Finding, state: State) -> dict[Var, Input] | None:
         """Map the training state as it is now to its values in `state`. None if one is missing."""
         assert climb.rerun is not None
-        first, before = state.step.nodes[0], dict(effects.step.before.places)
+        first, then = state.step.nodes[0], dict[Path, Var | None](effects.step.before.places)
         for change in reversed(self._changes):
-            before.update(zip(change.paths, change.values, strict=True))
+            then.update(zip(change.paths, change.values, strict=True))
             if change.step is first.outputs[0]:
                 break
         else:
             return None
+        before = {path: var for path, var in then.items() if var is not None}
         kept = climb.rerun.run.graph.nodes
         nodes = list(dict.fromkeys([*kept[kept.index(first) :], *effects.graph.nodes]))
         marks = flow.marks(first, nodes[1:])
@@ -67,4 +70,5 @@ class Changes:
         earlier = {new: known[was] for new, was in found.items() if was in known}
         if not earlier or any(new.shape and new not in earlier for new in needed):
             return None
-        return {new: Input(array, "earlier") for new, array in earlier.items()}
+        inputs = {new: Input(array, "earlier") for new, array in earlier.items()}
+        return rollback.first_states(effects, before, inputs) | inputs

@@ -3,7 +3,7 @@
 It writes into the array objects, so every variable and container that holds one follows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container
 
 import mlx.core as mx
 
@@ -11,6 +11,7 @@ from mlxnan import checks
 from mlxnan.graph import devices, trees
 from mlxnan.graph.nodes import Call, Input, Var
 from mlxnan.graph.ops import GRADS
+from mlxnan.graph.trees import Path
 from mlxnan.graph.walk import Visit, backward_slice
 from mlxnan.record.lazy import LiveValue
 from mlxnan.replay.interpreter import Interpreter, Run
@@ -29,41 +30,39 @@ def undo(
     step, marks = effects.step, effects.marks
     old = {new: effects.old(was) for new, was in effects.state.items()}
     state = {new: given for new, given in old.items() if given is not None}
-    is_updated = any(marks.get(new, 0) & flow.GRADIENT for new in _new_weights(effects))
     if earlier is None and effects.closes_a_sum():
-        step.adds_up = not is_updated
+        step.adds_up = not effects.updates_weights
         # The other batches of the sum are healthy, so the update is made with them.
         forward = {v: x for v, x in state.items() if marks.get(v) == flow.STEP | flow.FORWARD}
         values = _computed_again(effects, forward, must_not_run)
         if not any(checks.nonfinite([values[var] for var in state if var in values])):
             return _write(effects, forward, values, effects.state)
-    fresh = {var: Input(x, "earlier") for var, x in _first_states(effects, state)}
-    state = fresh | state | (earlier or {})
+    state = first_states(effects, step.before.places, state) | state | (earlier or {})
     same = {new: was for new, was in effects.state.items() if new not in (earlier or ())}
-    return _write(effects, state, _computed_again(effects, state, must_not_run), same)
+    moved = [path for path, live in effects.places.items() if live.var in (earlier or ())]
+    left = _write(effects, state, _computed_again(effects, state, must_not_run), same)
+    for path in moved:  # to which the rest of this step goes back
+        step.before.places[path] = effects.recorder.value_of(effects.variables.arrays[path]).var
+        step.previous = None
+    return left
 
 
-def _new_weights(effects: Effects) -> Iterator[Var]:
-    weights = flow.sources(effects.graph.nodes, effects.step.weights)
-    return (new for new, was in effects.state.items() if was in weights)
-
-
-def _first_states(effects: Effects, state: dict[Var, Input]) -> Iterator[tuple[Var, mx.array]]:
-    """Yield the state that an optimizer made in this step, with the values that it starts from."""
-    places, optimizers = effects.places, effects.variables.optimizers
-    new = [p for p in places if p[0] in optimizers and p not in effects.step.before.places]
-    weights = (
-        [(p, state[live.var].array) for p, live in places.items() if live.var in state]
-        if new
-        else []
-    )
-    by_end = {path[i:]: weight for path, weight in weights for i in range(1, len(path) + 1)}
+def first_states(
+    effects: Effects, before: Container[Path], state: dict[Var, Input]
+) -> dict[Var, Input]:
+    """Map what an optimizer has added since `before` to the values that it starts from."""
+    places, optimizers, found = effects.places, effects.variables.optimizers, dict[Var, Input]()
+    if not (new := [path for path in places if path[0] in optimizers and path not in before]):
+        return found
+    weights = ((path, state[live.var]) for path, live in places.items() if live.var in state)
+    by_end = {path[i:]: weight for path, weight in weights for i in range(1, len(path))}
     for path in new:  # such as (the optimizer, "_state", "layers", 0, "bias", "m")
-        if places[path].var in effects.marks and (weight := by_end.get(path[2:-1])) is not None:
+        if (weight := by_end.get(path[2:-1])) is not None:
             first: dict[str, mx.array] = {}
-            optimizers[path[0]].init_single(weight, first)
+            optimizers[path[0]].init_single(weight.array, first)
             if path[-1] in first:
-                yield places[path].var, first[path[-1]]
+                found[places[path].var] = Input(first[path[-1]], "earlier")
+    return found
 
 
 def _computed_again(
@@ -139,12 +138,13 @@ def _write(
             live.array = given.array
             live.mark_evaluated(given)
         step.mended.add(live.var)
+        is_a_gradient = step.node.op in GRADS and live.var in step.node.outputs
+        step.has_loose_state |= live.var in values and not is_a_gradient
         left.append(live.input or given)
     return left
 
 
 def _overwrite(array: mx.array, value: mx.array) -> None:
-    with devices.made_default(
-        mx.Device(mx.cpu) if array.dtype == mx.float64 else mx.default_device()
-    ):
+    device = mx.Device(mx.cpu) if array.dtype == mx.float64 else mx.default_device()
+    with devices.made_default(device):
         array[None] = value  # `...` is refused for a scalar by older versions

@@ -41,6 +41,11 @@ class Before:
             if path[0] in variables.optimizers and not array.ndim:
                 self.counters[live.var] = trees.snapshot(array)
 
+    def captures(self, captured: Any) -> bool:
+        """Return whether another call has the same captured state."""
+        pairs = zip(captured or (None, None), self.captured or (None, None), strict=True)
+        return all(one is other for one, other in pairs)
+
 
 class Step:
     """A call of a gradient, or of a compiled function that takes one, and its evaluations."""
@@ -53,7 +58,8 @@ class Step:
         self.graphs: list[Graph] = []  # of its evaluations so far
         self.is_undone = False
         self.adds_up = False  # it is undone, and a sum of earlier gradients still waits
-        self.mended: set[Var] = set()
+        self.mended: set[Var] = set()  # what is left of it, and has its final value
+        self.has_loose_state = False  # which an assignment may yet put in the place of the old
         self.previous = previous if previous and previous.key == self.key else None
         if previous is not None:
             previous.let_go()
@@ -119,10 +125,11 @@ class Effects:
         in_use = {path[0] for path, live in self.places.items() if live.var in feeding}
         in_use.intersection_update(self.variables.optimizers)
         training = flow.sources(nodes, (v for v, found in marks.items() if found & flow.GRADIENT))
+        by_optimizers = {var for node in filter(_is_in_an_optimizer, nodes) for var in node.outputs}
         state: dict[Var, Var] = {}
         for path, new, old in changed:
             # A scheduled rate is made from the optimizer's counter, and not from the last rate.
-            if path[0] in in_use and not self._is_given(new):
+            if path[0] in in_use and (new in marks or new in by_optimizers):
                 state[new] = old
             # The program divides a total of losses by a count that includes this step, so without
             # the step it would show a loss that is too low. NaN is the true answer.
@@ -132,9 +139,12 @@ class Effects:
                 state.setdefault(new, old)
         return state
 
-    def _is_given(self, var: Var) -> bool:
-        given = self.graph.inputs.get(var)
-        return given is not None and given.source != "earlier"
+    @property
+    def updates_weights(self) -> bool:
+        """Whether the gradient has gone into the weights by now."""
+        weights = flow.sources(self.graph.nodes, self.step.weights)
+        new = (new for new, was in self.state.items() if was in weights)
+        return any(self.marks.get(var, 0) & flow.GRADIENT for var in new)
 
     def old(self, var: Var) -> Input | None:
         """Return a value from before the step, if it is still here."""
@@ -165,3 +175,7 @@ class Effects:
         weights = flow.sources(self.graph.nodes, self.step.weights)
         is_continued = not weights.isdisjoint({*marks, *previous.weights})
         return is_continued and not any(marks.get(var, 0) & flow.GRADIENT for var in weights)
+
+
+def _is_in_an_optimizer(node: Node) -> bool:
+    return any(frame.function == "apply_gradients" for frame in node.site.stack)

@@ -118,7 +118,10 @@ def _namespaces() -> Iterator[tuple[object, list[tuple[str, Any]]]]:
             seen.add(id(names))
             yield id(names), [item for item in list(names.items()) if str(item[0])[:2] != "__"]
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            yield frame.f_code, _locals(frame)
+            found = _locals(frame)
+            if module_of(frame).partition(".")[0] == "mlx":  # whose names the user does not know
+                found = [item for item in found if issubclass(type(item[1]), module_type() or ())]
+            yield frame.f_code, found
 
 
 def _locals(frame: FrameType) -> list[tuple[str, Any]]:

@@ -97,6 +97,11 @@ class Skips(Section):
         batch = first.batch if first.back_to is None else ()
         yield "Skipped", [lead, *(array.line() for array in batch)]
 
+    def as_news(self) -> list[str]:
+        """Return the same as lines of their own, for a skip whose origin has had its report."""
+        ((_, (lead, *batch)),) = self.rows()
+        return [f"skipped {lead[0].lower()}{lead[1:]}", *(f"  {line}" for line in batch)]
+
     def summary(self, total: int, unit: str) -> list[str]:
         """Return the lines for the end of a run of `total` steps."""
         count = sum(skip.step + 1 - (skip.back_to or skip.step) for skip in self.steps)
