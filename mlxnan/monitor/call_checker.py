@@ -49,7 +49,7 @@ class CallChecker:
         self.unchecked: UncheckedCalls | None = None  # since the last check
         self._overflow: Suspect | None = None  # of the last call's gradients
         self._first: Snapshot | None = None  # the form of the state before the first call
-        self._has_warned = False
+        self._has_warned, self._watched_calls = False, 0
 
     def check(self, call: CheckedCall, result: Any, before: Snapshot, new: Call | None) -> Any:
         """Check a call whose inputs were kept, and the unchecked ones before it.
@@ -207,6 +207,7 @@ class CallChecker:
         recorder, state = monitor.recorder, self._compiled.outputs
         outputs = trees.arrays((result, state))
         self._keep_form(before)
+        self._watched_calls += 1
         names = trees.names(result, "output") + trees.names(state, "state")
 
         def run() -> None:
@@ -233,8 +234,9 @@ class CallChecker:
             return False
         traced = self._compiled.last
         groups = traced.exchanges.groups if traced else []
+        number = self._compiled.calls or self._watched_calls  # as when compiling is disabled
         try:
-            if not self.skipping.must_skip(self._compiled.calls, groups, has_run):
+            if not self.skipping.must_skip(number, groups, has_run):
                 return False
         except BaseException:
             self._undo(before.restore)

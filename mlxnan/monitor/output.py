@@ -1,10 +1,12 @@
 """Writes reports and messages, so that a view that fails does not cost the finding."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
 from mlxnan.containment import contained, suppressed
+from mlxnan.core import notebook
 from mlxnan.core.console import literal, stderr_console
 from mlxnan.report.report import Report
 from mlxnan.report.text import print_report
@@ -35,6 +37,14 @@ def say(line: str) -> None:
     """Write one line to stderr, after "mlxnan: "."""
     with suppressed(OSError, ValueError):  # the program may have closed stderr
         stderr_console().print(literal(f"mlxnan: {line}"), soft_wrap=True)
+
+
+def say_to_the_user(line: str) -> None:
+    """Do as `say`, but in a notebook write under the cell, and not to the kernel's terminal."""
+    if notebook.shell() is None:
+        say(line)
+    else:
+        print(literal(f"mlxnan: {line}").plain, file=sys.stderr)
 
 
 def show(report: Report, lead: str = "", verbose: bool = False) -> None:

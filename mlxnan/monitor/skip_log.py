@@ -7,7 +7,7 @@ from mlxnan.diagnose.fault import Fault
 from mlxnan.graph.nodes import Graph
 from mlxnan.history.divergence import Finding
 from mlxnan.history.training import Model
-from mlxnan.monitor.output import say
+from mlxnan.monitor.output import say_to_the_user
 from mlxnan.report.sections.skips import NotSkipped, Skip, Skips
 
 # A run that only skips has stopped training, and must not look as if it went on.
@@ -56,7 +56,8 @@ class SkipLog:
             self._known[fault.key] = Fault(fault.when, origin=fault.origin)
         while skip.back_to is not None and self.skips and self.skips[-1].step >= skip.back_to:
             self.skips.pop()
-        self.skips.append(skip)
+        if not self.skips or self.skips[-1].step != skip.step:  # a GAN has two of each number
+            self.skips.append(skip)
         self.in_a_row = self.in_a_row + 1 if skip.back_to is None else 0
         if climb is not None and self.in_a_row >= _SUSPICIOUS:
             self.in_a_row = 0
@@ -72,4 +73,4 @@ class SkipLog:
     def say(self) -> None:
         """List the skips, as at the end of a run."""
         for line in Skips(tuple(self.skips)).summary(self.total, self._unit) if self.skips else ():
-            say(line)
+            say_to_the_user(line)

@@ -14,7 +14,7 @@ from mlxnan.graph.nodes import Evaluation, Use
 from mlxnan.history.divergence import Finding
 from mlxnan.history.evaluation_training import EvaluationTraining
 from mlxnan.monitor.alarm import Alarm, sound
-from mlxnan.monitor.output import say
+from mlxnan.monitor.output import say_to_the_user
 from mlxnan.monitor.policy import Policy
 from mlxnan.monitor.skip_log import SkipLog
 from mlxnan.monitor.steps import Steps
@@ -24,6 +24,7 @@ from mlxnan.report.report import Report
 from mlxnan.report.sections.skips import BatchArray, NotSkipped, Skip, Skips
 from mlxnan.undo import batch, blame, climb
 from mlxnan.undo.step import Effects
+from mlxnan.undo.variables import Variables
 
 
 class Skipper:
@@ -41,7 +42,7 @@ class Skipper:
         self.steps = Steps(recorder, self.log)
 
     def skips_a_repeat(self, evaluation: Evaluation) -> bool:
-        """Undo the step of an evaluation that fails at a known origin, and return whether it did."""
+        """Undo the step of an evaluation that fails at a known origin. Return whether it did."""
         step = self.steps.own
         if step is None or step.is_undone or not self.log.may_repeat:
             return False
@@ -81,7 +82,7 @@ class Skipper:
                     policy.act(report, fault)
                 elif is_first and (skips := report.section(Skips)):
                     for line in skips.as_news():
-                        say(line)
+                        say_to_the_user(line)
         finally:
             policy.is_stopping = False
         if alarm.evaluation is not None and not alarm.evaluation.values and self.steps.is_undone:
@@ -129,7 +130,7 @@ class Skipper:
     ) -> Skip | str:
         contents: tuple[BatchArray, ...] = ()
         with contained("describing the batch"):
-            contents = batch.of_a_step(effects, rows)
+            contents = batch.of_a_step(effects, rows, fault.place if fault.bad_index else None)
         skip, earlier = Skip(effects.step.number, contents), None
         if diverged is not None and (state := climb.state_before(diverged)) is not None:
             earlier = self.steps.changes.way_back(effects, diverged, state)
@@ -141,11 +142,12 @@ class Skipper:
         return self.log.add(skip, fault, diverged) or skip
 
     def _outside_a_step(self, fault: Fault, evaluation: Evaluation | None) -> NotSkipped:
-        """Go on if it is only a measurement, such as a validation loss."""
+        """Go on if it is a measurement, such as a validation loss, or a batch to come."""
         if evaluation is not None and (not evaluation.values or evaluation.use is Use.SAVE):
             return NotSkipped.NO_STEP
         are_scalars = bool(fault.results) and all(not result.shape for result in fault.results)
-        return NotSkipped.HARMLESS if self.log.total or are_scalars else NotSkipped.NO_STEP
+        trains = self.log.total or Variables().optimizers
+        return NotSkipped.HARMLESS if trains or are_scalars else NotSkipped.NO_STEP
 
 
 def _is_to_blame(effects: Effects, fault: Fault, evaluation: Evaluation) -> bool:

@@ -39,6 +39,7 @@ class Steps:
         self._step: Step | None = None
         self._before: Before | None = None  # of the call that is being made
         self._counts: Counter[Hashable] = Counter()
+        self._failing: Hashable = None  # the model whose step was skipped last
         self._trains: dict[object, bool] = {}  # by the code of a compiled function
         # Of the last undoing: the fault's key, whether the step must not run, and the ops so far.
         self._key: Hashable = None
@@ -75,17 +76,23 @@ class Steps:
 
     def after_call(self, node: Node, compiled: Any = None) -> None:
         before, self._before = self._before, None
-        trains = bool(node.outputs and gradients_in(node))
-        if compiled is not None:
-            self._trains[_code_of(compiled)] = trains or self._trains.get(_code_of(compiled), False)
-        if not trains:
-            return
-        previous, self._step = self._step, None
-        if before is None:
-            return
+        with contained(_FOLLOWING):
+            trains = bool(node.outputs and gradients_in(node))
+            if compiled is not None:
+                code = _code_of(compiled)
+                self._trains[code] = trains or self._trains.get(code, False)
+            if trains:
+                previous, self._step = self._step, None
+                if before is not None:
+                    self._begin(node, before, previous)
+
+    def _begin(self, node: Node, before: Before, previous: Step | None) -> None:
         if previous is not None:
             self.changes.add(previous, before)
-            self._log.in_a_row = self._log.in_a_row if previous.is_undone else 0
+            if previous.is_undone:
+                self._failing = previous.key
+            elif previous.key == self._failing:  # not another model that trains beside it
+                self._log.in_a_row = 0
         step = self._step = Step(node, before, previous)
         self._counts[step.key] = step.number = self._counts[step.key] + 1
         self._log.total = max(self._log.total, step.number)

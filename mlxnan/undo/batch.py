@@ -10,6 +10,7 @@ from mlxnan import checks
 from mlxnan.checks import masks
 from mlxnan.checks.dtypes import dtype_name
 from mlxnan.containment import suppressed
+from mlxnan.core.source import Place
 from mlxnan.graph.nodes import Input
 from mlxnan.graph.ops import LOOKUPS, display_name
 from mlxnan.graph.walk import backward_slice
@@ -22,8 +23,11 @@ from mlxnan.undo.step import Effects
 _MOST_ARRAYS, _MOST_VALUES = 6, 64
 
 
-def of_a_step(effects: Effects, rows: Sequence[int]) -> tuple[BatchArray, ...]:
-    """Describe the arrays that a step reads and did not get from training. `rows` are the bad."""
+def of_a_step(effects: Effects, rows: Sequence[int], index: Place | None) -> tuple[BatchArray, ...]:
+    """Describe the arrays that a step reads and did not get from training.
+
+    `rows` are known to be bad, as is that of an `index` out of range.
+    """
     step, graph = effects.step, effects.graph
     node, places = step.node, step.before.places
     carried = {*effects.state.values(), *step.weights}
@@ -52,12 +56,14 @@ def of_a_step(effects: Effects, rows: Sequence[int]) -> tuple[BatchArray, ...]:
     if missing:
         again = replay(backward_slice(graph, missing, {}), missing)
         known |= {var: Input(x, "earlier") for var, x in zip(missing, again, strict=True)}
-    return described({names.get(v) or "array": x.array for v, x in known.items() if x}, rows)
+    arrays = {names.get(v) or f"array {i}": x.array for i, (v, x) in enumerate(known.items()) if x}
+    if index is not None and any(x.shape[:1] == index.shape[:1] for x in arrays.values()):
+        rows = index.index[:1]
+    return _described(arrays, rows)
 
 
-def described(arrays: dict[str, mx.array], rows: Sequence[int]) -> tuple[BatchArray, ...]:
+def _described(arrays: dict[str, mx.array], rows: Sequence[int]) -> tuple[BatchArray, ...]:
     """Describe a batch by one row: the first that is known to be bad, or else the first."""
-    arrays = dict(list(arrays.items())[:_MOST_ARRAYS])
     sizes = [array.shape[0] for array in arrays.values() if array.ndim]
     flags = checks.nonfinite(list(arrays.values()))
     bad = {n: masks.bad(x) for (n, x), flag in zip(arrays.items(), flags, strict=True) if flag}

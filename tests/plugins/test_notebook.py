@@ -63,5 +63,10 @@ def test_the_magic_watches_one_cell_and_the_extension_all_later_ones(run):
     assert run("%%mlxnan\nx * 2;") == ("ok", "")
     assert run("%%mlxnan\nmx.log(x)")[1].count("NaN in log") == 1
 
+    loop = "for x in 1.0, -1.0:\n    w = w - mx.grad(lambda w: mx.sqrt(w * x))(w)\n    w.item()"
+    status, text = run(f"%%mlxnan --on-nan skip\nw = mx.array(4.0)\n{loop}\nprint(w.item())")
+    assert status == "ok" and "3.75" in text and "skipped 1 of 2 steps: 2" in text, text
+    run("x = mx.array([4.0, -1.0])")
+
     assert run("%unload_ext mlxnan") == ("ok", "")
     assert run("mx.log(x).tolist()[1]") == ("ok", "nan")

@@ -184,8 +184,12 @@ def undone(text):
 
 
 @pytest.mark.parametrize("way", ["eager", "compiled", "guard", "watched guard"])
-@pytest.mark.parametrize("at", [1, 8])
-def test_it_goes_back_to_before_the_batch_that_ruined_the_weights(way, at):
+@pytest.mark.parametrize(("at", "is_large"), [(1, False), (8, True)])
+def test_it_goes_back_to_before_the_batch_that_ruined_the_weights(way, at, is_large, monkeypatch):
+    if is_large:  # so that no healthy step is kept
+        monkeypatch.setattr(
+            "mlxnan.history.kept.KeptSteps.add_healthy", lambda kept, *_: kept.clear()
+        )
     scales = {step: 30.0 if step == at else 1.0 for step in range(1, 21)}
     guard = partial(mlxnan.compile, on_nan="skip")
     compile = {"eager": None, "compiled": lambda *args: mx.compile(*args)}.get(way, guard)
@@ -221,3 +225,22 @@ def test_after_a_warning_ruined_weights_cost_no_search_and_get_no_report(way, se
     with skipping(on_nan=None if way == "guard" else "warn") as texts:
         train(12)
     assert len(texts) == 1 and len(searches) <= 3
+
+
+def test_after_a_warning_a_new_fault_beside_the_old_nan_is_reported():
+    with skipping(on_nan="warn") as texts:
+        mx.eval(x := mx.log(mx.array([-1.0, 0.5])), total := x.sum())
+        mx.eval(total + 1, mx.sqrt(x))
+    assert [text.split()[2] for text in texts] == ["log", "sqrt"]
+
+
+def test_two_models_that_fail_on_one_batch_count_as_one_step(capfd):
+    first, second = loops.weights(), {**loops.weights(), "unused": mx.zeros(1)}
+    with skipping():
+        for batch in batches(3, bad=(1,)):
+            for params in first, second:
+                for name, gradient in mx.grad(loops.loss_of)(params, *batch).items():
+                    params[name] -= 0.1 * gradient
+            mx.eval(first, second)
+    assert "skipped 1 of 3 steps: 2\n" in capfd.readouterr().err
+    assert bits(first).items() <= bits(second).items() and mx.isfinite(first["w"]).all()

@@ -14,8 +14,11 @@ _SHOWN_VALUES, _SHOWN_TEXT, _SHOWN_STEPS = 6, 100, 10
 class NotSkipped(enum.Enum):
     """What a report says of a fault for which no step is undone. All but the first stop the run."""
 
-    HARMLESS = "It does not reach the weights, so no step was skipped and the run goes on."
-    NO_STEP = "Nothing can be skipped, because this is no part of a training step."
+    HARMLESS = "It is outside the training steps, so no step was skipped and the run goes on."
+    NO_STEP = (
+        "Nothing can be skipped, because this is no part of a training step: a call of grad or "
+        "value_and_grad, compiled or not, and the update that follows."
+    )
     BAD_BEFORE = "The step cannot be undone, because the weights held NaN before it."
     OUTSIDE = "The step cannot be undone, because its weights are updated outside MLX."
     RANKS = (
@@ -95,7 +98,9 @@ class Skips(Section):
             lead = f"Step {first.step:,}, and the run goes on."
             lead += " Its batch:" if first.batch else ""
         batch = first.batch if first.back_to is None else ()
-        yield "Skipped", [lead, *(array.line() for array in batch)]
+        later = [skip.steps for skip in self.steps[1:]]
+        rest = [f"Later: {listed(later, len(later))}."] if later else []
+        yield "Skipped", [lead, *(array.line() for array in batch), *rest]
 
     def as_news(self) -> list[str]:
         """Return the same as lines of their own, for a skip whose origin has had its report."""
