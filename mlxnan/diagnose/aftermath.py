@@ -3,7 +3,7 @@
 NaN weights make NaN of every later step. Those need no search, and their batches are innocent.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterator
 from functools import lru_cache
 
 import mlx.core as mx
@@ -17,6 +17,7 @@ from mlxnan.history.training_steps import gradients_in, may_be_a_step
 from mlxnan.undo import flow
 
 _REACHED: "WeakKeys[Body, dict[tuple[int, ...], list[int]]]" = WeakKeys()
+_ALL_BAD: "WeakKeys[mx.array, bool]" = WeakKeys()
 _Mark = tuple[Hashable, tuple[Provenance, ...]]  # a `Fault.key`, and what is known of the array
 
 
@@ -59,14 +60,16 @@ class Aftermath:
         known = graph.inputs | {value.var: value.held for value in evaluation.values}
         marked = {v: x for v, x in known.items() if x.reported and is_reported(x.reported)}
         steps = _steps_among(graph.nodes) if marked or self._step else []
-        read = {var for node in steps for var in flow.operands(node)} if marked else set()
-        weights = read.union(*map(_weights_in, graph.nodes)) if marked else set()
+        if not past_steps:
+            read = {var for node in steps for var in flow.operands(node)}
+            marked = {var: given for var, given in marked.items() if var not in read}
+        weights = {var for node in graph.nodes for var in _weights_in(node)} if marked else set()
         # Beside one bad element there is room for a new fault, which must not be missed. But a
         # bad weight spoils all that follows.
         sources: dict[Var, _Mark] = {
             var: (given.reported, given.provenance)
             for var, given in marked.items()
-            if (past_steps or var not in read) and (var in weights or _is_all_bad(given.array))
+            if var in weights or _is_all_bad(given.array)
         }
         for node in steps if past_steps else ():
             if (found := self._step.get(node.outputs[0])) and is_reported(found[0]):
@@ -97,12 +100,24 @@ def mark(inputs: list[Input], key: Hashable) -> None:
             given.reported = key
 
 
-def _weights_in(node: Node) -> Iterable[Var]:
-    return node.inputs if node.op == "compile" else node.weights
+def _weights_in(node: Node) -> Iterator[Var]:
+    """Yield what a node takes as a module's, as captured state, or to differentiate."""
+    yield from node.weights
+    if node.trace is not None:
+        named = zip(node.inputs, node.trace.body.names.values(), strict=False)
+        yield from (var for var, name in named if name.startswith("state."))
+    else:
+        for body in node.bodies:
+            for inner in body.nodes:
+                yield from _weights_in(inner)
+    for gradient in gradients_in(node) if may_be_a_step(node) else ():
+        yield from (node.inputs[i] for i in gradient.weights if i is not None)
 
 
 def _is_all_bad(array: mx.array) -> bool:
-    return array.size == 1 or checks.statistics(array).finite_max is None
+    if array not in _ALL_BAD:  # it may be a data set, which each step reads
+        _ALL_BAD[array] = array.size == 1 or checks.statistics(array).finite_max is None
+    return _ALL_BAD[array]
 
 
 def inherited(part: Provenance, array: mx.array) -> Provenance:

@@ -1,6 +1,7 @@
 """Recognises a known origin in a new evaluation, for far less than a search costs."""
 
 from collections.abc import Collection
+from itertools import compress
 
 import mlx.core as mx
 
@@ -12,6 +13,7 @@ from mlxnan.graph.nodes import Call, Graph, Node
 from mlxnan.graph.ops import GRADS, display_name
 from mlxnan.graph.walk import Visit
 from mlxnan.replay.interpreter import CannotReplay, Interpreter, Run
+from mlxnan.undo import flow
 
 
 def origin_among(origins: Collection[Place], graph: Graph) -> Place | None:
@@ -19,21 +21,15 @@ def origin_among(origins: Collection[Place], graph: Graph) -> Place | None:
 
     It replays no more than the forward pass, and evaluates that only up to the origin's op.
     """
-    for place in origins:
-        if place.kind == "input":
-            alike = [x.array for x in graph.inputs.values() if x.array.shape == place.shape]
-            if any(checks.nonfinite(alike)):
-                return place
-    if wanted := [place for place in origins if place.kind in ("nan", "inf") and place.stack]:
-        with contained("replaying a repeated fault"), devices.device_for(graph):
-            search = _ForwardPass(graph, wanted)
-            try:
-                with suppressed(*REFUSALS, CannotReplay):
-                    search.interpreter.run(graph.nodes)
-            except _Found as found:
-                return found.place
-            finally:
-                search.interpreter.values.clear()
+    with contained("replaying a repeated fault"), devices.device_for(graph):
+        search = _ForwardPass(graph, origins)
+        try:
+            with suppressed(*REFUSALS, CannotReplay):
+                search.interpreter.run(graph.nodes if search.origins else [])
+        except _Found as found:
+            return found.place
+        finally:
+            search.interpreter.values.clear()
     return None
 
 
@@ -45,20 +41,34 @@ class _Found(Exception):
 class _ForwardPass:
     """A replay that ends at the first of some origins that fails."""
 
-    def __init__(self, graph: Graph, origins: list[Place]) -> None:
-        self._origins = origins
-        self._lines = {place.stack[-1].line for place in origins}
+    def __init__(self, graph: Graph, origins: Collection[Place]) -> None:
+        self.origins = [place for place in origins if place.kind in ("input", "nan", "inf")]
+        self._in_data = [place for place in origins if place.kind == "input"]
+        self._at_ops = [p for p in self.origins if p.kind != "input" and p.stack]
+        self._lines = {place.stack[-1].line for place in self._at_ops}
         self.interpreter = Interpreter({v: x.array for v, x in graph.inputs.items()}, self._hook)
+
+    def _look_at_batch(self, step: Node) -> None:
+        """End the replay if the step is given a value that came in as data before."""
+        arrays = self.interpreter.read(flow.operands(step))
+        devices.evaluate(arrays)
+        for counts in map(checks.statistics, compress(arrays, checks.nonfinite(arrays))):
+            found = {"nan": counts.nan, "+inf": counts.posinf, "-inf": counts.neginf}
+            for place in self._in_data:
+                if found.get(place.value):
+                    raise _Found(place)
 
     def _hook(self, visit: Visit, call: Call, run: Run) -> list[mx.array]:
         node = visit.node
+        if self._in_data and node.bodies and visit.parent is None:
+            self._look_at_batch(node)
         if node.op in GRADS and not visit.transformed:
             body = node.bodies[0]
             self.interpreter.values.update(zip(body.params, trees.arrays(call), strict=False))
             self.interpreter.run(body.nodes, visit._replace(node=_as_a_call(node)))
         outputs = run(call)
         if node.site.stack and node.site.stack[-1].line in self._lines and not node.bodies:
-            for place in self._origins:
+            for place in self._at_ops:
                 is_it = place.stack[-1] == node.site.stack[-1] and place.op == display_name(node)
                 if is_it and not visit.transformed and _fails(place, call, run, outputs):
                     raise _Found(place)

@@ -24,6 +24,7 @@ def searches(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 def test_a_healthy_run_is_unchanged_and_silent(capfd):
     for train in loops.EAGER.values():
         with skipping() as texts:
@@ -49,6 +50,15 @@ def test_a_repeat_has_no_search_and_prints_nothing(style, searches, capfd):
     assert len(searches) == 1
     first, listed, *_ = capfd.readouterr().err.splitlines()
     assert "the origin is" in first and listed == "mlxnan: skipped 4 of 8 steps: 2, 4, 5 and 7"
+
+
+def test_nan_in_the_data_set_is_a_repeat_only_where_the_batch_has_it(searches):
+    table, w = mx.array([1.0, mx.nan, -1.0]), mx.ones(1)
+    with skipping() as texts:
+        for row in 1, 0, 1, 0, 2:
+            w = w - 0.1 * mx.grad(lambda w, x: mx.sqrt(x * w).sum())(w, table[row])
+            mx.eval(w)
+    assert len(searches) == 2 and "Skipped Step 1," in texts[0] and "Skipped Step 5," in texts[1]
 
 
 def test_another_origin_has_its_own_report_which_shows_the_bad_row():
@@ -201,12 +211,14 @@ def test_it_goes_back_to_before_the_batch_that_ruined_the_weights(way, at, is_la
     loops.assert_close(state, expected)
 
 
+@pytest.mark.slow
 def test_it_stops_if_the_state_from_before_the_climb_is_gone(monkeypatch):
     monkeypatch.setattr("mlxnan.history.kept.KeptSteps._fits", lambda *args: False)
     scales = {step: 30.0 if step == 8 else 1.0 for step in range(1, 21)}
     assert "earlier steps ruined the weights" in stopped(lambda: regression(scales))
 
 
+@pytest.mark.slow
 def test_it_stops_if_the_run_diverges_each_time():
     text = stopped(lambda: regression(dict.fromkeys(range(200), 1.0), rate=3.0))
     assert "diverges each time" in text
@@ -230,7 +242,7 @@ def test_after_a_warning_ruined_weights_cost_no_search_and_get_no_report(way, se
 def test_after_a_warning_a_new_fault_beside_the_old_nan_is_reported():
     with skipping(on_nan="warn") as texts:
         mx.eval(x := mx.log(mx.array([-1.0, 0.5])), total := x.sum())
-        mx.eval(total + 1, mx.sqrt(x))
+        mx.eval(total + 1, mx.sqrt(x[1:]))
     assert [text.split()[2] for text in texts] == ["log", "sqrt"]
 
 

@@ -10,7 +10,7 @@ from undo.watching import skipping
 SLOW = [pytest.param(style, marks=pytest.mark.slow) for style in loops.COMPILED]
 
 
-@pytest.mark.parametrize("bad", [(0, 3), (2, 3, 5)])
+@pytest.mark.parametrize("bad", [(0, 3), pytest.param((2, 3, 5), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("style", [*loops.EAGER, *SLOW])
 def test_the_state_is_that_of_a_run_without_the_batches(style, bad, capfd):
     train, data = (loops.EAGER | loops.COMPILED)[style], batches(bad=bad)
@@ -23,7 +23,9 @@ def test_the_state_is_that_of_a_run_without_the_batches(style, bad, capfd):
     assert_trained_alike(state, expected, 1e-5)
 
 
-@pytest.mark.parametrize("bad", [(0,), (1, 5), (3, 4), (2, 3, 4, 5)])
+@pytest.mark.parametrize(
+    "bad", [(0, 5), pytest.param((1, 3, 4), marks=pytest.mark.slow), (2, 3, 4, 5)]
+)
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_sum_of_gradients_keeps_its_healthy_batches(compiles, bad):
     is_lost = {3, 4, 5} <= set(bad)  # with no healthy batch there is no update
