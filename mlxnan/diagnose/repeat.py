@@ -19,10 +19,10 @@ from mlxnan.undo import flow
 def origin_among(origins: Collection[Place], graph: Graph) -> Place | None:
     """Return an origin that makes its NaN or Inf in this graph too.
 
-    It replays no more than the forward pass, and evaluates that only up to the origin's op.
+    It replays the graph once at most, and evaluates that only up to the origin's op.
     """
     with contained("replaying a repeated fault"), devices.device_for(graph):
-        search = _ForwardPass(graph, origins)
+        search = _Replay(graph, origins)
         try:
             with suppressed(*REFUSALS, CannotReplay):
                 search.interpreter.run(graph.nodes if search.origins else [])
@@ -38,7 +38,7 @@ class _Found(Exception):
         self.place = place
 
 
-class _ForwardPass:
+class _Replay:
     """A replay that ends at the first of some origins that fails."""
 
     def __init__(self, graph: Graph, origins: Collection[Place]) -> None:
@@ -46,6 +46,8 @@ class _ForwardPass:
         self._in_data = [place for place in origins if place.kind == "input"]
         self._at_ops = [p for p in self.origins if p.kind != "input" and p.stack]
         self._lines = {place.stack[-1].line for place in self._at_ops}
+        # For each run of such an op: the gradients of its outputs, and of its operands.
+        self._gradients: list[tuple[Place, list[mx.array], list[mx.array]]] = []
         self.interpreter = Interpreter({v: x.array for v, x in graph.inputs.items()}, self._hook)
 
     def _look_at_batch(self, step: Node) -> None:
@@ -62,21 +64,54 @@ class _ForwardPass:
         node = visit.node
         if self._in_data and node.bodies and visit.parent is None:
             self._look_at_batch(node)
-        if node.op in GRADS and not visit.transformed:
+        if node.op in (*GRADS, "checkpoint") and not visit.transformed:
             body = node.bodies[0]
             self.interpreter.values.update(zip(body.params, trees.arrays(call), strict=False))
             self.interpreter.run(body.nodes, visit._replace(node=_as_a_call(node)))
+        place = self._origin_at(node)
+        if place is not None and visit.transformed and place.phase == "backward":
+            return self._with_gradients_kept(place, call, run)
         outputs = run(call)
-        if node.site.stack and node.site.stack[-1].line in self._lines and not node.bodies:
-            for place in self._at_ops:
-                is_it = place.stack[-1] == node.site.stack[-1] and place.op == display_name(node)
-                if is_it and not visit.transformed and _fails(place, call, run, outputs):
-                    raise _Found(place)
+        if place is not None and not visit.transformed and _fails(place, call, run, outputs):
+            raise _Found(place)
+        # A gradient that overflows does so only with the real gradient of what follows.
+        while node.op in GRADS and not visit.transformed and self._gradients:
+            place, given, made = self._gradients.pop()
+            if given and _is_a_birth(place, given, made):
+                raise _Found(place)
         return outputs
 
+    def _origin_at(self, node: Node) -> Place | None:
+        stack = node.site.stack
+        if node.bodies or not stack or stack[-1].line not in self._lines:
+            return None
+        same = (p for p in self._at_ops if (p.stack[-1], p.op) == (stack[-1], display_name(node)))
+        return next(same, None)
 
-def _as_a_call(grad: Node) -> Node:
-    return Node("call", grad.template, grad.inputs, grad.site, grad.device)
+    def _with_gradients_kept(self, place: Place, call: Call, run: Run) -> list[mx.array]:
+        given: list[mx.array] = []
+        made: list[mx.array] = []
+        self._gradients.append((place, given, made))
+        outputs = run(trees.map_arrays(lambda x: _keeping_gradient(x, made), call))
+        return [_keeping_gradient(x, given) for x in outputs]
+
+
+def _as_a_call(transform: Node) -> Node:
+    return Node("call", transform.template, transform.inputs, transform.site, transform.device)
+
+
+def _keeping_gradient(array: mx.array, kept: list[mx.array]) -> mx.array:
+    """Return the same values, whose gradient goes into `kept`."""
+    if not mx.issubdtype(array.dtype, mx.floating):
+        return array
+
+    def keep(primal: mx.array, cotangent: mx.array, output: mx.array) -> mx.array:
+        kept.append(cotangent)
+        return cotangent
+
+    identity = mx.custom_function(lambda x: x)
+    identity.vjp(keep)
+    return identity(array)
 
 
 def _fails(place: Place, call: Call, run: Run, outputs: list[mx.array]) -> bool:
@@ -91,10 +126,14 @@ def _fails(place: Place, call: Call, run: Run, outputs: list[mx.array]) -> bool:
 
         ones = list(map(mx.ones_like, outputs))
         outputs = mx.vjp(op, [operands[i] for i in floats], ones)[1]
+    return _is_a_birth(place, operands, outputs)
+
+
+def _is_a_birth(place: Place, operands: list[mx.array], outputs: list[mx.array]) -> bool:
     devices.evaluate([*outputs, *operands])
     if not any(checks.nonfinite(outputs)):
         return False
-    bad = [x for x, flag in zip(operands, checks.nonfinite(operands), strict=True) if flag]
+    bad = list(compress(operands, checks.nonfinite(operands)))
     if not bad or place.kind != "nan":
         return not bad
     has_nan = [any(checks.statistics(x).nan for x in side) for side in (bad, outputs)]

@@ -52,6 +52,22 @@ def test_a_repeat_has_no_search_and_prints_nothing(style, searches, capfd):
     assert "the origin is" in first and listed == "mlxnan: skipped 4 of 8 steps: 2, 4, 5 and 7"
 
 
+@pytest.mark.parametrize("fault", ["gradient overflow", "under a checkpoint"])
+def test_a_repeat_is_known_wherever_its_origin_is(fault, searches):
+    def loss(w, x):
+        if fault == "under a checkpoint":
+            return mx.checkpoint(lambda w, x: mx.sqrt(w * (300 - x)))(w, x).sum()
+        return ((w * x).astype(mx.float32) * x).sum()
+
+    w, optimizer = {"w": mx.full(2, 0.01, mx.float16)}, optim.SGD(1e-4)
+    with skipping() as texts:
+        for x in 400, 1, 400, 1, 400:
+            grads = {"w": mx.grad(loss)(w["w"], mx.array(x, mx.float16))}
+            grads, _ = optim.clip_grad_norm(grads, 1.0)
+            mx.eval(w := optimizer.apply_gradients(grads, w))
+    assert len(searches) == len(texts) == 1 and optimizer.step.item() == 2
+
+
 def test_nan_in_the_data_set_is_a_repeat_only_where_the_batch_has_it(searches):
     table, w = mx.array([1.0, mx.nan, -1.0]), mx.ones(1)
     with skipping() as texts:
