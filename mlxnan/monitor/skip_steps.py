@@ -51,9 +51,9 @@ class Skipper:
                 return False
             preparation.add_missing_traces(evaluation.graph)
             effects = self.steps.effects(step)
-            # An Inf may be a mask, or a loss scaler's, unless it is the loss.
+            # An Inf may be a mask, or a loss scaler's, unless it is in the loss or a weight.
             state = (checks.statistics(x).nan for var, x in bad.items() if var in effects.state)
-            if bad.keys().isdisjoint(step.losses) and not any(state):
+            if bad.keys().isdisjoint([*step.losses, *effects.new_weights]) and not any(state):
                 return False
             if (fault := self.log.repeated_in(evaluation.graph)) is None:
                 return False

@@ -126,7 +126,7 @@ class Steps:
         """Evaluate the state, and then any sum of gradients. That order lets a program mask NaN."""
         state = [x for x, live in effects.held if live.var in effects.state and _is_unchecked(live)]
         # Until the update, a loss scaler may yet test a sum that has overflowed.
-        self._evaluate(state, Use.SAVE if effects.updates_weights else Use.EVALUATE)
+        self._evaluate(state, Use.SAVE if effects.new_weights else Use.EVALUATE)
         if not effects.step.is_undone:
             lazy = ((array, live.var) for array, live in effects.held if live.input is None)
             self._evaluate([x for x, var in lazy if effects.is_like_a_weight(var)], Use.EVALUATE)

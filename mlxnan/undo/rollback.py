@@ -31,7 +31,7 @@ def undo(
     old = {new: effects.old(was) for new, was in effects.state.items()}
     state = {new: given for new, given in old.items() if given is not None}
     if earlier is None and effects.closes_a_sum():
-        step.adds_up = not effects.updates_weights
+        step.adds_up = not effects.new_weights
         # The other batches of the sum are healthy, so the update is made with them.
         forward = {v: x for v, x in state.items() if marks.get(v) == flow.STEP | flow.FORWARD}
         values = _computed_again(effects, forward, must_not_run)

@@ -140,11 +140,11 @@ class Effects:
         return state
 
     @property
-    def updates_weights(self) -> bool:
-        """Whether the gradient has gone into the weights by now."""
+    def new_weights(self) -> list[Var]:
+        """The weights that the gradient has gone into by now."""
         weights = flow.sources(self.graph.nodes, self.step.weights)
         new = (new for new, was in self.state.items() if was in weights)
-        return any(self.marks.get(var, 0) & flow.GRADIENT for var in new)
+        return [var for var in new if self.marks.get(var, 0) & flow.GRADIENT]
 
     def old(self, var: Var) -> Input | None:
         """Return a value from before the step, if it is still here."""

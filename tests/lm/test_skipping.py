@@ -3,9 +3,12 @@
 import json
 
 import mlx.core as mx
+import mlx.optimizers as optim
 import pytest
 from lm import commands, tiny
-from support import bisect
+from support import assert_trained_alike, bisect
+
+import mlxnan
 
 pytest.importorskip("mlx_lm")
 
@@ -37,3 +40,23 @@ def test_the_adapter_is_finite_and_the_sample_is_named(tmp_path, flags):
     adapters = [array for file in files for array in mx.load(str(file)).values()]
     assert len(files) == 5 and all(mx.isfinite(array).all() for array in adapters)
     assert all(array.any() for array in mx.load(str(files[-1])).values())  # it has trained
+
+
+@pytest.mark.slow
+def test_the_trainer_ends_with_the_weights_of_a_run_without_the_sample(tmp_path):
+    from mlx_lm.tuner import TrainingArgs, linear_to_lora_layers, train
+
+    def trained(prompts):
+        model = tiny.build()
+        model.freeze()
+        linear_to_lora_layers(model, 1, {"rank": 2, "scale": 1.0, "dropout": 0.0})
+        data = [(mx.arange(i, i + 8)[None], mx.array([[n, 8]])) for i, n in prompts.items()]
+        settings = TrainingArgs(iters=len(data), adapter_file=tmp_path / "adapter.safetensors")
+        optimizer = optim.Adam(optim.cosine_decay(0.01, 10))
+        train(model, optimizer, [], args=settings, iterate_batches=lambda **_: iter(data))
+        return mx.load(str(settings.adapter_file))
+
+    expected = trained({1: 2, 2: 3, 4: 2})
+    with pytest.warns(RuntimeWarning, match="Skipped Step 1,"), mlxnan.watch(on_nan="skip"):
+        adapter = trained({0: 20, 1: 2, 2: 3, 3: 20, 4: 2})
+    assert_trained_alike(adapter, expected, 1e-5)

@@ -184,16 +184,16 @@ COMPILED = {"captured state": compiled, "state in arguments": partial(functional
 
 def accumulating(data, compiles=False, left_out=()):
     """An update for each three batches. One that is `left_out` adds a gradient of zero."""
-    (model, loss_and_grad), optimizer, total = network(), optim.SGD(0.1, 0.9), None
+    (model, loss_and_grad), optimizer, total = network(), optim.SGD(0.1, 0.9), {}
     state = [model.state, optimizer.state]
 
     def step(batch, total, updates, is_left_out):
         loss, grads = loss_and_grad(*batch)
         grads = tree_map(mx.zeros_like, grads) if is_left_out else grads
-        total = grads if total is None else tree_map(mx.add, total, grads)
+        total = tree_map(mx.add, total, grads) if total else grads
         if updates:
             optimizer.update(model, total)
-        return loss, None if updates else total
+        return loss, {} if updates else total
 
     step = mx.compile(step, state, state) if compiles else step
     for i, batch in enumerate(data):

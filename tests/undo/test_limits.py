@@ -63,7 +63,6 @@ def test_a_repeat_is_known_wherever_its_origin_is(fault, searches):
     with skipping() as texts:
         for x in 400, 1, 400, 1, 400:
             grads = {"w": mx.grad(loss)(w["w"], mx.array(x, mx.float16))}
-            grads, _ = optim.clip_grad_norm(grads, 1.0)
             mx.eval(w := optimizer.apply_gradients(grads, w))
     assert len(searches) == len(texts) == 1 and optimizer.step.item() == 2
 
