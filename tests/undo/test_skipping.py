@@ -2,11 +2,12 @@
 
 import mlx.core as mx
 import pytest
-from support import assert_trained_alike
+from support import assert_trained_alike, needs_mlx
 from undo import loops
 from undo.loops import assert_close, batches
 from undo.watching import skipping
 
+OUTPUTS_VARY = needs_mlx("0.29.3", "compiled functions whose traces return different trees")
 SLOW = [pytest.param(style, marks=pytest.mark.slow) for style in loops.COMPILED]
 
 
@@ -26,7 +27,7 @@ def test_the_state_is_that_of_a_run_without_the_batches(style, bad, capfd):
 @pytest.mark.parametrize(
     "bad", [(0, 5), pytest.param((1, 3, 4), marks=pytest.mark.slow), (2, 3, 4, 5)]
 )
-@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=OUTPUTS_VARY)])
 def test_a_sum_of_gradients_keeps_its_healthy_batches(compiles, bad):
     is_lost = {3, 4, 5} <= set(bad)  # with no healthy batch there is no update
     expected = loops.accumulating(batches(3 if is_lost else 6), left_out=bad)
