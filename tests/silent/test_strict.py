@@ -9,7 +9,7 @@ import pytest
 from support import bits
 
 import mlxnan
-from mlxnan.monitor.skip import MOST_IN_A_ROW
+from mlxnan.monitor.skip_log import MOST_IN_A_ROW
 
 # Far enough to crash the process, should MLX ever run it.
 GOOD, STRAY = mx.array([0, 2]), mx.array([0, 2_000_000_000])

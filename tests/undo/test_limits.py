@@ -59,7 +59,7 @@ def test_a_repeat_is_known_wherever_its_origin_is(fault, searches):
             return mx.checkpoint(lambda w, x: mx.sqrt(w * (300 - x)))(w, x).sum()
         return ((w * x).astype(mx.float32) * x).sum()
 
-    w, optimizer = {"w": mx.full(2, 0.01, mx.float16)}, optim.SGD(1e-4)
+    w, optimizer = {"w": mx.full(2, 0.01, mx.float16)}, optim.SGD(1e-6)
     with skipping() as texts:
         for x in 400, 1, 400, 1, 400:
             grads = {"w": mx.grad(loss)(w["w"], mx.array(x, mx.float16))}
