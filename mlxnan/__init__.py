@@ -15,6 +15,7 @@ __all__ = [
     "Report",
     "allow",
     "apply_plan",
+    "compare",
     "compile",
     "explain",
     "load",
@@ -57,6 +58,7 @@ if TYPE_CHECKING or "mlxnan.backend" in _sys.modules or not _is_our_command():
     from mlxnan.monitor.policy import NonFiniteError
     from mlxnan.monitor.watch import allow, watch
     from mlxnan.planning.apply import apply_plan
+    from mlxnan.porting.compare import compare
     from mlxnan.report.report import Report
     from mlxnan.scanning.in_memory import scan
 

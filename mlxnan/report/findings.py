@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 from mlxnan.core.source import Frame, PathStep, Place
 from mlxnan.report.model import BadResult, Fix, Hazard, KernelFault, Opinion, Section
 from mlxnan.report.sections.batch import Batch
+from mlxnan.report.sections.comparison import Comparison
 from mlxnan.report.sections.divergence import Divergence
 from mlxnan.report.sections.figures import Figures
 from mlxnan.report.sections.headroom import Headroom
@@ -64,6 +65,11 @@ class Findings:
     batch, noise, history = _Shortcut(Batch), _Shortcut(Noise), _Shortcut(History)
     headroom, figures, what_if = _Shortcut(Headroom), _Shortcut(Figures), _Shortcut(WhatIf)
     divergence = _Shortcut(Divergence)
+
+    @property
+    def comparison(self) -> Comparison | None:
+        """What `mlxnan.compare` found. Only its reports have the JSON field."""
+        return self.section(Comparison)
 
     def section(self, kind: type[S]) -> S | None:
         """Return the section of a class, if there is one."""

@@ -28,6 +28,10 @@ class Report(Findings):
         """Return the text: at most 30 lines of 80 columns, or with `verbose` every row."""
         return text.as_text(self, verbose)
 
+    def html(self) -> str:
+        """Return the page that `--html` writes."""
+        return page.as_page(self)
+
     def __str__(self) -> str:
         return self.text()
 

@@ -41,6 +41,11 @@ def finding(place: Place) -> str:
     return f"{subject}: {place.count:,} of {counted(size, 'value')} {verb} {value}, {at}"
 
 
+def finding_in(report: Findings, place: Place) -> str:
+    """Return the `finding` at a report's origin, or else how it differs from a reference."""
+    return report.comparison.mistakes[0].finding() if report.comparison else finding(place)
+
+
 def before_fixes(report: Findings, verbose: bool = True) -> Iterator[Row]:
     """Yield the rows about the fault: all, or those that change what the reader does next."""
     if (divergence := report.divergence) is not None:  # the root cause comes first

@@ -154,7 +154,7 @@ class _Layout:
         places = [(report.upstream.place, report.upstream.finding)] if report.upstream else []
         for place in report.origin, report.nan if report.nan != report.origin else None:
             if place is not None and (self.verbose or len(places) < 2):
-                places.append((place, ("then " if places else "") + rows.finding(place)))
+                places.append((place, ("then " if places else "") + rows.finding_in(report, place)))
         lines: list[Text] = []
         last: tuple[list[Text], list[Text]] = [], []
         for place, finding in places:

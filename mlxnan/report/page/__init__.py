@@ -11,7 +11,7 @@ from dataclasses import replace
 from mlxnan.report import rows
 from mlxnan.report.findings import Findings
 from mlxnan.report.model import Fix, Row
-from mlxnan.report.page import charts, kernels, places, style
+from mlxnan.report.page import charts, errors, kernels, places, style
 from mlxnan.report.page.markup import Content, Html, section, tag
 from mlxnan.report.sections.figures import Figures
 from mlxnan.report.sections.headroom import Headroom
@@ -50,6 +50,8 @@ def _article(report: Findings) -> Html:
 def _drawings(report: Findings, figures: Figures) -> Iterator[Content]:
     if report.divergence is not None:
         yield charts.divergence_plots(report.divergence)
+    if report.comparison is not None:
+        yield errors.error_by_layer(report.comparison)
     yield places.path_graph(report)
     yield _magnitudes(report, figures)
     if report.headroom is not None:
@@ -71,12 +73,14 @@ def _heading(report: Findings) -> Html:
 
 def _worded(report: Findings, figures: Figures) -> Iterator[Row]:
     """Yield the rows of the verbose text, but for those that the page draws."""
-    drawn = report.history, report.headroom
+    drawn = report.history, report.headroom, report.comparison
     undrawn = tuple(each for each in report.sections if each not in drawn)
     rest = replace(report, path=(), hazards=(), sections=undrawn)
     yield from rows.before_fixes(rest)
     if report.headroom is not None:
         yield from report.headroom.verdicts()
+    if report.comparison is not None:
+        yield from report.comparison.worded()
     yield from rows.after_fixes(rest)
     yield from (("Note", [sentence]) for sentence in figures.left_out)
 

@@ -1,0 +1,107 @@
+"""Says why a module differs, by finding the change with which it agrees."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from mlxnan.containment import contained
+from mlxnan.core.budget import Budget
+from mlxnan.porting import relations, setting_causes
+from mlxnan.porting.calls import Call
+from mlxnan.porting.forcing import Check, Forcer, Run
+from mlxnan.porting.tolerances import Tolerances
+from mlxnan.porting.trials import Trial
+from mlxnan.porting.weight_causes import WeightCauses
+from mlxnan.report.sections.comparison import Cause, in_any_layer
+
+_TRIES = 3  # of the settings of a module that repeats in every layer
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The module to blame, and why."""
+
+    call: Call
+    causes: Sequence[Cause] = ()
+    mended: float | None = None  # the error with the change, if a run showed the cause
+
+
+@dataclass
+class Explainer:
+    """Finds causes, within one budget for all."""
+
+    forcer: Forcer
+    run: Run
+    tolerances: Tolerances
+    weights: WeightCauses
+    budget: Budget
+    _in_vain: Counter[str] = field(default_factory=Counter)
+    _last: dict[str, list[Cause]] = field(default_factory=dict)
+
+    def explain(self, failing: Sequence[Check]) -> Explanation:
+        """Explain the failing checks of one call."""
+        owner = failing[0].owner
+        with contained("finding the cause of a difference"):
+            return self._explain(owner, failing)
+        return Explanation(owner)
+
+    def unchecked(self, owner: Call) -> list[Call]:
+        """Return the calls below one that no check tells from its own lines."""
+        found = []
+        for child in owner.children:
+            check = self.run.checks.get((*child.key, "output", 0))
+            if check is None or check.owner is not child:
+                found += [child, *self.unchecked(child)]
+        return found
+
+    def _explain(self, owner: Call, failing: Sequence[Check]) -> Explanation:
+        # Inner modules first: `eval()` on the owner would also mend a dropout inside it.
+        suspects = list({call.path: call for call in (*self.unchecked(owner), owner)}.values())
+        for trial in self._likely(suspects):
+            if (error := self._try(trial, failing)) is not None:
+                return Explanation(trial.call, trial.causes(), error)
+        kind = in_any_layer(owner.path)
+        if self._in_vain[kind] < _TRIES:
+            trials = list(self._others(owner, suspects))
+            known = [trial for trial in trials if trial.causes() == self._last.get(kind)]
+            for group in known, trials:
+                cures = [(e, x) for x in group if (e := self._try(x, failing)) is not None]
+                if cures:
+                    error, trial = min(cures, key=lambda cure: cure[0])
+                    self._last[kind] = trial.causes()
+                    return Explanation(trial.call, trial.causes(), error)
+            self._in_vain[kind] += 1
+        cause = relations.of_values(failing[0], self.run, self.tolerances(failing[0]))
+        return Explanation(owner, [cause] if cause else [])
+
+    def _likely(self, suspects: list[Call]) -> Iterator[Trial]:
+        """Yield the trials that give a module what the reference has. The first cure is taken."""
+        for call in suspects:
+            if call.drew or not call.children:
+                yield from setting_causes.mode(call, self._nearest_pair(call))
+            if call.key in self.forcer.pairs:
+                yield from self.weights.from_reference(call, self.forcer.pairs[call.key])
+
+    def _others(self, owner: Call, suspects: list[Call]) -> Iterator[Trial]:
+        """Yield the guesses. Several may come near, so the best is taken."""
+        yield from setting_causes.mask(owner)
+        for call in reversed(suspects):
+            yield from setting_causes.settings(call, self._nearest_pair(call))
+            yield from self.weights.from_itself(call)
+
+    def _nearest_pair(self, call: Call) -> Call:
+        return next(self.forcer.pairs[x.key] for x in call.lineage() if x.key in self.forcer.pairs)
+
+    def _try(self, trial: Trial, failing: Sequence[Check]) -> float | None:
+        """Return the largest error that is left with a change, if the call then agrees."""
+        if not self.budget.left:
+            return None
+        run = self.forcer.run(failing[0].owner, trial.edit, arguments=trial.arguments)
+        errors = [run.checks[x.key].error if x.key in run.checks else math.inf for x in failing]
+        for check, error in zip(failing, errors, strict=True):
+            # A quantized weight that was wrong says little of the rounding of the right one.
+            room = max(self.tolerances(check), self.weights.rounding(trial.call))
+            if not error <= min(room, check.error / 2) or math.isinf(error):
+                return None
+        return max(errors)
