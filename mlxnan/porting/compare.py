@@ -171,7 +171,7 @@ def _run_port(port: MlxModel, given: Arguments, expected: Trace) -> tuple[Argume
 
 
 def _with_shapes(forcer: Forcer, run: Run, dtype: str) -> tuple[Forcer, Run, Tolerances]:
-    """Count other shapes as mistakes if that mends a later failure. Else they are the port's way."""
+    """Count other shapes as mistakes only if putting in the reference's mends a later failure."""
     limits = tolerances.measured(forcer, run, dtype)
     failing = {check.key for check in limits.failing(run)}
     if not run.misfits or not (failing or run.trace.error):

@@ -176,7 +176,7 @@ class _Forcing(Hook):
     def _misfit(
         self, call: Call, side: Side, got: list[Value], expected: list[Value]
     ) -> np.ndarray | None:
-        """Return the reference's main array, if it is a mistake that the port's has another shape."""
+        """Return the reference's main array, if another shape than that is a mistake."""
         if not got or not expected:
             return None
         if not call.path:

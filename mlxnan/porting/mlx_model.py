@@ -16,7 +16,7 @@ from mlxnan.graph import trees
 from mlxnan.graph.modules import module_type
 from mlxnan.porting.calls import Arguments, Call, Trace, Weight, leaves
 from mlxnan.porting.values import Value, error
-from mlxnan.record import sites
+from mlxnan.record import sites, transform_probe
 from mlxnan.record.reachable_state import ReachableState
 
 Edit = Callable[[], None]  # changes the model, for one run
@@ -230,18 +230,11 @@ def set_weight(module: Any, name: str, data: np.ndarray) -> None:
 @contextmanager
 def uncompiled() -> Iterator[None]:
     """Turn `mx.compile` off for a block, since a trace has no values and would keep our hooks."""
-    traces: list[None] = []
-
-    def count(x: mx.array) -> mx.array:
-        traces.append(None)
-        return x
-
-    probe = mx.compile(count)
-    for _ in range(2):  # MLX does not tell whether it is off already
-        probe(mx.array(0))
-    mx.disable_compile()
+    was_on = not transform_probe.compile_is_disabled()
     try:
+        if was_on:
+            mx.disable_compile()
         yield
     finally:
-        if len(traces) == 1:
+        if was_on:
             mx.enable_compile()

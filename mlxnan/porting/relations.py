@@ -1,5 +1,6 @@
-"""What the values at a failing check show by themselves: a factor, a missing term, an activation."""
+"""What the values of a failing check show by themselves: a factor, a term, an activation."""
 
+import itertools
 from collections.abc import Iterator
 
 import mlx.core as mx
@@ -62,7 +63,8 @@ def _guesses(
         if each is check:
             break
         if each.call.parent is owner and not each.slot:
-            terms.append((f"{each.side} of {each.call.path}", each.expected))
+            name = each.call.path.removeprefix(f"{owner.path}.")
+            terms.append((f"{each.side} of {name}", each.expected))
     for name, term in terms:
         if (
             term.shape == got.shape
@@ -71,24 +73,26 @@ def _guesses(
         ):
             cause = Cause("term", name, f"{1 + times:.3g}" if abs(1 + times) > 0.01 else "0")
             yield got - times * term, right, cause
-    source = check.previous
-    if (
-        source is not None
-        and source.expected.shape == got.shape
-        and source.expected.dtype.kind == "f"
-    ):
-        yield from _activations(source.expected, got, right, tolerance)
+    # An activation follows the last module, or in a gated MLP one of the last two.
+    last = [term for _, term in terms if term.shape == got.shape and term.dtype.kind == "f"][-2:]
+    for source in last[-1:]:
+        yield from _activations(source, 1.0, got, right, tolerance)
+    for source, gate in itertools.permutations(last, 2):
+        yield from _activations(source, gate, got, right, tolerance)
 
 
 def _activations(
-    source: np.ndarray, got: np.ndarray, right: np.ndarray, tolerance: float
+    source: np.ndarray,
+    gate: np.ndarray | float,
+    got: np.ndarray,
+    right: np.ndarray,
+    tolerance: float,
 ) -> Iterator[tuple[np.ndarray, np.ndarray, Cause]]:
     import mlx.nn as nn  # `import mlxnan` leaves it to the program
 
     array = mx.array(np.array(source, np.float32, order="C"))
-    results = {"": source} | {
-        x: array_to_numpy(getattr(nn, x)(array)) for x in _ACTIVATIONS.split()
-    }
+    results = {"": source * gate}
+    results |= {x: array_to_numpy(getattr(nn, x)(array)) * gate for x in _ACTIVATIONS.split()}
     own, theirs = (min(results, key=lambda x: values.error(results[x], y)) for y in (got, right))
     if own != theirs and values.error(results[own], got) <= tolerance:
         yield results[theirs], right, Cause("activation", port=own, reference=theirs)

@@ -55,7 +55,7 @@ def settings(call: Call, other: Call) -> Iterator[Trial]:
 def _attributes(owner: Any, nested: bool = True) -> dict[str, Any]:
     """Return the public numbers, flags and tuples of integers. MLX keeps tuples among the items."""
     items = getattr(owner, "__dict__", {}) | (dict(owner) if isinstance(owner, dict) else {})
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in items.items():
         if nested and type(value) is dict and not str(name).startswith("_"):
             found |= _attributes(value, nested=False)

@@ -94,7 +94,7 @@ def _shaken(forcer: Forcer, dtype: str, number: int) -> Run:
     def shake(data: np.ndarray) -> np.ndarray:
         if data.dtype.kind != "f":
             return data
-        return data * (1 + size * random.standard_normal(data.shape, np.float32))
+        return np.asarray(data * (1 + size * random.standard_normal(data.shape, np.float32)))
 
     def flip(module: Any) -> None:
         # It is lazy, and made anew after each call, so that no second model is held.

@@ -87,7 +87,7 @@ class TorchModel:
 
     @contextmanager
     def _restored(self) -> Iterator[None]:
-        """Put back what a forward pass may change: attributes, and buffers such as a running mean."""
+        """Put back what a forward pass may change: attributes, and buffers like a running mean."""
         tables = [vars(module) for module in self.modules.values()]
         tables += [x for table in tables for x in table.values() if isinstance(x, dict)]
         before = [(table, dict(table)) for table in tables]

@@ -1,4 +1,4 @@
-"""Arrays of either framework in numpy, the error between two, and the layouts that they may have."""
+"""Arrays of either framework in numpy, the error between two, and their layouts."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -21,7 +21,9 @@ def cards(report: Findings) -> Iterator[Html]:
     if report.upstream is not None:
         yield _place("Root cause", report.upstream.place, report.upstream.finding)
     if origin is not None:
-        yield _place("Origin", origin, report.comparison and rows.finding_in(report, origin))
+        yield _place(
+            "Origin", origin, rows.finding_in(report, origin) if report.comparison else None
+        )
     if nan is not None and nan != origin:
         yield _place("Became NaN", nan)
     if origin is None and report.kernel is not None and report.kernel.wrong.frame is not None:

@@ -19,7 +19,7 @@ CauseKind = Literal[
     "factor", "shifted", "term", "activation", "shuffled", "shape", "not-finite",
 ]  # fmt: skip
 
-BOTH_IN_EVAL = "The reference is in training mode and draws random numbers, so both models ran as after eval()."
+BOTH_IN_EVAL = "The reference draws random numbers in training mode, so both ran as after eval()."
 _GROUPS_SHOWN, _LAYERS_SHOWN = 6, 3
 _CLAIMS: dict[CauseKind, str] = {
     "transposed": "its {name} is transposed",
@@ -54,7 +54,7 @@ def share(error: float | None) -> str:
     """Return a relative error as a percentage, or with an exponent if it is tiny."""
     if error is None:
         return "-"
-    if error < 1e-4:
+    if error < 1e-5:
         return f"{error:.0e}".replace("e-0", "e-") if error else "0"
     return f"{error * 100:.2g}%" if error < 0.995 else f"{error * 100:,.0f}%"
 
@@ -248,10 +248,10 @@ class Comparison(Section):
 
     def rows(self) -> Iterator[Row]:
         yield from self.worded()
-        lines = [
-            f"{share(x.own):>7} {share(x.total):>7}  {self.name(x.module)}{' (differs)' if x.differs else ''}"
-            for x in self.layers
-        ]
+        lines = []
+        for each in self.layers:
+            name = self.name(each.module) + (" (differs)" if each.differs else "")
+            lines.append(f"{share(each.own):>7} {share(each.total):>7}  {name}")
         yield "Layers", [f"{'own':>7} {'total':>7}", *lines]
 
     def worded(self) -> Iterator[Row]:
