@@ -79,19 +79,30 @@ class Explainer:
         """Yield the trials that give a module what the reference has. The first cure is taken."""
         for call in suspects:
             if call.drew or not call.children:
-                yield from setting_causes.mode(call, self._nearest_pair(call))
+                yield from setting_causes.mode(call, self._around(call)[0])
             if call.key in self.forcer.pairs:
-                yield from self.weights.from_reference(call, self.forcer.pairs[call.key])
+                other, paired = self.forcer.pairs[call.key], set(self.forcer.pairs.values())
+                yield from self.weights.from_reference(call, other)
+                # The reference may wrap a table of positions in a module, and the port not.
+                for child in other.children if call.children else ():
+                    if child not in paired:
+                        yield from self.weights.from_reference(call, child)
 
     def _others(self, owner: Call, suspects: list[Call]) -> Iterator[Trial]:
         """Yield the guesses. Several may come near, so the best is taken."""
         yield from setting_causes.mask(owner)
         for call in reversed(suspects):
-            yield from setting_causes.settings(call, self._nearest_pair(call))
+            yield from setting_causes.settings(call, self._around(call))
             yield from self.weights.from_itself(call)
 
-    def _nearest_pair(self, call: Call) -> Call:
-        return next(self.forcer.pairs[x.key] for x in call.lineage() if x.key in self.forcer.pairs)
+    def _around(self, call: Call) -> list[Call]:
+        """Return a call's pair, or else the reference's calls that do its work, nearest first."""
+        pairs, found = self.forcer.pairs, []
+        for each in call.lineage():
+            if each.key in pairs:
+                return [*found, pairs[each.key]]
+            found += [x for y in each.children if y.key in pairs and (x := pairs[y.key].parent)]
+        return found
 
     def _try(self, trial: Trial, failing: Sequence[Check]) -> float | None:
         """Return the largest error that is left with a change, if the call then agrees."""

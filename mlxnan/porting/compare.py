@@ -1,6 +1,5 @@
 """`mlxnan.compare`: where a model parts from its reference, and why."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,10 +9,11 @@ from mlxnan.graph.modules import module_type
 from mlxnan.porting import arguments, conventions, findings, pairing, tolerances
 from mlxnan.porting.calls import Arguments, Call, Model, Trace
 from mlxnan.porting.causes import Explainer
-from mlxnan.porting.forcing import Check, Forcer, Run
+from mlxnan.porting.forcing import Forcer, Run
 from mlxnan.porting.mlx_model import MlxModel, uncompiled
 from mlxnan.porting.tolerances import Tolerances
 from mlxnan.porting.torch_model import TorchModel, torch_class
+from mlxnan.porting.values import RELATED
 from mlxnan.porting.weight_causes import WeightCauses
 from mlxnan.record.state import paused
 from mlxnan.report import wording
@@ -21,7 +21,6 @@ from mlxnan.report.report import Report
 from mlxnan.report.sections import comparison
 
 _PAIRING_ROUNDS = 4
-_NO_EFFECT = 1e-5  # of a difference, left in the output
 
 
 def compare(
@@ -120,8 +119,6 @@ def _compare(port: MlxModel, reference: Model, given: Arguments, names: pairing.
         notes.append(comparison.drew([check.owner.path for check in random]))
     failing = [check for check in failing if check not in random]
     harmless = conventions.harmless(forcer, run, failing, limits)
-    output = findings.error_of(free.root, expected.root)
-    harmless += [x for x in failing if _has_no_effect(x, output, least)]
     failing = [check for check in failing if check not in harmless]
     if (error := free.error or run.trace.error) is not None:
         if not failing:
@@ -162,7 +159,7 @@ def _run_port(port: MlxModel, given: Arguments, expected: Trace) -> tuple[Argume
         if trace.error is not None:
             return 1, -sum(bool(call.outputs) for call in trace.calls)
         error = findings.error_of(trace.root, expected.root)
-        return 0, 1 if error is None else min(error, 1) if error < 0.5 else 1
+        return 0, RELATED if error is None else min(error, RELATED)
 
     variant, trace = min(runs, key=lambda run: badness(run[1]))
     if trace.error is None and not trace.root.outputs:
@@ -192,9 +189,3 @@ def _drawing(forcer: Forcer, run: Run) -> set[Call]:
     calls = forcer.pairs["", 0].walk()
     drawing = [x for x in calls if x.drew and not any(child.drew for child in x.children)]
     return {next(paired[x] for x in call.lineage() if x in paired) for call in drawing}
-
-
-def _has_no_effect(check: Check, output: float | None, tolerance: float) -> bool:
-    """Return whether a large difference leaves the output as it is, as a bias of the keys does."""
-    is_inner = check.call.parent is not None and math.isfinite(check.error)
-    return is_inner and output is not None and output <= min(tolerance, _NO_EFFECT * check.error)

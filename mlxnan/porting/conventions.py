@@ -2,35 +2,43 @@
 
 A scale may move across a module's edge, or a batch norm be folded into a convolution. The value at
 that edge differs, and putting the reference's there makes a later check fail too. Left alone, the
-port passes the later check. No mistake behaves so.
+port passes the later check. Or what follows erases the difference, as a ReLU does that the
+reference applies inside a module and the port after it.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from mlxnan.porting.forcing import Check, Forcer, Run
 from mlxnan.porting.tolerances import Tolerances
+from mlxnan.porting.values import error
 from mlxnan.report.sections.comparison import in_any_layer
 
 _TRIES = 2  # for a pair of places that repeats in every layer
+_MAGNIFICATION = 64
 
 
 def harmless(
     forcer: Forcer, run: Run, failing: Sequence[Check], tolerances: Tolerances
 ) -> list[Check]:
-    """Return the failing checks whose differences cancel, or are in an array that is not used."""
+    """Return the failing checks whose differences cancel, or are erased."""
     cleared: list[Check] = []
     later: list[Check] = []
     in_vain: Counter[tuple[str, ...]] = Counter()
+    proven: set[tuple[str, ...]] = set()
     # From the last, so that an earlier mistake is not cleared along with them.
     for check in reversed(failing):
         kind = tuple(f"{in_any_layer(x.call.path)} {x.side}" for x in (check, *later[:1]))
         found = []
-        if in_vain[kind] < _TRIES:
+        if kind in proven or in_vain[kind] < _TRIES:
             found = _cancelling(forcer, run, check, later, tolerances) if later else []
-            if not found and check.slot and _is_unused(forcer, run, check, tolerances):
+            if not found and _is_erased(forcer, run, check, tolerances):
                 found = [check]
-            in_vain[kind] += -len(failing) if found else 1
+            in_vain[kind] += 1
+        if found:
+            proven.add(kind)
         cleared += found
         later = [each for each in (check, *later) if each not in found]
     return cleared
@@ -39,34 +47,46 @@ def harmless(
 def _cancelling(
     forcer: Forcer, run: Run, first: Check, later: list[Check], tolerances: Tolerances
 ) -> list[Check]:
-    scope = (first.call.parent or first.call).common_caller(later[0].place)
-    errors = _left_alone(run, first, forcer.run(scope, free_from=first.key), tolerances)
-    healed = [
-        i
-        for i, check in enumerate(later)
-        if check in errors and errors[check][0] <= min(errors[check][1], check.error / 3)
-    ]
-    return [first, *later[: healed[-1] + 1]] if healed else []
+    """Return the failing checks from `first` to the last that passes if they are left alone."""
+    room = 0.0  # what rounding adds up to since `first`
+    healed = -1
+
+    def choose(check: Check) -> np.ndarray | None:
+        nonlocal room, healed
+        if not room and check.key != first.key:
+            return check.expected
+        room = max(room, 2 * tolerances(check), np.finfo(float).tiny)
+        before = run.checks.get(check.key)
+        if before in later and check.error <= min(room, before.error / 2):
+            healed = later.index(before)
+        return check.expected if check.error <= tolerances(check) else None
+
+    forcer.run((first.call.parent or first.call).common_caller(later[0].place), choose=choose)
+    return [first, *later[: healed + 1]] if healed >= 0 else []
 
 
-def _is_unused(forcer: Forcer, run: Run, check: Check, tolerances: Tolerances) -> bool:
-    if check.call.parent is None:
+def _is_erased(forcer: Forcer, run: Run, check: Check, tolerances: Tolerances) -> bool:
+    """Return whether nothing changes if the difference is made much larger.
+
+    Its own size would not do, since a residual may hide a whole branch in its rounding.
+    """
+    scope = next((x for x in check.call.lineage()[1:] if x.key in forcer.pairs), None)
+    if scope is None or not check.fits or not np.isfinite(check.error):
         return False
-    trial = forcer.run(check.call.parent, free_from=check.key)
-    errors = _left_alone(run, check, trial, tolerances)
-    main = [(each, *pair) for each, pair in errors.items() if not each.slot]
-    return bool(main) and all(error <= room + each.error for each, error, room in main)
-
-
-def _left_alone(
-    run: Run, first: Check, trial: Run, tolerances: Tolerances
-) -> dict[Check, tuple[float, float]]:
-    """Return the error of each check after `first` in a trial, and what rounding adds up to."""
-    keys = list(trial.checks)
-    found, room = {}, 0.0
-    for key in keys[keys.index(first.key) :] if first.key in keys else ():
-        if (check := run.checks.get(key)) is not None:
-            room = max(room, 2 * tolerances(check))
-            found[check] = trial.checks[key].error, room
-    found.pop(first, None)
-    return found
+    # A wrong weight may have no effect on this input, as the queries' has none on one token.
+    if not check.slot and not check.owner.children and forcer.port.weights(check.owner.module):
+        return False
+    data, expected = check.got.data, check.expected
+    if check.got.is_float and data.ndim:
+        size = np.abs(expected)
+        usual = np.maximum(size, size.mean(-1, keepdims=True))
+        is_large = np.abs(data - expected) > tolerances(check) * usual
+        data = np.where(is_large, expected + _MAGNIFICATION * (data - expected), data)
+    trial = forcer.run(scope, choose=lambda x: data if x.key == check.key else x.expected)
+    pairs = [(x, run.checks.get(key)) for key, x in trial.checks.items() if not x.slot]
+    return trial.trace.error is None and all(
+        before is not None
+        and before.got.data.shape == now.got.data.shape
+        and error(now.got.data, before.got.data) <= tolerances.least(now)
+        for now, before in pairs
+    )

@@ -49,6 +49,9 @@ class Check:
         return self.got.data.shape == self.expected.shape
 
 
+Choice = Callable[[Check], np.ndarray | None]  # None keeps the port's own value
+
+
 @dataclass(frozen=True)
 class Run:
     """A forced run of the model or of one module."""
@@ -71,13 +74,12 @@ class Forcer:
         self,
         again: Call | None = None,
         edit: Edit | None = None,
-        free_from: CheckKey | None = None,
-        shake: Callable[[np.ndarray], np.ndarray] = as_is,
+        choose: Choice = lambda check: check.expected,
         on_return: Callable[[Any], None] | None = None,
         arguments: Arguments | None = None,
     ) -> Run:
-        """Run the model, or one call `again`. From the check `free_from` on, replace nothing."""
-        hook = _Forcing(self, free_from, shake, on_return)
+        """Run the model, or one call `again`. `choose` gives the value to go on with."""
+        hook = _Forcing(self, choose, on_return)
         given = arguments or (again.arguments if again else self.arguments)
         trace = self.port.run(given, hook, again, edit)
         return Run(trace, hook.checks, hook.misfits)
@@ -101,12 +103,10 @@ def matches(
 @dataclass
 class _Forcing(Hook):
     forcer: Forcer
-    free_from: CheckKey | None
-    shake: Callable[[np.ndarray], np.ndarray]
+    choose: Choice
     on_return: Callable[[Any], None] | None
     checks: dict[CheckKey, Check] = field(default_factory=dict)
     misfits: bool = False
-    _is_free: bool = False
     _last: Check | None = None
     _place: Call | None = None  # where the last check left off
     _usual: dict[int, Layout] = field(default_factory=dict)  # by the number of axes
@@ -157,8 +157,7 @@ class _Forcing(Hook):
         for slot, data in wanted.items():
             check = Check(call, side, slot, got[slot], data, errors[slot], owner, previous)
             self.checks[check.key] = check
-            self._is_free |= check.key == self.free_from
-            news[slot] = None if self._is_free else self.shake(data)
+            news[slot] = self.choose(check)
             if not slot:
                 self._last, self._place = check, call if side == "input" else call.parent
         rest = iter(news)

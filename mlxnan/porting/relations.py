@@ -73,9 +73,9 @@ def _guesses(
         ):
             cause = Cause("term", name, f"{1 + times:.3g}" if abs(1 + times) > 0.01 else "0")
             yield got - times * term, right, cause
-    # An activation follows the last module, or in a gated MLP one of the last two.
+    # An activation is after the last module, on one side only, or in a gated MLP.
     last = [term for _, term in terms if term.shape == got.shape and term.dtype.kind == "f"][-2:]
-    for source in last[-1:]:
+    for source in (*last[-1:], got, right):
         yield from _activations(source, 1.0, got, right, tolerance)
     for source, gate in itertools.permutations(last, 2):
         yield from _activations(source, gate, got, right, tolerance)

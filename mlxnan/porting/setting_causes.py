@@ -4,7 +4,7 @@ import difflib
 import functools
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mlxnan.porting.calls import Call
@@ -35,17 +35,16 @@ def mask(call: Call) -> Iterator[Trial]:
         yield Trial(call, functools.partial(list, [cause]), None, (bound.args, bound.kwargs))
 
 
-def settings(call: Call, other: Call) -> Iterator[Trial]:
-    """Yield trials of one attribute each. `other` is its pair, or that of a module around it."""
-    theirs = _attributes(other.module)
-    config = _attributes(
-        getattr(other.module, "config", None) or getattr(other.module, "args", None)
-    )
+def settings(call: Call, others: Sequence[Call]) -> Iterator[Trial]:
+    """Yield trials of one attribute each. `others` are the reference's calls around it."""
+    theirs: dict[str, Any] = {}
+    for other in reversed(others):
+        for name in ("config", "args"):
+            theirs |= _attributes(getattr(other.module, name, None))
+        theirs |= _attributes(other.module)
     for name, value in _attributes(call.module, nested=False).items():
         if name not in _OF_THE_WEIGHT:
-            for new in list(dict.fromkeys(_candidates(name, value, config | theirs)))[
-                :_MOST_VALUES
-            ]:
+            for new in list(dict.fromkeys(_candidates(name, value, theirs)))[:_MOST_VALUES]:
                 if new != value:
                     cause = Cause("setting", name, _shown(value), _shown(new))
                     edit = functools.partial(setattr, call.module, name, new)

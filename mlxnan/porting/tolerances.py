@@ -45,11 +45,15 @@ class Tolerances:
 
     def __call__(self, check: Check) -> float:
         shape = check.expected.shape
-        positions = max(shape[1:-1], default=0)
-        least = max(least_tolerance(self.dtype), positions * _PER_POSITION)
         # The error of a few values varies more from one rounding to the next.
         spread = 0.7 + 3 / math.sqrt(shape[-1] if shape else 1)
-        return (least if check.got.is_float else 0) + spread * self.moved.get(check.key, 0)
+        return self.least(check) + spread * self.moved.get(check.key, 0)
+
+    def least(self, check: Check) -> float:
+        """Return the part that is not measured."""
+        positions = max(check.expected.shape[1:-1], default=0)
+        least = max(least_tolerance(self.dtype), positions * _PER_POSITION)
+        return least if check.got.is_float else 0
 
     def failing(self, run: Run) -> list[Check]:
         """Return the checks whose error is too large."""
@@ -91,7 +95,8 @@ def _shaken(forcer: Forcer, dtype: str, number: int) -> Run:
     modules = forcer.port.modules.values()
     packed = {id(each): (each, each["weight"]) for each in modules if quantization(each)}
 
-    def shake(data: np.ndarray) -> np.ndarray:
+    def shake(check: Check) -> np.ndarray:
+        data = check.expected
         if data.dtype.kind != "f":
             return data
         return np.asarray(data * (1 + size * random.standard_normal(data.shape, np.float32)))
@@ -105,7 +110,7 @@ def _shaken(forcer: Forcer, dtype: str, number: int) -> Run:
         for module, _ in packed.values():
             flip(module)
 
-    return forcer.run(edit=flip_all, shake=shake, on_return=flip)
+    return forcer.run(edit=flip_all, choose=shake, on_return=flip)
 
 
 def _flipped(packed: mx.array, bits: int, seed: int) -> mx.array:

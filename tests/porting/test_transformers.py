@@ -78,39 +78,49 @@ def interleaved(weight):
 
 
 L = "model.layers.1"
-# The port, the module to spoil and how, the cause, and whether bfloat16 still shows it.
-MISTAKES = {
-    "transposed": (llama, f"{L}.self_attn.o_proj", change("weight", mx.transpose), "is transposed", True),
-    "never loaded": (llama, f"{L}.mlp.down_proj", unloaded, "weight looks never loaded", True),
-    "norm off by one": (llama, "model.norm", change("weight", lambda w: w + 1), "off by +1", True),
-    "scale": (llama, f"{L}.self_attn", put("scale", 0.125), "0.125 and should be 0.25", True),
-    "rope style": (llama, f"{L}.self_attn.rope", put("traditional", True), "traditional is True", True),
-    "rope base": (llama, f"{L}.self_attn.rope", put("base", 5e5), "should be 10000", True),
-    "rows permuted": (llama, f"{L}.self_attn.q_proj", change("weight", interleaved), "another order", True),
-    "residual": (llama, L, method("__call__", no_residual), "does not add the input of post_", True),
-    "gate": (llama, f"{L}.mlp", method("__call__", gelu_gate), "gelu where the reference applies silu", True),
-    "embedding scale": (llama, "model.embed_tokens", change("weight", lambda w: 8 * w), "8 times", True),
-    "epsilon": (bert, "ln", put("eps", 1e-5), "eps is 1e-05 and should be 1e-12", False),
-    "approximate gelu": (bert, "blocks.1", put("act", nn.gelu_approx), "gelu_approx where", False),
-    "bias left out": (bert, "blocks.0.up", lambda m: m.pop("bias"), "lacks the reference's bias", True),
-    "dropout": (bert, "blocks.1.drop", nn.Module.train, "in training mode", True),
-    "heads joined": (bert, "blocks.0.attn", method("join", lambda _, x: x.reshape(2, 7, 64)), "another order", True),
-    "positions": (bert, "", put("first", 1), "off by +1", True),
-    "unloaded, other name": (bert, "blocks.1.attn.k", unloaded, "never loaded", True),
-    "scale, other name": (bert, "blocks.1.attn", put("scale", 1.0), "1 and should be 0.25", True),
-    "kernel reshaped": (resnet, "blocks.1.a.conv", change("weight", from_torch_by_reshape), "reshaped", True),
-    "kernel transposed": (resnet, "stem.conv", change("weight", lambda w: w.swapaxes(1, 2)), "is transposed", True),
-    "kernel flipped": (resnet, "blocks.0.b.conv", change("weight", lambda w: w[:, ::-1, ::-1]), "flipped", True),
-    "padding": (resnet, "stem.conv", put("padding", (0, 0)), "(0, 0) and should be (3, 3)", True),
-    "stride": (resnet, "blocks.1.a.conv", put("stride", (1, 1)), "(1, 1) and should be (2, 2)", True),
-    "statistics": (resnet, "blocks.0.a.bn", new_statistics, "running_mean looks never loaded", True),
-    "batch norm mode": (resnet, "blocks.1.b.bn", nn.Module.train, "in training mode", True),
-    "batch norm epsilon": (resnet, "stem.bn", put("eps", 1e-3), "should be 1e-05", False),
-    "relu left out": (resnet, "blocks.0", method("__call__", no_last_relu), "", True),
-    "bias too many": (whisper, "encoder.layers.0.fc1", change("bias", mx.zeros_like), "bias looks never", True),
-    "1-d padding": (whisper, "encoder.conv2", put("padding", 0), "padding is 0 and should be 1", True),
-    "table never loaded": (whisper, "decoder", change("positions", mx.zeros_like), "", True),
-}  # fmt: skip
+A, M = f"{L}.self_attn", f"{L}.mlp"
+# The module to spoil and how, and the cause.
+LLAMA = {
+    "transposed": (f"{A}.o_proj", change("weight", mx.transpose), "is transposed"),
+    "never loaded": (f"{M}.down_proj", unloaded, "weight looks never loaded"),
+    "norm off by one": ("model.norm", change("weight", lambda w: w + 1), "off by +1"),
+    "scale": (A, put("scale", 0.125), "0.125 and should be 0.25"),
+    "rope style": (f"{A}.rope", put("traditional", True), "traditional is True"),
+    "rope base": (f"{A}.rope", put("base", 5e5), "should be 10000"),
+    "rows permuted": (f"{A}.q_proj", change("weight", interleaved), "another order"),
+    "residual": (L, method("__call__", no_residual), "does not add the input of post_"),
+    "gate": (M, method("__call__", gelu_gate), "gelu where the reference applies silu"),
+    "embedding scale": ("model.embed_tokens", change("weight", lambda w: 8 * w), "8 times"),
+}
+BERT = {
+    "epsilon": ("ln", put("eps", 1e-5), "eps is 1e-05 and should be 1e-12"),
+    "approximate gelu": ("blocks.1", put("act", nn.gelu_approx), "gelu_approx where"),
+    "bias left out": ("blocks.0.up", lambda m: m.pop("bias"), "lacks the reference's bias"),
+    "dropout": ("blocks.1.drop", nn.Module.train, "in training mode"),
+    "heads": ("blocks.0.attn", method("join", lambda _, x: x.reshape(2, 7, 64)), "another order"),
+    "positions": ("", put("first", 1), "off by +1"),
+    "unloaded, other name": ("blocks.1.attn.k", unloaded, "never loaded"),
+    "scale, other name": ("blocks.1.attn", put("scale", 1.0), "1 and should be 0.25"),
+}
+RESNET = {
+    "kernel reshaped": ("blocks.1.a.conv", change("weight", from_torch_by_reshape), "reshaped"),
+    "kernel transposed": ("stem.conv", change("weight", lambda w: w.swapaxes(1, 2)), "transposed"),
+    "kernel flipped": ("blocks.0.b.conv", change("weight", lambda w: w[:, ::-1, ::-1]), "flipped"),
+    "padding": ("stem.conv", put("padding", (0, 0)), "(0, 0) and should be (3, 3)"),
+    "stride": ("blocks.1.a.conv", put("stride", (1, 1)), "(1, 1) and should be (2, 2)"),
+    "statistics": ("blocks.0.a.bn", new_statistics, "running_mean looks never loaded"),
+    "batch norm mode": ("blocks.1.b.bn", nn.Module.train, "in training mode"),
+    "batch norm epsilon": ("stem.bn", put("eps", 1e-3), "should be 1e-05"),
+    "relu left out": ("blocks.0", method("__call__", no_last_relu), "reference applies relu"),
+}
+WHISPER = {
+    "bias unloaded": ("encoder.layers.0.fc1", change("bias", mx.zeros_like), "bias looks never"),
+    "1-d padding": ("encoder.conv2", put("padding", 0), "padding is 0 and should be 1"),
+    "table unloaded": ("decoder", change("positions", mx.zeros_like), "positions looks never"),
+}
+BY_PORT = {llama: LLAMA, bert: BERT, resnet: RESNET, whisper: WHISPER}
+MISTAKES = {name: (make, *rest) for make, each in BY_PORT.items() for name, rest in each.items()}
+WITHIN_BFLOAT16 = {"epsilon", "approximate gelu", "batch norm epsilon", "rope base"}
 
 
 def compare(port, reference, args, kwargs):
@@ -130,29 +140,29 @@ def narrowed(port, precision):
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_mistake_is_named_with_its_cause(name, precision):
-    make, path, spoil, cause, shows_in_bfloat16 = MISTAKES[name]
+    make, path, spoil, cause = MISTAKES[name]
     port, *rest = make()
     narrowed(port, precision)
     spoil(at(port, path))
     report = compare(port, *rest)
-    if precision == "float32" or shows_in_bfloat16:
-        assert blamed(report) == [path], report
+    if precision == "float32" or name not in WITHIN_BFLOAT16:
+        assert blamed(report) == [path], str(report)
         assert (report.origin.kind, report.origin.module) == ("wrong", path or None)
     else:
         assert not report.found
     if precision == "float32":
-        assert cause in report.headline, report
+        assert cause in report.headline, str(report)
     assert len(str(report).splitlines()) <= 30
 
 
 @pytest.mark.parametrize("name", ["transposed", "never loaded", "scale", "unloaded, other name"])
 def test_a_mistake_is_named_in_4_bits(name):
-    make, path, spoil, cause, _ = MISTAKES[name]
+    make, path, spoil, cause = MISTAKES[name]
     port, *rest = make()
     spoil(at(port, path))
     narrowed(port, "4 bits")
     report = compare(port, *rest)
-    assert blamed(report) == [path] and cause in report.headline, report
+    assert blamed(report) == [path] and cause in report.headline, str(report)
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16", "4 bits"])
@@ -161,7 +171,7 @@ def test_a_right_port_raises_nothing_and_gets_its_error_by_layer(make, precision
     port, *rest = make()
     narrowed(port, precision)
     report = compare(port, *rest)
-    assert not report.found and not report.notes, report
+    assert not report.found and not report.notes, str(report)
     layers = {layer.module: layer for layer in report.comparison.layers}
     assert {path for path, module in port.named_modules() if "weight" in module} <= set(layers)
     low, high = {"float32": (0, 1e-5), "4 bits": (0.02, 0.2)}.get(precision, (1e-4, 0.02))
@@ -179,7 +189,7 @@ def test_the_reference_may_be_the_narrow_one(make):
     "names",
     [
         ["embedding scale", "scale", "transposed", "never loaded", "norm off by one"],
-        ["epsilon", "heads joined", "bias left out", "unloaded, other name", "approximate gelu"],
+        ["epsilon", "heads", "bias left out", "unloaded, other name", "approximate gelu"],
         ["kernel transposed", "statistics", "kernel flipped", "stride", "batch norm mode"],
     ],
 )
@@ -238,7 +248,7 @@ def test_a_folded_batch_norm_is_right():
             module.conv.bias = module.bn.bias - module.bn.running_mean * scale
             module.bn = nn.Identity()
     report = compare(port, *rest)
-    assert not report.found, report
+    assert not report.found, str(report)
 
 
 def test_what_padded_tokens_hold_does_not_count():
@@ -275,7 +285,7 @@ def test_a_reference_in_training_mode_is_left_as_it_was(make):
     reference = copy.deepcopy(reference).train()
     before, random = copy.deepcopy(reference.state_dict()), torch.get_rng_state()
     report = compare(port, reference, *rest)
-    assert not report.found, report
+    assert not report.found, str(report)
     assert bool(report.notes) == (make is bert)  # which has dropout
     assert all(torch.equal(x, before[key]) for key, x in reference.state_dict().items())
     assert torch.equal(random, torch.get_rng_state())
