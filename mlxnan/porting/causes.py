@@ -97,7 +97,8 @@ class Explainer:
 
     def _around(self, call: Call) -> list[Call]:
         """Return a call's pair, or else the reference's calls that do its work, nearest first."""
-        pairs, found = self.forcer.pairs, []
+        pairs = self.forcer.pairs
+        found: list[Call] = []
         for each in call.lineage():
             if each.key in pairs:
                 return [*found, pairs[each.key]]

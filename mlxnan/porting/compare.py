@@ -118,7 +118,8 @@ def _compare(port: MlxModel, reference: Model, given: Arguments, names: pairing.
     if random := [check for check in failing if check.owner in drawing]:
         notes.append(comparison.drew([check.owner.path for check in random]))
     failing = [check for check in failing if check not in random]
-    harmless = conventions.harmless(forcer, run, failing, limits)
+    output = findings.error_of(free.root, expected.root)
+    harmless = conventions.harmless(forcer, run, failing, limits, output)
     failing = [check for check in failing if check not in harmless]
     if (error := free.error or run.trace.error) is not None:
         if not failing:

@@ -12,18 +12,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from mlxnan.porting.forcing import Check, Forcer, Run
-from mlxnan.porting.tolerances import Tolerances
+from mlxnan.porting.tolerances import Tolerances, least_tolerance
 from mlxnan.porting.values import error
 from mlxnan.report.sections.comparison import in_any_layer
 
 _TRIES = 2  # for a pair of places that repeats in every layer
 _MAGNIFICATION = 64
+_NO_EFFECT = 1e-5  # of a difference, left in the output
 
 
 def harmless(
-    forcer: Forcer, run: Run, failing: Sequence[Check], tolerances: Tolerances
+    forcer: Forcer, run: Run, failing: Sequence[Check], tolerances: Tolerances, output: float | None
 ) -> list[Check]:
-    """Return the failing checks whose differences cancel, or are erased."""
+    """Return the failing checks whose differences cancel, or are erased.
+
+    `output` is the error of the model when it runs by itself.
+    """
     cleared: list[Check] = []
     later: list[Check] = []
     in_vain: Counter[tuple[str, ...]] = Counter()
@@ -34,13 +38,16 @@ def harmless(
         found = []
         if kind in proven or in_vain[kind] < _TRIES:
             found = _cancelling(forcer, run, check, later, tolerances) if later else []
-            if not found and _is_erased(forcer, run, check, tolerances):
+            if not found and _is_erased(forcer, run, check, check.got.data, tolerances):
                 found = [check]
             in_vain[kind] += 1
         if found:
             proven.add(kind)
         cleared += found
         later = [each for each in (check, *later) if each not in found]
+    if output is not None and output <= least_tolerance("float32"):  # by ways that span the model
+        inner = (check for check in later if check.call.parent is not None)
+        cleared += [check for check in inner if output <= _NO_EFFECT * min(check.error, 1)]
     return cleared
 
 
@@ -61,22 +68,24 @@ def _cancelling(
             healed = later.index(before)
         return check.expected if check.error <= tolerances(check) else None
 
-    forcer.run((first.call.parent or first.call).common_caller(later[0].place), choose=choose)
+    scope = (first.call.parent or first.call).common_caller(later[0].place)
+    left = forcer.run(scope, choose=choose).checks.get(later[0].key)
+    if healed < 0 and left is not None and left.fits:  # both ways at once
+        healed = 0 if _is_erased(forcer, run, later[0], left.got.data, tolerances) else -1
     return [first, *later[: healed + 1]] if healed >= 0 else []
 
 
-def _is_erased(forcer: Forcer, run: Run, check: Check, tolerances: Tolerances) -> bool:
-    """Return whether nothing changes if the difference is made much larger.
+def _is_erased(
+    forcer: Forcer, run: Run, check: Check, data: np.ndarray, tolerances: Tolerances
+) -> bool:
+    """Return whether nothing changes if a check's difference from `data` is made much larger.
 
     Its own size would not do, since a residual may hide a whole branch in its rounding.
     """
     scope = next((x for x in check.call.lineage()[1:] if x.key in forcer.pairs), None)
     if scope is None or not check.fits or not np.isfinite(check.error):
         return False
-    # A wrong weight may have no effect on this input, as the queries' has none on one token.
-    if not check.slot and not check.owner.children and forcer.port.weights(check.owner.module):
-        return False
-    data, expected = check.got.data, check.expected
+    expected = check.expected
     if check.got.is_float and data.ndim:
         size = np.abs(expected)
         usual = np.maximum(size, size.mean(-1, keepdims=True))

@@ -170,7 +170,7 @@ def _layers(
     returned = {x.call.path: x for x in checks if x.side == "output" and not x.slot}
     for path, last in returned.items():
         if owned[path]:
-            worst = max(owned[path], key=lambda check: (check in wrong, check.error))
+            worst = max(owned[path], key=lambda check: (check in wrong, check.error, limits(check)))
             total = None if last in left_out else totals.get(path)
             other = pairs[last.call.key].path
             yield LayerError(

@@ -239,7 +239,8 @@ def test_permuted_rows_with_the_other_rope_are_right(precision):
     assert f"{L}.self_attn.q_proj" in report.comparison.equivalent
 
 
-def test_a_folded_batch_norm_is_right():
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_folded_batch_norm_is_right(precision):
     port, *rest = resnet()
     for _, module in port.named_modules():
         if isinstance(module, ports.ConvNorm):
@@ -247,6 +248,7 @@ def test_a_folded_batch_norm_is_right():
             module.conv.weight = module.conv.weight * scale[:, None, None, None]
             module.conv.bias = module.bn.bias - module.bn.running_mean * scale
             module.bn = nn.Identity()
+    narrowed(port, precision)
     report = compare(port, *rest)
     assert not report.found, str(report)
 

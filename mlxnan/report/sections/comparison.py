@@ -281,7 +281,7 @@ class Comparison(Section):
             yield "Output", [f"Run by itself, the model's output is off by {share(self.error)}."]
         if self.equivalent:
             names = _modules(self.equivalent)
-            yield "Alike", [f"Other values, but to the same effect, at {names}."]
+            yield "Alike", [f"Other values, with the same effect on this input, at {names}."]
         text = f"{counted(len(self.layers), 'module')} with those of {self.reference}."
         if self.unpaired:
             text += f" Judged only as part of their callers: {_modules(self.unpaired)}."
