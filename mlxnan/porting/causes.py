@@ -10,7 +10,7 @@ from mlxnan.core.budget import Budget
 from mlxnan.porting import relations, setting_causes
 from mlxnan.porting.calls import Call
 from mlxnan.porting.forcing import Check, Forcer, Run
-from mlxnan.porting.tolerances import Tolerances
+from mlxnan.porting.tolerances import Tolerances, in_float32
 from mlxnan.porting.trials import Trial
 from mlxnan.porting.weight_causes import WeightCauses
 from mlxnan.report.sections.comparison import Cause, in_any_layer
@@ -61,6 +61,10 @@ class Explainer:
         for trial in self._likely(suspects):
             if (error := self._try(trial, failing)) is not None:
                 return Explanation(trial.call, trial.causes(), error)
+        first = failing[0]
+        wide = math.inf if self.tolerances.dtype == "float32" else in_float32(self.forcer, first)
+        if wide < min(self.tolerances(first), first.error / 2):
+            return Explanation(owner, [Cause("narrow", port=self.tolerances.dtype)], wide)
         kind = in_any_layer(owner.path)
         if self._in_vain[kind] < _TRIES:
             trials = list(self._others(owner, suspects))
@@ -72,7 +76,7 @@ class Explainer:
                     self._last[kind] = trial.causes()
                     return Explanation(trial.call, trial.causes(), error)
             self._in_vain[kind] += 1
-        cause = relations.of_values(failing[0], self.run, self.tolerances(failing[0]))
+        cause = relations.of_values(first, self.run, self.tolerances(first))
         return Explanation(owner, [cause] if cause else [])
 
     def _likely(self, suspects: list[Call]) -> Iterator[Trial]:

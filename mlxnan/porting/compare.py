@@ -1,6 +1,7 @@
 """`mlxnan.compare`: where a model parts from its reference, and why."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from mlxnan.porting import arguments, conventions, findings, pairing, tolerances
 from mlxnan.porting.calls import Arguments, Call, Model, Trace
 from mlxnan.porting.causes import Explainer
 from mlxnan.porting.forcing import Forcer, Run
-from mlxnan.porting.mlx_model import MlxModel, uncompiled
+from mlxnan.porting.mlx_model import MlxModel, quantization, uncompiled
 from mlxnan.porting.tolerances import Tolerances
 from mlxnan.porting.torch_model import TorchModel, torch_class
 from mlxnan.porting.values import RELATED
@@ -94,10 +95,10 @@ def _compare(port: MlxModel, reference: Model, given: Arguments, names: pairing.
     notes = [comparison.not_passed(name, "model") for name in dropped]
     notes += [comparison.not_passed(name, "reference") for name in unknown]
 
-    expected = _run_reference(reference, theirs)
+    inputs, expected = _run_reference(reference, theirs)
     if expected.root.drew and any(module.training for module in reference.modules.values()):
         port.evaluates = reference.evaluates = True
-        expected = _run_reference(reference, theirs)
+        inputs, expected = _run_reference(reference, theirs)
         notes.append(comparison.BOTH_IN_EVAL)
     own, free = _run_port(port, own, expected)
     dtype = tolerances.precision([(port, free), (reference, expected)])
@@ -111,7 +112,11 @@ def _compare(port: MlxModel, reference: Model, given: Arguments, names: pairing.
         if not pairs.extend(run.trace, least):
             break
         run = forcer.run()
-    forcer, run, limits = _with_shapes(forcer, run, dtype)
+    mirror = None
+    if isinstance(reference, MlxModel) and any(map(quantization, reference.modules.values())):
+        mirror = Forcer(reference, inputs, {call.key: call for call in expected.calls})
+    measure = functools.partial(tolerances.measured, dtype=dtype, mirror=mirror)
+    forcer, run, limits = _with_shapes(forcer, run, measure)
 
     failing = limits.failing(run)
     drawing = _drawing(forcer, run)
@@ -135,17 +140,18 @@ def _compare(port: MlxModel, reference: Model, given: Arguments, names: pairing.
     )
 
 
-def _run_reference(reference: Model, given: Arguments) -> Trace:
+def _run_reference(reference: Model, given: Arguments) -> tuple[Arguments, Trace]:
     for variant in arguments.variants(reference, given):
         trace = reference.trace(variant)
         if trace.error is None:
             break
     else:  # its own error says best what it lacks
-        trace = reference.trace(next(arguments.variants(reference, given)), raises=True)
+        variant = next(arguments.variants(reference, given))
+        trace = reference.trace(variant, raises=True)
     if not trace.root.outputs:
         raise ValueError("the reference returns no array, so there is nothing to compare")
     arguments.mark_padding(trace)
-    return trace
+    return variant, trace
 
 
 def _run_port(port: MlxModel, given: Arguments, expected: Trace) -> tuple[Arguments, Trace]:
@@ -168,16 +174,18 @@ def _run_port(port: MlxModel, given: Arguments, expected: Trace) -> tuple[Argume
     return variant, trace
 
 
-def _with_shapes(forcer: Forcer, run: Run, dtype: str) -> tuple[Forcer, Run, Tolerances]:
+def _with_shapes(
+    forcer: Forcer, run: Run, measure: Callable[[Forcer, Run], Tolerances]
+) -> tuple[Forcer, Run, Tolerances]:
     """Count other shapes as mistakes only if putting in the reference's mends a later failure."""
-    limits = tolerances.measured(forcer, run, dtype)
+    limits = measure(forcer, run)
     failing = {check.key for check in limits.failing(run)}
     if not run.misfits or not (failing or run.trace.error):
         return forcer, run, limits
     strict = replace(forcer, forces_shapes=True)
     other = strict.run()
     if other.trace.error is None:
-        others = tolerances.measured(strict, other, dtype)
+        others = measure(strict, other)
         still = {(check.key, check.owner.key) for check in others.failing(other)}
         if run.trace.error or {(key, run.checks[key].owner.key) for key in failing} - still:
             return strict, other, others

@@ -12,7 +12,6 @@ from mlxnan.porting import values
 from mlxnan.porting.calls import Call, Trace
 from mlxnan.porting.causes import Explainer, Explanation
 from mlxnan.porting.forcing import Check
-from mlxnan.porting.mlx_model import quantization
 from mlxnan.report.report import Report
 from mlxnan.report.sections.comparison import Comparison, Edge, LayerError, Mistake
 from mlxnan.report.words import number
@@ -41,12 +40,18 @@ def report(
     mistakes = tuple(_mistake(explainer, *each) for each in explained)
     paired = {call.path for call in run.trace.calls if (*call.key, "output", 0) in run.checks}
     taken = {call.path for call in forcer.pairs.values()}
-    quantized = filter(None, map(quantization, forcer.port.modules.values()))
+    models = forcer.port, explainer.weights.reference
+    weights = [
+        x
+        for model in models
+        for each in model.modules.values()
+        for x in model.weights(each).values()
+    ]
     section = Comparison(
         model=type(forcer.port.root).__name__,
         reference=type(expected.root.module).__name__,
         dtype=explainer.tolerances.dtype,
-        bits=min((how["bits"] for how in quantized), default=None),
+        bits=min((weight.bits for weight in weights if weight.bits), default=None),
         error=_finite(error_of(free.root, expected.root)),
         mistakes=mistakes,
         layers=tuple(_layers(explainer, failing, harmless, free)),

@@ -12,9 +12,10 @@ from typing import Any, Literal
 import mlx.core as mx
 import numpy as np
 
+from mlxnan.checks.dtypes import NARROW
 from mlxnan.porting import values
 from mlxnan.porting.calls import Arguments, Call, Pairs, Trace, replaced
-from mlxnan.porting.mlx_model import Edit, Hook, MlxModel, array_like, array_to_numpy
+from mlxnan.porting.mlx_model import Edit, Hook, MlxModel, array_like, array_to_numpy, copied
 from mlxnan.porting.values import RELATED, Layout, Match, Value, as_is
 
 Side = Literal["input", "output"]
@@ -69,6 +70,7 @@ class Forcer:
     arguments: Arguments
     pairs: Pairs
     forces_shapes: bool = False  # whether another shape fails a check, or only prevents it
+    widens: bool = False  # whether the port computes in float32
 
     def run(
         self,
@@ -81,8 +83,14 @@ class Forcer:
         """Run the model, or one call `again`. `choose` gives the value to go on with."""
         hook = _Forcing(self, choose, on_return)
         given = arguments or (again.arguments if again else self.arguments)
+        if self.widens:
+            given = replaced(copied(given), mx.array, _widened)
         trace = self.port.run(given, hook, again, edit)
         return Run(trace, hook.checks, hook.misfits)
+
+
+def _widened(array: mx.array) -> mx.array:
+    return array.astype(mx.float32) if array.dtype in NARROW else array
 
 
 def matches(
@@ -165,7 +173,7 @@ class _Forcing(Hook):
         def replace(own: mx.array) -> mx.array:
             if (new := next(rest)) is None:
                 return own
-            lent = array_like(new, own)
+            lent = array_like(new, _widened(own) if self.forcer.widens else own)
             if side == "input":
                 self._lent.setdefault(call, []).append((own, lent, array_to_numpy(lent)))
             return lent

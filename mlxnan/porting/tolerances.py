@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
@@ -60,8 +60,8 @@ class Tolerances:
         return [check for check in run.checks.values() if check.error > self(check)]
 
 
-def measured(forcer: Forcer, run: Run, dtype: str) -> Tolerances:
-    """Return the tolerances for a run.
+def measured(forcer: Forcer, run: Run, dtype: str, mirror: Forcer | None) -> Tolerances:
+    """Return the tolerances for a run. `mirror` forces a quantized reference with its own values.
 
     If a check fails, the run is repeated with values and quantized weights moved by about their
     rounding. That shows where rounding is amplified, as by a sharp softmax or a choice of experts.
@@ -71,19 +71,41 @@ def measured(forcer: Forcer, run: Run, dtype: str) -> Tolerances:
         failing = tolerances.failing(run)
         if not failing or (number and not any(map(_could_be_a_choice, failing))):
             break
-        for key, shaken in _shaken(forcer, dtype, number).checks.items():
-            check = run.checks.get(key)
-            if check is not None and check.got.data.shape == shaken.got.data.shape:
-                moved = error(shaken.got.data, check.got.data)
-                if math.isfinite(moved):
-                    tolerances.moved[key] = max(moved, tolerances.moved.get(key, 0))
+        shaken = _shaken(forcer, dtype, number).checks
+        theirs = _shaken(mirror, dtype, number).checks if mirror else {}
+        for key, check in run.checks.items():
+            moved = 0.0
+            if key in shaken and check.got.data.shape == shaken[key].got.data.shape:
+                moved += error(shaken[key].got.data, check.got.data)
+            if (other := theirs.get((*forcer.pairs[check.call.key].key, *key[2:]))) is not None:
+                moved += other.error
+            if math.isfinite(moved):
+                tolerances.moved[key] = max(moved, tolerances.moved.get(key, 0))
+    # The rounding that tips a choice may come after the last check, where no shake reaches.
+    for check in filter(_could_be_a_choice, tolerances.failing(run)):
+        is_rounded = dtype != "float32" and not _has_lost_a_row(check)
+        if is_rounded and in_float32(forcer, check) <= tolerances(check):
+            tolerances.moved[check.key] = 2 * check.error
     return tolerances
+
+
+def in_float32(forcer: Forcer, check: Check) -> float:
+    """Return the error of a check when the code before it computes in float32."""
+    again = replace(forcer, widens=True).run(check.owner).checks.get(check.key)
+    return math.inf if again is None else again.error
+
+
+def _has_lost_a_row(check: Check) -> bool:
+    """Return whether a row is all 0, as after an overflow in a norm."""
+    return bool((~check.got.data.any(-1) & check.expected.any(-1)).any())
 
 
 def _could_be_a_choice(check: Check) -> bool:
     """Return whether at most half of the rows hold the error, as when a top-k picks another."""
-    if not check.fits or not check.expected.ndim or not check.got.is_float:
-        return check.fits
+    if not math.isfinite(check.error) or not check.expected.ndim:
+        return False
+    if not check.got.is_float:
+        return True
     gaps = np.square(np.abs(check.got.data - check.expected)).sum(-1)
     return gaps.size < 3 or bool(np.median(gaps) < 0.05 * gaps.max())
 

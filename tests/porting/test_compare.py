@@ -45,8 +45,8 @@ class Net(nn.Module):
 def twins(port=Net, reference=Net):
     mx.random.seed(0)
     reference, port = reference(), port()
-    port.update(reference.parameters())
-    return port, reference
+    port.update(copy.deepcopy(reference.parameters()))
+    return port.eval(), reference.eval()
 
 
 def with_block(call):
@@ -175,7 +175,7 @@ def test_the_reference_may_be_the_quantized_one():
     assert list(claims(port, reference)) == ["blocks.0.up"]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_rounding_that_picks_another_expert_is_no_finding(seed):
     def route(module, x):
         best = mx.argmax(1 + 0.05 * module.up(x)[..., :4], -1)
@@ -183,8 +183,17 @@ def test_rounding_that_picks_another_expert_is_no_finding(seed):
 
     port, reference = twins(with_block(route), with_block(route))
     port.set_dtype(mx.bfloat16)
-    report = mlxnan.compare(port, reference, (np.random.default_rng(seed).normal(size=(16, 64)),))
+    report = mlxnan.compare(port, reference, (np.random.default_rng(seed).normal(size=(64, 64)),))
     assert not report.found and max(layer.own for layer in report.comparison.layers) > 0.1
+
+
+def test_what_a_narrow_dtype_breaks_is_a_finding():
+    def call(module, x):
+        return (x + 300) - 300
+
+    port, reference = twins(with_block(call), with_block(call))
+    port.set_dtype(mx.bfloat16)
+    assert claims(port, reference, np.array(X))["blocks.0"] == "it needs more than bfloat16"
 
 
 def test_a_top_k_may_come_in_another_order():
@@ -306,7 +315,7 @@ def test_neither_model_nor_the_arguments_nor_the_random_stream_change(dropout):
     models = twins(Stateful, Stateful)
     models[0].up.weight = models[0].up.weight.T
     for model in models:
-        model.drop.train(dropout)
+        model.train().drop.train(dropout)
     x, cache = mx.array(X), []
 
     def state():

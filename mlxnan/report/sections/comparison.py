@@ -14,7 +14,7 @@ CauseKind = Literal[
     "transposed", "reshaped", "flipped", "reordered", "offset", "scaled", "rounded", "unloaded",
     "misplaced", "missing", "extra", "different",
     # Of a module's settings.
-    "setting", "mode", "no-mask", "mask",
+    "setting", "mode", "no-mask", "mask", "narrow",
     # Of its values.
     "factor", "shifted", "term", "activation", "shuffled", "shape", "not-finite",
 ]  # fmt: skip
@@ -37,6 +37,7 @@ _CLAIMS: dict[CauseKind, str] = {
     "setting": "its {name} is {port} and should be {reference}",
     "no-mask": "it gets no {name} and needs a causal one",
     "mask": "it gets a {name} and needs none",
+    "narrow": "it needs more than {port}",
     "factor": "its values are {port} times the reference's",
     "shifted": "its values are off by {port}",
     "shuffled": "it has the right values in another order",
@@ -115,6 +116,8 @@ class Cause:
             return f"The {self.name} {how}. load_weights(strict=True) names the keys that it lacks."
         if self.kind == "mode":
             return f"Call model.{'eval' if self.port == 'True' else 'train'}()."
+        if self.kind == "narrow":
+            return "Compute it in float32."
         if self.kind == "not-finite":
             return "mlxnan.explain(model, args) finds the op."
         return None
