@@ -37,6 +37,7 @@ class Explainer:
     weights: WeightCauses
     budget: Budget
     _in_vain: Counter[str] = field(default_factory=Counter)
+    _mended: list[Call] = field(default_factory=list)
     _last: dict[str, list[Cause]] = field(default_factory=dict)
 
     def explain(self, failing: Sequence[Check]) -> Explanation:
@@ -60,7 +61,13 @@ class Explainer:
         suspects = list({call.path: call for call in (*self.unchecked(owner), owner)}.values())
         for trial in self._likely(suspects):
             if (error := self._try(trial, failing)) is not None:
+                self._mended.append(trial.call)
                 return Explanation(trial.call, trial.causes(), error)
+        # A tied embedding is used again in the lines of a module around it.
+        for call in [x for x in self._mended if owner in x.lineage()][:_TRIES]:
+            for trial in self._likely([call]):
+                if (error := self._try(trial, failing)) is not None:
+                    return Explanation(call, trial.causes(), error)
         first = failing[0]
         wide = math.inf if self.tolerances.dtype == "float32" else in_float32(self.forcer, first)
         if wide < min(self.tolerances(first), first.error / 2):
@@ -84,13 +91,18 @@ class Explainer:
         for call in suspects:
             if call.drew or not call.children:
                 yield from setting_causes.mode(call, self._around(call)[0])
-            if call.key in self.forcer.pairs:
-                other, paired = self.forcer.pairs[call.key], set(self.forcer.pairs.values())
-                yield from self.weights.from_reference(call, other)
-                # The reference may wrap a table of positions in a module, and the port not.
-                for child in other.children if call.children else ():
-                    if child not in paired:
-                        yield from self.weights.from_reference(call, child)
+            for path in self._counterparts(call):
+                yield from self.weights.from_reference(call, path)
+
+    def _counterparts(self, call: Call) -> list[str]:
+        """Return the reference's modules that may hold a module's weights."""
+        other = self.forcer.pairs.get(call.key)
+        if other is None:  # one of them may call it in a loop, or only read its weight
+            return [call.path] if call.path in self.weights.reference.modules else []
+        # The reference may wrap a table of positions in a module, and the port not.
+        paired = set(self.forcer.pairs.values())
+        wrapped = [x.path for x in other.children if x not in paired] if call.children else []
+        return [other.path, *wrapped]
 
     def _others(self, owner: Call, suspects: list[Call]) -> Iterator[Trial]:
         """Yield the guesses. Several may come near, so the best is taken."""

@@ -36,7 +36,11 @@ def report(
     for check in failing:  # a module that is called again is explained by its first bad call
         if not by_module[check.owner.path] or by_module[check.owner.path][0].owner is check.owner:
             by_module[check.owner.path].append(check)
-    explained = [(checks[0], explainer.explain(checks)) for checks in by_module.values()]
+    blamed: dict[str, tuple[Check, Explanation]] = {}
+    for checks in by_module.values():
+        explanation = explainer.explain(checks)
+        blamed.setdefault(explanation.call.path, (checks[0], explanation))
+    explained = list(blamed.values())
     mistakes = tuple(_mistake(explainer, *each) for each in explained)
     paired = {call.path for call in run.trace.calls if (*call.key, "output", 0) in run.checks}
     taken = {call.path for call in forcer.pairs.values()}

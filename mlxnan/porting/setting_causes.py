@@ -21,7 +21,7 @@ def mode(call: Call, other: Call) -> Iterator[Trial]:
     training = bool(other.module.training)
     if call.module.training != training:
         cause = Cause("mode", port=str(not training), reference=str(training))
-        yield Trial(call, lambda: [cause], functools.partial(call.module.train, training))
+        yield Trial.of(call, cause, functools.partial(call.module.train, training))
 
 
 def mask(call: Call) -> Iterator[Trial]:
@@ -32,7 +32,7 @@ def mask(call: Call) -> Iterator[Trial]:
         has_none = bound.arguments.get(name) is None
         bound.arguments[name] = "causal" if has_none else None
         cause = Cause("no-mask" if has_none else "mask", name)
-        yield Trial(call, functools.partial(list, [cause]), None, (bound.args, bound.kwargs))
+        yield Trial.of(call, cause, None, (bound.args, bound.kwargs))
 
 
 def settings(call: Call, others: Sequence[Call]) -> Iterator[Trial]:
@@ -48,7 +48,7 @@ def settings(call: Call, others: Sequence[Call]) -> Iterator[Trial]:
                 if new != value:
                     cause = Cause("setting", name, _shown(value), _shown(new))
                     edit = functools.partial(setattr, call.module, name, new)
-                    yield Trial(call, functools.partial(list, [cause]), edit)
+                    yield Trial.of(call, cause, edit)
 
 
 def _attributes(owner: Any, nested: bool = True) -> dict[str, Any]:

@@ -16,3 +16,10 @@ class Trial:
     causes: Callable[[], list[Cause]]  # what to say then
     edit: Edit | None = None
     arguments: Arguments | None = None
+
+    @classmethod
+    def of(
+        cls, call: Call, cause: Cause, edit: Edit | None, arguments: Arguments | None = None
+    ) -> "Trial":
+        """Return a trial whose cause is known beforehand."""
+        return cls(call, lambda: [cause], edit, arguments)

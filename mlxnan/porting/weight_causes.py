@@ -14,7 +14,7 @@ from mlxnan.porting.calls import Call, Model, Weight
 from mlxnan.porting.fingerprints import Fingerprints
 from mlxnan.porting.mlx_model import MlxModel, array_to_numpy, set_weight
 from mlxnan.porting.trials import Trial
-from mlxnan.porting.values import Shape
+from mlxnan.porting.values import Layout, Shape
 from mlxnan.report.sections.comparison import Cause, CauseKind
 from mlxnan.report.words import number
 
@@ -30,9 +30,10 @@ class WeightCauses:
     fingerprints: Fingerprints
     tolerance: float
 
-    def from_reference(self, call: Call, other: Call) -> Iterator[Trial]:
-        """Yield trials of the reference's weights, in each layout that fits."""
-        own, theirs = self.port.weights(call.module), self.reference.weights(other.module)
+    def from_reference(self, call: Call, path: str) -> Iterator[Trial]:
+        """Yield trials of the weights of the reference's module, in each layout that fits."""
+        own = self.port.weights(call.module)
+        theirs = self.reference.weights(self.reference.modules[path])
         sources = _sources(own, theirs)
         now = {name: weight.read() for name, weight in own.items()}
         options = {name: _layouts(theirs[x].read(), own[name].shape) for name, x in sources.items()}
@@ -48,7 +49,7 @@ class WeightCauses:
                 right: dict[str, np.ndarray] = right, wrong: list[str] = wrong
             ) -> list[Cause]:
                 return [
-                    self._describe(name, now[name], right[name], own[name], other.path)
+                    self._describe(name, now[name], right[name], own[name], path)
                     if name in sources
                     else Cause("extra" if name in own else "missing", name)
                     for name in wrong
@@ -59,16 +60,19 @@ class WeightCauses:
 
     def from_itself(self, call: Call) -> Iterator[Trial]:
         """Yield trials of the module's own weights, changed as conventions differ."""
+
+        def edit(name: str, weight: Weight, change: Layout) -> None:
+            set_weight(call.module, name, change(weight.read()))
+
         for name, weight in self.port.weights(call.module).items():
+            changes: dict[Cause, Layout] = {}
             if len(weight.shape) == 1:
-                for offset in (1, -1):
-                    cause = Cause("offset", name, port=f"{-offset:+}")
-                    yield _trial(
-                        call, {name: weight.read() + offset}, functools.partial(list, [cause])
-                    )
+                changes[Cause("offset", name, "-1")] = lambda data: data + 1
+                changes[Cause("offset", name, "+1")] = lambda data: data - 1
             elif len(weight.shape) == 2 and weight.shape[0] == weight.shape[1]:
-                cause = Cause("transposed", name)
-                yield _trial(call, {name: weight.read().T}, functools.partial(list, [cause]))
+                changes[Cause("transposed", name)] = np.transpose
+            for cause, change in changes.items():
+                yield Trial.of(call, cause, functools.partial(edit, name, weight, change))
 
     def rounding(self, call: Call) -> float:
         """Return the error that quantization may give a module's weights."""

@@ -345,6 +345,17 @@ def test_a_module_under_vmap_is_judged_with_its_caller():
     assert list(claims(port, reference)) == ["blocks.0"]
 
 
+def test_a_module_that_only_the_port_calls_in_a_loop():
+    def call(module, x):
+        rows = [module.up(row) for row in module.norm(x)]
+        return x + module.down(mx.tanh(mx.stack(rows)))
+
+    port, reference = twins(with_block(call))
+    assert claims(port, reference) == {}
+    port.blocks[0].up.weight *= 2
+    assert claims(port, reference) == {"blocks.0.up": "its weight is 2 times what it should be"}
+
+
 def test_inside_watch():
     port, reference = twins()
     port.blocks[0].up.bias *= mx.nan

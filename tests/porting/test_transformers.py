@@ -210,6 +210,13 @@ def test_swapped_weights_name_each_other():
     assert up.claim() == f"its weight is the reference's {L}.mlp.gate_proj.weight"
 
 
+def test_a_tied_embedding_is_one_mistake():
+    port, *rest = llama(tied=True)
+    port.model.embed_tokens.weight = nn.Embedding(96, 64).weight
+    report = compare(port, *rest)
+    assert blamed(report) == ["model.embed_tokens"] and "never loaded" in report.headline
+
+
 def test_a_missing_causal_mask():
     port, *rest = whisper()
     port.decoder.mask = None
