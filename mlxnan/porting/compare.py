@@ -112,6 +112,8 @@ def _compare(port: MlxModel, reference: Model, given: Arguments, names: pairing.
         if not pairs.extend(run.trace, least):
             break
         run = forcer.run()
+    if free.error is None:
+        run = _to_the_end(forcer, run)
     mirror = None
     if isinstance(reference, MlxModel) and any(map(quantization, reference.modules.values())):
         mirror = Forcer(reference, inputs, {call.key: call for call in expected.calls})
@@ -126,10 +128,10 @@ def _compare(port: MlxModel, reference: Model, given: Arguments, names: pairing.
     output = findings.error_of(free.root, expected.root)
     harmless = conventions.harmless(forcer, run, failing, limits, output)
     failing = [check for check in failing if check not in harmless]
-    if (error := free.error or run.trace.error) is not None:
+    if free.error is not None:
         if not failing:
             port.trace(own, raises=True)
-        notes.append(comparison.raised(error, is_forced=free.error is None))
+        notes.append(comparison.raised(free.error))
 
     budget = Budget()
     weights = WeightCauses(port, reference, pairs.fingerprints, least)
@@ -172,6 +174,18 @@ def _run_port(port: MlxModel, given: Arguments, expected: Trace) -> tuple[Argume
     if trace.error is None and not trace.root.outputs:
         raise ValueError("the model returns no array, so there is nothing to compare")
     return variant, trace
+
+
+def _to_the_end(forcer: Forcer, run: Run) -> Run:
+    """Unpair the modules at which a port that runs by itself cannot take the reference's values."""
+    while run.trace.error is not None:
+        if not run.checks:
+            raise run.trace.error
+        last = comparison.in_any_layer(next(reversed(run.checks))[0])
+        for key in [key for key in forcer.pairs if comparison.in_any_layer(key[0]) == last]:
+            del forcer.pairs[key]
+        run = forcer.run()
+    return run
 
 
 def _with_shapes(

@@ -124,7 +124,7 @@ def _place(check: Check, explanation: Explanation) -> Place:
     if call is check.owner and check.call is not call and explanation.mended is None:
         stack = check.call.stack  # the line that passes the wrong value on
     else:
-        stack = (*call.stack, *_definition(call))
+        stack = (*call.stack, *(x for x in _definition(call) if not (x.in_mlx and call.stack)))
     index, value, _ = _worst(check)
     count = check.got.data.size
     if check.fits:

@@ -134,8 +134,9 @@ class _Forcing(Hook):
     def after(self, call: Call, output: Any) -> Any:
         # What a module wrote into its argument, as with `x += y`, must still reach the caller.
         for own, lent, before in self._lent.pop(call, ()):
-            if lent.shape == own.shape and not np.array_equal(array_to_numpy(lent), before, True):
-                own[...] = lent
+            is_written = not np.array_equal(array_to_numpy(lent), before, equal_nan=True)
+            if is_written and own.ndim and lent.shape == own.shape:
+                own[:] = lent
         if self.on_return is not None:
             self.on_return(call.module)
         if (other := self.forcer.pairs.get(call.key)) is None:

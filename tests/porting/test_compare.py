@@ -49,6 +49,13 @@ def twins(port=Net, reference=Net):
     return port.eval(), reference.eval()
 
 
+def to_bfloat16(port, reference):
+    """Without biases, which older MLX cannot add to a narrow product on the CPU."""
+    for module in port.modules() + reference.modules():
+        module.pop("bias", None)
+    port.set_dtype(mx.bfloat16)
+
+
 def with_block(call):
     block = type("Block", (Block,), {"__call__": call})
     return lambda: Net(block=block)
@@ -141,7 +148,7 @@ def test_a_write_to_an_argument_still_reaches_the_caller():
 def test_a_small_branch_of_a_large_residual_is_checked_in_bfloat16():
     port, reference = twins()
     port.blocks[0].down.weight *= 1.1
-    port.set_dtype(mx.bfloat16)
+    to_bfloat16(port, reference)
     assert list(claims(port, reference, (20 * X).astype(mx.bfloat16))) == ["blocks.0.down"]
 
 
@@ -182,7 +189,7 @@ def test_rounding_that_picks_another_expert_is_no_finding(seed):
         return module.down(x * (best[..., None] - 1.5).astype(x.dtype))
 
     port, reference = twins(with_block(route), with_block(route))
-    port.set_dtype(mx.bfloat16)
+    to_bfloat16(port, reference)
     report = mlxnan.compare(port, reference, (np.random.default_rng(seed).normal(size=(64, 64)),))
     assert not report.found and max(layer.own for layer in report.comparison.layers) > 0.1
 
@@ -354,6 +361,24 @@ def test_a_module_that_only_the_port_calls_in_a_loop():
     assert claims(port, reference) == {}
     port.blocks[0].up.weight *= 2
     assert claims(port, reference) == {"blocks.0.up": "its weight is 2 times what it should be"}
+
+
+def test_a_port_that_cannot_take_other_arrays_is_still_checked_to_its_end():
+    class Keeping(nn.Linear):
+        def __call__(self, x):
+            self.last = super().__call__(x)
+            return self.last
+
+    def call(module, x):
+        hidden = module.up(module.norm(x))
+        assert hidden is module.up.last
+        return x + module.down(mx.tanh(hidden))
+
+    port, reference = twins(with_block(call))
+    for block in port.blocks:
+        object.__setattr__(block.up, "__class__", Keeping)
+    port.blocks[1].down.bias += 1
+    assert list(claims(port, reference)) == ["blocks.1.down"]
 
 
 def test_inside_watch():

@@ -61,7 +61,11 @@ def _tone(layer: LayerError) -> str:
 
 
 def _bars(comparison: Comparison, layers: Sequence[LayerError], scale: _Scale) -> Html:
-    ticks = (tag("text", text, x=at(x), y=12, text_anchor="middle") for x, text in scale.ticks(4))
+    ticks = (
+        tag("text", text, x=at(x), y=12, text_anchor="middle")
+        for x, text in scale.ticks(5)
+        if x < 1
+    )
     heads = (tag("small.value", name) for name in ("own", "total"))
     bars = [tag("div.bar", tag("span"), tag("svg", ticks, height=16), heads)]
     for layer in layers:

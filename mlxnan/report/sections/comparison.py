@@ -7,7 +7,7 @@ from typing import Literal
 
 from mlxnan.core.source import Frame
 from mlxnan.report.model import Row, Section
-from mlxnan.report.words import counted, few, listed
+from mlxnan.report.words import at, counted, few, listed
 
 CauseKind = Literal[
     # Of a weight.
@@ -70,10 +70,9 @@ def drew(paths: Sequence[str]) -> str:
     return f"Not judged, since the reference draws random numbers there: {_modules(paths)}."
 
 
-def raised(error: Exception, is_forced: bool) -> str:
+def raised(error: Exception) -> str:
     """Return the note on a port that does not run to its end."""
-    when = "Given the reference's values, the model" if is_forced else "On its own the model"
-    return f"{when} raises {type(error).__name__}: {error}"
+    return f"By itself the model raises {type(error).__name__}: {error}"
 
 
 def _modules(paths: Sequence[str]) -> str:
@@ -166,10 +165,8 @@ class Mistake:
         """Return both values at the element that differs most."""
         if not self.value:
             return f"{self.seen.seen_from(self.module)} has another shape"
-        at = f" at {list(self.index)}" if self.index else ""
-        return (
-            f"{self.seen.seen_from(self.module)} is {self.value}{at}, and should be {self.expected}"
-        )
+        where = f" at {list(self.index)}" if self.index else ""
+        return f"{self.seen.seen_from(self.module)} is {self.value}{where}, and should be {self.expected}"
 
     def why(self) -> str:
         """Return the evidence."""
@@ -259,9 +256,15 @@ class Comparison(Section):
 
     def worded(self) -> Iterator[Row]:
         """Yield all rows but the table of layers, which the page draws."""
-        for mistake in self.mistakes[1:]:
-            claim = f": {mistake.claim()}" if mistake.claim() else ""
-            yield "Also", [f"{self.name(mistake.module)}{claim}. {mistake.why()}"]
+        for i, (first, *rest) in enumerate(self._groups()):
+            claim = f": {first.claim()}" if first.claim() else ""
+            lines = (
+                [f"{self.name(first.module)}{at(first.frame)}{claim}. {first.why()}"] if i else []
+            )
+            if rest:
+                lines.append(f"Like {first.module}: {listed((x.module for x in rest), len(rest))}.")
+            if lines:
+                yield "Also", lines
         yield from self._summary()
         if self.unpaired_in_reference:
             yield (
@@ -269,12 +272,16 @@ class Comparison(Section):
                 [f"Not paired in the reference: {_modules(self.unpaired_in_reference)}."],
             )
 
-    def _grouped(self) -> Iterator[str]:
+    def _groups(self) -> list[list[Mistake]]:
+        """Return the mistakes, with those together that repeat in the layers."""
         groups: dict[tuple[object, ...], list[Mistake]] = {}
         for each in self.mistakes:
             kinds = tuple((cause.kind, in_any_layer(cause.name)) for cause in each.causes)
             groups.setdefault((in_any_layer(each.module), kinds), []).append(each)
-        for first, *rest in groups.values():
+        return list(groups.values())
+
+    def _grouped(self) -> Iterator[str]:
+        for first, *rest in self._groups():
             more = f" and {len(rest):,} like it" if rest else ""
             claim = first.claim() or f"off by {share(first.error)}"
             yield f"{self.name(first.module)}{more}: {claim}"
