@@ -4,7 +4,8 @@ import functools
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, ParamSpec, TypeVar
 
 import mlx.core as mx
@@ -14,7 +15,18 @@ from mlxnan.core import heap
 from mlxnan.core.source import Frame, frames, is_own_frame
 from mlxnan.failures import warn_once
 from mlxnan.graph import trees
-from mlxnan.graph.nodes import Body, Call, Evaluation, Input, Node, Site, Source, Trace, Var
+from mlxnan.graph.nodes import (
+    Body,
+    Call,
+    Evaluation,
+    Input,
+    Node,
+    Options,
+    Site,
+    Source,
+    Trace,
+    Var,
+)
 from mlxnan.record import lazy, sites, transform_probe
 from mlxnan.record.lazy import LiveValue, PendingNode
 from mlxnan.record.links import Links
@@ -23,6 +35,11 @@ from mlxnan.record.state import thread, unrecorded
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_var_of = attrgetter("var")
+# Shared by many nodes and never changed, since each new container is work for Python's collector.
+_NONE: list[Any] = []
+_NO_OPTIONS = Options()
+_all_arrays = heap.InstanceCache(mx.array)
 _FEW = 1000  # Python 3.12 freezes a few hundred objects of its own
 
 
@@ -34,12 +51,17 @@ def failsafe(bookkeeping: Callable[P, T]) -> Callable[P, T | None]:
         try:
             return bookkeeping(*args, **kwargs)
         except Exception as error:
-            warn_once("recording", error)
-            if thread.recorder is not None:
-                thread.recorder.failed = True
+            note_failure(error)
             return None
 
     return guarded
+
+
+def note_failure(error: Exception) -> None:
+    """Warn that the recording has missed something."""
+    warn_once("recording", error)
+    if thread.recorder is not None:
+        thread.recorder.failed = True
 
 
 class Recorder:
@@ -75,8 +97,12 @@ class Recorder:
     def note_existing(self) -> None:
         """List the arrays that exist, so that one from an unseen call cannot pass for them."""
         if self.listener is not None and not self.from_start:
-            arrays = heap.instances(mx.array)
-            self._older = {id(array): weakref.ref(array) for array in arrays}
+            self._older = _all_arrays.all()
+
+    def note_made(self) -> None:
+        """Spare the next recording the search for the arrays that this one has seen made."""
+        if self._older is not None:
+            _all_arrays.add(array for array, _ in self.registry.live())
 
     def disown(self, arrays: list[mx.array]) -> None:
         """Drop what is known of arrays that a call which was not recorded may have changed."""
@@ -140,40 +166,60 @@ class Recorder:
     @failsafe
     def begin(self, op: str, call: Call, /, **options: Any) -> tuple[Node, list[LiveValue]]:
         """Describe a call before it runs, because it may change its operands."""
-        template, operands = trees.split(call)
-        values = [self.value_of(array) for array in operands]
-        site, module = sites.here()
-        node = Node(op, template, [live.var for live in values], site, mx.default_device())
+        node, values = self.describe(op, call)
         node.options = options  # type: ignore[assignment]  # `Unpack` needs Python 3.11
-        if module is not None:
-            attributes = {id(value): name for name, value in dict.items(module)}
-            for array, var in zip(operands, node.inputs, strict=True):
-                if id(array) in attributes:
-                    node.weights[var] = attributes[id(array)]
+        node.bodies = []
         return node, values
+
+    def describe(self, op: str, call: Call, own_frames: int = 0) -> tuple[Node, list[LiveValue]]:
+        """Do as `begin`, but raise on failure, and for an op with no options and no bodies.
+
+        `own_frames` is as for `sites.here`.
+        """
+        template, operands = trees.split_call(*call)
+        values = list(map(self.value_of, operands))
+        site, module = sites.here(own_frames + 1)
+        inputs, weights = list(map(_var_of, values)), {}
+        for name, value in dict.items(module) if module is not None else ():
+            if type(value) is mx.array:
+                for array, var in zip(operands, inputs):  # noqa: B905
+                    if array is value:
+                        weights[var] = name
+        device = mx.default_device()
+        return Node(op, template, inputs, site, device, _NONE, weights, _NO_OPTIONS, _NONE), values
 
     def pending_for(self, node: Node, values: list[LiveValue]) -> PendingNode:
         """Return the open pending node, or a new one at the top level, now reading `values`."""
         pending = thread.pending or PendingNode(node)
-        for live in values:
-            pending.use(live)
+        pending.use(*values)
         return pending
 
     @failsafe
-    def finish(self, node: Node, pending: PendingNode, outputs: list[mx.array]) -> None:
+    def finish(self, node: Node, pending: PendingNode, outputs: Sequence[mx.array]) -> None:
         """Add a node that has run."""
         self.ops += 1
         node.outputs = self._bind(outputs, pending)
         if thread.nodes is not None:
             thread.nodes.append(node)
-        elif node.op in lazy.COUNTING and (live := self.registry.get(outputs[0])):
-            lazy.cut_a_long_count(pending, live, outputs[0])
 
-    def _bind(self, arrays: list[mx.array], pending: PendingNode) -> list[Var]:
-        bind = self.registry.bind
-        return [
-            bind(array, LiveValue(Var(array.dtype, array.shape), pending)).var for array in arrays
-        ]
+    def add_op(self, node: Node, values: list[LiveValue], output: mx.array) -> None:
+        """Do as `finish`, with less work, for an op with one output."""
+        pending = thread.pending or PendingNode(node)
+        pending.use(*values)
+        self.ops += 1
+        var = Var(output.dtype, output.shape)
+        node.outputs, live = [var], self.registry.bind(output, LiveValue(var, pending))
+        if thread.nodes is not None:
+            thread.nodes.append(node)
+        elif node.op in lazy.COUNTING:
+            lazy.cut_a_long_count(pending, live, output)
+
+    def _bind(self, arrays: Sequence[mx.array], pending: PendingNode) -> list[Var]:
+        made = []
+        for array in arrays:
+            made.append(var := Var(array.dtype, array.shape))
+            self.registry.bind(array, LiveValue(var, pending))
+        return made
 
     def open_body(self, role: str, params: list[mx.array]) -> Body:
         """Return an empty body, to record the program's Python while a transform calls it."""
