@@ -137,9 +137,9 @@ def _compare(port: MlxModel, reference: Model, given: Arguments, names: pairing.
     weights = WeightCauses(port, reference, pairs.fingerprints, least)
     explainer = Explainer(forcer, run, limits, weights, budget)
     report = findings.report(explainer, failing, harmless, free, expected)
-    return report.with_notes(
-        *notes, *([] if budget.left else [wording.budget_ended(budget.seconds)])
-    )
+    if not budget.left:
+        notes.append(wording.budget_ended(budget.seconds))
+    return report.with_notes(*notes)
 
 
 def _run_reference(reference: Model, given: Arguments) -> tuple[Arguments, Trace]:

@@ -163,10 +163,11 @@ class Mistake:
 
     def finding(self) -> str:
         """Return both values at the element that differs most."""
+        seen = self.seen.seen_from(self.module)
         if not self.value:
-            return f"{self.seen.seen_from(self.module)} has another shape"
+            return f"{seen} has another shape"
         where = f" at {list(self.index)}" if self.index else ""
-        return f"{self.seen.seen_from(self.module)} is {self.value}{where}, and should be {self.expected}"
+        return f"{seen} is {self.value}{where}, and should be {self.expected}"
 
     def why(self) -> str:
         """Return the evidence."""
