@@ -82,7 +82,8 @@ def _is_erased(
 
     Its own size would not do, since a residual may hide a whole branch in its rounding.
     """
-    scope = next((x for x in check.call.lineage()[1:] if x.key in forcer.pairs), None)
+    around = check.call.lineage()[1:]
+    scope = next((x for x in around if (*x.key, "output", 0) in run.checks), None)
     if scope is None or not check.fits or not np.isfinite(check.error):
         return False
     expected = check.expected
@@ -92,7 +93,9 @@ def _is_erased(
         is_large = np.abs(data - expected) > tolerances(check) * usual
         data = np.where(is_large, expected + _MAGNIFICATION * (data - expected), data)
     trial = forcer.run(scope, choose=lambda x: data if x.key == check.key else x.expected)
-    pairs = [(x, run.checks.get(key)) for key, x in trial.checks.items() if not x.slot]
+    pairs = [(now, run.checks.get(key)) for key, now in trial.checks.items()]
+    # A further array that differs already may be this one, passed on. It has its own turn.
+    pairs = [(now, x) for now, x in pairs if not now.slot or (x and x.error <= tolerances(x))]
     return trial.trace.error is None and all(
         before is not None
         and before.got.data.shape == now.got.data.shape

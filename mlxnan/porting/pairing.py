@@ -123,7 +123,8 @@ class Pairing:
             ]
             best = [other for other in fed if _agree(call.outputs, other.outputs, tolerance)]
             if not weighted_only:  # a mistake in it shows as another output
-                best += [other for other in fed if held or _is_namesake(call, other)]
+                alike = [other for other in fed if held or _is_namesake(call, other)]
+                best += sorted(alike, key=lambda other: _size(other) != _size(call))
             if best:
                 self._pair(call, best[0])
 

@@ -381,6 +381,18 @@ def test_a_port_that_cannot_take_other_arrays_is_still_checked_to_its_end():
     assert list(claims(port, reference)) == ["blocks.1.down"]
 
 
+def test_a_mistake_inside_a_module_whose_output_has_no_counterpart():
+    class Halving(Net):
+        def __call__(self, x):
+            return self.blocks[0](x)[:, :2]
+
+    port, reference = twins(Halving, Halving)
+    inside = with_block(lambda m, x: Block.__call__(m, x)[:, :2])().blocks[0]
+    reference.blocks[0] = inside.update(reference.blocks[0].parameters())
+    port.blocks[0].down.weight *= 2
+    assert list(claims(port, reference)) == ["blocks.0.down"]
+
+
 def test_inside_watch():
     port, reference = twins()
     port.blocks[0].up.bias *= mx.nan
