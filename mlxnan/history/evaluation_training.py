@@ -121,6 +121,20 @@ class EvaluationTraining:
             else:
                 self._keep(part)
 
+    def leave_out(self, graph: Graph) -> None:
+        """Count the step of an evaluation that was undone, and so is not logged."""
+        steps = (n for n in graph.nodes if may_be_a_step(n) and n.outputs[0] not in self._numbers)
+        if new := {node: found for node in steps if (found := gradients_in(node))}:
+            self._count(new, graph, is_linked=True)
+
+    def go_back(self, number: int) -> None:
+        """Forget the steps from this one on, which were undone."""
+        self._waiting = None
+        self._kept.clear()
+        self._losses.clear()
+        for model in self.models.values():
+            model.go_back(number)
+
     def _keep_waiting(self) -> None:
         part, self._waiting = self._waiting, None
         if part is not None:

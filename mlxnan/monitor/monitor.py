@@ -13,16 +13,19 @@ from mlxnan.checks.dtypes import INTEGERS
 from mlxnan.containment import contained
 from mlxnan.core import interrupts
 from mlxnan.diagnose import bad_index, divergence, preparation, silent_faults
+from mlxnan.diagnose.aftermath import Aftermath
 from mlxnan.diagnose.detect import detect
 from mlxnan.diagnose.fault import Fault, Suspicion
 from mlxnan.diagnose.options import DEFAULT_OPTIONS, DiagnosisOptions
 from mlxnan.failures import forget_warnings, warn, warn_once
-from mlxnan.graph.nodes import Evaluation, Graph, Node, Use, Var
+from mlxnan.graph.nodes import Evaluation, Graph, Node, Use, Value, Var
 from mlxnan.graph.walk import walk
+from mlxnan.history.evaluation_training import EvaluationTraining
 from mlxnan.history.sources import EvaluationHistory
 from mlxnan.monitor.alarm import Alarm, sound, teller
 from mlxnan.monitor.mask_fast_path import MaskFastPath
 from mlxnan.monitor.policy import NonFiniteError, Policy
+from mlxnan.monitor.skip_steps import Skipper
 from mlxnan.monitor.suspects import Suspect, Suspects
 from mlxnan.record import evaluations
 from mlxnan.record.lazy import LiveValue
@@ -94,12 +97,13 @@ class Monitor:
         self._fast_path = MaskFastPath()
         self._notes: dict[str, None] = {}
         self._unchecked: set[str] = set()
+        self._skippers: dict[Policy, Skipper] = {}
         self.start_run()
 
     def start_run(self) -> None:
         """Forget the evaluations so far, for what follows has nothing to do with them."""
         self.evaluations = 0
-        self._history = EvaluationHistory()
+        self._history, self._aftermath = EvaluationHistory(), Aftermath()
         self._suspects, self._harmless = Suspects(), silent_faults.HarmlessInfs()
 
     def __call__(self, evaluation: Evaluation) -> None:
@@ -109,8 +113,13 @@ class Monitor:
         if evaluation.values:
             self.evaluations, self.arrays = number, self.arrays + len(evaluation.values)
             _remember_draws(evaluation)
+            if (values := self._unexplained(evaluation)) is None:
+                evaluation.inspection = None
+                return
             if not self._fast_path.explains(evaluation):
-                fault = detect(evaluation, when, teller(self.policies()))
+                is_whole = values is evaluation.values
+                checked = evaluation if is_whole else replace(evaluation, values=values)
+                fault = detect(checked, when, teller(self.policies()))
             self._fast_path.note(evaluation)
             self._follow_suspects(evaluation, inspection, number)
         evaluation.inspection = None
@@ -119,10 +128,65 @@ class Monitor:
         if not has_had_its_alarm and not self._judge(fault, evaluation, number):
             silent = silent_faults.detect_silent(inspection, when, evaluation.use, self._harmless)
             self._judge(silent, evaluation, number)
-        if evaluation.values:
+        if self._aftermath.has_begun and self._is_undone(evaluation):
+            self.training.leave_out(evaluation.graph)
+        elif evaluation.values:
             self._history.note(evaluation, number)
             for listener in self._listeners:
                 listener.see(evaluation)
+
+    def _unexplained(self, evaluation: Evaluation) -> list[Value] | None:
+        """Return the values to check, or None if all that can be wrong has had its report."""
+        skipper = self.skipper()
+        if skipper is not None:
+            skipper.steps.see(evaluation)
+            # `async_eval` may have begun it before the alarm.
+            if skipper.steps.has_undone(evaluation) or skipper.skips_a_repeat(evaluation):
+                return None
+        if self._aftermath.has_begun and (policies := self.policies()):
+            with contained("following reported values"):
+                return self._aftermath.unexplained(
+                    evaluation, lambda key: all(p.has_reported(key) for p in policies), not skipper
+                )
+        return evaluation.values
+
+    def _is_undone(self, evaluation: Evaluation) -> bool:
+        if any(policy.undoes_the_call for policy in self.policies()):
+            return True
+        return any(skipper.steps.has_undone(evaluation) for skipper in self._skippers.values())
+
+    @property
+    def training(self) -> EvaluationTraining:
+        """The training steps that have been evaluated."""
+        return self._history.training
+
+    def skipper(self) -> Skipper | None:
+        """Return what undoes the bad training steps of this thread or task, if anything does."""
+        found = map(self._skippers.get, self.policies()) if self._skippers else ()
+        return next(filter(None, found), None)
+
+    def start_skipping(self, policy: Policy) -> Skipper:
+        """Follow the training steps under a policy."""
+        self.recorder.find_follower = lambda: found.steps if (found := self.skipper()) else None
+        self._skippers[policy] = Skipper(self.recorder, policy, self.training, self._options)
+        return self._skippers[policy]
+
+    @contextmanager
+    def _skipping(self, policy: Policy) -> Iterator[None]:
+        """Undo the bad steps of a block if its policy asks for it, and list them at its end."""
+        if not policy.skips_steps or self.skipper() is not None:
+            yield
+            return
+        skipper = self.start_skipping(policy)
+        try:
+            yield
+            with paused():
+                skipper.steps.settle()
+        finally:
+            del self._skippers[policy]
+            with paused():
+                skipper.steps.before_evaluation(Use.SAVE)  # it may have raised after its update
+            skipper.log.say()
 
     def _follow_suspects(
         self, evaluation: Evaluation, inspection: Inspection | None, number: int
@@ -177,9 +241,11 @@ class Monitor:
         self.faulty = evaluation
         training = partial(self._history.training.run, evaluation) if evaluation else lambda: None
         try:
-            return sound(
-                Alarm(fault, evaluation, add_history, training), self.policies(), self._options
-            )
+            alarm, skipper = Alarm(fault, evaluation, add_history, training), self.skipper()
+            is_new = (skipper.sound if skipper else sound)(alarm, self.policies(), self._options)
+            with contained("following reported values"):
+                self._aftermath.add(fault, evaluation)
+            return is_new
         finally:
             self.faulty = None
 
@@ -278,7 +344,7 @@ class Monitor:
         with self.under(policy) as block:
             block.scope = block
             try:
-                with _concluding(self, block):
+                with _concluding(self, block), self._skipping(policy):
                     yield block
             finally:
                 list(self._suspects.take_all(block))

@@ -1,5 +1,6 @@
 """Remembers the captured state of a compiled function, to put it back later."""
 
+import copy
 import sys
 from collections.abc import Iterable
 from functools import reduce
@@ -42,6 +43,13 @@ class Snapshot:
             for key, item in then.items() if isinstance(then, dict) else enumerate(then):
                 if isinstance(item, mx.array):
                     then[key] = blank(item.shape, item.dtype)
+
+    def form(self) -> "Snapshot":
+        """Return a copy without the values."""
+        other = copy.copy(self)
+        other._copies = [then.copy() for then in self._copies]
+        other.drop_values()
+        return other
 
     def swap(self, arrays: dict[int, mx.array]) -> None:
         """Hold other arrays in the place of those with these ids."""

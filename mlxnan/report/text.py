@@ -22,7 +22,9 @@ _MORE = "--verbose, or report.text(verbose=True), shows the whole report."
 
 # The order in which rows go when the screen is full. The last kind never goes.
 _SPARE, _USEFUL, _NOTE, _ESSENTIAL = range(4)
-_RANKS = dict.fromkeys(["Root", "Cause", "Why", "Tried", "Next"], _ESSENTIAL) | {"Note": _NOTE}
+_RANKS = dict.fromkeys(["Root", "Cause", "Why", "Tried", "Skipped", "Next"], _ESSENTIAL) | {
+    "Note": _NOTE
+}
 
 
 @dataclass
@@ -154,7 +156,7 @@ class _Layout:
         places = [(report.upstream.place, report.upstream.finding)] if report.upstream else []
         for place in report.origin, report.nan if report.nan != report.origin else None:
             if place is not None and (self.verbose or len(places) < 2):
-                places.append((place, ("then " if places else "") + rows.finding(place)))
+                places.append((place, ("then " if places else "") + rows.finding_in(report, place)))
         lines: list[Text] = []
         last: tuple[list[Text], list[Text]] = [], []
         for place, finding in places:

@@ -1,0 +1,159 @@
+"""`on_nan="skip"` for `watch` and `bisect`: undoes the step of each alarm, or stops the run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from mlxnan import checks
+from mlxnan.containment import contained
+from mlxnan.diagnose import detect, divergence, preparation
+from mlxnan.diagnose.fault import Fault
+from mlxnan.diagnose.first_report import first_report
+from mlxnan.diagnose.options import DiagnosisOptions
+from mlxnan.graph.nodes import Evaluation, Use
+from mlxnan.history.divergence import Finding
+from mlxnan.history.evaluation_training import EvaluationTraining
+from mlxnan.monitor.alarm import Alarm, sound
+from mlxnan.monitor.output import say_to_the_user
+from mlxnan.monitor.policy import Policy
+from mlxnan.monitor.skip_log import SkipLog
+from mlxnan.monitor.steps import Steps
+from mlxnan.record import evaluations
+from mlxnan.record.recorder import Recorder
+from mlxnan.report.report import Report
+from mlxnan.report.sections.skips import BatchArray, NotSkipped, Skip, Skips
+from mlxnan.undo import batch, blame, climb
+from mlxnan.undo.step import Effects
+from mlxnan.undo.variables import Variables
+
+
+class Skipper:
+    """Acts on the alarms under one policy. The thread must be paused."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        policy: Policy,
+        training: EvaluationTraining,
+        options: DiagnosisOptions,
+    ) -> None:
+        self._policy, self._training, self._options = policy, training, options
+        self.log = SkipLog()
+        self.steps = Steps(recorder, self.log)
+
+    def skips_a_repeat(self, evaluation: Evaluation) -> bool:
+        """Undo the step of an evaluation that fails at a known origin. Return whether it did."""
+        step = self.steps.own
+        if step is None or step.is_undone or not self.log.may_repeat:
+            return False
+        with contained("undoing a step"):
+            if not (bad := {v.var: v.held.array for v in detect.bad_values(evaluation)}):
+                return False
+            preparation.add_missing_traces(evaluation.graph)
+            effects = self.steps.effects(step)
+            # An Inf may be a mask, or a loss scaler's, unless it is in the loss or a weight.
+            state = (checks.statistics(x).nan for var, x in bad.items() if var in effects.state)
+            if bad.keys().isdisjoint([*step.losses, *effects.new_weights]) and not any(state):
+                return False
+            if (fault := self.log.repeated_in(evaluation.graph)) is None:
+                return False
+            if self.log.suspects_the_weights(self._training.models.values()):
+                run = partial(self._training.run, evaluation)
+                if divergence.before(fault, run, self._options) is not None:
+                    return False
+            self._skip(effects, fault, evaluation, (), None)
+            return True
+        return False
+
+    def sound(self, alarm: Alarm, policies: Sequence[Policy], options: DiagnosisOptions) -> bool:
+        """Raise an alarm, and undo its step before the policies act. Stop if that cannot be."""
+        fault, policy, reports = alarm.fault, self._policy, list[Report]()
+
+        def respond(report: Report, diverged: Finding | None) -> Report:
+            reports.append(self._respond(report, alarm, diverged))
+            return reports[0]
+
+        is_first = not self.log.skips
+        try:
+            sound(replace(alarm, respond=respond), policies, options)
+            if not reports:  # its origin has had a report
+                report = respond(first_report(fault), alarm.climb(options))
+                if policy.is_stopping:
+                    policy.act(report, fault)
+                elif is_first and (skips := report.section(Skips)):
+                    for line in skips.as_news():
+                        say_to_the_user(line)
+        finally:
+            policy.is_stopping = False
+        if alarm.evaluation is not None and not alarm.evaluation.values and self.steps.is_undone:
+            raise evaluations.StartOver
+        return True
+
+    def _respond(self, report: Report, alarm: Alarm, diverged: Finding | None) -> Report:
+        """Undo the step of a fault, and return the report with what was done."""
+        outcome: Skip | str = NotSkipped.FAILED.value
+        rows = report.batch.bad if report.batch and report.batch.rest_finite else ()
+        with contained("undoing a step"):
+            outcome = self._outcome(alarm.fault, alarm.evaluation, rows, diverged)
+        if isinstance(outcome, Skip):
+            return report.with_section(Skips((outcome,)))
+        self._policy.is_stopping = outcome != NotSkipped.HARMLESS.value
+        return report.with_notes(outcome)
+
+    def _outcome(
+        self,
+        fault: Fault,
+        evaluation: Evaluation | None,
+        rows: Sequence[int],
+        diverged: Finding | None,
+    ) -> Skip | str:
+        step = self.steps.own
+        if step is None or step.is_undone or evaluation is None:
+            return self._outside_a_step(fault, evaluation).value
+        if not evaluation.values:
+            step.graphs.append(evaluation.graph)
+            preparation.add_missing_traces(evaluation.graph)
+        effects = self.steps.effects(step)
+        if not _is_to_blame(effects, fault, evaluation):
+            return self._outside_a_step(fault, evaluation).value
+        if (obstacle := blame.obstacle(effects, evaluation)) is not None:
+            return obstacle.value
+        return self._skip(effects, fault, evaluation, rows, diverged)
+
+    def _skip(
+        self,
+        effects: Effects,
+        fault: Fault,
+        evaluation: Evaluation,
+        rows: Sequence[int],
+        diverged: Finding | None,
+    ) -> Skip | str:
+        contents: tuple[BatchArray, ...] = ()
+        with contained("describing the batch"):
+            contents = batch.of_a_step(effects, rows, fault.place if fault.bad_index else None)
+        skip, earlier = Skip(effects.step.number, contents), None
+        if diverged is not None and (state := climb.state_before(diverged)) is not None:
+            earlier = self.steps.changes.way_back(effects, diverged, state)
+            skip = replace(skip, back_to=state.number if earlier else None)
+        self._training.leave_out(evaluation.graph)
+        self.steps.undo(effects, fault.key, not evaluation.values, earlier)
+        if skip.back_to is not None:
+            self._training.go_back(skip.back_to)
+        return self.log.add(skip, fault, diverged) or skip
+
+    def _outside_a_step(self, fault: Fault, evaluation: Evaluation | None) -> NotSkipped:
+        """Go on if it is a measurement, such as a validation loss, or a batch to come."""
+        if evaluation is not None and (not evaluation.values or evaluation.use is Use.SAVE):
+            return NotSkipped.NO_STEP
+        are_scalars = bool(fault.results) and all(not result.shape for result in fault.results)
+        trains = self.log.total or Variables().optimizers
+        return NotSkipped.HARMLESS if trains or are_scalars else NotSkipped.NO_STEP
+
+
+def _is_to_blame(effects: Effects, fault: Fault, evaluation: Evaluation) -> bool:
+    if fault.bad_index is not None:
+        return blame.has_silent_fault(effects, evaluation, fault.bad_index[1].top)
+    is_silent = fault.silent is not None and fault.silent.kind != "tested"
+    if (is_silent or not evaluation.values) and blame.has_silent_fault(effects, evaluation, None):
+        return True
+    return blame.is_spoiled(effects, evaluation)
