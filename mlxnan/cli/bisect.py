@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--on-nan", choices=("raise", "warn"), default="raise", help="stop, or report and go on")
     add("--no-strict", action="store_true", help="do not check for silent faults")
     add("--headroom", action="store_true", help="give each module's distance from overflow")
+    add("--verify", action="store_true", help="also look for results that are finite but wrong")
     add("--plan", metavar="FILE", help="apply what `mlxnan plan` wrote, and check the result")
     target.add_arguments(parser)
 
@@ -32,6 +33,7 @@ def run(options: argparse.Namespace) -> int:
         on_nan=options.on_nan,
         strict=not options.no_strict,
         headroom=options.headroom,
+        verify=options.verify,
         plan=None if options.plan is None else with_plan.read(options.plan),
     )
     return launch.run(program, settings)

@@ -92,6 +92,7 @@ class Settings:
     on_nan: Literal["raise", "warn"] = "raise"
     strict: bool = True
     headroom: bool = False
+    verify: bool = False
     audit: bool = False  # of random draws
     pdb: bool = False
     verbose: bool = False

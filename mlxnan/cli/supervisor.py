@@ -16,20 +16,23 @@ from mlxnan.cli.stopping import Stopped, Stopper
 from mlxnan.cli.watchdog import is_in_script
 from mlxnan.containment import contained
 from mlxnan.core import interrupts, ranks, threads
+from mlxnan.core.source import Origin
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.first_report import first_report
 from mlxnan.diagnose.options import DiagnosisOptions
-from mlxnan.graph.nodes import Evaluation
+from mlxnan.graph.nodes import Evaluation, Node
 from mlxnan.monitor import peers
 from mlxnan.monitor.monitor import Listener, Monitor
 from mlxnan.monitor.output import say, show
 from mlxnan.monitor.policy import Policy, say_origin
 from mlxnan.monitor.suspects import Suspect
 from mlxnan.record.patch import recording_everywhere
-from mlxnan.record.state import ThreadState, setting
+from mlxnan.record.state import ThreadState, paused, setting
+from mlxnan.report import wording
 from mlxnan.report.report import Report
 from mlxnan.report.sections.process import Process
 from mlxnan.report.words import counted
+from mlxnan.verify.verifier import Verifier
 
 # Seconds. No daemon thread gets a turn to enter MLX between our last step and Python's shutdown.
 _UNTIL_THE_END = 0.25
@@ -74,6 +77,9 @@ class Supervisor(Monitor):
         self._one_at_a_time = threading.RLock()
         self._is_finished = False
         self._left: Suspect | None = None  # for the root to report, if this child is killed
+        self._verifier = Verifier(self._options) if self.settings.verify else None
+        is_verified = self._verifier is not None and not self._cannot_compute
+        self.recorder.after_compiled_call = self._verify_call if is_verified else None
         # A child stops the others only once it has cleaned up, because its parent may then kill it.
         self._stopper = Stopper(None if self._run.is_root else self._run.stop)
 
@@ -112,6 +118,9 @@ class Supervisor(Monitor):
             try:
                 with process.original_stderr():
                     super().__call__(evaluation)
+                    if self._verifier is not None and self._status is None:
+                        wrong = self._verifier.check(evaluation, self.evaluations)
+                        self._report_wrong(wrong, evaluation)
             finally:
                 self._run.end_turn()
                 if not self._run.is_root:
@@ -120,6 +129,31 @@ class Supervisor(Monitor):
     def sound(self, fault: Fault, evaluation: Evaluation | None, number: int) -> bool:
         with process.original_stderr():  # a suspect value may be judged between evaluations
             return super().sound(fault, evaluation, number)
+
+    def _verify_call(self, call: Node) -> None:
+        with self._one_at_a_time:
+            if self._verifier is not None and self._status is None and not self._is_finished:
+                self._verifier.note_call(call)
+
+    def _report_wrong(self, reports: list[Report], evaluation: Evaluation | None) -> None:
+        """Report wrong finite values. An inner block's `on_nan` is not for them."""
+        for report in reports:
+            assert report.origin is not None
+            fault = Fault(report.when or "", origin=Origin(report.origin))
+            if self.settings.capture:
+                report = report.with_notes(wording.NOT_SAVED_WHEN_FINITE)
+            if self.settings.repro and report.kernel is None:
+                report = report.with_notes(wording.ONLY_KERNELS_REPRODUCED)
+            if self.policy.should_report(fault.key):
+                self.faulty = evaluation
+                try:
+                    self.policy.act(report, fault)
+                finally:
+                    self.faulty = None
+
+    def _with_listeners(self, report: Report) -> Report:
+        report = super()._with_listeners(report)
+        return self._verifier.add_to(report) if self._verifier and not report.found else report
 
     def _should_diagnose(self, key: Hashable) -> bool:
         """Return whether a fault is new. A rank has first to learn whether it is the origin."""
@@ -226,6 +260,9 @@ class Supervisor(Monitor):
                 self.catch_up()  # the program might yet have dealt with what is suspect
             else:
                 self.conclude_suspects()
+                if self._verifier is not None and self._status is None:
+                    with paused(), process.original_stderr():
+                        self._report_wrong(self._verifier.conclude(), None)
         self._stopper.end()
         try:
             # A daemon thread may be in mid-diagnosis.
@@ -270,7 +307,11 @@ class Supervisor(Monitor):
         elif not self._run.reports():
             say("a child process ended before it could finish its report")
         elif self.settings.on_nan == "warn":
-            say(f"{counted(self._run.reports(), 'fault')} reported above")
+            tally = f"{counted(self._run.reports(), 'fault')} reported above"
+            if self._verifier is None:
+                say(tally)
+            else:
+                show(self._verifier.add_to(Report(True, tally)), "\n", self.settings.verbose)
         if self._status:  # the launcher would kill ranks that are still at work
             peers.wait(self._first, self.policy.took, all_go_on=True)
         else:

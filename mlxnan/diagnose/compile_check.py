@@ -21,7 +21,7 @@ from mlxnan.origin.births import BirthAnalysis
 from mlxnan.origin.description import describe_origin
 from mlxnan.replay.program import compiled_calls
 from mlxnan.replay.sandbox import Sandbox
-from mlxnan.replay.symptom import Symptom
+from mlxnan.replay.symptom import FailureTest, Symptom
 from mlxnan.report import wording
 from mlxnan.report.model import Baseline, Fix, Hazard, KernelFault
 from mlxnan.report.report import Report
@@ -125,19 +125,21 @@ def _with_kernel(
         when=call_among([found.call], report.when or ""),
         inside_op=False,
         kernel=kernel,
-        hazards=_baked_shape(kernel),
-        fixes=(_workaround(found, symptom),),
+        hazards=baked_shape(kernel),
+        fixes=(workaround(found, symptom),),
     )
 
 
-def _baked_shape(kernel: KernelFault) -> tuple[Hazard, ...]:
+def baked_shape(kernel: KernelFault) -> tuple[Hazard, ...]:
+    """Return the hazard of an op that is wrong only at another shape than it was traced at."""
     if kernel.cause != "shape" or kernel.wrong.frame is None:
         return ()
     advice = f"{kernel.wrong.op} keeps the shape that it was traced at. Drop shapeless=True."
     return (Hazard("baked-shape", kernel.wrong.frame, advice),)
 
 
-def _workaround(found: Isolation, symptom: Symptom) -> Fix:
+def workaround(found: Isolation, symptom: FailureTest) -> Fix:
+    """Return the edit that was seen to avoid a wrong kernel."""
     assert found.call.trace is not None
     eager = symptom.run()
     if found.workaround is None:

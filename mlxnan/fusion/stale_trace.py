@@ -41,13 +41,13 @@ def retrace_and_compare(graph: Graph, retrace: Retrace) -> Retraced:
         shapes = [tuple(next(operands).shape) for _ in node.inputs]
         key = node.trace, tuple(shapes)
         if key not in fresh:
-            fresh[key] = _compare(node.trace, shapes, node.site, retrace)
+            fresh[key] = compare_traces(node.trace, shapes, node.site, retrace)
         if fresh[key][1] or frozen_key(node.trace, node.site):
             bodies[node] = fresh[key][0]
     found = [hazard for _, hazards in fresh.values() for hazard in hazards]
     found += filter(None, (frozen_key(node.trace, node.site) for node in calls if node.trace))
     unique = {(h.kind, h.frame.file, h.frame.line): h for h in reversed(found)}
-    return Retraced(tuple(reversed(unique.values())), _with_bodies(graph, bodies))
+    return Retraced(tuple(reversed(unique.values())), with_bodies(graph, bodies))
 
 
 def frozen_key(trace: Trace, call: Site) -> Hazard | None:
@@ -71,7 +71,7 @@ def _frozen_vars(trace: Trace) -> set[Var]:
     return {*trace.frozen.inputs, *(v for node in walk(trace.frozen.nodes) for v in node.outputs)}
 
 
-def _with_bodies(graph: Graph, traces: dict[Node, Trace]) -> Graph:
+def with_bodies(graph: Graph, traces: dict[Node, Trace]) -> Graph:
     """Give calls their new bodies. Uncompiled, each draw takes the key from the one before."""
     key: Var | None = None
 
@@ -92,9 +92,10 @@ def _with_bodies(graph: Graph, traces: dict[Node, Trace]) -> Graph:
     return Graph(graph.inputs | frozen, list(map(copy, graph.nodes)))
 
 
-def _compare(
+def compare_traces(
     old: Trace, shapes: list[Shape], call: Site, retrace: Retrace
 ) -> tuple[Trace, list[Hazard]]:
+    """Return a new trace for a call's shapes, and the values that the old one froze."""
     traced_at = [tuple(shape) for shape, _ in old.kinds]
     same_shape = retrace(old, traced_at)
     hazards = [h for c in _changes(old, same_shape) if (h := _hazard(old, same_shape, c, call))]

@@ -83,6 +83,25 @@ HAVE_FLOAT64 = _names("""
 WIDEN_THEIR_RESULT = _names("fast.cross_entropy")  # give float32, but may compute in less
 ADD_AN_EPSILON = _names("add maximum clip")  # can keep a value away from 0
 
+# Values that are finite but wrong.
+
+PERIODIC = _names("sin cos tan")
+MAKE_POSITIONS = _names("""
+    add arange array asarray astype divide full linspace multiply outer subtract
+""")
+MAY_WRAP = _names("""
+    abs add astype at.add at.multiply at.subtract cumprod cumsum mean multiply negative outer power
+    prod square subtract sum
+""")
+ON_BITS = _names("""
+    and iand or ior xor ixor lshift ilshift rshift irshift bitwise_and bitwise_or bitwise_xor
+    left_shift right_shift
+""")
+# The order of their output, or which of two writes to one place wins, is the device's choice.
+IN_ANY_ORDER = _names("partition topk setitem put_along_axis")
+CARRY_A_STATE = _names("astype clip copy divide maximum minimum multiply stop_gradient")
+NEVER_ROUND = _names("abs ceil clip floor maximum minimum negative round sign where")
+
 # Masks, and Inf that is meant.
 
 # Their -inf is the logarithm of zero.

@@ -17,7 +17,7 @@ from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.foreign_trace import ForeignTrace
 from mlxnan.record.lazy import LiveValue
 from mlxnan.record.recorder import Recorder, active, failsafe
-from mlxnan.record.state import paused
+from mlxnan.record.state import paused, thread
 from mlxnan.record.traces import CompiledFunction, LiveTrace, Retracer, Tracers, name_of, resumed
 
 # MLX shares traces between all live `mx.compile(f)` of one `f`, so we share its stand-in.
@@ -89,6 +89,8 @@ class CompiledCall:
                 begun[0].late_trace = late or self._late_trace(recorder, operands)
             self._add(recorder, *begun, live_trace, trees.arrays((result, self.outputs)))
         recorder.rebind(self.inputs, state)
+        if recorder.after_compiled_call and begun is not None and thread.pending is None:
+            recorder.after_compiled_call(begun[0])
         return result
 
     @property

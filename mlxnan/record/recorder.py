@@ -57,6 +57,8 @@ class Recorder:
         self.reads = 0  # arrays that the program asked for, computed or not
         self.preview: Callable[[Evaluation, list[LiveValue]], None] | None = None
         self.before_save: Callable[[list[mx.array]], None] | None = None  # it may raise too
+        # Gets each compiled call outside all transforms, once it has been made.
+        self.after_compiled_call: Callable[[Node], None] | None = None
         self.from_start = from_start
         self.registry = lazy.Registry()
         self.waiting: list[Evaluation] = []  # from `async_eval`, until the next blocking read

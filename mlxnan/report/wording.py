@@ -49,6 +49,9 @@ NOT_IN_CHILD = "It did not reproduce compiled in a new process, so no kernel can
 
 NO_REPRODUCER = "No reproducer was written: none that was tried failed when it ran."
 NO_SILENT_REPRODUCER = "A silent fault gets no reproducer. Save it with --capture."
+NOT_SAVED_WHEN_FINITE = "A wrong finite value gets no capture, since a replay looks for NaN."
+ONLY_KERNELS_REPRODUCED = "Of the wrong finite values, only a kernel gets a reproducer."
+CHECKS_PAUSED = "Some checks were left out, since they were taking longer than the program."
 NO_LOGIT = "A draw needs one finite logit. With none it gives a fixed token, usually 0."
 NO_KEY = "The mask leaves a query no key to attend to. The GPU gives 0 for it, and the CPU NaN."
 
@@ -152,6 +155,16 @@ def another_fault(place: Place) -> str:
 def budget_ended(seconds: float) -> str:
     """Return the note on experiments that were cut short."""
     return f"The budget of {seconds:g} s ended before all experiments had run."
+
+
+def differs_unconfirmed(when: str) -> str:
+    """Return the note on compiled results that differ for no reason that a replay shows."""
+    return f"In {when}, a result differed from an uncompiled replay. {NOT_IN_CHILD}"
+
+
+def not_traced_again(function: str, error: str) -> str:
+    """Return the note on a function whose Python raised when it ran once more."""
+    return f"{function}() was not checked for frozen values. Tracing it again raised {error}"
 
 
 def first_news(place: Place | None) -> str:

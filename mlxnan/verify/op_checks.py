@@ -1,0 +1,290 @@
+"""Runs each op again on its own operands, in a wider dtype and on the CPU, and compares.
+
+So no error builds up from op to op. Whether one that is found matters is left to `harm.py`.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import mlx.core as mx
+import numpy as np
+
+from mlxnan.checks import compare, masks
+from mlxnan.checks.dtypes import NARROW
+from mlxnan.containment import REFUSALS, suppressed
+from mlxnan.core import budget
+from mlxnan.graph import devices, ops, trees
+from mlxnan.graph.nodes import Call
+from mlxnan.graph.walk import Visit
+from mlxnan.replay import limits
+from mlxnan.replay.edits import PRODUCTS, source_key
+from mlxnan.report.sections.verify import Cause
+from mlxnan.verify import positions
+from mlxnan.verify.finding import OpError, difference
+from mlxnan.verify.flow import Flow
+from mlxnan.verify.runs import (
+    CPU,
+    INTEGERS,
+    OpRun,
+    gradients,
+    is_fixed,
+    run_op,
+    with_wide_floats,
+    with_wide_integers,
+)
+
+_ROUNDINGS = 4  # an op may be off by as much as this many roundings of its operands would make it
+_BATCH_BYTES, _BATCH_CHECKS = 16 << 20, 256
+# The CPU is far slower than a GPU, so it gets only so many of the like ops of a model's layers.
+_LIKE_OPS_ON_THE_CPU = 2
+_MOST_PRODUCTS_ON_THE_CPU = 1 << 32
+
+Compute = Callable[[Call], list[mx.array]]
+
+
+@dataclass(frozen=True)
+class _Check:
+    """Arrays to evaluate, and what then tells from them whether an op is in error."""
+
+    arrays: list[mx.array]
+    judge: Callable[[], OpError | None]
+
+
+class OpChecker:
+    """Checks the ops of one graph. `counts` gets the number checked against each reference."""
+
+    def __init__(self, flow: Flow, counts: Counter[str]) -> None:
+        self._flow, self._counts = flow, counts
+        self._room = limits.room_for_an_experiment()
+        self._on_the_cpu: Counter[Hashable] = Counter()
+        self._uses = positions.Uses(flow)
+        self._modular = _modular(flow)
+
+    def errors(self, runs: deque[OpRun]) -> list[OpError]:
+        """Return the errors in the order of the ops, one for each line. It empties `runs`."""
+        found: dict[Hashable, OpError] = {}
+        for error in _judged(self._checks(runs)):
+            first = found.setdefault((source_key(error.visits[0]), error.cause), error)
+            if first is not error:
+                merged = replace(first, visits=first.visits + error.visits)
+                found[source_key(error.visits[0]), error.cause] = merged
+        return list(found.values())
+
+    def _checks(self, runs: deque[OpRun]) -> Iterator[_Check]:
+        differentiated = []
+        while runs:  # each is dropped in turn, so that MLX frees its arrays
+            run = runs.popleft()
+            if self._is_checked(run):
+                yield from self._unless_refused(self._forward(run))
+                if run.cotangents:
+                    differentiated.append(run)
+        while differentiated:
+            yield from self._unless_refused(self._backward(differentiated.pop()))
+
+    def _unless_refused(self, checks: Iterator[_Check]) -> list[_Check]:
+        with suppressed(*REFUSALS):  # as a GPU does a scatter of int64
+            return list(checks)
+        self._counts["refused"] += 1
+        return []
+
+    def _is_checked(self, run: OpRun) -> bool:
+        node, arrays = run.visit.node, trees.arrays(run.call) + run.outputs
+        name = self._flow.names[run.visit]
+        if name in ops.TRANSPOSES or name in ops.RESHAPES or is_fixed(node):
+            return False
+        if run.visit.site.allowed or any(x.dtype == mx.float64 or not x.size for x in arrays):
+            return False
+        if self._room.has_space(4 * sum(x.nbytes for x in arrays)):
+            return True
+        self._counts["too large"] += 1
+        return False
+
+    def _forward(self, run: OpRun) -> Iterator[_Check]:
+        visit, name = run.visit, self._flow.names[run.visit]
+        compute = partial(run_op, visit.node)
+        is_arithmetic = name not in ops.MOVES or name in ops.CASTS
+        if is_arithmetic and any(x.dtype in NARROW for x in run.outputs):
+            self._counts["float32"] += 1
+            exact = compute(with_wide_floats(run.call))
+            yield from self._collapse(run, exact[0])
+            yield from _inexact("inexact", run, run.outputs, exact, compute)
+        if self._may_wrap(run):
+            wide = compute(with_wide_integers(run.call))[0]
+            self._counts["int64"] += 1
+            yield _wrap(run, wide)
+        if self._goes_to_the_cpu(run, backward=False):
+            on_the_cpu = partial(compute, device=CPU)
+            reference = on_the_cpu(with_wide_floats(run.call))
+            self._counts["cpu"] += 1
+            yield from _inexact("device", run, run.outputs, reference, on_the_cpu)
+
+    def _backward(self, run: OpRun) -> Iterator[_Check]:
+        name = self._flow.names[run.visit]
+        if name in ops.MOVES and name not in ops.GATHERS:  # whose gradient is a sum
+            return
+        if not (floats := list(filter(masks.is_float, trees.arrays(run.call)))):
+            return
+        causes: list[Cause] = ["inexact"] if any(x.dtype in NARROW for x in floats) else []
+        causes += ["device"] if self._goes_to_the_cpu(run, backward=True) else []
+        given = gradients(run, run.call) if causes else []
+        for cause in causes:
+            compute = partial(gradients, run, device=CPU if cause == "device" else None)
+            reference = compute(with_wide_floats(run.call))
+            self._counts["cpu" if cause == "device" else "float32"] += 1
+            yield from _inexact(cause, run, given, reference, compute, backward=True)
+
+    def _collapse(self, run: OpRun, exact: mx.array) -> Iterator[_Check]:
+        visit, output = run.visit, run.outputs[0]
+
+        def error(is_exact: bool = False) -> OpError:
+            return OpError("collapse", (visit,), difference(output, exact), is_exact=is_exact)
+
+        if visit in self._uses.as_angles or visit in self._uses.as_integers:
+            integers = [x for x in trees.arrays(run.call) if x.dtype in (*INTEGERS, mx.int64)]
+            rounds = positions.rounds_whole_numbers([exact, *integers], output.dtype)
+            is_exact = visit in self._uses.as_integers
+            yield _Check([rounds], lambda: error(is_exact) if rounds.item() else None)
+        if self._flow.names[visit] in ops.MAKE_POSITIONS and exact.shape == output.shape:
+            lines = positions.lines(output, exact)
+            yield _Check(lines, lambda: error() if any(map(positions.merges, lines)) else None)
+
+    def _may_wrap(self, run: OpRun) -> bool:
+        name, output = self._flow.names[run.visit], run.outputs[0]
+        if name not in ops.MAY_WRAP or run.visit in self._modular:
+            return False
+        if name in ops.SUMS:  # a mean adds up in the operand's dtype
+            return trees.arrays(run.call)[0].dtype in INTEGERS
+        # Hashes and generators count on this, but nothing on a difference below 0.
+        is_modular = output.dtype == mx.uint32 and name in ("add", "multiply", "astype")
+        return output.dtype in INTEGERS and not is_modular
+
+    def _goes_to_the_cpu(self, run: OpRun, backward: bool) -> bool:
+        visit, name, operands = run.visit, self._flow.names[run.visit], trees.arrays(run.call)
+        given = [leaf for leaf in trees.leaves(run.call) if devices.is_device(leaf)]
+        if devices.device_name(given[0] if given else visit.node.device) == "cpu":
+            return False
+        if name in ops.POSITIONS or name in ops.IN_ANY_ORDER:
+            return False
+        if not masks.is_float(run.outputs[0]) and any(map(masks.is_float, operands)):
+            return False  # a threshold, which rounding may cross
+        products = run.outputs[0].size * operands[0].shape[-1] if visit in PRODUCTS else 0
+        if products > _MOST_PRODUCTS_ON_THE_CPU:
+            self._counts["too large"] += 1
+            return False
+        kind = source_key(visit), backward, *((x.shape, x.dtype) for x in operands)
+        self._on_the_cpu[kind] += 1
+        return self._on_the_cpu[kind] <= _LIKE_OPS_ON_THE_CPU
+
+
+def _modular(flow: Flow) -> set[object]:
+    """Return the integer ops on either side of one that works on bits, as in a hash."""
+
+    def gives_integers(visit: Visit) -> bool:
+        return bool(mx.issubdtype(visit.node.outputs[0].dtype, mx.integer))
+
+    def is_arithmetic(visit: Visit) -> bool:
+        return gives_integers(visit) and flow.names[visit] not in ops.GATHERS
+
+    mixers = {v for v, name in flow.names.items() if name in ops.ON_BITS and gives_integers(v)}
+    if not mixers:
+        return set()
+    return {*flow.before(mixers.__contains__, is_arithmetic), *flow.after(mixers, is_arithmetic)}
+
+
+def _judged(checks: Iterator[_Check]) -> Iterator[OpError]:
+    """Evaluate checks a few at a time, and yield their errors."""
+    batch: list[_Check] = []
+    size = 0
+    for check in checks:
+        batch.append(check)
+        size += sum(x.nbytes for x in check.arrays)
+        if size >= _BATCH_BYTES or len(batch) >= _BATCH_CHECKS:
+            yield from _errors_in(batch)
+            batch, size = [], 0
+    yield from _errors_in(batch)
+
+
+def _errors_in(batch: list[_Check]) -> list[OpError]:
+    budget.check()
+    mx.eval([check.arrays for check in batch])
+    return [error for check in batch if (error := check.judge())]
+
+
+def gap_and_scale(array: mx.array, reference: mx.array) -> mx.array:
+    """Return the largest difference and the largest reference value, where both are finite."""
+    wide = reference.dtype if reference.dtype in (mx.complex64, mx.float64) else mx.float32
+    array, reference = array.astype(wide), reference.astype(wide)
+    gap = mx.abs(array - reference)
+    is_finite = gap < mx.inf
+    return mx.stack([mx.where(is_finite, x, 0).max() for x in (gap, mx.abs(reference))])
+
+
+def jittered(array: mx.array, dtype: mx.Dtype, seed: int = 0) -> mx.array:
+    """Return an array with each value moved up or down by a step of `dtype`."""
+    signs = mx.where(mx.random.bernoulli(0.5, array.shape, key=mx.random.key(seed)), 1.0, -1.0)
+    return array * (1 + signs * step_of(dtype)).astype(array.dtype)
+
+
+def step_of(dtype: mx.Dtype) -> float:
+    """Return the distance from 1 to the next number of a dtype."""
+    return float(mx.finfo(dtype if dtype in NARROW else mx.float32).eps)
+
+
+def _inexact(
+    cause: Cause,
+    run: OpRun,
+    given: list[mx.array],
+    references: list[mx.array],
+    compute: Compute,
+    backward: bool = False,
+) -> Iterator[_Check]:
+    def judge(i: int, measured: mx.array) -> OpError | None:
+        gap, scale = measured.tolist()
+        share = compare.tolerance(given[i].dtype) if masks.is_float(given[i]) else 0
+        if gap <= share * scale or (share and gap <= _ROUNDINGS * rounding(i)):
+            return None
+        return OpError(cause, (run.visit,), difference(given[i], references[i], share), backward)
+
+    def rounding(i: int) -> float:
+        """Return the most that rounding the operands moves an output. It is much if they cancel."""
+        again = (compute(call)[i] for call in _rounded(run.call, given[i].dtype))
+        return max(float(gap_and_scale(x, references[i])[0].item()) for x in again)
+
+    for i, reference in enumerate(references):
+        # A GPU would take the difference of two tiny numbers for 0.
+        with devices.made_default(CPU if cause == "device" else mx.default_device()):
+            measured = gap_and_scale(given[i], reference)
+        operands = trees.arrays(run.call)  # they only count towards the size of a batch
+        yield _Check([measured, reference, *operands], partial(judge, i, measured))
+
+
+def _rounded(call: Call, dtype: mx.Dtype) -> Iterator[Call]:
+    """Yield a call in float32 with its floats moved by a step: all upwards, and at random."""
+    step, seeds = step_of(dtype), iter(range(1 << 30))
+
+    def moved(leaf: object, is_random: bool) -> object:
+        if type(leaf) is float:
+            return leaf * (1 - step if is_random else 1 + step)
+        if not isinstance(leaf, mx.array) or not masks.is_float(leaf):
+            return leaf
+        return jittered(leaf, dtype, next(seeds)) if is_random else leaf + step * mx.abs(leaf)
+
+    for is_random in False, True:
+        yield trees.map_leaves(partial(moved, is_random=is_random), with_wide_floats(call))
+
+
+def _wrap(run: OpRun, wide: mx.array) -> _Check:
+    output = run.outputs[0]
+
+    def judge() -> OpError | None:
+        if masks.is_float(output):
+            differs = not compare.close(output, wide)
+        else:
+            differs = not np.array_equal(output, wide)
+        if not differs or any(masks.bad(x).any() for x in trees.arrays(run.call)):
+            return None
+        return OpError("wrap", (run.visit,), difference(output, wide), is_exact=True)
+
+    return _Check([output, wide], judge)

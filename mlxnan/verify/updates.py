@@ -1,0 +1,272 @@
+"""Follows arrays that one line updates again and again, such as weights and running totals.
+
+An update that rounds away is rounded correctly, and only its repetition does harm. So each line
+has a ledger of what was lost, over all evaluations that were checked.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+
+from mlxnan.checks import compare
+from mlxnan.checks.dtypes import NARROW
+from mlxnan.core.source import Place
+from mlxnan.graph import ops, trees
+from mlxnan.graph.nodes import Var
+from mlxnan.graph.walk import Visit
+from mlxnan.replay import limits
+from mlxnan.replay.edits import source_key
+from mlxnan.report.sections.verify import Difference, Wrong
+from mlxnan.verify.finding import OpError, difference, place_of
+from mlxnan.verify.flow import Flow, Source
+from mlxnan.verify.op_checks import step_of
+from mlxnan.verify.runs import OpRun, run_op, with_wide_floats
+
+# Shares of the updates that are lost, by their size.
+_NOTHING_LEARNED = 0.8  # over the whole run
+_LEARNING = 0.5  # in one check. What is lost after that may be convergence.
+_STALLED = 0.9
+_PATIENCE = 256  # steps before a run is stopped for it, if the updates have ceased to grow
+_GROWING = 1.25  # since half as many steps, as they do in a warm-up
+_SHORTEST_CHAIN = 8  # updates in one evaluation, for a replay to show what their loss does
+_ADDS = ("add", "subtract")
+
+Link = tuple[Visit, int]  # an op, and the position of the operand that it carries on
+
+
+@dataclass(frozen=True)
+class _Update:
+    """The ops from an array's last value to its next. Just one of them adds."""
+
+    old: Source
+    chain: tuple[Link, ...]
+
+    @property
+    def end(self) -> Visit:
+        return self.chain[-1][0]
+
+
+@dataclass
+class _Ledger:
+    steps: int = 0
+    wanted: float = 0.0
+    lost: float = 0.0
+    has_learned: bool = False
+    sizes: list[tuple[int, float]] = field(default_factory=list)  # of an update, by step
+    drift: float | None = None  # what a total has missed since it stalled
+    example: tuple[Place, Difference] | None = None
+    matters: bool = False  # the lost updates are gradients, or add up to a step of the dtype
+
+    def finding(self, is_stall: bool) -> tuple[Place, Wrong] | None:
+        if self.example is None:
+            return None
+        place, found = self.example
+        cause = "stall" if is_stall else "lost-update"
+        share = self.lost / self.wanted
+        return place, Wrong(cause, "float32", found, lost=share, steps=self.steps)  # type: ignore[arg-type]
+
+    @property
+    def learns_nothing(self) -> bool:
+        is_lost = self.steps > 1 and self.lost > _NOTHING_LEARNED * self.wanted
+        return is_lost and self.matters and not self.has_learned
+
+    @property
+    def has_waited(self) -> bool:
+        earlier = [size for step, size in self.sizes if 2 * step <= self.steps]
+        is_level = bool(earlier) and self.sizes[-1][1] <= _GROWING * earlier[-1]
+        return self.steps >= _PATIENCE and is_level
+
+
+class Updates:
+    """The ledgers of a run."""
+
+    def __init__(self) -> None:
+        self._ledgers: dict[Hashable, _Ledger] = defaultdict(_Ledger)
+        self._made: dict[Hashable, set[Var]] = {}  # by each line, when it was last checked
+        self._loops: set[Hashable] = set()  # the lines that were seen to read what they made
+
+    def check(
+        self, flow: Flow, runs: list[OpRun], evaluations: int
+    ) -> Iterator[OpError | tuple[Place, Wrong]]:
+        """Yield findings, and errors that need a replay. The graph stands for `evaluations`."""
+        chains = _Chains(flow)
+        by_visit = {run.visit: run for run in runs}
+        for line, updates in self._repeated(chains).items():
+            updates = [u for u in updates if all(visit in by_visit for visit, _ in u.chain)]
+            if updates and not chains.is_compensated(updates[0]):
+                yield from self._enter(self._ledgers[line], chains, updates, by_visit, evaluations)
+
+    def at_the_end(self) -> Iterator[tuple[Place, Wrong]]:
+        """Yield the lines whose updates were lost throughout the run."""
+        ledgers = (ledger for ledger in self._ledgers.values() if ledger.learns_nothing)
+        yield from filter(None, (ledger.finding(is_stall=False) for ledger in ledgers))
+
+    def _repeated(self, chains: "_Chains") -> dict[Hashable, list[_Update]]:
+        """Return, by line, the updates whose old value that same line made."""
+        found, made = defaultdict(list), defaultdict(set)
+        for visit in filter(chains.is_end, chains.flow.sources):
+            line = source_key(visit)
+            for update in chains.updates_ending_at(visit):
+                if isinstance(old := update.old, Var):
+                    if old in self._made.get(line, ()):
+                        self._loops.add((line, update.chain[-1][1], len(update.chain)))
+                    repeats = (line, update.chain[-1][1], len(update.chain)) in self._loops
+                else:
+                    repeats = old is not None and chains.is_end(old) and source_key(old) == line
+                if repeats:
+                    found[line].append(update)
+                    break
+        for var, source in chains.flow.results.items():
+            end = chains.carried_from(source)[0]
+            if isinstance(end, Visit) and chains.is_end(end):
+                made[source_key(end)].add(var)
+        self._made |= made
+        return dict(found.items())
+
+    def _enter(
+        self,
+        ledger: _Ledger,
+        chains: "_Chains",
+        updates: list[_Update],
+        runs: dict[Visit, OpRun],
+        evaluations: int,
+    ) -> Iterator[OpError | tuple[Place, Wrong]]:
+        pending = {i: _measure(update, runs) for i, update in enumerate(updates)}
+        sums = [x.tolist() for piece in limits.eval_in_batches(pending) for x in piece.values()]
+        wanted, lost, signed, _ = (sum(column) for column in zip(*sums, strict=True))
+        if not 0 < wanted < float("inf"):
+            return
+        ends = {update.old for update in updates}
+        size = sum(row[3] for row, u in zip(sums, updates, strict=True) if u.end not in ends)
+        worst = updates[max(range(len(sums)), key=lambda i: sums[i][1])]
+        depth = len(updates) // sum(update.end not in ends for update in updates)
+        stalls = any(row[1] > _STALLED * row[0] for row in sums)
+        if stalls and depth >= _SHORTEST_CHAIN:
+            yield OpError("stall", tuple(u.end for u in updates), _lost_in(worst, runs))
+        is_gradient = chains.adds_a_gradient(worst)
+        if not is_gradient and not any(isinstance(update.old, Var) for update in updates):
+            return  # as for the layers of a residual stream
+        ledger.steps += evaluations * depth
+        ledger.wanted += evaluations * wanted
+        ledger.lost += evaluations * lost
+        ledger.sizes.append((ledger.steps, wanted / depth))
+        ledger.has_learned |= lost < _LEARNING * wanted
+        dtype = worst.end.node.outputs[0].dtype
+        ledger.matters |= is_gradient or ledger.lost > step_of(dtype) * size
+        # Updates that depend on the array would have changed had it moved, so they do not add up.
+        is_stalled = lost > _STALLED * wanted and not is_gradient and chains.is_a_total(worst)
+        drift = 0.0 if ledger.drift is None else ledger.drift + evaluations * signed
+        ledger.drift = drift if is_stalled else None
+        has_stalled = is_stalled and abs(drift) > compare.tolerance(dtype) * size
+        if lost and (has_stalled or not ledger.has_learned):
+            found = _lost_in(worst, runs)
+            ledger.example = place_of(worst.end, found), found
+        if has_stalled or (ledger.learns_nothing and ledger.has_waited):
+            yield from filter(None, [ledger.finding(is_stall=has_stalled and ledger.has_learned)])
+
+
+class _Chains:
+    """Finds the updates in a graph."""
+
+    def __init__(self, flow: Flow) -> None:
+        self.flow = flow
+
+    def is_end(self, visit: Visit) -> bool:
+        """Return whether an op rounds a sum to a narrow float: an addition, or a cast."""
+        node, name = visit.node, self.flow.names[visit]
+        if node.outputs[0].dtype not in NARROW or not node.inputs:
+            return False
+        is_rounding = name == "astype" and node.inputs[0].dtype == mx.float32
+        return (name in _ADDS or is_rounding) and not visit.site.allowed
+
+    def carried_from(self, source: Source) -> tuple[Source, tuple[Link, ...]]:
+        """Follow a value back through casts, clips and scalings, and return them too."""
+        chain: tuple[Link, ...] = ()
+        while isinstance(source, Visit) and not self.is_end(source):
+            if self.flow.names[source] not in ops.CARRY_A_STATE or not (at := _whole(source)):
+                break
+            # A scalar that is scaled by a scalar array could be either of them.
+            if len(at) > 1 and source.node.outputs[0].shape:
+                break
+            source, chain = self.flow.sources[source][at[0]], ((source, at[0]), *chain)
+        return source, chain
+
+    def updates_ending_at(self, end: Visit) -> Iterator[_Update]:
+        """Yield an update for each operand of the addition that may be the old value."""
+        add: Source = end
+        tail: tuple[Link, ...] = ()
+        if self.flow.names[end] == "astype":
+            add, tail = self.carried_from(self.flow.sources[end][0])
+            tail = (*tail, (end, 0))
+        if isinstance(add, Visit) and self.flow.names[add] in _ADDS:
+            for at in _whole(add):
+                old, head = self.carried_from(self.flow.sources[add][at])
+                yield _Update(old, (*head, (add, at), *tail))
+
+    def _increments(self, update: _Update) -> list[Source]:
+        add, at = next(link for link in update.chain if self.flow.names[link[0]] in _ADDS)
+        return [source for i, source in enumerate(self.flow.sources[add]) if i != at]
+
+    def adds_a_gradient(self, update: _Update) -> bool:
+        """Return whether what an update adds is computed from a gradient."""
+        starts = [None, *(var for var, held in self.flow.graph.inputs.items() if held.is_gradient)]
+        return not {*starts, *self.flow.after(starts)}.isdisjoint(self._increments(update))
+
+    def is_a_total(self, update: _Update) -> bool:
+        """Return whether an update adds something that is independent of the array, and no more."""
+        if any(self.flow.names[visit] not in (*_ADDS, "astype") for visit, _ in update.chain):
+            return False
+        return set(self.flow.after([update.old])).isdisjoint(self._increments(update))
+
+    def is_compensated(self, update: _Update) -> bool:
+        """Return whether the program works out what was lost, as a Kahan sum does."""
+        flow, shape = self.flow, update.end.node.outputs[0].shape
+
+        def is_a_sum(visit: Visit) -> bool:
+            return flow.names[visit] in _ADDS and visit.node.outputs[0].shape == shape
+
+        def is_a_cast(visit: Visit) -> bool:
+            return flow.names[visit] == "astype"
+
+        earlier = [update.old, *(visit for visit, _ in update.chain[:-1])]
+        from_old = flow.after(earlier, lambda visit: visit != update.end and is_a_cast(visit))
+        changes = set(filter(is_a_sum, flow.after([update.end], is_a_cast))).intersection(from_old)
+        if flow.names[update.end] == "astype":  # the difference from the wide sum is what was lost
+            return any(not set(flow.sources[visit]).isdisjoint(earlier[-1:]) for visit in changes)
+        return any(map(is_a_sum, flow.after(changes, is_a_cast)))
+
+
+def _whole(visit: Visit) -> list[int]:
+    """Return the positions of the operands that have the shape of the output."""
+    shape = visit.node.outputs[0].shape
+    return [i for i, var in enumerate(visit.node.inputs) if var.shape == shape]
+
+
+def _exactly(update: _Update, runs: dict[Visit, OpRun]) -> tuple[mx.array, mx.array, mx.array]:
+    """Return the old value, the new one in float32, and the largest step between its ops."""
+    first, at = update.chain[0]
+    old = trees.arrays(runs[first].call)[at]
+    value, largest = old.astype(mx.float32), mx.array(0.0)
+    for visit, at in update.chain:
+        template, operands = trees.split(runs[visit].call)
+        operands[at] = value
+        (new,) = run_op(visit.node, with_wide_floats(trees.fill(template, operands)))
+        value, largest = new, mx.maximum(largest, mx.abs(new - value))
+    return old, value, largest
+
+
+def _measure(update: _Update, runs: dict[Visit, OpRun]) -> mx.array:
+    """Return four sums: the update, what is lost of it, that with its sign, and the array."""
+    (old, exact, largest), new = _exactly(update, runs), runs[update.end].outputs[0]
+    change = exact - old
+    # In an average that has converged, the decay and the increment cancel but for rounding.
+    change = mx.where(mx.abs(change) > 2 * step_of(new.dtype) * largest, change, 0)
+    lost = mx.where(new == old, change, 0)
+    return mx.stack([mx.abs(change).sum(), mx.abs(lost).sum(), lost.sum(), mx.abs(exact).sum()])
+
+
+def _lost_in(update: _Update, runs: dict[Visit, OpRun]) -> Difference:
+    (old, exact, _), new = _exactly(update, runs), runs[update.end].outputs[0]
+    return difference(new, mx.where(new == old, exact, new))
