@@ -1,7 +1,7 @@
 """Decides which runs of something are checked: the first ones, and then ever fewer."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from mlxnan.graph.nodes import Node
@@ -38,11 +38,10 @@ class Schedule:
     def __init__(self) -> None:
         self._kinds: dict[Hashable, _Kind] = {}
 
-    def due(
-        self, kind: Hashable, shapes: Hashable = (), nodes: Sequence[Node] | None = None
-    ) -> int:
+    def due(self, kind: Hashable, shapes: Hashable = (), nodes: list[Node] | None = None) -> int:
         """Count a run of some nodes. Return the runs since the last check, or 0 to skip it."""
-        seen = self._kinds[kind] = self._kinds.pop(kind, None) or _Kind(_growth(nodes))
+        seen = self._kinds.pop(kind) if kind in self._kinds else _Kind(_growth(nodes))
+        self._kinds[kind] = seen
         if len(self._kinds) > _MOST_KINDS:
             del self._kinds[next(iter(self._kinds))]
         is_due = seen.all.advance(seen.growth)
@@ -57,9 +56,9 @@ class Schedule:
         return gap
 
 
-def _growth(nodes: Sequence[Node] | None) -> float:
+def _growth(nodes: list[Node] | None) -> float:
     if nodes is None:
         return _COSTLY
-    inner = list(walk(list(nodes)))
+    inner = list(walk(nodes))
     values = sum(math.prod(var.shape or ()) for node in inner for var in node.inputs)
     return _CHEAP if len(inner) <= _MOST_CHEAP_OPS and values <= _MOST_CHEAP_VALUES else _COSTLY

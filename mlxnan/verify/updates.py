@@ -105,7 +105,8 @@ class Updates:
 
     def _repeated(self, chains: "_Chains") -> dict[Hashable, list[_Update]]:
         """Return, by line, the updates whose old value that same line made."""
-        found, made = defaultdict(list), defaultdict(set)
+        found: dict[Hashable, list[_Update]] = defaultdict(list)
+        made: dict[Hashable, set[Var]] = defaultdict(set)
         for visit in filter(chains.is_end, chains.flow.sources):
             line = source_key(visit)
             for update in chains.updates_ending_at(visit):
@@ -123,7 +124,7 @@ class Updates:
             if isinstance(end, Visit) and chains.is_end(end):
                 made[source_key(end)].add(var)
         self._made |= made
-        return dict(found.items())
+        return found
 
     def _enter(
         self,
@@ -190,7 +191,8 @@ class _Chains:
             # A scalar that is scaled by a scalar array could be either of them.
             if len(at) > 1 and source.node.outputs[0].shape:
                 break
-            source, chain = self.flow.sources[source][at[0]], ((source, at[0]), *chain)
+            chain = (source, at[0]), *chain
+            source = self.flow.sources[source][at[0]]
         return source, chain
 
     def updates_ending_at(self, end: Visit) -> Iterator[_Update]:

@@ -14,7 +14,7 @@ from mlxnan.diagnose import preparation
 from mlxnan.diagnose.fault import call_among, unseen_in
 from mlxnan.diagnose.options import DiagnosisOptions
 from mlxnan.graph.construct import new_node
-from mlxnan.graph.nodes import Evaluation, Graph, Node, Var
+from mlxnan.graph.nodes import Call, Evaluation, Graph, Node, Var
 from mlxnan.graph.walk import backward_slice, calls_compiled, walk
 from mlxnan.replay import limits
 from mlxnan.replay.edits import source_key
@@ -192,6 +192,6 @@ def _with_literals(graph: Graph) -> Graph:
     for var, held in graph.inputs.items():
         if held.literal is not None and var.dtype in NARROW:
             del inputs[var]
-            template = (held.literal, var.dtype), {}
+            template: Call = (held.literal, var.dtype), {}
             nodes.append(replace(new_node("array", [], [var]), template=template, site=held.site))
     return Graph(inputs, nodes + graph.nodes)
