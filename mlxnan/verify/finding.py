@@ -39,10 +39,16 @@ def difference(array: mx.array, reference: mx.array, share: float = 0.0) -> Diff
     room = share * np.nan_to_num(abs(b.astype(wide)), nan=0, posinf=0).max()
     index = unravel(int(gap.argmax()), shape)
     values = [x[index].item() for x in (a, b)]
-    spelled = [f"{x:,}" if type(x) is int else number(x) for x in values]
+    spelled = [_spelled(x) for x in values]
     if spelled[0] == spelled[1]:
         spelled = [f"{x:.9g}" for x in values]
     return Difference(dtype, shape, int((gap > room).sum()), index, *spelled)
+
+
+def _spelled(value: complex) -> str:
+    if isinstance(value, int):
+        return str(value) if isinstance(value, bool) else f"{value:,}"
+    return number(value)
 
 
 def place_of(visit: Visit, found: Difference, backward: bool = False) -> Place:

@@ -4,7 +4,7 @@ All other ops run in float32, so that ordinary rounding plays no part. Every rep
 reference's argmax and sort order, so that a near tie cannot magnify the error.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import mlx.core as mx
@@ -31,7 +31,7 @@ from mlxnan.verify.runs import (
     with_wide_integers,
 )
 
-HARMFUL = 0.1  # of an array's largest value
+_HARMFUL = 0.1  # of an array's largest value
 _BEYOND_ROUNDING = 4  # times what one rounding of the op's output does to the same result
 _SMALLEST_FLOAT16 = 2.0**-24
 _MOST_WITNESSES = 64
@@ -50,24 +50,30 @@ class _Replay:
     witnesses: dict[Visit, mx.array] = field(default_factory=dict)
 
 
-def harm(flow: Flow, error: OpError, results: list[Var]) -> Difference | None:
-    """Return the difference that an error makes to a result, if it is more than rounding would."""
+def harm(
+    flow: Flow, error: OpError, errors: list[OpError], results: list[Var]
+) -> Difference | None:
+    """Return what one of the errors does to a result, if that is more than rounding would."""
     if error.cause == "wrap":
-        return _of_a_wrap(flow, error, results)
+        # One wrap may undo another, as when differences of bytes are added up again.
+        wraps = [visit for each in errors if each.cause == "wrap" for visit in each.visits]
+        together = _of_wraps(flow, wraps, results)
+        return together and _of_wraps(flow, error.visits, results)
     trial = _Trial(flow, error, results)
     right = trial.replay(trial.wide, None)
     wrong = trial.replay(_as_recorded, right)
+    tolerance = compare.tolerance(error.visits[0].node.outputs[0].dtype)
     if error.cause != "collapse":
-        rounded = trial.replay(trial.rounded, right)
-        return _first_harmed(wrong, right, HARMFUL, rounded=rounded)
+        share = tolerance if error.cause == "stall" else _HARMFUL
+        return _first_harmed(wrong, right, share, rounded=trial.replay(trial.rounded, right))
     if error.is_exact:
-        return _first_harmed(wrong, right, HARMFUL, is_exact=True)
+        return _first_harmed(wrong, right, _HARMFUL, is_exact=True)
     # Positions are rounded correctly. That is a fault only if a later op magnifies it, and not
     # just by adding them up to nearly 0.
     pairs = ((wrong.witnesses[visit], x) for visit, x in right.witnesses.items())
-    if not any(_differs(a, b, HARMFUL) for a, b in pairs):
+    if not any(_differs(a, b, _HARMFUL) for a, b in pairs):
         return None
-    return _first_harmed(wrong, right, compare.tolerance(error.visits[0].node.outputs[0].dtype))
+    return _first_harmed(wrong, right, tolerance)
 
 
 class _Trial:
@@ -77,6 +83,8 @@ class _Trial:
         self._device = CPU if error.cause == "device" else None
         later = flow.after(error.visits) if error.cause == "collapse" else []
         self._witnesses = set(later[:_MOST_WITNESSES])
+        around = (outer for visit in self._witnesses for outer in visit.ancestry())
+        self._transforms = {outer for outer in around if outer.node.op == "vmap"}
 
     def wide(self, visit: Visit, call: Call, run: Run) -> Outputs:
         if is_fixed(visit.node):
@@ -91,11 +99,14 @@ class _Trial:
     def replay(self, at_the_op: AtTheOp, reference: _Replay | None) -> _Replay:
         budget.check()
         made = _Replay()
-        size = _size(self._error.difference.shape)
+        size = max(self._error.difference.shape, default=1)
 
         def hook(visit: Visit, call: Call, run: Run) -> Outputs:
             if visit.node.bodies:
-                return run(call if visit.node.op in ops.INLINE else with_wide_floats(call))
+                outputs = run(call if visit.node.op in ops.INLINE else with_wide_floats(call))
+                if visit in self._transforms and outputs and not in_vmap(visit):
+                    made.witnesses[visit] = outputs[0]  # for the ops in it
+                return outputs
             outputs = (at_the_op if visit in self._at_fault else self.wide)(visit, call, run)
             if visit in self._witnesses and 2 * outputs[0].size >= size and not in_vmap(visit):
                 made.witnesses[visit] = outputs[0]
@@ -106,18 +117,12 @@ class _Trial:
 
         arrays = replay(self._flow.graph, self._results, hook)
         made.results = dict(zip(self._results, arrays, strict=True)) | made.results
-        if any(map(in_vmap, self._error.visits)):
-            made.witnesses |= dict.fromkeys(self._error.visits[:1], arrays[0])
         return made
 
 
-def _size(shape: tuple[int, ...]) -> int:
-    return max(shape, default=1)
-
-
-def _of_a_wrap(flow: Flow, error: OpError, results: list[Var]) -> Difference | None:
-    """Compare with int64 from the op on. A later op may wrap the value back, or reduce it."""
-    widened = {*error.visits, *flow.after(error.visits)}
+def _of_wraps(flow: Flow, wraps: Sequence[Visit], results: list[Var]) -> Difference | None:
+    """Compare with int64 from some ops on. A later op may wrap the value back, or reduce it."""
+    widened = {*wraps, *flow.after(wraps)}
 
     def hook(visit: Visit, call: Call, run: Run) -> Outputs:
         if visit not in widened:

@@ -7,6 +7,7 @@ has a ledger of what was lost, over all evaluations that were checked.
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -18,7 +19,7 @@ from mlxnan.graph.nodes import Var
 from mlxnan.graph.walk import Visit
 from mlxnan.replay import limits
 from mlxnan.replay.edits import source_key
-from mlxnan.report.sections.verify import Difference, Wrong
+from mlxnan.report.sections.verify import Cause, Difference, Wrong
 from mlxnan.verify.finding import OpError, difference, place_of
 from mlxnan.verify.flow import Flow, Source
 from mlxnan.verify.op_checks import step_of
@@ -48,6 +49,15 @@ class _Update:
         return self.chain[-1][0]
 
 
+class _Sums(NamedTuple):
+    """One update, added up over its elements."""
+
+    wanted: float  # the size of the exact change
+    lost: float  # of that, where the array stays as it was
+    error: float  # of the new values, with its sign
+    size: float  # of the new values
+
+
 @dataclass
 class _Ledger:
     steps: int = 0
@@ -63,9 +73,9 @@ class _Ledger:
         if self.example is None:
             return None
         place, found = self.example
-        cause = "stall" if is_stall else "lost-update"
+        cause: Cause = "stall" if is_stall else "lost-update"
         share = self.lost / self.wanted
-        return place, Wrong(cause, "float32", found, lost=share, steps=self.steps)  # type: ignore[arg-type]
+        return place, Wrong(cause, "float32", found, lost=share, steps=self.steps)
 
     @property
     def learns_nothing(self) -> bool:
@@ -135,15 +145,19 @@ class Updates:
         evaluations: int,
     ) -> Iterator[OpError | tuple[Place, Wrong]]:
         pending = {i: _measure(update, runs) for i, update in enumerate(updates)}
-        sums = [x.tolist() for piece in limits.eval_in_batches(pending) for x in piece.values()]
-        wanted, lost, signed, _ = (sum(column) for column in zip(*sums, strict=True))
+        pieces = limits.eval_in_batches(pending)
+        sums = [_Sums(*x.tolist()) for piece in pieces for x in piece.values()]
+        wanted, lost, error, _ = map(sum, zip(*sums, strict=True))
         if not 0 < wanted < float("inf"):
             return
-        ends = {update.old for update in updates}
-        size = sum(row[3] for row, u in zip(sums, updates, strict=True) if u.end not in ends)
-        worst = updates[max(range(len(sums)), key=lambda i: sums[i][1])]
-        depth = len(updates) // sum(update.end not in ends for update in updates)
-        stalls = any(row[1] > _STALLED * row[0] for row in sums)
+        continued = {update.old for update in updates}
+        size = sum(row.size for row, u in zip(sums, updates, strict=True) if u.end not in continued)
+        worst = updates[max(range(len(sums)), key=lambda i: sums[i].lost)]
+        depth = len(updates) // sum(update.end not in continued for update in updates)
+        dtype = worst.end.node.outputs[0].dtype
+        # Before a sum stalls, it rounds each term the same way.
+        stalls = any(row.lost > _STALLED * row.wanted for row in sums)
+        stalls |= abs(error) > compare.tolerance(dtype) * size
         if stalls and depth >= _SHORTEST_CHAIN:
             yield OpError("stall", tuple(u.end for u in updates), _lost_in(worst, runs))
         is_gradient = chains.adds_a_gradient(worst)
@@ -154,11 +168,10 @@ class Updates:
         ledger.lost += evaluations * lost
         ledger.sizes.append((ledger.steps, wanted / depth))
         ledger.has_learned |= lost < _LEARNING * wanted
-        dtype = worst.end.node.outputs[0].dtype
         ledger.matters |= is_gradient or ledger.lost > step_of(dtype) * size
         # Updates that depend on the array would have changed had it moved, so they do not add up.
         is_stalled = lost > _STALLED * wanted and not is_gradient and chains.is_a_total(worst)
-        drift = 0.0 if ledger.drift is None else ledger.drift + evaluations * signed
+        drift = 0.0 if ledger.drift is None else ledger.drift + evaluations * error
         ledger.drift = drift if is_stalled else None
         has_stalled = is_stalled and abs(drift) > compare.tolerance(dtype) * size
         if lost and (has_stalled or not ledger.has_learned):
@@ -260,15 +273,16 @@ def _exactly(update: _Update, runs: dict[Visit, OpRun]) -> tuple[mx.array, mx.ar
 
 
 def _measure(update: _Update, runs: dict[Visit, OpRun]) -> mx.array:
-    """Return four sums: the update, what is lost of it, that with its sign, and the array."""
+    """Return the `_Sums` of an update, lazily."""
     (old, exact, largest), new = _exactly(update, runs), runs[update.end].outputs[0]
     change = exact - old
     # In an average that has converged, the decay and the increment cancel but for rounding.
     change = mx.where(mx.abs(change) > 2 * step_of(new.dtype) * largest, change, 0)
     lost = mx.where(new == old, change, 0)
-    return mx.stack([mx.abs(change).sum(), mx.abs(lost).sum(), lost.sum(), mx.abs(exact).sum()])
+    return mx.stack([x.sum() for x in (abs(change), abs(lost), exact - new, abs(exact))])
 
 
 def _lost_in(update: _Update, runs: dict[Visit, OpRun]) -> Difference:
     (old, exact, _), new = _exactly(update, runs), runs[update.end].outputs[0]
-    return difference(new, mx.where(new == old, exact, new))
+    is_lost = (new == old) & (exact != old)
+    return difference(new, mx.where(is_lost, exact, new) if is_lost.any() else exact)

@@ -34,7 +34,7 @@ from mlxnan.verify.stale import StaleTraces
 from mlxnan.verify.updates import Updates
 
 # Whatever the schedule says, checks pause once they have taken this long beyond the program's time.
-FREE_SECONDS = 30.0
+_FREE_SECONDS = 30.0
 # The graphs that are kept of arrays with an error that has done no harm yet.
 _MOST_KEPT, _MOST_KEPT_OPS, _MOST_KEPT_BYTES = 16, 256, 1 << 20
 _REFERENCES: dict[str, Reference] = {"wrap": "int64", "device": "cpu"}
@@ -55,8 +55,17 @@ class Verifier:
 
     def note_call(self, call: Node) -> None:
         """Take a compiled call that the program has just made."""
-        with contained("tracing again"):
-            self._stale.note_call(call)
+        started = time.monotonic()
+        if self._has_time(started):
+            with contained("tracing again"):
+                self._stale.note_call(call)
+            self._spent += time.monotonic() - started
+
+    def _has_time(self, now: float) -> bool:
+        if 2 * self._spent <= _FREE_SECONDS + now - self._started:
+            return True
+        self._notes[wording.CHECKS_PAUSED] = None
+        return False
 
     def check(self, evaluation: Evaluation, number: int) -> list[Report]:
         """Return the findings in an evaluation, if it is one of those that are checked."""
@@ -68,8 +77,7 @@ class Verifier:
         kind, started = _kind(graph), time.monotonic()
         shapes = hash(tuple(held.array.shape for held in graph.inputs.values()))
         stands_for = self._evaluations.due(kind, shapes, graph.nodes)
-        if stands_for and 2 * self._spent > FREE_SECONDS + started - self._started:
-            self._notes[wording.CHECKS_PAUSED], stands_for = None, 0
+        stands_for = stands_for if stands_for and self._has_time(started) else 0
         if not stands_for and not self._stale.are_in(graph):
             return []
         when = f"evaluation {number:,}"
@@ -145,7 +153,7 @@ class Verifier:
             first = error.visits[0]
             # An error that has proved harmless is tried ever more rarely.
             if self._trials.due((kind, source_key(first), error.cause, error.backward)):
-                if (result := harm(flow, error, results)) is not None:
+                if (result := harm(flow, error, errors, results)) is not None:
                     against = _REFERENCES.get(error.cause, "float32")
                     wrong = Wrong(error.cause, against, error.difference, result)
                     place = place_of(first, error.difference, error.backward)

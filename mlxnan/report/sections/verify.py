@@ -49,15 +49,13 @@ _WORDS: dict[Cause, tuple[str, str, str]] = {
     ),
     "stall": (
         "a running sum stalls in {dtype}, in {op}",
-        "What is added is under half a step of {dtype} at the size of the sum, so it is lost "
-        "each time.",
+        "The steps of {dtype} at the size of the sum are too coarse for what is added to it.",
         "Keep the sum in float32.",
     ),
     "lost-update": (
         "updates round away in {dtype}, in {op}",
-        "They are under half a step of {dtype} at the size of the values, which so stay as they "
-        "were.",
-        "Keep what is updated in float32, and cast it for the forward pass.",
+        "Each is under half a step of {dtype} at the size of its value, which stays as it was.",
+        "Keep what is updated in float32, and cast it where it is used.",
     ),
     "wrap": (
         "an integer wraps around in {op}",
@@ -159,8 +157,8 @@ class Verified(Section):
             (self.cpu_ops, "op", "on the GPU against the CPU"),
         ]
         lines = [f"{counted(count, noun)} {how}" for count, noun, how in parts if count]
-        share = f"Verified {self.checked:,} of {counted(self.evaluations, 'evaluation')}"
-        nothing = ", in which nothing was compiled, narrow or on a GPU, so nothing was compared."
+        share = f"Checked {self.checked:,} of {counted(self.evaluations, 'evaluation')}"
+        nothing = ", and compared nothing: no op was compiled, narrow or on a GPU."
         yield "Verify", [share + (":" if lines else nothing), *lines]
         left = [(self.unfinished, "evaluation"), (self.skipped_ops, "op")]
         if any(count for count, _ in left):
