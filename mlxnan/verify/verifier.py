@@ -125,10 +125,10 @@ class Verifier:
     def _check_kernels(
         self, graph: Graph, real: Results, kind: Hashable, when: str
     ) -> Iterator[Report]:
-        if not calls_compiled(graph):
+        if kind in self._isolated or not calls_compiled(graph):
             return
         self._counts["compiled"] += sum(node.op == "compile" for node in walk(graph.nodes))
-        if kind in self._isolated or (test := kernels.disagreement(graph, real)) is None:
+        if (test := kernels.disagreement(graph, real)) is None:
             return
         self._isolated.add(kind)
         report, note = kernels.isolate(test, real, when, self._options)
