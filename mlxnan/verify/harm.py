@@ -13,7 +13,7 @@ from mlxnan.checks import compare, masks
 from mlxnan.checks.dtypes import NARROW
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.core import budget
-from mlxnan.graph import ops, trees
+from mlxnan.graph import devices, ops, trees
 from mlxnan.graph.nodes import Call, Var
 from mlxnan.graph.walk import Visit
 from mlxnan.replay.edits import ACTIONS
@@ -92,9 +92,10 @@ class _Trial:
         return run_op(visit.node, with_wide_floats(call), self._device)
 
     def rounded(self, visit: Visit, call: Call, run: Run) -> Outputs:
-        outputs = zip(visit.node.outputs, self.wide(visit, call, run), strict=True)
+        pairs = zip(visit.node.outputs, self.wide(visit, call, run), strict=True)
         is_first = visit == self._error.visits[0]
-        return [jittered(x, v.dtype) if is_first and masks.is_float(x) else x for v, x in outputs]
+        with devices.made_default(self._device or mx.default_device()):
+            return [jittered(x, v.dtype) if is_first and masks.is_float(x) else x for v, x in pairs]
 
     def replay(self, at_the_op: AtTheOp, reference: _Replay | None) -> _Replay:
         budget.check()

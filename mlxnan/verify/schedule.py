@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from mlxnan.graph.nodes import Node
 from mlxnan.graph.walk import walk
 
-_CHEAP, _COSTLY = 0.125, 1.0  # the gap after a check, as a share of the runs so far
+_CHEAP, _COSTLY = 0.125, 3.0  # the gap after a check, as a share of the runs so far
 _MOST_CHEAP_OPS, _MOST_CHEAP_VALUES = 400, 1 << 22
+_EARLY = 4  # runs, among which the gap at most doubles
 _FIRST_SHAPES = 8
 _MOST_KINDS, _MOST_SHAPES = 4096, 256  # that are remembered
 
@@ -21,7 +22,8 @@ class _Count:
     def advance(self, growth: float) -> bool:
         """Count a run, and return whether it is due."""
         self.runs += 1
-        return self.runs - self.checked_at >= int(growth * self.checked_at)
+        share = growth if self.checked_at >= _EARLY else min(growth, 1)
+        return self.runs - self.checked_at >= int(share * self.checked_at)
 
 
 @dataclass

@@ -29,8 +29,8 @@ from mlxnan.verify.runs import OpRun, run_op, with_wide_floats
 _NOTHING_LEARNED = 0.8  # over the whole run
 _LEARNING = 0.5  # in one check. What is lost after that may be convergence.
 _STALLED = 0.9
-_PATIENCE = 256  # steps before a run is stopped for it, if the updates have ceased to grow
-_GROWING = 1.25  # since half as many steps, as they do in a warm-up
+_PATIENCE = 256  # steps before a run is stopped for it
+_GROWING = 1.6  # since half as many steps. In a warm-up they double.
 _SHORTEST_CHAIN = 8  # updates in one evaluation, for a replay to show what their loss does
 _ADDS = ("add", "subtract")
 
@@ -79,14 +79,10 @@ class _Ledger:
 
     @property
     def learns_nothing(self) -> bool:
-        is_lost = self.steps > 1 and self.lost > _NOTHING_LEARNED * self.wanted
-        return is_lost and self.matters and not self.has_learned
-
-    @property
-    def has_waited(self) -> bool:
         earlier = [size for step, size in self.sizes if 2 * step <= self.steps]
         is_level = bool(earlier) and self.sizes[-1][1] <= _GROWING * earlier[-1]
-        return self.steps >= _PATIENCE and is_level
+        is_lost = self.lost > _NOTHING_LEARNED * self.wanted and not self.has_learned
+        return is_lost and is_level and self.matters
 
 
 class Updates:
@@ -166,7 +162,10 @@ class Updates:
         ledger.steps += evaluations * depth
         ledger.wanted += evaluations * wanted
         ledger.lost += evaluations * lost
-        ledger.sizes.append((ledger.steps, wanted / depth))
+        if not ledger.sizes and depth > 1:  # the only evaluation may hold all steps
+            half = sum(row.wanted for row in sums[: len(sums) // 2])
+            ledger.sizes.append((ledger.steps // 2, half / (len(sums) // 2)))
+        ledger.sizes.append((ledger.steps, wanted / len(sums)))
         ledger.has_learned |= lost < _LEARNING * wanted
         ledger.matters |= is_gradient or ledger.lost > step_of(dtype) * size
         # Updates that depend on the array would have changed had it moved, so they do not add up.
@@ -177,7 +176,7 @@ class Updates:
         if lost and (has_stalled or not ledger.has_learned):
             found = _lost_in(worst, runs)
             ledger.example = place_of(worst.end, found), found
-        if has_stalled or (ledger.learns_nothing and ledger.has_waited):
+        if has_stalled or (ledger.learns_nothing and ledger.steps >= _PATIENCE):
             yield from filter(None, [ledger.finding(is_stall=has_stalled and ledger.has_learned)])
 
 

@@ -114,6 +114,6 @@ def test_a_result_differs_only_beyond_what_rounding_does_to_it():
 def test_checks_come_early_and_then_ever_more_rarely():
     schedule = Schedule()
     gaps = {run: gap for run in range(1, 101) if (gap := schedule.due("step"))}
-    assert gaps == {1: 1, 2: 1, 4: 2, 8: 4, 16: 8, 32: 16, 64: 32}
+    assert gaps == {1: 1, 2: 1, 4: 2, 16: 12, 64: 48}
     assert schedule.due("validation") and schedule.due("step", shapes="another")
     assert 8 < sum(bool(schedule.due("decoding", length)) for length in range(1000)) < 25

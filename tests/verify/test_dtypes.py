@@ -48,7 +48,8 @@ def test_ids_that_go_through_a_narrow_float_must_come_back():
 def test_merged_neighbours_that_no_result_minds_are_no_finding():
     def program():
         grid = mx.linspace(-1, 1, 2000).astype(BF16)
-        mx.eval(mx.tanh(grid).mean(), grid.argmax(), mx.rsqrt(mx.arange(900, 999).astype(BF16)))
+        mx.eval(mx.tanh(grid).astype(mx.float32).mean(), grid.argmax())
+        mx.eval(mx.rsqrt(mx.arange(900, 999).astype(BF16)))
 
     assert verified(program).float32_ops >= 5
 
@@ -135,9 +136,9 @@ def test_a_running_sum_that_stalls(evaluates):
     assert verified(lambda: count_to(16, evaluates)).float32_ops
 
 
-def train(optimizer, steps=4, evaluates=True):
+def train(optimizer, steps=5, evaluates=True):
     mx.random.seed(0)
-    model, x = nn.Linear(4, 4), mx.random.normal((8, 4)).astype(BF16)
+    model, x = nn.Linear(4, 4, bias=False), mx.random.normal((8, 4)).astype(BF16)
     model.set_dtype(BF16)
     for _ in range(steps):
         _, grads = nn.value_and_grad(model, lambda: (model(x) - 1).square().mean())()
@@ -160,6 +161,7 @@ def test_updates_that_round_away(kind, evaluates):
 
 def test_updates_that_are_lost_only_in_a_warm_up_are_no_finding():
     assert verified(lambda: train(optim.SGD(optim.linear_schedule(1e-7, 0.3, 5)), 7)).float32_ops
+    assert verified(lambda: train(optim.SGD(optim.linear_schedule(0, 1e-3, 999)), 7)).float32_ops
 
 
 def descend(update):
