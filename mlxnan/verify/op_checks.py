@@ -3,6 +3,7 @@
 So no error builds up from op to op. Whether one that is found matters is left to `harm.py`.
 """
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -12,11 +13,11 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan.checks import compare, masks
-from mlxnan.checks.dtypes import NARROW
+from mlxnan.checks.dtypes import NARROW, dtype_name
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.core import budget
 from mlxnan.graph import devices, ops, trees
-from mlxnan.graph.nodes import Call
+from mlxnan.graph.nodes import Call, Var
 from mlxnan.graph.walk import Visit
 from mlxnan.replay import limits
 from mlxnan.replay.edits import PRODUCTS, source_key
@@ -40,6 +41,7 @@ _BATCH_BYTES, _BATCH_CHECKS = 16 << 20, 256
 # The CPU is far slower than a GPU, so it gets only so many of the like ops of a model's layers.
 _LIKE_OPS_ON_THE_CPU = 2
 _MOST_PRODUCTS_ON_THE_CPU = 1 << 32
+_COUNTING = ("add", "subtract", "at.add", "at.subtract")
 
 Compute = Callable[[Call], list[mx.array]]
 
@@ -60,7 +62,8 @@ class OpChecker:
         self._room = limits.room_for_an_experiment()
         self._on_the_cpu: Counter[Hashable] = Counter()
         self._uses = positions.Uses(flow)
-        self._modular = _modular(flow)
+        self._modular, self._kept = _modular(flow), set(flow.results.values())
+        self.runs_to_a_wrap = math.inf  # of the graph, if its counters go on as they do here
 
     def errors(self, runs: deque[OpRun]) -> list[OpError]:
         """Return the errors in the order of the ops, one for each line. It empties `runs`."""
@@ -73,15 +76,20 @@ class OpChecker:
         return list(found.values())
 
     def _checks(self, runs: deque[OpRun]) -> Iterator[_Check]:
-        differentiated = []
+        differentiated: list[OpRun] = []
         while runs:  # each is dropped in turn, so that MLX frees its arrays
             run = runs.popleft()
             if self._is_checked(run):
                 yield from self._unless_refused(self._forward(run))
-                if run.cotangents:
-                    differentiated.append(run)
-        while differentiated:
-            yield from self._unless_refused(self._backward(differentiated.pop()))
+                differentiated += [run] if run.cotangents else []
+            if not self._room.has_space():
+                self._counts["too large"] += len(differentiated)
+                differentiated.clear()
+            # The backward pass comes before any op that needs all of it.
+            is_last = not runs or runs[0].visit.top is not run.visit.top
+            while differentiated and (is_last or not runs[0].visit.transformed):
+                if self._is_checked(last := differentiated.pop()):
+                    yield from self._unless_refused(self._backward(last))
 
     def _unless_refused(self, checks: Iterator[_Check]) -> list[_Check]:
         with suppressed(*REFUSALS):  # as a GPU does a scatter of int64
@@ -114,6 +122,7 @@ class OpChecker:
             wide = compute(with_wide_integers(run.call))[0]
             self._counts["int64"] += 1
             yield _wrap(run, wide)
+            yield from self._counter(run, wide)
         if self._goes_to_the_cpu(run, backward=False):
             on_the_cpu = partial(compute, device=CPU)
             reference = on_the_cpu(with_wide_floats(run.call))
@@ -149,6 +158,24 @@ class OpChecker:
         if self._flow.names[visit] in ops.MAKE_POSITIONS and exact.shape == output.shape:
             lines = positions.lines(output, exact)
             yield _Check(lines, lambda: error() if any(map(positions.merges, lines)) else None)
+
+    def _counter(self, run: OpRun, wide: mx.array) -> Iterator[_Check]:
+        """Note how soon an integer would wrap that is kept, and is added to in each evaluation."""
+        visit, dtype = run.visit, run.outputs[0].dtype
+        if self._flow.names[visit] not in _COUNTING or visit not in self._kept:
+            return
+        operands = zip(self._flow.sources[visit], trees.arrays(run.call), strict=True)
+        olds = [x for source, x in operands if isinstance(source, Var) and x.shape == wide.shape]
+
+        def judge() -> None:
+            new, limit = np.asarray(wide), np.iinfo(dtype_name(dtype))
+            change = new - np.asarray(olds[0]).astype(np.int64)
+            up, down = (limit.max - new.max(), change.max()), (new.min() - limit.min, -change.min())
+            runs = [room / step for room, step in (up, down) if step > 0 and room >= 0]
+            self.runs_to_a_wrap = min([self.runs_to_a_wrap, *runs])
+
+        if olds:
+            yield _Check([wide], judge)
 
     def _may_wrap(self, run: OpRun) -> bool:
         name, output = self._flow.names[run.visit], run.outputs[0]

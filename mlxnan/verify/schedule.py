@@ -29,6 +29,7 @@ class _Count:
 @dataclass
 class _Kind:
     growth: float
+    deadline: float = math.inf  # the run by which the next check is due
     all: _Count = field(default_factory=_Count)
     new_shapes: _Count = field(default_factory=_Count)
     shapes: set[Hashable] = field(default_factory=set)
@@ -46,7 +47,7 @@ class Schedule:
         self._kinds[kind] = seen
         if len(self._kinds) > _MOST_KINDS:
             del self._kinds[next(iter(self._kinds))]
-        is_due = seen.all.advance(seen.growth)
+        is_due = seen.all.advance(seen.growth) or seen.all.runs >= seen.deadline
         if shapes not in seen.shapes:
             if len(seen.shapes) < _MOST_SHAPES:
                 seen.shapes.add(shapes)
@@ -55,7 +56,12 @@ class Schedule:
         if not is_due:
             return 0
         gap, seen.all.checked_at = seen.all.runs - seen.all.checked_at, seen.all.runs
+        seen.deadline = math.inf
         return gap
+
+    def check_within(self, kind: Hashable, runs: float) -> None:
+        """Make a kind due after so many more runs at the latest."""
+        self._kinds[kind].deadline = self._kinds[kind].all.runs + runs - 1
 
 
 def _growth(nodes: list[Node] | None) -> float:

@@ -23,7 +23,7 @@ from mlxnan.report.sections.verify import Cause, Difference, Wrong
 from mlxnan.verify.finding import OpError, difference, place_of
 from mlxnan.verify.flow import Flow, Source
 from mlxnan.verify.op_checks import step_of
-from mlxnan.verify.runs import OpRun, run_op, with_wide_floats
+from mlxnan.verify.runs import OpRun, op_runs, run_op, with_wide_floats
 
 # Shares of the updates that are lost, by their size.
 _NOTHING_LEARNED = 0.8  # over the whole run
@@ -80,7 +80,7 @@ class _Ledger:
     @property
     def learns_nothing(self) -> bool:
         earlier = [size for step, size in self.sizes if 2 * step <= self.steps]
-        is_level = bool(earlier) and self.sizes[-1][1] <= _GROWING * earlier[-1]
+        is_level = bool(earlier) and self.sizes[-1][1] <= _GROWING * max(earlier)
         is_lost = self.lost > _NOTHING_LEARNED * self.wanted and not self.has_learned
         return is_lost and is_level and self.matters
 
@@ -93,16 +93,15 @@ class Updates:
         self._made: dict[Hashable, set[Var]] = {}  # by each line, when it was last checked
         self._loops: set[Hashable] = set()  # the lines that were seen to read what they made
 
-    def check(
-        self, flow: Flow, runs: list[OpRun], evaluations: int
-    ) -> Iterator[OpError | tuple[Place, Wrong]]:
+    def check(self, flow: Flow, evaluations: int) -> Iterator[OpError | tuple[Place, Wrong]]:
         """Yield findings, and errors that need a replay. The graph stands for `evaluations`."""
         chains = _Chains(flow)
-        by_visit = {run.visit: run for run in runs}
-        for line, updates in self._repeated(chains).items():
-            updates = [u for u in updates if all(visit in by_visit for visit, _ in u.chain)]
-            if updates and not chains.is_compensated(updates[0]):
-                yield from self._enter(self._ledgers[line], chains, updates, by_visit, evaluations)
+        lines = self._repeated(chains)
+        lines = {line: each for line, each in lines.items() if not chains.is_compensated(each[0])}
+        sums = _measured(flow, [update for updates in lines.values() for update in updates])
+        for line, updates in lines.items():
+            measured = {update: sums[update] for update in updates if update in sums}
+            yield from self._enter(self._ledgers[line], chains, measured, evaluations)
 
     def at_the_end(self) -> Iterator[tuple[Place, Wrong]]:
         """Yield the lines whose updates were lost throughout the run."""
@@ -136,26 +135,23 @@ class Updates:
         self,
         ledger: _Ledger,
         chains: "_Chains",
-        updates: list[_Update],
-        runs: dict[Visit, OpRun],
+        measured: dict[_Update, _Sums],
         evaluations: int,
     ) -> Iterator[OpError | tuple[Place, Wrong]]:
-        pending = {i: _measure(update, runs) for i, update in enumerate(updates)}
-        pieces = limits.eval_in_batches(pending)
-        sums = [_Sums(*x.tolist()) for piece in pieces for x in piece.values()]
-        wanted, lost, error, _ = map(sum, zip(*sums, strict=True))
+        updates, sums = list(measured), list(measured.values())
+        wanted, lost, error, _ = map(sum, zip(_Sums(0, 0, 0, 0), *sums, strict=True))
         if not 0 < wanted < float("inf"):
             return
         continued = {update.old for update in updates}
         size = sum(row.size for row, u in zip(sums, updates, strict=True) if u.end not in continued)
-        worst = updates[max(range(len(sums)), key=lambda i: sums[i].lost)]
+        worst = max(updates, key=lambda update: measured[update].lost)
         depth = len(updates) // sum(update.end not in continued for update in updates)
         dtype = worst.end.node.outputs[0].dtype
         # Before a sum stalls, it rounds each term the same way.
         stalls = any(row.lost > _STALLED * row.wanted for row in sums)
         stalls |= abs(error) > compare.tolerance(dtype) * size
         if stalls and depth >= _SHORTEST_CHAIN:
-            yield OpError("stall", tuple(u.end for u in updates), _lost_in(worst, runs))
+            yield OpError("stall", tuple(u.end for u in updates), _lost_in(chains.flow, worst))
         is_gradient = chains.adds_a_gradient(worst)
         if not is_gradient and not any(isinstance(update.old, Var) for update in updates):
             return  # as for the layers of a residual stream
@@ -173,8 +169,8 @@ class Updates:
         drift = 0.0 if ledger.drift is None else ledger.drift + evaluations * error
         ledger.drift = drift if is_stalled else None
         has_stalled = is_stalled and abs(drift) > compare.tolerance(dtype) * size
-        if lost and (has_stalled or not ledger.has_learned):
-            found = _lost_in(worst, runs)
+        if has_stalled or (ledger.learns_nothing and ledger.example is None):
+            found = _lost_in(chains.flow, worst)
             ledger.example = place_of(worst.end, found), found
         if has_stalled or (ledger.learns_nothing and ledger.steps >= _PATIENCE):
             yield from filter(None, [ledger.finding(is_stall=has_stalled and ledger.has_learned)])
@@ -281,7 +277,23 @@ def _measure(update: _Update, runs: dict[Visit, OpRun]) -> mx.array:
     return mx.stack([x.sum() for x in (abs(change), abs(lost), exact - new, abs(exact))])
 
 
-def _lost_in(update: _Update, runs: dict[Visit, OpRun]) -> Difference:
+def _runs_of(flow: Flow, updates: list[_Update]) -> dict[Visit, OpRun]:
+    """Replay a graph, and keep only the ops of some updates, so that MLX frees the rest."""
+    needed = {visit for update in updates for visit, _ in update.chain}
+    return {run.visit: run for run in op_runs(flow.graph) if run.visit in needed} if needed else {}
+
+
+def _measured(flow: Flow, updates: list[_Update]) -> dict[_Update, _Sums]:
+    runs = _runs_of(flow, updates)
+    updates = [update for update in updates if all(visit in runs for visit, _ in update.chain)]
+    pending = {i: _measure(update, runs) for i, update in enumerate(updates)}
+    runs.clear()
+    pieces = limits.eval_in_batches(pending)
+    return {updates[i]: _Sums(*x.tolist()) for piece in pieces for i, x in piece.items()}
+
+
+def _lost_in(flow: Flow, update: _Update) -> Difference:
+    runs = _runs_of(flow, [update])
     (old, exact, _), new = _exactly(update, runs), runs[update.end].outputs[0]
     is_lost = (new == old) & (exact != old)
     return difference(new, mx.where(is_lost, exact, new) if is_lost.any() else exact)

@@ -145,9 +145,11 @@ class Verifier:
         when: str,
     ) -> Iterator[Report]:
         flow = Flow(_with_literals(self._with_kept(graph)), values)
-        runs = deque(op_runs(flow.graph))
-        found = list(self._updates.check(flow, list(runs), stands_for))
-        errors = OpChecker(flow, self._counts).errors(runs)
+        checker = OpChecker(flow, self._counts)
+        errors = checker.errors(deque(op_runs(flow.graph)))
+        # A counter wraps in just one step, which the schedule would pass over.
+        self._evaluations.check_within(kind, checker.runs_to_a_wrap / 2)
+        found = list(self._updates.check(flow, stands_for))
         errors += [each for each in found if isinstance(each, OpError)]
         for error in errors if results and not crashing_op(graph) else ():
             first = error.visits[0]

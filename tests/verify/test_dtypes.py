@@ -51,7 +51,7 @@ def test_merged_neighbours_that_no_result_minds_are_no_finding():
         mx.eval(mx.tanh(grid).astype(mx.float32).mean(), grid.argmax())
         mx.eval(mx.rsqrt(mx.arange(900, 999).astype(BF16)))
 
-    assert verified(program).float32_ops >= 5
+    assert verified(program).float32_ops == 4
 
 
 def test_an_op_that_stalls_gives_both_values():
@@ -106,6 +106,16 @@ def test_an_integer_that_wraps(compute, op, value, reference):
     report, found = wrong(lambda: mx.eval(compute()))
     assert (found.cause, report.origin.op) == ("wrap", op)
     assert (found.op.value, found.op.reference) == (value, reference)
+
+
+def test_a_counter_is_checked_when_it_is_about_to_wrap():
+    def program():
+        count = mx.array(0, mx.uint8)
+        for _ in range(100):
+            mx.eval(count := count + 3)
+
+    report, found = wrong(program)
+    assert (report.when, found.op.value, found.op.reference) == ("evaluation 86", "2", "258")
 
 
 def test_a_wrap_that_is_meant_or_undone_is_no_finding():
