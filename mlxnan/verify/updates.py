@@ -39,7 +39,7 @@ Link = tuple[Visit, int]  # an op, and the position of the operand that it carri
 
 @dataclass(frozen=True)
 class _Update:
-    """The ops from an array's last value to its next. Just one of them adds."""
+    """The ops from an array's last value to its next. At most one of them adds."""
 
     old: Source
     chain: tuple[Link, ...]
@@ -112,24 +112,30 @@ class Updates:
         """Return, by line, the updates whose old value that same line made."""
         found: dict[Hashable, list[_Update]] = defaultdict(list)
         made: dict[Hashable, set[Var]] = defaultdict(set)
-        for visit in filter(chains.is_end, chains.flow.sources):
-            line = source_key(visit)
-            for update in chains.updates_ending_at(visit):
-                if isinstance(old := update.old, Var):
-                    if old in self._made.get(line, ()):
-                        self._loops.add((line, update.chain[-1][1], len(update.chain)))
-                    repeats = (line, update.chain[-1][1], len(update.chain)) in self._loops
-                else:
-                    repeats = old is not None and chains.is_end(old) and source_key(old) == line
-                if repeats:
-                    found[line].append(update)
-                    break
+        for end in filter(chains.is_end, chains.flow.sources):
+            updates = chains.updates_ending_at(end)
+            if update := next((each for each in updates if self._repeats(each, chains)), None):
+                found[source_key(end)].append(update)
         for var, source in chains.flow.results.items():
-            end = chains.carried_from(source)[0]
-            if isinstance(end, Visit) and chains.is_end(end):
-                made[source_key(end)].add(var)
+            start, chain = chains.carried_from(source)
+            if isinstance(start, Visit) and chains.is_end(start):
+                made[source_key(start)].add(var)
+            elif isinstance(start, Var) and chain and chains.is_a_decay(chain[-1][0]):
+                made[source_key(chain[-1][0])].add(var)
+                if self._repeats(decay := _Update(start, chain), chains):
+                    found[source_key(decay.end)].append(decay)
         self._made |= made
         return found
+
+    def _repeats(self, update: _Update, chains: "_Chains") -> bool:
+        line, old = source_key(update.end), update.old
+        if not isinstance(old, Var):
+            return old is not None and chains.is_end(old) and source_key(old) == line
+        # Only early checks follow each other, so a loop is remembered.
+        loop = line, tuple(at for _, at in update.chain)
+        if old in self._made.get(line, ()):
+            self._loops.add(loop)
+        return loop in self._loops
 
     def _enter(
         self,
@@ -190,6 +196,11 @@ class _Chains:
         is_rounding = name == "astype" and node.inputs[0].dtype == mx.float32
         return (name in _ADDS or is_rounding) and not visit.site.allowed
 
+    def is_a_decay(self, visit: Visit) -> bool:
+        """Return whether an op that carries a narrow float on also scales it."""
+        is_narrow = visit.node.outputs[0].dtype in NARROW and not visit.site.allowed
+        return is_narrow and self.flow.names[visit] in ("multiply", "divide")
+
     def carried_from(self, source: Source) -> tuple[Source, tuple[Link, ...]]:
         """Follow a value back through casts, clips and scalings, and return them too."""
         chain: tuple[Link, ...] = ()
@@ -216,8 +227,8 @@ class _Chains:
                 yield _Update(old, (*head, (add, at), *tail))
 
     def _increments(self, update: _Update) -> list[Source]:
-        add, at = next(link for link in update.chain if self.flow.names[link[0]] in _ADDS)
-        return [source for i, source in enumerate(self.flow.sources[add]) if i != at]
+        adds = [link for link in update.chain if self.flow.names[link[0]] in _ADDS]
+        return [x for add, at in adds for i, x in enumerate(self.flow.sources[add]) if i != at]
 
     def adds_a_gradient(self, update: _Update) -> bool:
         """Return whether what an update adds is computed from a gradient."""

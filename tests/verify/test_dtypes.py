@@ -201,6 +201,16 @@ def test_an_update_whose_loss_is_carried_on_is_no_finding():
     assert verified(lambda: descend(in_float32)).checked == 6
 
 
+def test_a_decay_that_rounds_away():
+    def decay(factor):
+        rate = mx.ones((), BF16)
+        for _ in range(12):
+            mx.eval(rate := rate * factor)
+
+    assert wrong(lambda: decay(0.999))[0].origin.op == "multiply"
+    assert verified(lambda: decay(0.9)).checked == 12
+
+
 def test_an_epsilon_that_is_lost_at_every_step_is_no_update():
     def program():
         for step in range(6):
