@@ -21,7 +21,7 @@ from mlxnan.replay.interpreter import Run, replay
 from mlxnan.report.sections.verify import Difference
 from mlxnan.verify.finding import OpError, difference
 from mlxnan.verify.flow import Flow
-from mlxnan.verify.op_checks import gap_and_scale, jittered
+from mlxnan.verify.rounding import ROUNDINGS, coarsest, gap_and_scale, jittered
 from mlxnan.verify.runs import (
     CPU,
     in_vmap,
@@ -32,7 +32,6 @@ from mlxnan.verify.runs import (
 )
 
 _HARMFUL = 0.1  # of an array's largest value
-_BEYOND_ROUNDING = 4  # times what one rounding of the op's output does to the same result
 _SMALLEST_FLOAT16 = 2.0**-24
 _MOST_WITNESSES = 64
 
@@ -92,10 +91,11 @@ class _Trial:
         return run_op(visit.node, with_wide_floats(call), self._device)
 
     def rounded(self, visit: Visit, call: Call, run: Run) -> Outputs:
-        pairs = zip(visit.node.outputs, self.wide(visit, call, run), strict=True)
-        is_first = visit == self._error.visits[0]
+        outputs, dtype = self.wide(visit, call, run), coarsest(visit.node)
+        if visit != self._error.visits[0]:
+            return outputs
         with devices.made_default(self._device or mx.default_device()):
-            return [jittered(x, v.dtype) if is_first and masks.is_float(x) else x for v, x in pairs]
+            return [jittered(x, dtype) if masks.is_float(x) else x for x in outputs]
 
     def replay(self, at_the_op: AtTheOp, reference: _Replay | None) -> _Replay:
         budget.check()
@@ -147,14 +147,15 @@ def _first_harmed(
 ) -> Difference | None:
     for key, reference in right.results.items():
         budget.check()
-        array, dtype = wrong.results[key], key.dtype if isinstance(key, Var) else None
+        array = wrong.results[key]
+        dtype = key.dtype if isinstance(key, Var) else array.dtype
         # A result that is too small for its own dtype is 0 by ordinary rounding.
-        floor = _BEYOND_ROUNDING * _SMALLEST_FLOAT16 if dtype == mx.float16 else 0.0
+        floor = ROUNDINGS * _SMALLEST_FLOAT16 if dtype == mx.float16 else 0.0
         allowed = 0.0 if is_exact and not masks.is_float(array) else share
         if not _differs(array, reference, allowed, floor):
             continue
         noise = gap_and_scale(rounded.results[key], reference)[0].item() if rounded else 0.0
-        if _differs(array, reference, allowed, _BEYOND_ROUNDING * noise):
+        if _differs(array, reference, allowed, ROUNDINGS * noise):
             return difference(array.astype(dtype) if dtype in NARROW else array, reference, allowed)
     return None
 

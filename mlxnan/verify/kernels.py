@@ -26,10 +26,9 @@ from mlxnan.report import wording
 from mlxnan.report.report import Report
 from mlxnan.report.sections.verify import Difference, Wrong
 from mlxnan.verify.finding import difference, place_of, report_of
-from mlxnan.verify.op_checks import jittered
+from mlxnan.verify.rounding import ROUNDINGS, jittered
 
 _NOISY_REPLAYS = 3
-_FLIPS = 4  # times as many as rounding makes, among integers and truths
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +75,7 @@ def _with_noise(graph: Graph, wanted: list[Var], seed: int) -> list[mx.array]:
 def _is_as_close(real: mx.array, eager: mx.array, noisy: mx.array) -> bool:
     if masks.is_float(real) or real.shape != eager.shape:
         return compare.close(real, eager, noisy)
-    return masks.count(real != eager) <= _FLIPS * masks.count(noisy != eager)
+    return masks.count(real != eager) <= ROUNDINGS * masks.count(noisy != eager)
 
 
 def isolate(

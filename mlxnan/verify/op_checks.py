@@ -25,6 +25,7 @@ from mlxnan.report.sections.verify import Cause
 from mlxnan.verify import positions
 from mlxnan.verify.finding import OpError, difference
 from mlxnan.verify.flow import Flow
+from mlxnan.verify.rounding import ROUNDINGS, coarsest, gap_and_scale, rounded_calls
 from mlxnan.verify.runs import (
     CPU,
     INTEGERS,
@@ -36,7 +37,6 @@ from mlxnan.verify.runs import (
     with_wide_integers,
 )
 
-_ROUNDINGS = 4  # an op may be off by as much as this many roundings of its operands would make it
 _BATCH_BYTES, _BATCH_CHECKS = 16 << 20, 256
 # The CPU is far slower than a GPU, so it gets only so many of the like ops of a model's layers.
 _LIKE_OPS_ON_THE_CPU = 2
@@ -239,26 +239,6 @@ def _errors_in(batch: list[_Check]) -> list[OpError]:
     return [error for check in batch if (error := check.judge())]
 
 
-def gap_and_scale(array: mx.array, reference: mx.array) -> mx.array:
-    """Return the largest difference and the largest reference value, where both are finite."""
-    wide = reference.dtype if reference.dtype in (mx.complex64, mx.float64) else mx.float32
-    array, reference = array.astype(wide), reference.astype(wide)
-    gap = mx.abs(array - reference)
-    is_finite = gap < mx.inf
-    return mx.stack([mx.where(is_finite, x, 0).max() for x in (gap, mx.abs(reference))])
-
-
-def jittered(array: mx.array, dtype: mx.Dtype, seed: int = 0) -> mx.array:
-    """Return an array with each value moved up or down by a step of `dtype`."""
-    signs = mx.where(mx.random.bernoulli(0.5, array.shape, key=mx.random.key(seed)), 1.0, -1.0)
-    return array * (1 + signs * step_of(dtype)).astype(array.dtype)
-
-
-def step_of(dtype: mx.Dtype) -> float:
-    """Return the distance from 1 to the next number of a dtype."""
-    return float(mx.finfo(dtype if dtype in NARROW else mx.float32).eps)
-
-
 def _inexact(
     cause: Cause,
     run: OpRun,
@@ -267,16 +247,18 @@ def _inexact(
     compute: Compute,
     backward: bool = False,
 ) -> Iterator[_Check]:
+    dtype = coarsest(run.visit.node)
+
     def judge(i: int, measured: mx.array) -> OpError | None:
         gap, scale = measured.tolist()
-        share = compare.tolerance(given[i].dtype) if masks.is_float(given[i]) else 0
-        if gap <= share * scale or (share and gap <= _ROUNDINGS * rounding(i)):
+        share = compare.tolerance(dtype) if masks.is_float(given[i]) else 0
+        if gap <= share * scale or (share and gap <= ROUNDINGS * rounding(i)):
             return None
         return OpError(cause, (run.visit,), difference(given[i], references[i], share), backward)
 
     def rounding(i: int) -> float:
         """Return the most that rounding the operands moves an output. It is much if they cancel."""
-        again = (compute(call)[i] for call in _rounded(run.call, given[i].dtype))
+        again = (compute(call)[i] for call in rounded_calls(run.call, dtype))
         return max(float(gap_and_scale(x, references[i])[0].item()) for x in again)
 
     for i, reference in enumerate(references):
@@ -285,21 +267,6 @@ def _inexact(
             measured = gap_and_scale(given[i], reference)
         operands = trees.arrays(run.call)  # they only count towards the size of a batch
         yield _Check([measured, reference, *operands], partial(judge, i, measured))
-
-
-def _rounded(call: Call, dtype: mx.Dtype) -> Iterator[Call]:
-    """Yield a call in float32 with its floats moved by a step: all upwards, and at random."""
-    step, seeds = step_of(dtype), iter(range(1 << 30))
-
-    def moved(leaf: object, is_random: bool) -> object:
-        if type(leaf) is float:
-            return leaf * (1 - step if is_random else 1 + step)
-        if not isinstance(leaf, mx.array) or not masks.is_float(leaf):
-            return leaf
-        return jittered(leaf, dtype, next(seeds)) if is_random else leaf + step * mx.abs(leaf)
-
-    for is_random in False, True:
-        yield trees.map_leaves(partial(moved, is_random=is_random), with_wide_floats(call))
 
 
 def _wrap(run: OpRun, wide: mx.array) -> _Check:

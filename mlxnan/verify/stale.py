@@ -19,12 +19,11 @@ from mlxnan.report.model import Hazard
 from mlxnan.report.report import Report
 from mlxnan.report.sections.verify import Difference, Wrong
 from mlxnan.verify.finding import difference, place_of, report_of
-from mlxnan.verify.op_checks import step_of
+from mlxnan.verify.rounding import ROUNDINGS, step_of
 from mlxnan.verify.runs import in_vmap
 from mlxnan.verify.schedule import Schedule
 
 _MOST_WAITING = 64  # calls that the program has yet to evaluate
-_ROUNDINGS = 4
 
 Fresh = dict[tuple[Shape, ...], Trace]  # by the shapes that each was traced at
 
@@ -129,6 +128,6 @@ def _beyond_noise(then: mx.array, now: mx.array, again: mx.array) -> Difference 
     share = 0.0
     if masks.is_float(then):
         spread = compare.distance({0: again}, {0: then}) or 0.0
-        share = _ROUNDINGS * max(spread, step_of(then.dtype))
+        share = ROUNDINGS * max(spread, step_of(then.dtype))
     found = difference(then, now, share)
     return found if found.count else None

@@ -22,7 +22,7 @@ from mlxnan.replay.edits import source_key
 from mlxnan.report.sections.verify import Cause, Difference, Wrong
 from mlxnan.verify.finding import OpError, difference, place_of
 from mlxnan.verify.flow import Flow, Source
-from mlxnan.verify.op_checks import step_of
+from mlxnan.verify.rounding import step_of
 from mlxnan.verify.runs import OpRun, op_runs, run_op, with_wide_floats
 
 # Shares of the updates that are lost, by their size.

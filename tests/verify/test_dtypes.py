@@ -229,6 +229,25 @@ def test_only_a_gpu_is_compared_with_the_cpu():
     assert bool(verified(program).cpu_ops) == ON_GPU
 
 
+def test_a_wide_output_of_narrow_operands_has_their_tolerance():
+    logits = mx.random.normal((64, 20), key=mx.random.key(0)).astype(BF16)
+    labels = mx.arange(64) % 20
+
+    def program():
+        losses = nn.losses.cross_entropy(logits, labels)  # on a GPU, one op that gives float32
+        mx.eval(losses - losses.astype(BF16))
+
+    assert verified(program).float32_ops
+
+
+def test_an_error_is_judged_by_what_an_argmax_is_given():
+    def best(length):
+        return mx.cumsum(mx.ones(4096, mx.float16))[:length].argmax().item()
+
+    assert wrong(lambda: best(4096))[0].origin.op == "cumsum"
+    assert verified(lambda: best(100)).float32_ops
+
+
 @needs_gpu
 def test_a_value_that_the_gpu_flushes_to_zero():
     def length():
