@@ -86,6 +86,7 @@ ADD_AN_EPSILON = _names("add maximum clip")  # can keep a value away from 0
 # Values that are finite but wrong.
 
 PERIODIC = _names("sin cos tan")
+LINEAR = PRODUCTS | GATHERS | _names("add divide einsum mean multiply subtract sum")
 MAKE_POSITIONS = _names("""
     add arange array asarray astype divide full linspace multiply outer subtract
 """)

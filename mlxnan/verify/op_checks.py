@@ -135,7 +135,10 @@ class OpChecker:
             return
         if not (floats := list(filter(masks.is_float, trees.arrays(run.call)))):
             return
-        causes: list[Cause] = ["inexact"] if any(x.dtype in NARROW for x in floats) else []
+        # Other gradients cancel inside, as a saturated softmax's does, which is ordinary rounding.
+        is_linear = name in ops.LINEAR or name.startswith("conv")
+        is_narrow = any(x.dtype in NARROW for x in floats)
+        causes: list[Cause] = ["inexact"] if is_linear and is_narrow else []
         causes += ["device"] if self._goes_to_the_cpu(run, backward=True) else []
         given = gradients(run, run.call) if causes else []
         for cause in causes:
@@ -258,7 +261,9 @@ def _inexact(
 
     def rounding(i: int) -> float:
         """Return the most that rounding the operands moves an output. It is much if they cancel."""
-        again = (compute(call)[i] for call in rounded_calls(run.call, dtype))
+        # What the CPU does in the op's own dtypes is no fault of the GPU's.
+        calls = [*rounded_calls(run.call, dtype), *([run.call] if cause == "device" else [])]
+        again = (compute(call)[i] for call in calls)
         return max(float(gap_and_scale(x, references[i])[0].item()) for x in again)
 
     for i, reference in enumerate(references):

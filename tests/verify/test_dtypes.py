@@ -229,13 +229,17 @@ def test_only_a_gpu_is_compared_with_the_cpu():
     assert bool(verified(program).cpu_ops) == ON_GPU
 
 
-def test_a_wide_output_of_narrow_operands_has_their_tolerance():
+def test_a_loss_that_cancels_inside_one_op_is_ordinary_rounding():
     logits = mx.random.normal((64, 20), key=mx.random.key(0)).astype(BF16)
     labels = mx.arange(64) % 20
+    logits = logits / 4 + 8 * (labels[:, None] == mx.arange(20))
+
+    def loss(logits):
+        attended = mx.softmax(logits * 1.5, -1)[:, 0].sum()
+        return nn.losses.cross_entropy(logits, labels).mean(), attended  # on a GPU, one op
 
     def program():
-        losses = nn.losses.cross_entropy(logits, labels)  # on a GPU, one op that gives float32
-        mx.eval(losses - losses.astype(BF16))
+        mx.eval(mx.value_and_grad(loss)(logits), mx.grad(lambda x: loss(x)[1])(logits))
 
     assert verified(program).float32_ops
 
