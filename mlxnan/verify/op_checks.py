@@ -133,7 +133,8 @@ class OpChecker:
         name = self._flow.names[run.visit]
         if name in ops.MOVES and name not in ops.GATHERS:  # whose gradient is a sum
             return
-        if not (floats := list(filter(masks.is_float, trees.arrays(run.call)))):
+        operands = trees.arrays(run.call)
+        if not (floats := [operands[i] for i in run.varying if masks.is_float(operands[i])]):
             return
         # Other gradients cancel inside, as a saturated softmax's does, which is ordinary rounding.
         is_linear = name in ops.LINEAR or name.startswith("conv")

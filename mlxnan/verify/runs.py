@@ -10,7 +10,7 @@ from mlxnan.checks import masks
 from mlxnan.checks.dtypes import NARROW
 from mlxnan.graph import collectives, devices, ops, trees
 from mlxnan.graph.functions import function_of
-from mlxnan.graph.nodes import Call, Graph, Node
+from mlxnan.graph.nodes import Call, Graph, Node, Var
 from mlxnan.graph.walk import Visit
 from mlxnan.replay import safety
 from mlxnan.replay.edits import widener
@@ -29,6 +29,7 @@ class OpRun:
     visit: Visit
     call: Call
     outputs: list[mx.array]
+    varying: list[int]  # the operands that a gradient goes to, which a frozen weight is not
     cotangents: dict[int, mx.array] = field(default_factory=dict)  # by output
 
 
@@ -63,9 +64,9 @@ def run_op(node: Node, call: Call, device: mx.Device | None = None) -> list[mx.a
 
 
 def gradients(run: OpRun, call: Call, device: mx.Device | None = None) -> list[mx.array]:
-    """Return the gradients of a call's float operands, for the cotangents that the op got."""
+    """Return the gradients of a call's varying floats, for the cotangents that the op got."""
     template, operands = trees.split(call)
-    floats = [i for i, x in enumerate(operands) if masks.is_float(x)]
+    floats = [i for i in run.varying if masks.is_float(operands[i])]
 
     def forward(*primals: mx.array) -> list[mx.array]:
         given = dict(enumerate(operands)) | dict(zip(floats, primals, strict=True))
@@ -89,10 +90,11 @@ def op_runs(graph: Graph) -> list[OpRun]:
 class _Keeper:
     def __init__(self) -> None:
         self.runs: list[OpRun] = []
-        self._values: dict[Any, mx.array] = {}
+        self._values: dict[Var, mx.array] = {}
+        self._varying: set[Var] = set()
         self._is_batched = False
 
-    def values(self, graph: Graph) -> dict[Any, mx.array]:
+    def values(self, graph: Graph) -> dict[Var, mx.array]:
         self._values = {var: held.array for var, held in graph.inputs.items()}
         return self._values
 
@@ -103,17 +105,22 @@ class _Keeper:
         node = visit.node
         if self._is_batched:
             return run(call)
+        varying = [i for i, var in enumerate(node.inputs) if var in self._varying]
         if node.bodies:
             self._values.update(zip(node.bodies[0].params, trees.arrays(call), strict=False))
+            if varying or node.op in ops.REVERSE_MODE:
+                self._varying.update(var for body in node.bodies for var in body.params)
         if node.op == "vmap":
             outputs = self._vmap(visit, call, run)
         elif node.bodies:
             outputs = run(call)
         else:
-            self.runs.append(OpRun(visit, call, outputs := run(call)))
-            if _has_one_gradient(visit):
+            self.runs.append(OpRun(visit, call, outputs := run(call), varying))
+            if varying and _has_one_gradient(visit):
                 outputs = [self._tapped(x, i) for i, x in enumerate(outputs)]
         self._values.update(zip(node.outputs, outputs, strict=True))
+        if visit.transformed and (varying or node.bodies):
+            self._varying.update(node.outputs)
         return outputs
 
     def _tapped(self, array: mx.array, output: int) -> mx.array:

@@ -107,7 +107,8 @@ class Verifier:
 
     def add_to(self, report: Report) -> Report:
         """Return the summary of a run with what was verified."""
-        counts = self._counts
+        if not (counts := self._counts)["evaluations"]:  # as when children do all the work
+            return report
         section = Verified(
             counts["evaluations"],
             counts["checked"],
