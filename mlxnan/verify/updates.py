@@ -153,12 +153,17 @@ class Updates:
         worst = max(updates, key=lambda update: measured[update].lost)
         depth = len(updates) // sum(update.end not in continued for update in updates)
         dtype = worst.end.node.outputs[0].dtype
-        # Before a sum stalls, it rounds each term the same way.
-        stalls = any(row.lost > _STALLED * row.wanted for row in sums)
-        stalls |= abs(error) > compare.tolerance(dtype) * size
+        is_gradient = chains.adds_a_gradient(worst)
+        # Updates that depend on the array would have changed had it moved, so they do not add up.
+        is_total = not is_gradient and chains.is_a_total(worst)
+        ledger.has_learned |= _has_learned(sums, depth)
+        if is_total:  # before it stalls, it rounds each term the same way
+            stalls = abs(error) > compare.tolerance(dtype) * size
+            stalls |= any(row.lost > _STALLED * row.wanted for row in sums)
+        else:
+            stalls = not is_gradient and not ledger.has_learned and lost > _STALLED * wanted
         if stalls and depth >= _SHORTEST_CHAIN:
             yield OpError("stall", tuple(u.end for u in updates), _lost_in(chains.flow, worst))
-        is_gradient = chains.adds_a_gradient(worst)
         if not is_gradient and not any(isinstance(update.old, Var) for update in updates):
             return  # as for the layers of a residual stream
         ledger.steps += evaluations * depth
@@ -168,10 +173,8 @@ class Updates:
             half = sum(row.wanted for row in sums[: len(sums) // 2])
             ledger.sizes.append((ledger.steps // 2, half / (len(sums) // 2)))
         ledger.sizes.append((ledger.steps, wanted / len(sums)))
-        ledger.has_learned |= lost < _LEARNING * wanted
         ledger.matters |= is_gradient or ledger.lost > step_of(dtype) * size
-        # Updates that depend on the array would have changed had it moved, so they do not add up.
-        is_stalled = lost > _STALLED * wanted and not is_gradient and chains.is_a_total(worst)
+        is_stalled = is_total and lost > _STALLED * wanted
         drift = 0.0 if ledger.drift is None else ledger.drift + evaluations * error
         ledger.drift = drift if is_stalled else None
         has_stalled = is_stalled and abs(drift) > compare.tolerance(dtype) * size
@@ -257,6 +260,12 @@ class _Chains:
         if flow.names[update.end] == "astype":  # the difference from the wide sum is what was lost
             return any(not set(flow.sources[visit]).isdisjoint(earlier[-1:]) for visit in changes)
         return any(map(is_a_sum, flow.after(changes, is_a_cast)))
+
+
+def _has_learned(sums: list[_Sums], steps: int) -> bool:
+    """Return whether most of the updates were applied, in all steps or in the first."""
+    parts = sums, sums[: len(sums) // steps]
+    return any(sum(x.lost - _LEARNING * x.wanted for x in part) < 0 for part in parts)
 
 
 def _whole(visit: Visit) -> list[int]:

@@ -201,6 +201,18 @@ def test_an_update_whose_loss_is_carried_on_is_no_finding():
     assert verified(lambda: descend(in_float32)).checked == 6
 
 
+@pytest.mark.parametrize("slope", [lambda w: 2 * (w - 1.3), mx.grad(lambda w: (w - 1.3) ** 2)])
+def test_updates_that_are_lost_after_convergence_are_no_finding(slope):
+    def program():
+        w = mx.array(0, BF16)
+        for _ in range(3):
+            for _ in range(50):
+                w = w - 0.1 * slope(w)
+            mx.eval(w, (w - 1.3) ** 2)
+
+    assert verified(program).checked == 3
+
+
 def test_a_decay_that_rounds_away():
     def decay(factor):
         rate = mx.ones((), BF16)
