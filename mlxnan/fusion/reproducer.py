@@ -30,7 +30,7 @@ class Plan:
 
     program: Program
     output: int = 0  # the one to check
-    compare: str | None = None  # "close" or "equal" to the eager result; None checks for finite
+    compare: str | None = None  # with eager: "close", "equal" or "signs"; None checks for finite
     first: Program | None = None  # whose kernel must be built before
     empty_cache: bool = False
     keep_strides: bool = False
@@ -49,6 +49,7 @@ def plans_for(found: Isolation, rounding: bool) -> Iterator[Plan]:
     if not rounding:
         yield plan
     yield replace(plan, compare="equal")
+    yield replace(plan, compare="signs")
 
 
 def write(folder: Path, plans: Iterable[Plan], title: str) -> Path | None:
@@ -155,6 +156,8 @@ class Script:
         if program.traced_at is not None:
             lines.append(f"compiled_f({_zeros_like(program.stand_ins())})")
         same = "mx.array_equal(compiled, eager, equal_nan=True)"
+        if plan.compare == "signs":  # of zeros, which are equal
+            same = "mx.array_equal(1 / compiled, 1 / eager, equal_nan=True)"
         if plan.compare == "close":
             same = f"mx.allclose(compiled, eager, rtol=0.01, atol={plan.atol:.2g}, equal_nan=True)"
         return [

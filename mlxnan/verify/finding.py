@@ -37,6 +37,8 @@ def difference(array: mx.array, reference: mx.array, share: float = 0.0) -> Diff
     wide = np.result_type(a, b, np.float64)
     gap = np.nan_to_num(abs(a.astype(wide) - b.astype(wide)), nan=0, posinf=0)
     room = share * np.nan_to_num(abs(b.astype(wide)), nan=0, posinf=0).max()
+    if not gap.any():
+        gap, room = (np.signbit(a.real) != np.signbit(b.real)) & (a == b), 0.0
     index = unravel(int(gap.argmax()), shape)
     values = [x[index].item() for x in (a, b)]
     spelled = [_spelled(x) for x in values]

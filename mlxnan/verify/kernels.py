@@ -104,11 +104,19 @@ def _difference(array: mx.array, reference: mx.array) -> Difference:
     return difference(array, reference, share)
 
 
+def _is_rounding(compiled: mx.array, eager: mx.array) -> bool:
+    """Return whether arrays are close. No rounding changes the sign of an exact zero."""
+    if not compare.close(compiled, eager):
+        return False
+    is_zero = (compiled == 0) & (eager == 0)
+    return compare.same(*(mx.where(is_zero, x, mx.ones_like(x)) for x in (compiled, eager)))
+
+
 def _with_kernel(
     found: Isolation, test: Disagreement, harm: Difference, when: str, options: DiagnosisOptions
 ) -> Report | None:
     compiled, eager = found.verified.wrong[found.port], found.region.program.eager()[found.port]
-    if compare.close(compiled, eager):
+    if _is_rounding(compiled, eager):
         return None
     kernel, port = description.describe_fault(found), found.region.ports[found.port]
     at_the_op = _difference(compiled, eager)

@@ -21,6 +21,12 @@ ONE_NAME_FOR_TWO_KERNELS = """
     mx.eval(shifted(x, 21, 5))
     print(mx.allclose(shifted(x, 2, 15), (x - 2) / 15).item())
 """
+A_ZERO_LOSES_ITS_SIGN = """
+    import mlx.core as mx
+
+    angle = mx.compile(lambda y: mx.arctan2(mx.abs(y) * -0.0, y - 5))
+    print((angle(mx.array([1.0, 2.0])) < 0).all().item())
+"""
 
 
 def test_a_finding_stops_the_program_and_is_written(tmp_path):
@@ -52,14 +58,19 @@ def test_a_healthy_run_says_what_was_checked(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_wrong_kernel_is_isolated_and_gets_a_reproducer(tmp_path):
-    program, cache = write(tmp_path, ONE_NAME_FOR_TWO_KERNELS), {"TMPDIR": str(tmp_path)}
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [(ONE_NAME_FOR_TWO_KERNELS, "history"), (A_ZERO_LOSES_ITS_SIGN, "kernel")],
+    ids=["name", "zero"],
+)
+def test_a_wrong_kernel_is_isolated_and_gets_a_reproducer(source, cause, tmp_path):
+    program, cache = write(tmp_path, source), {"TMPDIR": str(tmp_path)}
     if python(tmp_path, program, env=cache).stdout != "False\n":
-        pytest.skip("this MLX gives the two kernels different names")
+        pytest.skip("this MLX builds the right kernel")
 
     _, report = bisect(tmp_path, "--verify", "--repro", "out", program, env=cache)
 
-    assert (report["kernel"]["cause"], report["compile_only"]) == ("history", True)
+    assert (report["kernel"]["cause"], report["compile_only"]) == (cause, True)
     assert (report["origin"]["kind"], report["fixes"][0]["verdict"]) == ("wrong", "cures")
     assert python(tmp_path, report["repro"]).returncode == 1
 
