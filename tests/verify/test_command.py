@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
-from support import bisect, python, write
+from support import bisect, needs_mlx, python, write
 
 PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.py"))
 TWO_FAULTS = """
@@ -76,6 +77,10 @@ def test_a_wrong_kernel_is_isolated_and_gets_a_reproducer(source, cause, tmp_pat
 
 
 @pytest.mark.slow
+@needs_mlx("0.29.3", "a biased nn.Linear in half precision")
+@pytest.mark.skipif(
+    mx.ones(4096, mx.bfloat16).sum().item() < 4096, reason="this MLX's own sums stall"
+)
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.stem)
 def test_a_program_gets_its_marked_answer(program, tmp_path):
     lines = enumerate(program.read_text().splitlines(), 1)
