@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import mlx.core as mx
 
@@ -25,6 +25,7 @@ from mlxnan.graph.nodes import (
     Site,
     Source,
     Trace,
+    Use,
     Var,
 )
 from mlxnan.record import lazy, sites, transform_probe
@@ -64,6 +65,19 @@ def note_failure(error: Exception) -> None:
         thread.recorder.failed = True
 
 
+class StepFollower(Protocol):
+    """Is told of each call that may be a training step, and of each evaluation. It may raise."""
+
+    def before_call(self, compiled: Any = None, captured: Any = None) -> None:
+        """Take a gradient, or a compiled function and its state, that is about to be called."""
+
+    def after_call(self, node: Node, compiled: Any = None) -> None:
+        """Take the node of that call."""
+
+    def before_evaluation(self, use: Use) -> None:
+        """Change the program's arrays for the last time before some are evaluated."""
+
+
 class Recorder:
     """One recording. Its methods expect the thread to be paused.
 
@@ -79,6 +93,7 @@ class Recorder:
         self.reads = 0  # arrays that the program asked for, computed or not
         self.preview: Callable[[Evaluation, list[LiveValue]], None] | None = None
         self.before_save: Callable[[list[mx.array]], None] | None = None  # it may raise too
+        self.find_follower: Callable[[], StepFollower | None] | None = None
         # Gets each compiled call outside all transforms, once it has been made.
         self.after_compiled_call: Callable[[Node], None] | None = None
         self.from_start = from_start
@@ -94,6 +109,10 @@ class Recorder:
         self.links = Links()
         self.ops = 0
         self.failed = False
+
+    def follower(self) -> StepFollower | None:
+        """Return what follows this thread's training steps, unless a transform is open."""
+        return self.find_follower() if self.find_follower and thread.pending is None else None
 
     @failsafe
     def note_existing(self) -> None:
