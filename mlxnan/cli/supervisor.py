@@ -334,6 +334,8 @@ class Supervisor(Monitor):
                 say(tally)
             else:
                 show(self._verifier.add_to(Report(True, tally)), "\n", self.settings.verbose)
+        elif self._verifier is not None and self._has_skipped:
+            show(self._verifier.add_to(Report(True, "the run has ended")), "\n")
         if self._status:  # the launcher would kill ranks that are still at work
             peers.wait(self._first, self.policy.took, all_go_on=True)
         else:

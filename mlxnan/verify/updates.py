@@ -48,6 +48,11 @@ class _Update:
     def end(self) -> Visit:
         return self.chain[-1][0]
 
+    @property
+    def side(self) -> int:
+        """The position of the old value among the operands of the addition."""
+        return next((at for visit, at in self.chain if ops.display_name(visit.node) in _ADDS), 0)
+
 
 class _Sums(NamedTuple):
     """One update, added up over its elements."""
@@ -98,7 +103,12 @@ class Updates:
         chains = _Chains(flow)
         lines = self._repeated(chains)
         lines = {line: each for line, each in lines.items() if not chains.is_compensated(each[0])}
-        sums = _measured(flow, [update for updates in lines.values() for update in updates])
+        firsts = self._firsts(chains, lines)
+        sums = _measured(flow, [u for each in (*lines.values(), *firsts.values()) for u in each])
+        for line, updates in firsts.items():  # one step can be all that a fit needs
+            self._ledgers[line].has_learned = _is_applied(
+                {u: sums[u] for u in updates if u in sums}
+            )
         for line, updates in lines.items():
             measured = {update: sums[update] for update in updates if update in sums}
             yield from self._enter(self._ledgers[line], chains, measured, evaluations)
@@ -127,12 +137,24 @@ class Updates:
         self._made |= made
         return found
 
+    def _firsts(
+        self, chains: "_Chains", repeated: dict[Hashable, list[_Update]]
+    ) -> dict[Hashable, list[_Update]]:
+        """Return what may be the first updates of each new line, before any loop shows."""
+        found: dict[Hashable, list[_Update]] = defaultdict(list)
+        new = {*self._made, *repeated}.difference(self._ledgers)
+        later = {update.end for updates in repeated.values() for update in updates}
+        for end in filter(chains.is_end, chains.flow.sources if new else ()):
+            if end not in later and (line := source_key(end)) in new:
+                found[line] += chains.updates_ending_at(end)
+        return found
+
     def _repeats(self, update: _Update, chains: "_Chains") -> bool:
         line, old = source_key(update.end), update.old
         if not isinstance(old, Var):
             return old is not None and chains.is_end(old) and source_key(old) == line
         # Only early checks follow each other, so a loop is remembered.
-        loop = line, tuple(at for _, at in update.chain)
+        loop = line, update.side
         if old in self._made.get(line, ()):
             self._loops.add(loop)
         return loop in self._loops
@@ -260,6 +282,14 @@ class _Chains:
         if flow.names[update.end] == "astype":  # the difference from the wide sum is what was lost
             return any(not set(flow.sources[visit]).isdisjoint(earlier[-1:]) for visit in changes)
         return any(map(is_a_sum, flow.after(changes, is_a_cast)))
+
+
+def _is_applied(measured: dict[_Update, _Sums]) -> bool:
+    """Return whether most of some updates were applied, whichever operand is the old value."""
+    sides: dict[Hashable, list[_Sums]] = defaultdict(list)
+    for update, sums in measured.items():
+        sides[update.side].append(sums)
+    return bool(sides) and all(_has_learned(each, 1) for each in sides.values())
 
 
 def _has_learned(sums: list[_Sums], steps: int) -> bool:

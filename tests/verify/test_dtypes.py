@@ -213,6 +213,18 @@ def test_updates_that_are_lost_after_convergence_are_no_finding(slope):
     assert verified(program).checked == 3
 
 
+@pytest.mark.parametrize("evaluates", [False, True])
+def test_a_fit_that_needs_one_step_has_learned(evaluates):
+    def program():
+        w = mx.zeros(2, BF16)
+        for _ in range(6):
+            w = w - 0.5 * mx.grad(lambda w: (w.astype(mx.float32) - 1.3).square().sum())(w)
+            mx.eval([w] if evaluates else [])
+        mx.eval(w)
+
+    assert verified(program).float32_ops
+
+
 def test_a_decay_that_rounds_away():
     def decay(factor):
         rate = mx.ones((), BF16)
