@@ -17,7 +17,7 @@ from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.foreign_trace import ForeignTrace
 from mlxnan.record.lazy import LiveValue
 from mlxnan.record.recorder import Recorder, active, failsafe
-from mlxnan.record.state import paused
+from mlxnan.record.state import paused, thread
 from mlxnan.record.traces import CompiledFunction, LiveTrace, Retracer, Tracers, name_of, resumed
 
 # MLX shares traces between all live `mx.compile(f)` of one `f`, so we share its stand-in.
@@ -93,6 +93,8 @@ class CompiledCall:
         recorder.rebind(self.inputs, state)
         if follower is not None and begun is not None:
             follower.after_call(begun[0], self.function)
+        if recorder.after_compiled_call and begun is not None and thread.pending is None:
+            recorder.after_compiled_call(begun[0])
         return result
 
     @property
