@@ -7,6 +7,8 @@ the CPU or plain MLX ops for each check.
 from mlxnan.checks.blocks import Statistics
 from mlxnan.checks.paths import (
     SelfCheck,
+    gains_by_lazy_flags,
+    lazy_flags,
     nonfinite,
     scan_path,
     self_check,
@@ -17,6 +19,8 @@ from mlxnan.checks.paths import (
 __all__ = [
     "SelfCheck",
     "Statistics",
+    "gains_by_lazy_flags",
+    "lazy_flags",
     "nonfinite",
     "scan_path",
     "self_check",

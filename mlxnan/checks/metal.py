@@ -40,23 +40,37 @@ _SIGNATURES = {
 def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
     """Do `cpu.nonfinite` on the GPU, with one wait for all the arrays."""
     flags = [False] * len(arrays)
-    groups: dict[mx.Dtype, list[tuple[int, mx.array]]] = {dtype: [] for dtype in FLOAT_DTYPES}
+    suited = {}
     for owner, array in enumerate(arrays):
-        if _suits_kernels(array):
-            groups[array.dtype].extend((owner, block) for _, block in blocks(array, BLOCK))
+        if suits_kernels(array):
+            suited[owner] = array
         elif array.dtype in FORMATS:
             (flags[owner],) = cpu.nonfinite([array])
-    batches = [
-        group[start : start + FLAG_SLOTS]
-        for group in groups.values()
-        for start in range(0, len(group), FLAG_SLOTS)
-    ]
+    batches = _batches(suited)
     outputs = [_launch_flags([block for _, block in batch]) for batch in batches]
     mx.eval(outputs)  # one wait for the GPU, however many launches there are
     for batch, output in zip(batches, outputs, strict=True):
         for (owner, _), flag in zip(batch, output.tolist(), strict=False):
             flags[owner] |= bool(flag)
     return flags
+
+
+def lazy_flags(arrays: Sequence[mx.array]) -> list[mx.array]:
+    """Return lazy arrays that are all 0 if `arrays` are finite, which must suit the kernels."""
+    batches = _batches(dict(enumerate(arrays)))
+    return [_launch_flags([block for _, block in batch]) for batch in batches]
+
+
+def _batches(arrays: dict[int, mx.array]) -> list[list[tuple[int, mx.array]]]:
+    """Return the blocks of each launch, with the keys of their arrays."""
+    groups: dict[mx.Dtype, list[tuple[int, mx.array]]] = {dtype: [] for dtype in FLOAT_DTYPES}
+    for owner, array in arrays.items():
+        groups[array.dtype].extend((owner, block) for _, block in blocks(array, BLOCK))
+    return [
+        group[start : start + FLAG_SLOTS]
+        for group in groups.values()
+        for start in range(0, len(group), FLAG_SLOTS)
+    ]
 
 
 def statistics(array: mx.array) -> Statistics:
@@ -68,7 +82,7 @@ def statistics_of_each(arrays: Sequence[mx.array]) -> list[Statistics]:
     """Do `statistics` for many arrays, with one wait for all of them."""
     outputs = [
         {at: _launch_statistics(block) for at, block in blocks(array, BLOCK)}
-        if _suits_kernels(array)
+        if suits_kernels(array)
         else None
         for array in arrays
     ]
@@ -81,7 +95,7 @@ def statistics_of_each(arrays: Sequence[mx.array]) -> list[Statistics]:
     ]
 
 
-def _suits_kernels(array: mx.array) -> bool:
+def suits_kernels(array: mx.array) -> bool:
     """Refuse float64, which Metal lacks, and a broadcast, which MLX would expand."""
     return array.dtype in FLOAT_DTYPES and not _is_broadcast(array)
 

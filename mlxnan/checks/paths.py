@@ -57,6 +57,22 @@ def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
     return flags
 
 
+def gains_by_lazy_flags(arrays: Sequence[mx.array]) -> bool:
+    """Return whether `lazy_flags` would spare a wait for arrays like these evaluated ones."""
+    is_for_a_gpu = _path() is not cpu and sum(array.size for array in arrays) > SMALL
+    return is_for_a_gpu and all(map(metal.suits_kernels, arrays))
+
+
+def lazy_flags(arrays: Sequence[mx.array]) -> list[mx.array] | None:
+    """Return a scan to evaluate with the arrays, which is all 0 if they are finite.
+
+    Returns None if the device has no such scan, or its kernels have yet to pass their self-check.
+    """
+    path = _path()
+    is_unchecked = path is metal and any(("nonfinite", x.dtype) in _unchecked for x in arrays)
+    return None if path is cpu or is_unchecked else path.lazy_flags(arrays)
+
+
 def statistics(array: mx.array) -> Statistics:
     """Return the counts of NaN and Inf, the first of them, and the range of the finite values."""
     mx.eval(array)

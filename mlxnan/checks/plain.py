@@ -19,6 +19,11 @@ def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
     return [not all(verdict) for verdict in verdicts]
 
 
+def lazy_flags(arrays: Sequence[mx.array]) -> list[mx.array]:
+    """Do `metal.lazy_flags` with MLX ops."""
+    return [~mx.stack([verdict for array in arrays for verdict in _finite_blocks(array)])]
+
+
 def statistics(array: mx.array) -> Statistics:
     """Do `cpu.statistics` with MLX ops."""
     if array.dtype == mx.float64:  # no GPU has it

@@ -44,10 +44,17 @@ class CheckedCall(NamedTuple):
     received: Sequence[Input] = ()  # by its collectives
 
     def changed(self) -> list[mx.array]:
-        """Evaluate the call, and return the outputs that it computed and so may have spoiled."""
-        outputs = self.outputs
-        (devices.evaluate if self.traced.has_float64 else mx.eval)(outputs)
-        return [outputs[i] for i in self.traced.changed]
+        """Evaluate the call, and return the outputs that it computed, unless they proved finite."""
+        outputs, traced = self.outputs, self.traced
+        changed = [outputs[i] for i in traced.changed]
+        if traced.is_scanned_lazily and (flags := checks.lazy_flags(changed)) is not None:
+            mx.eval(outputs, flags)
+            return changed if any(any(each.tolist()) for each in flags) else []
+        (devices.evaluate if traced.has_float64 else mx.eval)(outputs)
+        if traced.is_scanned_lazily is None:
+            is_plain = not (traced.has_float64 or traced.trace.shapeless or traced.exchanges.listed)
+            traced.is_scanned_lazily = is_plain and checks.gains_by_lazy_flags(changed)
+        return changed
 
     def changed_in_place(self, writes: SliceWrites, before: Snapshot) -> list[mx.array]:
         """Do as `changed`, but of an array that is only written in slices, hold and give those."""

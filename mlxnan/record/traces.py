@@ -45,6 +45,7 @@ class LiveTrace:
     frozen: list[LiveValue]
     output_bytes: int
     exchanges: collectives.Exchanges
+    is_scanned_lazily: bool | None = None  # in the call's own evaluation; the first call tells
 
     @functools.cached_property
     def passed_through(self) -> dict[int, int]:

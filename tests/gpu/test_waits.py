@@ -57,6 +57,22 @@ def test_a_healthy_call_with_a_small_state_waits_once(uncompiled):
     assert [counts_of(lambda: step(X)).waits for _ in range(5)] == [1] * 5
 
 
+@pytest.mark.parametrize("has_metal", [True, False])
+def test_so_does_one_with_a_large_state_and_a_bad_one_is_found(has_metal, monkeypatch):
+    monkeypatch.setattr(mx.metal, "is_available", lambda: has_metal)
+    state = [mx.zeros((600, 600)), mx.zeros(3, mx.float16)]
+
+    @mlxnan.compile(inputs=state, outputs=state)
+    def step(x):
+        state[:] = state[0] + 1, mx.log(x).T
+
+    good = mx.ones(3, mx.float16)
+    step(good), step(good)
+    # The history also measures the state, after some of the first calls.
+    assert sorted(counts_of(lambda: step(good)).waits for _ in range(5))[:3] == [1] * 3
+    assert alarm(step, -good).origin.op == "log" and state[0][0, 0] == 7
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_waits_of_a_diagnosis_do_not_grow_with_depth(fault, uncompiled, monkeypatch):
     monkeypatch.setattr(pieces, "piece_bytes", lambda: 1 << 30)
