@@ -267,7 +267,7 @@ def _wider(tapped: TappedRun, path: list[int]) -> Iterator[Candidate]:
     add, last = next((pair for pair in residuals if pair[1]), (None, None))
     if last is not None:
         # Products hold the weights and take the time, so they go back to the narrow dtype.
-        back = f"  # {narrow} into products"
+        back = "  # cast back for matmuls"
         if add == path[0]:
             text, frame = code.widened(code.of(visit), "float32")
             yield _in_float32(
