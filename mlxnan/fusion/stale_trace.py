@@ -1,5 +1,6 @@
 """What a trace froze, found by tracing the function again and comparing node by node."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -9,10 +10,11 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan.checks import compare
+from mlxnan.containment import suppressed
 from mlxnan.graph import trees
 from mlxnan.graph.construct import Shape, copy_node, with_body
 from mlxnan.graph.nodes import Graph, Input, Node, Site, Trace, Var
-from mlxnan.graph.walk import walk
+from mlxnan.graph.walk import backward_slice, walk
 from mlxnan.replay.interpreter import replay
 from mlxnan.report.model import Hazard
 from mlxnan.report.words import number
@@ -98,6 +100,9 @@ def compare_traces(
     """Return a new trace for a call's shapes, and the values that the old one froze."""
     traced_at = [tuple(shape) for shape, _ in old.kinds]
     same_shape = retrace(old, traced_at)
+    if leaked := _leaked(same_shape):  # which have no values, so the new trace cannot be replayed
+        lost = (_lost_state(same_shape, node, var, call) for var, node in leaked.items())
+        return old, list(filter(None, lost))
     hazards = [h for c in _changes(old, same_shape) if (h := _hazard(old, same_shape, c, call))]
     if shapes == traced_at:
         return same_shape, hazards
@@ -110,6 +115,39 @@ def compare_traces(
         if frame := change.node.site.within(call).frame:
             hazards.append(Hazard("baked-shape", frame, advice))
     return new, hazards
+
+
+def _leaked(trace: Trace) -> dict[Var, Node]:
+    """Return the frozen arrays that an earlier trace left behind, each with its first reader."""
+    found: dict[Var, Node] = {}
+    for node in _live_ops(trace):
+        for var in node.inputs:
+            if var in trace.frozen.inputs and not _has_values(trace.frozen.inputs[var].array):
+                found.setdefault(var, node)
+    return found
+
+
+def _has_values(array: mx.array) -> bool:
+    with suppressed(RuntimeError) as evaluating:
+        mx.eval(array)
+    return evaluating.error is None
+
+
+def _lost_state(trace: Trace, node: Node, var: Var, call: Site) -> Hazard | None:
+    """Return the hazard of a leaked array, unless it is a cache, which is written only once."""
+    if var not in trace.rewritten or not (frame := node.site.within(call).frame):
+        return None
+    name = trace.sources[var]
+    advice = (
+        f"{trace.name}() updates {_public(name)}, but each call starts from its first value. "
+        f"Add {_public(trace.holders.get(name, 'it'))} to inputs and outputs."
+    )
+    return Hazard("stale-capture", frame, advice)
+
+
+def _public(name: str) -> str:
+    """Spell an optimizer's state as programs do."""
+    return re.sub(r"\._state\b", ".state", name)
 
 
 @dataclass(frozen=True)
@@ -128,9 +166,14 @@ def _ops(nodes: list[Node]) -> Iterator[Node]:
             yield from _ops(body.nodes)
 
 
+def _live_ops(trace: Trace) -> Iterator[Node]:
+    """Yield the ops that reach an output. Others, such as unused optimizer state, may differ."""
+    return _ops(backward_slice(Graph({}, trace.body.nodes), trace.body.outputs, {}).nodes)
+
+
 def _changes(old: Trace, new: Trace) -> Iterator[_Difference]:
     frozen = _frozen_vars(old)
-    for a, b in zip_longest(_ops(old.body.nodes), _ops(new.body.nodes)):
+    for a, b in zip_longest(_live_ops(old), _live_ops(new)):
         if a is None or b is None or (a.op, len(a.inputs)) != (b.op, len(b.inputs)):
             yield _Difference(a or b, "one branch", "another")
             return
@@ -182,8 +225,9 @@ def _hazard(old: Trace, new: Trace, change: _Difference, call: Site) -> Hazard |
     name = _name(new, change.source)
     values = f" ({change.then}, now {change.now})" if change.then != change.now else ""
     if isinstance(change.source, Var):
-        holder = new.holders.get(name or "")
-        fix = f"Add {holder} to inputs" if holder else "Pass it as an argument"
+        holder, name = new.holders.get(name or ""), name and _public(name)
+        where = "inputs and outputs" if change.source in new.rewritten else "inputs"
+        fix = f"Add {_public(holder)} to {where}" if holder else "Pass it as an argument"
         advice = f"{old.name}() still uses the first {name or 'captured array'}{values}. {fix}."
         return Hazard("stale-capture", frame, advice)
     advice = (

@@ -190,6 +190,7 @@ class Trace:
     # In a trace made again: how the function reaches a frozen array, or a number, by name.
     sources: dict[Var | float, str] = field(default_factory=dict)
     holders: dict[str, str] = field(default_factory=dict)  # the tree that holds each such name
+    rewritten: frozenset[Var] = frozenset()  # frozen arrays that the function itself replaces
     # The frozen arrays as the program had them. A replay of `frozen` may round otherwise.
     frozen_arrays: dict[Var, mx.array] = field(default_factory=dict)
 

@@ -256,9 +256,12 @@ class Retracer:
                 self._state.restore()
                 trace = self._trace_apart(args, kwargs)
                 trace.sources = {number: name for name, number in reversed(reach.numbers)}
+                kept = {id(array) for _, array in ReachableState(self._function).arrays}
                 for name, array in reach.arrays:
                     if (live := live_value(array)) is not None:
                         trace.sources.setdefault(live.var, name)
+                        if id(array) not in kept:
+                            trace.rewritten |= {live.var}
                 names = trace.sources.values()
                 trace.holders = {n: reach.holders[n] for n in names if n in reach.holders}
             finally:

@@ -32,6 +32,8 @@ def finding(place: Place) -> str:
         subject = f"{place.part} of {subject}"
     size, value = math.prod(place.shape), spelled(place.value)
     verb, index = "is" if place.count == 1 else "are", list(place.index)
+    if place.kind == "wrong" and not place.value:
+        return subject
     if place.kind == "wrong" and place.shape:
         return f"{subject}: {place.count:,} of {counted(size, 'value')} {verb} wrong"
     if place.kind == "index":

@@ -7,6 +7,7 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlxnan.checks import compare, masks
+from mlxnan.checks.dtypes import dtype_name
 from mlxnan.containment import suppressed
 from mlxnan.diagnose.fault import call_among
 from mlxnan.diagnose.preparation import ProgramRaised, retrace
@@ -61,7 +62,9 @@ class StaleTraces:
         for call in [node for node in graph.nodes if node in self._waiting]:
             self.compared += 1
             fresh, hazards = _compared(call, self._waiting.pop(call))
-            if hazards:
+            if hazards and fresh is call.trace:
+                yield _without_values(call, hazards, when)
+            elif hazards:
                 now = stale_trace.with_bodies(graph, {call: fresh})
                 if report := _report(graph, now, call, results, hazards, when):
                     yield report
@@ -81,6 +84,17 @@ def _compared(call: Node, fresh: Fresh) -> tuple[Trace, list[Hazard]]:
     return trace, list(reversed(unique.values()))
 
 
+def _without_values(call: Node, hazards: list[Hazard], when: str) -> Report:
+    """Report state that is lost after each call. What it should be by now was never computed."""
+    inside = (v for v in visits([call]) if v.site.frame == hazards[0].frame and v.node.outputs)
+    visit = next(inside, Visit(call))
+    var = visit.node.outputs[0]
+    unknown = Difference(dtype_name(var.dtype), tuple(var.shape or ()), 0, (), "", "")
+    wrong = Wrong(hazards[0].kind, "uncompiled", None, function=call.options["name"])  # type: ignore[arg-type]
+    report = report_of(place_of(visit, unknown), wrong, call_among([call], when))
+    return replace(report, hazards=tuple(hazards))
+
+
 def _report(
     graph: Graph, now: Graph, call: Node, results: list[Var], hazards: list[Hazard], when: str
 ) -> Report | None:
@@ -93,7 +107,11 @@ def _report(
         return None
     inside = (v for v in visits([call]) if v.site.frame == hazards[0].frame)
     visit, found = next(inside, Visit(call)), harm
-    for (old_visit, old), (_, other) in zip(old_ops, new_ops, strict=False):
+    for i, (old_visit, old) in enumerate(old_ops):
+        if i >= len(new_ops) or new_ops[i][0].node.op != old_visit.node.op:  # another branch
+            visit = old_visit
+            break
+        other = new_ops[i][1]
         if not compare.same(old, other):
             visit, found = old_visit, difference(old, other)
             break

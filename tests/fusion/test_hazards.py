@@ -5,6 +5,7 @@ import random
 
 import mlx.core as mx
 import mlx.nn as nn
+import mlx.optimizers as optim
 import numpy as np
 import pytest
 from support import source_of
@@ -166,3 +167,19 @@ def test_a_stale_capture_that_did_its_harm_over_earlier_evaluations():
             config["cost"] = mx.array(0.1)
         mx.eval(mx.sqrt(left))
     assert only_hazard(caught.value.report, "stale-capture") and caught.value.report.compile_only
+
+
+@pytest.mark.parametrize(("momentum", "kinds"), [(0.0, []), (0.9, ["stale-capture"])])
+def test_an_optimizer_that_is_not_captured_is_a_hazard_only_if_its_state_counts(momentum, kinds):
+    model, optimizer = nn.Linear(2, 1, bias=False), optim.SGD(0.1, momentum)
+
+    def step(x):
+        loss, gradients = nn.value_and_grad(model, lambda: model(mx.log(x)).sum())()
+        optimizer.update(model, gradients)
+        return loss
+
+    step = mlxnan.compile(step, inputs=model.state, outputs=model.state)
+    step(mx.ones(2))
+    report = alarm(step, -mx.ones(2))
+    assert [hazard.kind for hazard in report.hazards] == kinds
+    assert report.compile_only is False

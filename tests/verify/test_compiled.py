@@ -1,6 +1,8 @@
 """Compiled calls against the same Python uncompiled. No function here has ops to fuse."""
 
 import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
 import pytest
 from support import source_of
 from verify.verifying import verified, verify, wrong
@@ -117,3 +119,47 @@ def test_checks_come_early_and_then_ever_more_rarely():
     assert gaps == {1: 1, 2: 1, 4: 2, 16: 12, 64: 48}
     assert schedule.due("validation") and schedule.due("step", shapes="another")
     assert 8 < sum(bool(schedule.due("decoding", length)) for length in range(1000)) < 25
+
+
+def train(optimizer):
+    """Train with a compiled step that captures the model's state and not the optimizer's."""
+    model = nn.Linear(2, 1, bias=False)
+
+    def step(x):
+        loss, gradients = nn.value_and_grad(model, lambda: model(x).sum())()
+        optimizer.update(model, gradients)
+        return loss
+
+    step = mx.compile(step, inputs=model.state, outputs=model.state)
+    for _ in range(3):
+        mx.eval(step(X), model.state)
+
+
+def test_an_optimizer_whose_state_is_lost_after_each_call():
+    report, found = wrong(lambda: train(optim.SGD(0.1, momentum=0.9)))
+    assert (found.cause, found.op) == ("stale-capture", None)
+    assert "Add optimizer.state to inputs and outputs" in report.hazards[0].advice
+    assert "optimizer.update" in source_of(report.origin)
+
+
+def test_an_optimizer_that_needs_no_state_is_no_finding():
+    assert verified(lambda: train(optim.SGD(0.1))).traced_again == 2
+
+
+def test_a_cache_that_a_trace_filled_is_no_finding():
+    def program():
+        cache = {}
+        scaled = mx.compile(lambda x: x * cache.setdefault("size", mx.ones_like(x).sum() + x[0]))
+        for _ in range(3):
+            mx.eval(scaled(X))
+
+    assert verified(program).traced_again == 2
+
+
+def test_a_frozen_branch_is_named_at_its_first_op():
+    def program():
+        step = mx.compile(lambda x: x.sum().exp() if is_training else x.sum())
+        for is_training in True, False:  # noqa: B007
+            mx.eval(step(X))
+
+    assert wrong(program)[0].origin.op == "exp"

@@ -97,7 +97,7 @@ class Wrong(Section):
 
     cause: Cause
     against: Reference
-    op: Difference
+    op: Difference | None  # None if the right values were never computed
     result: Difference | None = None
     function: str | None = None  # that is compiled
     lost: float | None = None  # the share of all updates, by their size
@@ -115,7 +115,8 @@ class Wrong(Section):
         return _WORDS[self.cause][1].format(dtype=place.dtype)
 
     def rows(self) -> Iterator[Row]:
-        if self.cause != "kernel" or self.result is None:  # or the kernel's rows have them
+        # The rows of a kernel have them.
+        if self.op is not None and (self.cause != "kernel" or self.result is None):
             yield "Values", [f"The value{self._both(self.op)}."]
         if self.result is not None:
             kind = f"{self.result.dtype} {list(self.result.shape) or 'scalar'}"
