@@ -212,7 +212,9 @@ class Monitor:
             return False
         if fault.suspicion is not None:
             scope = block.scope if (block := self.current_block()) else None
-            if not self.policies() or not self._suspects.add(fault, evaluation, number, scope):
+            is_ours = any(skipper.steps.is_evaluating for skipper in self._skippers.values())
+            add = partial(self._suspects.add, fault, evaluation, number, scope, is_ours)
+            if not self.policies() or not add():
                 return False
             return self.sound(replace(fault, suspicion=None), evaluation, number)
         # The evaluation in which a gradient overflowed is the one that experiments can change.

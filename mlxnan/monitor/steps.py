@@ -44,6 +44,7 @@ class Steps:
         # Of the last undoing: the fault's key, whether the step must not run, and the ops so far.
         self._key: Hashable = None
         self._must_not_run, self._ops = False, 0
+        self.is_evaluating = False  # what the program has left lazy, and may never use
 
     @property
     def own(self) -> Step | None:
@@ -133,7 +134,11 @@ class Steps:
 
     def _evaluate(self, arrays: list[mx.array], use: Use) -> None:
         if arrays:
-            evaluations.evaluate(self._recorder, arrays, partial(devices.evaluate, arrays), use)
+            self.is_evaluating = True
+            try:
+                evaluations.evaluate(self._recorder, arrays, partial(devices.evaluate, arrays), use)
+            finally:
+                self.is_evaluating = False
 
     def undo(
         self, effects: Effects, key: Hashable, must_not_run: bool, earlier: dict[Var, Input] | None

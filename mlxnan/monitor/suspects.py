@@ -39,6 +39,7 @@ class Suspect:
     searched: tuple[Evaluation, dict[Var, Mask]] | None  # for the origin, and the bad elements
     holders: set[Var]  # the evaluated arrays that have its values
     was_read: bool = False
+    is_unused: bool = False  # a gradient that only we have evaluated, such as one that is dropped
     scope: object = None  # the part of the run at whose end it is judged
 
     @classmethod
@@ -101,10 +102,16 @@ class Suspects:
         # The origins whose missing values or overflows the program has shown that it deals with.
         self._handled: set[Hashable] = set()
 
-    def add(self, fault: Fault, evaluation: Evaluation, number: int, scope: object) -> bool:
-        """Keep a suspect fault. Return True if nothing could still settle it."""
+    def add(
+        self, fault: Fault, evaluation: Evaluation, number: int, scope: object, is_ours: bool
+    ) -> bool:
+        """Keep a suspect fault. Return True if nothing could still settle it.
+
+        `is_ours` says that the program did not ask for the evaluation.
+        """
         suspect, suspicion = Suspect.of(fault, evaluation, number), fault.suspicion
         suspect.scope = scope
+        suspect.is_unused = is_ours and suspicion is Suspicion.GRADIENT_OVERFLOW
         if suspicion is Suspicion.TESTED and not suspect.holders:
             return True
         if suspicion in OF_AN_ORIGIN:
@@ -117,6 +124,7 @@ class Suspects:
                 return False
         first = self._open.setdefault(fault.key, suspect)
         first.was_read |= suspect.was_read
+        first.is_unused &= suspect.is_unused
         if suspicion is not Suspicion.TESTED:
             first.facts = replace(first.facts, garbage=first.facts.garbage | fault.garbage)
             first.holders = set(first.facts.garbage) or first.holders | suspect.holders
@@ -184,7 +192,9 @@ class Suspects:
         """Remove and yield those of one scope, or with None all, but none up to an evaluation."""
         for key, suspect in list(self._open.items()):
             if scope in (None, suspect.scope) and suspect.number > after:
-                yield self._open.pop(key)
+                del self._open[key]
+                if not suspect.is_unused:
+                    yield suspect
 
 
 OF_AN_ORIGIN = Suspicion.MISSING, Suspicion.GRADIENT_OVERFLOW

@@ -271,3 +271,18 @@ def test_two_models_that_fail_on_one_batch_count_as_one_step(capfd):
             mx.eval(first, second)
     assert "skipped 1 of 3 steps: 2\n" in capfd.readouterr().err
     assert bits(first).items() <= bits(second).items() and mx.isfinite(first["w"]).all()
+
+
+def test_gradients_that_a_loss_scaler_drops_untested_raise_no_alarm():
+    def loss(weights, scale):
+        return sum(w.astype(mx.float16).sum().astype(mx.float32) for w in weights) * scale
+
+    weights, scale = [mx.ones(2), mx.ones(2)], 2.0**17
+    with skipping() as texts:
+        for _ in range(4):
+            gradients = mx.grad(loss)(weights, scale)
+            if all(mx.isfinite(g).all().item() for g in gradients):  # which stops at the first
+                weights = [w - g / scale for w, g in zip(weights, gradients, strict=True)]
+            else:
+                scale /= 2
+    assert not texts and weights[0].tolist() == [-1, -1]
