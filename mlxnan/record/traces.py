@@ -22,7 +22,8 @@ from mlxnan.core.weak import WeakKeys, WeakValues
 from mlxnan.graph import trees
 from mlxnan.graph.construct import Shape, blank
 from mlxnan.graph.functions import Function
-from mlxnan.graph.nodes import Body, Graph, Input, Trace
+from mlxnan.graph.nodes import Body, Graph, Input, Node, Trace, Var
+from mlxnan.graph.walk import walk
 from mlxnan.patch.stand_ins import intercepted
 from mlxnan.record import collectives, sites, transform_probe
 from mlxnan.record.calls import Args, Kwargs
@@ -256,12 +257,16 @@ class Retracer:
                 self._state.restore()
                 trace = self._trace_apart(args, kwargs)
                 trace.sources = {number: name for name, number in reversed(reach.numbers)}
+                rewritten = set[Var]()
+                makers = {var: node for node in walk(trace.body.nodes) for var in node.outputs}
                 kept = {id(array) for _, array in ReachableState(self._function).arrays}
                 for name, array in reach.arrays:
                     if (live := live_value(array)) is not None:
-                        trace.sources.setdefault(live.var, name)
-                        if id(array) not in kept:
-                            trace.rewritten |= {live.var}
+                        var = _before_updates(makers, live.var)
+                        trace.sources.setdefault(var, name)
+                        if id(array) not in kept or var is not live.var:
+                            rewritten.add(var)
+                trace.rewritten = frozenset(rewritten)
                 names = trace.sources.values()
                 trace.holders = {n: reach.holders[n] for n in names if n in reach.holders}
             finally:
@@ -279,6 +284,13 @@ class Retracer:
         assert live_trace is not None
         live_trace.trace.again = None
         return live_trace.trace
+
+
+def _before_updates(makers: dict[Var, Node], var: Var) -> Var:
+    """Return the value that an array had before a trace updated it in place, if it did."""
+    while var in makers and makers[var].inputs:
+        var = makers[var].inputs[0]
+    return var
 
 
 MOST_TRACES = 512

@@ -163,3 +163,18 @@ def test_a_frozen_branch_is_named_at_its_first_op():
             mx.eval(step(X))
 
     assert wrong(program)[0].origin.op == "exp"
+
+
+def test_a_total_that_is_updated_in_place_and_lost():
+    def program():
+        state = {"total": mx.zeros(2)}
+
+        @mx.compile
+        def add(x):
+            state["total"] += x
+            return state["total"].sum()
+
+        for _ in range(2):
+            mx.eval(add(X))
+
+    assert "Add state to inputs and outputs" in wrong(program)[0].hazards[0].advice
