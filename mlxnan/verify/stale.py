@@ -14,7 +14,7 @@ from mlxnan.diagnose.preparation import ProgramRaised, retrace
 from mlxnan.fusion import stale_trace
 from mlxnan.graph.construct import Shape
 from mlxnan.graph.nodes import Call, Graph, Node, Trace, Var
-from mlxnan.graph.walk import Visit, visits
+from mlxnan.graph.walk import Visit, backward_slice, visits, walk
 from mlxnan.replay.interpreter import Run, replay
 from mlxnan.report.model import Hazard
 from mlxnan.report.report import Report
@@ -126,10 +126,13 @@ def _replayed(
 ) -> tuple[list[mx.array], list[tuple[Visit, mx.array]]]:
     """Return the results, and the output of each op of a call that is at a hazard."""
     frames, kept = {hazard.frame for hazard in hazards}, []
+    body = call.bodies[0]  # two traces may differ in ops that reach no output
+    live = set(walk(backward_slice(Graph({}, body.nodes), body.outputs, {}).nodes))
 
     def hook(visit: Visit, given: Call, run: Run) -> list[mx.array]:
         outputs = run(given)
         is_shown = visit.node.op not in ("random.next_key", "array.__copy__") and not in_vmap(visit)
+        is_shown &= visit.node in live
         if visit.top is call and visit.site.frame in frames and is_shown and outputs:
             kept.append((visit, outputs[0]))
         return outputs

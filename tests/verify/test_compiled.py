@@ -178,3 +178,9 @@ def test_a_total_that_is_updated_in_place_and_lost():
             mx.eval(add(X))
 
     assert "Add state to inputs and outputs" in wrong(program)[0].hazards[0].advice
+
+
+def test_a_schedule_that_is_not_captured_is_named_at_its_counter():
+    report, found = wrong(lambda: train(optim.SGD(optim.linear_schedule(0.1, 0.0, 2))))
+    assert "optimizer.state['step']" in report.hazards[0].advice
+    assert (found.op.value, found.op.reference) == ("0", "1")
