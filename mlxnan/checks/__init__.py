@@ -5,13 +5,25 @@ the CPU or plain MLX ops for each check.
 """
 
 from mlxnan.checks.blocks import Statistics
-from mlxnan.checks.paths import SelfCheck, nonfinite, scan_path, self_check, statistics
+from mlxnan.checks.paths import (
+    SelfCheck,
+    gains_by_lazy_flags,
+    lazy_flags,
+    nonfinite,
+    scan_path,
+    self_check,
+    statistics,
+    statistics_of_each,
+)
 
 __all__ = [
     "SelfCheck",
     "Statistics",
+    "gains_by_lazy_flags",
+    "lazy_flags",
     "nonfinite",
     "scan_path",
     "self_check",
     "statistics",
+    "statistics_of_each",
 ]

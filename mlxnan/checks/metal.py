@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxnan.checks import cpu
-from mlxnan.checks.blocks import Statistics, Tally, blocks, summarize
+from mlxnan.checks.blocks import Statistics, Tally, add_up, blocks
 from mlxnan.checks.dtypes import FORMATS, Format, dtype_name
 
 FLOAT_DTYPES = (mx.float32, mx.float16, mx.bfloat16, mx.complex64)
@@ -40,17 +40,13 @@ _SIGNATURES = {
 def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
     """Do `cpu.nonfinite` on the GPU, with one wait for all the arrays."""
     flags = [False] * len(arrays)
-    groups: dict[mx.Dtype, list[tuple[int, mx.array]]] = {dtype: [] for dtype in FLOAT_DTYPES}
+    suited = {}
     for owner, array in enumerate(arrays):
-        if _suits_kernels(array):
-            groups[array.dtype].extend((owner, block) for _, block in blocks(array, BLOCK))
+        if suits_kernels(array):
+            suited[owner] = array
         elif array.dtype in FORMATS:
             (flags[owner],) = cpu.nonfinite([array])
-    batches = [
-        group[start : start + FLAG_SLOTS]
-        for group in groups.values()
-        for start in range(0, len(group), FLAG_SLOTS)
-    ]
+    batches = _batches(suited)
     outputs = [_launch_flags([block for _, block in batch]) for batch in batches]
     mx.eval(outputs)  # one wait for the GPU, however many launches there are
     for batch, output in zip(batches, outputs, strict=True):
@@ -59,14 +55,47 @@ def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
     return flags
 
 
+def lazy_flags(arrays: Sequence[mx.array]) -> list[mx.array]:
+    """Return lazy arrays that are all 0 if `arrays` are finite, which must suit the kernels."""
+    batches = _batches(dict(enumerate(arrays)))
+    return [_launch_flags([block for _, block in batch]) for batch in batches]
+
+
+def _batches(arrays: dict[int, mx.array]) -> list[list[tuple[int, mx.array]]]:
+    """Return the blocks of each launch, with the keys of their arrays."""
+    groups: dict[mx.Dtype, list[tuple[int, mx.array]]] = {dtype: [] for dtype in FLOAT_DTYPES}
+    for owner, array in arrays.items():
+        groups[array.dtype].extend((owner, block) for _, block in blocks(array, BLOCK))
+    return [
+        group[start : start + FLAG_SLOTS]
+        for group in groups.values()
+        for start in range(0, len(group), FLAG_SLOTS)
+    ]
+
+
 def statistics(array: mx.array) -> Statistics:
     """Do `cpu.statistics` on the GPU."""
-    if not _suits_kernels(array):
-        return cpu.statistics(array)
-    return summarize(array, BLOCK, _tally)
+    return statistics_of_each([array])[0]
 
 
-def _suits_kernels(array: mx.array) -> bool:
+def statistics_of_each(arrays: Sequence[mx.array]) -> list[Statistics]:
+    """Do `statistics` for many arrays, with one wait for all of them."""
+    outputs = [
+        {at: _launch_statistics(block) for at, block in blocks(array, BLOCK)}
+        if suits_kernels(array)
+        else None
+        for array in arrays
+    ]
+    mx.eval([list(own.values()) for own in outputs if own])
+    return [
+        cpu.statistics(array)
+        if own is None
+        else add_up({at: _tally(x, array.dtype) for at, x in own.items()}, array.shape)
+        for array, own in zip(arrays, outputs, strict=True)
+    ]
+
+
+def suits_kernels(array: mx.array) -> bool:
     """Refuse float64, which Metal lacks, and a broadcast, which MLX would expand."""
     return array.dtype in FLOAT_DTYPES and not _is_broadcast(array)
 
@@ -86,10 +115,13 @@ def _launch_flags(batch: list[mx.array]) -> mx.array:
     return launch("flags", [*inputs, _counts(sizes + [0] * spare)], max(sizes))
 
 
-def _tally(block: mx.array) -> Tally:
-    output = launch("statistics", [_as_input(block), _counts([block.size])], block.size)
+def _launch_statistics(block: mx.array) -> mx.array:
+    return launch("statistics", [_as_input(block), _counts([block.size])], block.size)
+
+
+def _tally(output: mx.array, dtype: mx.Dtype) -> Tally:
     nan, posinf, neginf, inverted_first, inverted_least, greatest = output.tolist()
-    form = FORMATS[block.dtype]
+    form = FORMATS[dtype]
     ends = _value(inverted_least ^ _ALL_BITS, form), _value(greatest, form)
     first_bad = inverted_first ^ _ALL_BITS if inverted_first else None
     return Tally(nan, posinf, neginf, first_bad, ends if greatest else None)

@@ -57,11 +57,35 @@ def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
     return flags
 
 
+def gains_by_lazy_flags(arrays: Sequence[mx.array]) -> bool:
+    """Return whether `lazy_flags` would spare a wait for arrays like these evaluated ones."""
+    is_for_a_gpu = _path() is not cpu and sum(array.size for array in arrays) > SMALL
+    return is_for_a_gpu and all(map(metal.suits_kernels, arrays))
+
+
+def lazy_flags(arrays: Sequence[mx.array]) -> list[mx.array] | None:
+    """Return a scan to evaluate with the arrays, which is all 0 if they are finite.
+
+    Returns None if the device has no such scan, or its kernels have yet to pass their self-check.
+    """
+    path = _path()
+    is_unchecked = path is metal and any(("nonfinite", x.dtype) in _unchecked for x in arrays)
+    return None if path is cpu or is_unchecked else path.lazy_flags(arrays)
+
+
 def statistics(array: mx.array) -> Statistics:
     """Return the counts of NaN and Inf, the first of them, and the range of the finite values."""
     mx.eval(array)
     found: Statistics = _run("statistics", [array], array)
     return found
+
+
+def statistics_of_each(arrays: Sequence[mx.array]) -> list[Statistics]:
+    """Return the `statistics` of many arrays, with one wait for the Metal kernels."""
+    _evaluate(arrays)
+    large = [array for array in arrays if array.size > SMALL]
+    found = iter(_run("statistics", large, large, for_each=True))
+    return [next(found) if x.size > SMALL else _run("statistics", [x], x) for x in arrays]
 
 
 def scan_path() -> str:
@@ -94,23 +118,30 @@ def _path() -> ModuleType:
     return _metal_path if path is metal else path
 
 
-def _run(check: str, arrays: Sequence[mx.array], argument: Any) -> Any:
+def _run(check: str, arrays: Sequence[mx.array], argument: Any, for_each: bool = False) -> Any:
     """Call the function named `check` of the path that suits `arrays`."""
+
+    def call(path: ModuleType) -> Any:
+        if for_each and path is metal:
+            return metal.statistics_of_each(argument)
+        function = getattr(path, check)
+        return list(map(function, argument)) if for_each else function(argument)
+
     path = _path()
     if path is not cpu and sum(array.size for array in arrays) <= SMALL:
         path = cpu
     if path is not metal:
-        return getattr(path, check)(argument)
+        return call(path)
     # The inputs are already evaluated, so an error here is not the program's own.
     try:
         problems = _check_new_kernels(check, arrays)
         if not problems:
-            return getattr(metal, check)(argument)
+            return call(metal)
         _give_up_kernels(f"failed their self-check ({problems[0]})")
     except Exception as error:
         interrupts.pass_on(error)
         _give_up_kernels(f"raised {type(error).__name__} ({error})")
-    return getattr(cpu, check)(argument)
+    return call(cpu)
 
 
 def _check_new_kernels(check: str, arrays: Sequence[mx.array]) -> tuple[str, ...]:

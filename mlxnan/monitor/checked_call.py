@@ -9,8 +9,11 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.checks import masks
+from mlxnan.checks.compact import free_all_nan
+from mlxnan.containment import contained
 from mlxnan.diagnose import aftermath
 from mlxnan.diagnose.detect import detect
+from mlxnan.diagnose.early_origin import Tell
 from mlxnan.diagnose.fault import Fault, results_with_nan, without_origin
 from mlxnan.failures import warn_once
 from mlxnan.graph import devices
@@ -41,10 +44,17 @@ class CheckedCall(NamedTuple):
     received: Sequence[Input] = ()  # by its collectives
 
     def changed(self) -> list[mx.array]:
-        """Evaluate the call, and return the outputs that it computed and so may have spoiled."""
-        outputs = self.outputs
-        (devices.evaluate if self.traced.has_float64 else mx.eval)(outputs)
-        return [outputs[i] for i in self.traced.changed]
+        """Evaluate the call, and return the outputs that it computed, unless they proved finite."""
+        outputs, traced = self.outputs, self.traced
+        changed = [outputs[i] for i in traced.changed]
+        if traced.is_scanned_lazily and (flags := checks.lazy_flags(changed)) is not None:
+            mx.eval(outputs, flags)
+            return changed if any(any(each.tolist()) for each in flags) else []
+        (devices.evaluate if traced.has_float64 else mx.eval)(outputs)
+        if traced.is_scanned_lazily is None:
+            is_plain = not (traced.has_float64 or traced.trace.shapeless or traced.exchanges.listed)
+            traced.is_scanned_lazily = is_plain and checks.gains_by_lazy_flags(changed)
+        return changed
 
     def changed_in_place(self, writes: SliceWrites, before: Snapshot) -> list[mx.array]:
         """Do as `changed`, but of an array that is only written in slices, hold and give those."""
@@ -61,10 +71,19 @@ class CheckedCall(NamedTuple):
     def when(self) -> str:
         return when_of(self.compiled, self.number)
 
-    def detect(self, history: CallHistory) -> Alarm | None:
-        """Return the alarm of the evaluated call, if a result is a fault."""
+    def detect(
+        self, history: CallHistory, tell: Tell | None = None, is_undone: bool = False
+    ) -> Alarm | None:
+        """Return the alarm of the evaluated call, if a result is a fault.
+
+        If a call with a fault `is_undone`, the memory of its spoiled state goes to the experiments.
+        """
         evaluation = self.evaluation()
-        fault = detect(evaluation, self.when)
+        fault = detect(evaluation, self.when, tell)
+        if is_undone and fault is not None and fault.suspicion is None:
+            state = [v for v in evaluation.values if (v.name or "").startswith("state")]
+            with contained("freeing the spoiled state"):
+                free_all_nan([value.held.array for value in state])
         for value in evaluation.values:
             array_provenance.attach(value.held.array, value.held.provenance)
         return self.alarm(fault, evaluation, history) if fault else None

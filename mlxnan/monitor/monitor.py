@@ -22,7 +22,7 @@ from mlxnan.graph.nodes import Evaluation, Graph, Node, Use, Value, Var
 from mlxnan.graph.walk import walk
 from mlxnan.history.evaluation_training import EvaluationTraining
 from mlxnan.history.sources import EvaluationHistory
-from mlxnan.monitor.alarm import Alarm, sound
+from mlxnan.monitor.alarm import Alarm, sound, teller
 from mlxnan.monitor.mask_fast_path import MaskFastPath
 from mlxnan.monitor.policy import NonFiniteError, Policy
 from mlxnan.monitor.skip_steps import Skipper
@@ -118,7 +118,8 @@ class Monitor:
                 return
             if not self._fast_path.explains(evaluation):
                 is_whole = values is evaluation.values
-                fault = detect(evaluation if is_whole else replace(evaluation, values=values), when)
+                checked = evaluation if is_whole else replace(evaluation, values=values)
+                fault = detect(checked, when, teller(self.policies()))
             self._fast_path.note(evaluation)
             self._follow_suspects(evaluation, inspection, number)
         evaluation.inspection = None

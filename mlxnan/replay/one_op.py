@@ -127,24 +127,29 @@ def element(tapped: TappedRun, i: int, index: Index) -> OpAtIndex | None:
     if tap.visit is None or not tap.is_computed:
         return None
 
-    def sample(j: int) -> mx.array | None:
-        batch = tapped.taps[j].batch
-        return tapped.values[j][index[:batch]] if batch in (0, tap.batch) else None
+    node, ports = tap.visit.node, tapped.by_visit[tap.visit]
+    # Of the gradients, only the one that arrives is read.
+    arrives_at = ("output", 0, tap.derivative) if tap.side == "operand" else None
+    read: dict[tuple[str, int, tuple[str, ...]], int] = {}
+    for j in ports:
+        port = tapped.taps[j].side, tapped.taps[j].position, tapped.taps[j].derivative
+        if not tapped.taps[j].derivative or port == arrives_at:
+            read[port] = j
+    values = tapped.values.fetch([i, *read.values()])
 
-    ports = {
-        (tapped.taps[j].side, tapped.taps[j].position, tapped.taps[j].derivative): sample(j)
-        for j in tapped.by_visit[tap.visit]
-    }
-    node = tap.visit.node
-    call = trees.fill(
-        node.template, (ports.get(("operand", n, ())) for n in range(len(node.inputs)))
-    )
-    arriving = ports.get(("output", 0, tap.derivative)) if tap.side == "operand" else None
-    output = ports.get(("output", 0, ()))
+    def sample(j: int | None) -> mx.array | None:
+        if j is None or (batch := tapped.taps[j].batch) not in (0, tap.batch):
+            return None
+        return values[j][index[:batch]]
+
+    operands = (sample(read.get(("operand", n, ()))) for n in range(len(node.inputs)))
+    call, array = trees.fill(node.template, operands), sample(i)
+    arriving = sample(read.get(arrives_at)) if arrives_at else None
+    output = sample(read.get(("output", 0, ())))
     if output is None and display_name(node) in ELEMENTWISE:  # only its gradient was used
         with suppressed(TypeError, ValueError):
             output = trees.arrays(functions.function_of(node)(*call[0], **call[1]))[0]
-    index, array, under_grad = index[tap.batch :], sample(i), grad_mode.matters(tap.visit)
+    index, under_grad = index[tap.batch :], grad_mode.matters(tap.visit)
     return OpAtIndex(
         node, call, array, index, output, arriving, tap.position, tap.derivative, under_grad
     )
