@@ -7,13 +7,14 @@ from dataclasses import replace
 import mlx.core as mx
 
 from mlxnan.checks import compare, masks
+from mlxnan.checks.dtypes import dtype_name
 from mlxnan.containment import suppressed
 from mlxnan.diagnose.fault import call_among
 from mlxnan.diagnose.preparation import ProgramRaised, retrace
 from mlxnan.fusion import stale_trace
 from mlxnan.graph.construct import Shape
 from mlxnan.graph.nodes import Call, Graph, Node, Trace, Var
-from mlxnan.graph.walk import Visit, visits
+from mlxnan.graph.walk import Visit, backward_slice, visits, walk
 from mlxnan.replay.interpreter import Run, replay
 from mlxnan.report.model import Hazard
 from mlxnan.report.report import Report
@@ -61,7 +62,9 @@ class StaleTraces:
         for call in [node for node in graph.nodes if node in self._waiting]:
             self.compared += 1
             fresh, hazards = _compared(call, self._waiting.pop(call))
-            if hazards:
+            if hazards and fresh is call.trace:
+                yield _without_values(call, hazards, when)
+            elif hazards:
                 now = stale_trace.with_bodies(graph, {call: fresh})
                 if report := _report(graph, now, call, results, hazards, when):
                     yield report
@@ -81,6 +84,17 @@ def _compared(call: Node, fresh: Fresh) -> tuple[Trace, list[Hazard]]:
     return trace, list(reversed(unique.values()))
 
 
+def _without_values(call: Node, hazards: list[Hazard], when: str) -> Report:
+    """Report state that is lost after each call. What it should be by now was never computed."""
+    inside = (v for v in visits([call]) if v.site.frame == hazards[0].frame and v.node.outputs)
+    visit = next(inside, Visit(call))
+    var = visit.node.outputs[0]
+    unknown = Difference(dtype_name(var.dtype), tuple(var.shape or ()), 0, (), "", "")
+    wrong = Wrong(hazards[0].kind, "uncompiled", None, function=call.options["name"])  # type: ignore[arg-type]
+    report = report_of(place_of(visit, unknown), wrong, call_among([call], when))
+    return replace(report, hazards=tuple(hazards))
+
+
 def _report(
     graph: Graph, now: Graph, call: Node, results: list[Var], hazards: list[Hazard], when: str
 ) -> Report | None:
@@ -93,7 +107,11 @@ def _report(
         return None
     inside = (v for v in visits([call]) if v.site.frame == hazards[0].frame)
     visit, found = next(inside, Visit(call)), harm
-    for (old_visit, old), (_, other) in zip(old_ops, new_ops, strict=False):
+    for i, (old_visit, old) in enumerate(old_ops):
+        if i >= len(new_ops) or new_ops[i][0].node.op != old_visit.node.op:  # another branch
+            visit = old_visit
+            break
+        other = new_ops[i][1]
         if not compare.same(old, other):
             visit, found = old_visit, difference(old, other)
             break
@@ -108,10 +126,13 @@ def _replayed(
 ) -> tuple[list[mx.array], list[tuple[Visit, mx.array]]]:
     """Return the results, and the output of each op of a call that is at a hazard."""
     frames, kept = {hazard.frame for hazard in hazards}, []
+    body = call.bodies[0]  # two traces may differ in ops that reach no output
+    live = set(walk(backward_slice(Graph({}, body.nodes), body.outputs, {}).nodes))
 
     def hook(visit: Visit, given: Call, run: Run) -> list[mx.array]:
         outputs = run(given)
         is_shown = visit.node.op not in ("random.next_key", "array.__copy__") and not in_vmap(visit)
+        is_shown &= visit.node in live
         if visit.top is call and visit.site.frame in frames and is_shown and outputs:
             kept.append((visit, outputs[0]))
         return outputs
