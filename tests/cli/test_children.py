@@ -1,7 +1,9 @@
 """`mlxnan bisect` follows the Python processes that a program starts."""
 
+import glob
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from support import bisect, python, write
@@ -25,11 +27,12 @@ IMPORTS = (
 def run(folder, source, *options, env=None):
     """Run a program that has `work`, and see that it leaves no folder behind."""
     write(folder, WORK, "work.py")
-    (folder / "tmp").mkdir(exist_ok=True)
     script = write(folder, IMPORTS + f"if __name__ == '__main__':\n    {source}")
-    env = {"TMPDIR": str(folder / "tmp")} | (env or {})
-    done, report = bisect(folder, "--budget", 0, *options, script, env=env)
-    assert not list(folder.glob("tmp/mlxnan-run-*"))
+    # Not inside `folder`, whose path is too long for the socket of a fork server.
+    with tempfile.TemporaryDirectory() as temporary:
+        env = {"TMPDIR": temporary} | (env or {})
+        done, report = bisect(folder, "--budget", 0, *options, script, env=env)
+        assert not glob.glob("mlxnan-run-*", root_dir=temporary)
     return done, report
 
 

@@ -100,7 +100,7 @@ FAULTS = {
         lambda: norm(half([300, 1], [1, 2]), lambda length: mx.maximum(length, 1e-4)),
     ),
     "logits that tie at +inf": ("multiply", lambda: (half(700, 900, 1) * 100).argmax().item()),
-    "a validation loss of +inf": ("subtract", validation_loss),
+    "a validation loss of +inf": ("subtract fast.cross_entropy", validation_loss),  # as on a GPU
     "a missing value that is read": ("input", lambda: rescaled_then(lambda x: x.sum().item())),
     "one that is left at the end": ("input", lambda: rescaled_then(lambda x: None)),
     "a median that does not count them": ("input", lambda: mx.sort(missing())[2].item()),
@@ -137,7 +137,7 @@ def test_a_value_that_does_harm_raises_the_alarm(case):
     op, program = FAULTS[case]
     report = reports_of(program)[0]
     assert report.origin is not None
-    assert report.origin.op == op or not op
+    assert report.origin.op in op.split() or not op
 
 
 @pytest.mark.parametrize("case", HEALTHY)
