@@ -30,7 +30,7 @@ def half(*values):
 
 def model():
     mx.random.seed(0)
-    layer = nn.Linear(4, 1)
+    layer = nn.Linear(4, 1, bias=False)
     layer.set_dtype(mx.float16)
     return layer
 
