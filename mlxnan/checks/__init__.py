@@ -7,6 +7,7 @@ the CPU or plain MLX ops for each check.
 from mlxnan.checks.blocks import Statistics
 from mlxnan.checks.paths import (
     SelfCheck,
+    any_nonfinite,
     gains_by_lazy_flags,
     lazy_flags,
     nonfinite,
@@ -19,6 +20,7 @@ from mlxnan.checks.paths import (
 __all__ = [
     "SelfCheck",
     "Statistics",
+    "any_nonfinite",
     "gains_by_lazy_flags",
     "lazy_flags",
     "nonfinite",

@@ -29,9 +29,9 @@ _maximum = np.maximum.reduce
 
 def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
     """Return for each array whether it holds a NaN or an Inf."""
-    if _all_finite(arrays):
+    if all_finite(arrays):
         return [False] * len(arrays)
-    return [not _all_finite([array]) for array in arrays]
+    return [not all_finite([array]) for array in arrays]
 
 
 def statistics(array: mx.array) -> Statistics:
@@ -45,7 +45,7 @@ def statistics(array: mx.array) -> Statistics:
     return replace(found, size=array.size, nan=nan, posinf=posinf, neginf=neginf)
 
 
-def _all_finite(arrays: Sequence[mx.array]) -> bool:
+def all_finite(arrays: Sequence[mx.array]) -> bool:
     """Return whether all are finite. It is a guard's hot path, so a small array costs no call."""
     gathered: dict[Format, list[memoryview]] = {}
     for array in arrays:

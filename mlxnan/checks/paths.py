@@ -57,6 +57,13 @@ def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
     return flags
 
 
+def any_nonfinite(evaluated: Sequence[mx.array]) -> bool:
+    """Return whether any of some evaluated arrays is not finite. It is a guard's hot path."""
+    if _path() is cpu:
+        return not cpu.all_finite(evaluated)
+    return True in nonfinite(evaluated)
+
+
 def gains_by_lazy_flags(arrays: Sequence[mx.array]) -> bool:
     """Return whether `lazy_flags` would spare a wait for arrays like these evaluated ones."""
     is_for_a_gpu = _path() is not cpu and sum(array.size for array in arrays) > SMALL

@@ -24,7 +24,7 @@ from mlxnan.monitor.last_calls import note_a_blow_up_later
 from mlxnan.monitor.monitor import Monitor
 from mlxnan.monitor.policy import Policy
 from mlxnan.monitor.skip import SkipPolicy, go_back, mark_as_data, placeholder_for
-from mlxnan.monitor.slice_writes import SliceWrites
+from mlxnan.monitor.slice_writes import LEAST_BYTES, SliceWrites
 from mlxnan.monitor.suspects import OF_AN_ORIGIN, Suspect
 from mlxnan.record import evaluations
 from mlxnan.record.calls import start_record
@@ -70,15 +70,17 @@ class CallChecker:
             return placeholder_for(result)
         unchecked, self.unchecked = self.unchecked, None
         try:
-            writes = self._slice_writes(call.traced.trace)
-            is_in_place = writes.arrays and unchecked is None and not has_bad_index
-            changed = call.changed_in_place(writes, before) if is_in_place else call.changed()
+            if call.traced.output_bytes >= LEAST_BYTES and not (unchecked or has_bad_index):
+                changed = call.changed_in_place(self._slice_writes(call.traced.trace), before)
+            else:
+                changed = call.changed()
         except RuntimeError:  # as a factorisation raises for a NaN
             self.inspect_by_replay(call, before)
             if self._skips(before, has_run=False):
                 return placeholder_for(result)
             raise
-        if any_nonfinite(changed + unchecked.results.arrays() if unchecked else changed):
+        scanned = changed + unchecked.results.arrays() if unchecked else changed
+        if any_nonfinite(scanned, are_evaluated=unchecked is None):
             if not has_bad_index:
                 self._diagnose(call, before, unchecked)
         else:

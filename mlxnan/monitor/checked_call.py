@@ -46,7 +46,7 @@ class CheckedCall(NamedTuple):
     def changed(self) -> list[mx.array]:
         """Evaluate the call, and return the outputs that it computed, unless they proved finite."""
         outputs, traced = self.outputs, self.traced
-        changed = [outputs[i] for i in traced.changed]
+        changed = list(map(outputs.__getitem__, traced.changed))
         if traced.is_scanned_lazily and (flags := checks.lazy_flags(changed)) is not None:
             mx.eval(outputs, flags)
             return changed if any(any(each.tolist()) for each in flags) else []
@@ -58,7 +58,7 @@ class CheckedCall(NamedTuple):
 
     def changed_in_place(self, writes: SliceWrites, before: Snapshot) -> list[mx.array]:
         """Do as `changed`, but of an array that is only written in slices, hold and give those."""
-        if self.made_trace and writes.may_fail_at_first:
+        if not writes.arrays or (self.made_trace and writes.may_fail_at_first):
             return self.changed()
         if any(array_provenance.of(self.operands[each.operand]) for each in writes.arrays):
             return self.changed()  # so that the new array gets that provenance
@@ -152,10 +152,10 @@ def alarm_for_nan(
     return Alarm(without_origin(Evaluation(Graph({}, []), values), alarming, when, unknown))
 
 
-def any_nonfinite(arrays: list[mx.array]) -> bool:
+def any_nonfinite(arrays: list[mx.array], are_evaluated: bool = False) -> bool:
     """Return whether an array holds a NaN or an Inf. If the scan fails, warn and return False."""
     try:
-        return True in checks.nonfinite(arrays)
+        return checks.any_nonfinite(arrays) if are_evaluated else True in checks.nonfinite(arrays)
     except Exception as error:
         warn_once("the scan", error)
         return False
