@@ -11,6 +11,7 @@ import pytest
 import support
 from support import ON_GPU, ON_THE_CPU, python
 
+pytestmark = pytest.mark.slow
 PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.py"))
 HEALTHY = [program for program in PROGRAMS if program.name.startswith("healthy_")]
 FAULTY = [program for program in PROGRAMS if program not in HEALTHY]

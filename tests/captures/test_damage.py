@@ -13,6 +13,8 @@ from support import python
 import mlxnan
 from mlxnan.cli import main
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def path(captured):

@@ -167,6 +167,7 @@ def test_ctrl_c_ends_a_training_loop_as_under_python(tmp_path):
     assert process.returncode == -signal.SIGINT
 
 
+@pytest.mark.slow
 def test_the_demo_finds_the_fault_that_it_planted(tmp_path):
     done = python(tmp_path, "-m", "mlxnan", "demo")
     assert done.returncode == 0

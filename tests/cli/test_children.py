@@ -8,6 +8,7 @@ import tempfile
 import pytest
 from support import bisect, python, write
 
+pytestmark = pytest.mark.slow
 WORK = """
 import sys
 def work(x):
@@ -104,10 +105,11 @@ def test_a_python_that_cannot_run_mlxnan_is_left_alone_and_named(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "v"], check=True)
     (tmp_path / "other").mkdir()
     write(tmp_path, "print('loaded')", "other/mlx/core.py")
-    source = "subprocess.run(['../v/bin/python', '-c', 'import mlx.core'], cwd='other', env={})"
+    command = [str(tmp_path / "v/bin/python"), "-c", "import mlx.core"]
+    source = f"subprocess.run({command}, cwd='other', env={{}})"
     done, _ = run(tmp_path, source)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "loaded\n", 1)
-    assert "not checked: ../v/bin/python -c import mlx.core (mlxnan cannot run" in done.stderr
+    assert "not checked: python -c import mlx.core (mlxnan cannot run" in done.stderr
 
 
 def test_a_fork_of_a_process_that_has_computed_may_still_read_arrays(tmp_path):

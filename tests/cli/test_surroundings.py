@@ -9,6 +9,7 @@ from support import bisect, python, write
 
 from mlxnan.cli import doctor, main
 
+pytestmark = pytest.mark.slow
 # What pip writes for a command.
 COMMAND = f"#!{sys.executable}\nimport re, sys\nfrom {{}} import main\nsys.exit(main())\n"
 

@@ -97,6 +97,7 @@ def test_one_batch_is_named_with_its_row_and_what_plain_mlx_measures(way):
     assert len(str(report).splitlines()) <= 30 and "at once" not in report.text(verbose=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_a_rate_that_grows_too_far_and_the_smaller_one_trains(way):
     report = failure(way, optim.linear_schedule(0.01, 1.0, 50), steps=120)

@@ -11,6 +11,7 @@ from support import bisect, bits, write
 
 import mlxnan
 
+pytestmark = pytest.mark.slow
 # What is broken, and how much of the finding is left.
 STAGES = {
     "patch": ("mlxnan.patch.bindings.rebind", "origin"),

@@ -19,6 +19,7 @@ from mlxnan.patch import type_slots
 from mlxnan.record.recorder import active
 from mlxnan.record.state import setting, thread
 
+pytestmark = pytest.mark.slow
 WITHOUT_SIGNALS = setting.__exit__.__code__, type_slots._get_buffer.__code__
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import mlxnan
 
+pytestmark = pytest.mark.slow
 GOOD, BAD = mx.array([1.0, 4.0]), mx.array([1.0, -4.0])
 
 

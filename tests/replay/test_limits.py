@@ -13,6 +13,7 @@ from mlxnan.report import wording
 MB = 1 << 20
 
 
+@pytest.mark.slow
 def test_a_chain_that_mlx_can_just_differentiate_is_diagnosed(tmp_path):
     """On this stack MLX walks 2,500 chained ops, but not the taps on them as well."""
     write(

@@ -12,7 +12,7 @@ import mlxnan
 from mlxnan.replay.sandbox import OutOfTime
 from mlxnan.sampling.quantiles import WORDS, quantile_keys
 
-pytestmark = pytest.mark.usefixtures("uncompiled")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("uncompiled")]
 HALF = mx.float16
 LOGITS = mx.array(np.random.default_rng(0).normal(size=(16, 8)), HALF)
 MEANS = mx.array(np.random.default_rng(0).normal(size=200), HALF)

@@ -37,6 +37,7 @@ def watched(function, *args):
     return alarm(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.stem)
 def test_the_marked_line_is_upstream_and_an_ordinary_operand_has_none(
     program, tmp_path, monkeypatch
