@@ -64,9 +64,15 @@ def all_finite(arrays: Sequence[mx.array]) -> bool:
             gathered[form].append(view)
         else:
             gathered[form] = [view]
-    for form, views in gathered.items():  # noqa: SIM110, a generator costs a microsecond
+    for form, views in gathered.items():
         # Not `bytes`, because argmax copies a buffer that is read-only.
-        if not _buffer_finite(bytearray().join(views), form):
+        joined = bytearray().join(views)
+        if form is FLOAT32 and len(joined) <= GATHER_BYTES:
+            # After an evaluation numpy's code is out of the cache, and this takes less time.
+            highest = joined[3::4]  # the sign and seven bits of the exponent
+            if 0x7F not in highest and 0xFF not in highest:
+                continue
+        if not _buffer_finite(joined, form):
             return False
     return True
 

@@ -1,5 +1,6 @@
 """Follows the training that the calls of one guarded function do."""
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -53,10 +54,14 @@ class _Calls:
     def following(self, made: _Made) -> tuple[_Call, bool]:
         """Return a call in terms of the last one's outputs, and whether it takes any of them."""
         number, trace, operands, _, arguments = made
-        positions = {id(array): i for i, array in enumerate(self._outputs)}
-        copies = [*arguments, *map(trees.snapshot, operands[len(arguments) :])]
-        sources = [positions.get(id(x), copy) for x, copy in zip(operands, copies, strict=True)]
-        return _Call(number, trace, sources), any(type(source) is int for source in sources)
+        positions = dict(zip(map(id, self._outputs), itertools.count()))
+        sources: list[mx.array | int] = []
+        for i, operand in enumerate(operands):
+            if (position := positions.get(id(operand))) is not None:
+                sources.append(position)
+            else:
+                sources.append(arguments[i] if i < len(arguments) else trees.snapshot(operand))
+        return _Call(number, trace, sources), int in map(type, sources)
 
     def drop_last(self) -> None:
         self.calls.pop()

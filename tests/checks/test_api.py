@@ -84,3 +84,9 @@ def test_blocks_cover_an_array_too_large_to_flatten(shape):
         assert 0 < block.size <= 1 << 24
         covered += block.size
     assert covered == math.prod(shape)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_float32_is_finite_and_the_next_is_not(sign):
+    largest, infinite = (mx.array([1.0, sign * x]) for x in (3.4028234e38, float("inf")))
+    assert nonfinite([largest, infinite, largest]) == [False, True, False]
