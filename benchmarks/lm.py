@@ -45,6 +45,13 @@ def run(command: list[str]) -> Run:
         return Run(seconds, usage.ru_utime + usage.ru_stime, megabytes, printed.read())
 
 
+def folder_of(model: str) -> str:
+    """The folder of a model, which is downloaded if a name is given."""
+    if Path(model).is_dir():
+        return model
+    return snapshot_download(model, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
+
+
 def commands(model: str, folder: Path, tokens: int, steps: int) -> dict[str, list[str]]:
     texts = [{"text": f"{n} and {n} make {2 * n}."} for n in range(8)]
     (folder / "train.jsonl").write_text("\n".join(map(json.dumps, texts)))
@@ -81,9 +88,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--steps", type=int, default=4)
     options = parser.parse_args()
-    model = options.model
-    if not Path(model).is_dir():
-        model = snapshot_download(model, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
+    model = folder_of(options.model)
     with tempfile.TemporaryDirectory() as folder:
         for name, words in commands(model, Path(folder), options.tokens, options.steps).items():
             compare(name, words, options.rounds)

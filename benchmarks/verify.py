@@ -11,8 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from lm import run
+from lm import folder_of, run
 from timing import ratio
 
 
@@ -38,9 +37,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=100)
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
-    model = options.model
-    if not Path(model).is_dir():
-        model = snapshot_download(model, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
+    model = folder_of(options.model)
     with tempfile.TemporaryDirectory() as folder:
         quantized, report = str(Path(folder, "4bit")), Path(folder, "report.json")
         run(["-m", "mlx_lm", "convert", "--hf-path", model, "--mlx-path", quantized, "-q"])

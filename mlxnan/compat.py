@@ -23,6 +23,11 @@ def is_random_state(value: Any) -> bool:
     return type(value) is _RANDOM_STATE_TYPE
 
 
+def may_be_a_key(value: Any) -> bool:
+    """Return whether an array, or what stands for one, has the shape and dtype of a random key."""
+    return bool((value.shape, value.dtype) == ((2,), mx.uint32))
+
+
 def random_key() -> mx.array:
     """Return the key that this thread's next draw will split, to record it or go back to it."""
     return mx.random.state[0]

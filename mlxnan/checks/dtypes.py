@@ -42,6 +42,11 @@ def dtype_name(dtype: mx.Dtype) -> str:
     return str(dtype).rpartition(".")[2]
 
 
+def widened(array: mx.array) -> mx.array:
+    """Return a 16-bit float array in float32, and any other as it is."""
+    return array.astype(mx.float32) if array.dtype in NARROW else array
+
+
 def to_numpy(array: mx.array) -> np.ndarray:
     """Copy an array to numpy, with bfloat16 as float32, which holds it exactly."""
     return np.array(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)

@@ -17,7 +17,6 @@ from mlxnan.cli import process
 from mlxnan.cli.watchdog import Watchdog, is_in_script
 from mlxnan.core import threads
 from mlxnan.core.source import frames, is_own_frame, module_of
-from mlxnan.diagnose import detect
 from mlxnan.diagnose.fault import results_with_nan
 from mlxnan.diagnose.silent_faults import inspection_of
 from mlxnan.graph.nodes import Evaluation, Node
@@ -191,7 +190,7 @@ def _is_harmful(evaluation: Evaluation) -> bool:
     inspection = inspection_of(evaluation)
     if not evaluation.values or (inspection and inspection.first_swallowed()):
         return True
-    return bool(results_with_nan(detect.bad_values(evaluation)))
+    return bool(results_with_nan(evaluation.bad_values()))
 
 
 def _unless_stopped(hook: Callable[[Any], object]) -> Callable[[Any], object]:

@@ -7,12 +7,10 @@ starts from data is a batch. This only chooses what to try: replays decide what 
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-import mlx.core as mx
-
+from mlxnan import compat
 from mlxnan.context.weights import weight_taps
 from mlxnan.graph import ops, trees
 from mlxnan.origin.births import BirthAnalysis
-from mlxnan.replay.observed import Layout
 from mlxnan.replay.tapped_run import op_name, operands
 
 
@@ -52,13 +50,11 @@ def find(analysis: BirthAnalysis, origin: int) -> BatchAxis | None:
     for group in groups:
         if group is not main:
             others = [i for i in group.sources if axes.rows(i) == size and axes.is_given(i)]
-            sources += [i for i in others if not group.shared and not _is_key(tapped.layouts[i])]
+            sources += [
+                i for i in others if not group.shared and not compat.may_be_a_key(tapped.layouts[i])
+            ]
     given = list(filter(axes.is_given, sources))
     return BatchAxis(size, sources, given, main.members) if size > 1 else None
-
-
-def _is_key(array: Layout) -> bool:
-    return bool((array.shape, array.dtype) == ((2,), mx.uint32))
 
 
 class _Axes:

@@ -10,7 +10,6 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.core.weak import WeakKeys
-from mlxnan.diagnose import detect
 from mlxnan.diagnose.fault import Fault
 from mlxnan.graph.nodes import Body, Evaluation, Input, Node, Provenance, Value, Var
 from mlxnan.history.training_steps import gradients_in, may_be_a_step
@@ -80,13 +79,13 @@ class Aftermath:
         key, provenance = next(iter(sources.values()))
         parts = [part for part in provenance if part.origin.place.key == key][:1]
         theirs = [v for v in evaluation.values if v.var in reached and not v.held.reported]
-        for value in detect.bad_values(Evaluation(graph, theirs)):
+        for value in Evaluation(graph, theirs).bad_values():
             value.held.reported = key
             value.held.provenance = tuple(inherited(part, value.held.array) for part in parts)
         rest = [value for value in evaluation.values if value.var not in reached]
         if weights.isdisjoint(sources) and any(value.is_result for value in rest):
             return rest
-        return rest if detect.bad_values(Evaluation(graph, rest)) else None
+        return rest if Evaluation(graph, rest).bad_values() else None
 
 
 def _steps_among(nodes: list[Node]) -> list[Node]:

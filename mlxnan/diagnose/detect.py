@@ -46,19 +46,13 @@ def detect(evaluation: Evaluation, when: str, tell: Tell | None = None) -> Fault
     bad: list[Value] = []
     started = time.monotonic()
     with suppressed(Exception) as searching:
-        if not (bad := bad_values(evaluation)) or _is_too_soon_to_trace(evaluation, bad):
+        if not (bad := evaluation.bad_values()) or _is_too_soon_to_trace(evaluation, bad):
             return None
         with progress.tracking():
             fault = _by_replay(evaluation, bad, when, tell)
     if searching.error is not None:
         fault = _without_replay(evaluation, bad, when, searching.error)
     return fault and replace(fault, started=started)
-
-
-def bad_values(evaluation: Evaluation) -> list[Value]:
-    """Return the evaluated arrays that hold a NaN or an Inf."""
-    flags = checks.nonfinite([value.held.array for value in evaluation.values])
-    return [value for value, flag in zip(evaluation.values, flags, strict=True) if flag]
 
 
 def _is_too_soon_to_trace(evaluation: Evaluation, bad: list[Value]) -> bool:

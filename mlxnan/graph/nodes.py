@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol, TypedDict
 
 import mlx.core as mx
 
+from mlxnan import checks
 from mlxnan.checks.masks import Mask
 from mlxnan.core.source import Frame, Origin, headline_frame
 from mlxnan.graph.modules import ModulePath
@@ -228,3 +229,8 @@ class Evaluation:
     inspection: PendingCheck | None = None  # for silent faults
     last_ops: Graph | None = None  # its last nodes, from the real arrays that went into them
     use: Use = Use.SAVE  # under which all that is suspect is a fault, as it is in a capture
+
+    def bad_values(self) -> list[Value]:
+        """Scan the values, and return those that hold a NaN or an Inf."""
+        flags = checks.nonfinite([value.held.array for value in self.values])
+        return [value for value, flag in zip(self.values, flags, strict=True) if flag]

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxnan import checks
+from mlxnan.checks.dtypes import widened
 from mlxnan.core import budget, progress
 from mlxnan.graph import devices
 from mlxnan.graph.names import Names
 from mlxnan.graph.nodes import Body, Graph, Input, Node, Var
 from mlxnan.graph.ops import display_name
 from mlxnan.graph.walk import reads, writes
-from mlxnan.history.step_meter import Change, Measured, StepMeter, widened
+from mlxnan.history.step_meter import Change, Measured, StepMeter
 from mlxnan.history.training import Run
 from mlxnan.history.training_steps import (
     Gradient,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
+from mlxnan.checks.dtypes import widened
 from mlxnan.graph import devices, ops, trees
 from mlxnan.graph.nodes import Call, Node, Var
 from mlxnan.graph.walk import Visit
@@ -141,11 +142,6 @@ def _rate_between(before: mx.array, after: mx.array, gradient: mx.array) -> floa
         return None
     cosine = _float((moved / distance * (gradient / norm)).sum())
     return float(f"{distance / norm:.3g}") if cosine > 0.9999 and moved.size > 1 else None
-
-
-def widened(array: mx.array) -> mx.array:
-    """Return a 16-bit array in float32, and any other as it is."""
-    return array.astype(mx.float32) if array.dtype in (mx.float16, mx.bfloat16) else array
 
 
 def _norm(array: mx.array) -> mx.array:

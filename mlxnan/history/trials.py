@@ -9,12 +9,13 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlxnan.checks.blocks import unravel
+from mlxnan.checks.dtypes import widened
 from mlxnan.graph import ops
 from mlxnan.graph.names import Names
 from mlxnan.graph.nodes import Graph, Node, Var
 from mlxnan.history.course import Course
 from mlxnan.history.rerun import Outcome, Rerun
-from mlxnan.history.step_meter import Change, Measured, widened
+from mlxnan.history.step_meter import Change, Measured
 from mlxnan.history.training_steps import argument_names
 from mlxnan.report.model import Fix, Verdict
 from mlxnan.report.sections.divergence import Outlier

@@ -51,7 +51,7 @@ class MaskFastPath:
             return False
         self._evaluations_left -= 1
         with contained("replaying the end of an evaluation"):
-            bad = detect.bad_values(evaluation)
+            bad = evaluation.bad_values()
             if not bad:
                 return True
             if any(checks.statistics(value.held.array).nan for value in bad):

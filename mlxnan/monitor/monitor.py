@@ -9,6 +9,7 @@ from typing import Protocol
 
 import mlx.core as mx
 
+from mlxnan import compat
 from mlxnan.checks.dtypes import INTEGERS
 from mlxnan.containment import contained
 from mlxnan.core import interrupts
@@ -38,7 +39,6 @@ from mlxnan.report.words import counted
 from mlxnan.sampling import earlier_draws
 from mlxnan.silent.inspection import Inspection
 
-_KEY = (2,), mx.uint32
 _UNCHECKED = (
     "{}() first ran before the watch began, so its labels and tokens are not checked. "
     "Make its first call inside the block, or compile it with mlxnan.compile."
@@ -377,7 +377,7 @@ class Monitor:
 def _has_labels_or_tokens(call: Node) -> bool:
     """Return whether a compiled call takes or gives integers, other than keys and counters."""
     integers = (var for var in (*call.inputs, *call.outputs) if var.dtype in INTEGERS)
-    return any(var.dtype != mx.uint64 and (var.shape, var.dtype) != _KEY for var in integers)
+    return any(var.dtype != mx.uint64 and not compat.may_be_a_key(var) for var in integers)
 
 
 def _remember_draws(evaluation: Evaluation) -> None:

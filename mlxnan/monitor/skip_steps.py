@@ -6,7 +6,7 @@ from functools import partial
 
 from mlxnan import checks
 from mlxnan.containment import contained
-from mlxnan.diagnose import detect, divergence, preparation
+from mlxnan.diagnose import divergence, preparation
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.first_report import first_report
 from mlxnan.diagnose.options import DiagnosisOptions
@@ -47,7 +47,7 @@ class Skipper:
         if step is None or step.is_undone or not self.log.may_repeat:
             return False
         with contained("undoing a step"):
-            if not (bad := {v.var: v.held.array for v in detect.bad_values(evaluation)}):
+            if not (bad := {v.var: v.held.array for v in evaluation.bad_values()}):
                 return False
             preparation.add_missing_traces(evaluation.graph)
             effects = self.steps.effects(step)

@@ -13,6 +13,7 @@ from mlxnan.checks.dtypes import INTEGERS
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.graph import indexing, ops, trees
 from mlxnan.graph.collectives import is_collective
+from mlxnan.graph.construct import blank
 from mlxnan.graph.nodes import Graph, Input, Node, Trace, Var
 from mlxnan.graph.walk import backward_slice, walk
 from mlxnan.record.state_snapshot import Snapshot
@@ -148,7 +149,7 @@ def _variables(regions: list[Any]) -> list[Var]:
 
 
 def _blank(var: Var) -> mx.array:
-    return mx.zeros(var.shape or (), var.dtype)
+    return blank(var.shape or (), var.dtype)
 
 
 def _copy(part: mx.array) -> mx.array:

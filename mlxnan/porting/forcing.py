@@ -12,7 +12,7 @@ from typing import Any, Literal
 import mlx.core as mx
 import numpy as np
 
-from mlxnan.checks.dtypes import NARROW
+from mlxnan.checks.dtypes import widened
 from mlxnan.porting import values
 from mlxnan.porting.calls import Arguments, Call, Pairs, Trace, replaced
 from mlxnan.porting.mlx_model import Edit, Hook, MlxModel, array_like, array_to_numpy, copied
@@ -84,13 +84,9 @@ class Forcer:
         hook = _Forcing(self, choose, on_return)
         given = arguments or (again.arguments if again else self.arguments)
         if self.widens:
-            given = replaced(copied(given), mx.array, _widened)
+            given = replaced(copied(given), mx.array, widened)
         trace = self.port.run(given, hook, again, edit)
         return Run(trace, hook.checks, hook.misfits)
-
-
-def _widened(array: mx.array) -> mx.array:
-    return array.astype(mx.float32) if array.dtype in NARROW else array
 
 
 def matches(
@@ -174,7 +170,7 @@ class _Forcing(Hook):
         def replace(own: mx.array) -> mx.array:
             if (new := next(rest)) is None:
                 return own
-            lent = array_like(new, _widened(own) if self.forcer.widens else own)
+            lent = array_like(new, widened(own) if self.forcer.widens else own)
             if side == "input":
                 self._lent.setdefault(call, []).append((own, lent, array_to_numpy(lent)))
             return lent

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
+from mlxnan import compat
 from mlxnan.core import interrupts
 from mlxnan.graph import trees
 from mlxnan.graph.dag import Dag
@@ -178,8 +179,7 @@ def _read_only_for_keys(
     return Counter(
         live
         for pending in partly
-        if pending.node
-        and all(v in given or (v.shape, v.dtype) == ((2,), mx.uint32) for v in pending.node.outputs)
+        if pending.node and all(v in given or compat.may_be_a_key(v) for v in pending.node.outputs)
         for live in pending.inputs
     )
 

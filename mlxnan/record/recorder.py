@@ -165,7 +165,7 @@ class Recorder:
     def _add_unknown(self, array: mx.array) -> LiveValue:
         # Asking for the key gives this thread a random state, and a thread that still holds one
         # when Python exits can abort the process. So we ask only about what may be a key.
-        if (array.shape, array.dtype) == ((2,), mx.uint32) and array is compat.random_key():
+        if compat.may_be_a_key(array) and array is compat.random_key():
             return self.add_input(array, "data", Site(), "mx.random.state")
         site = sites.here()[0]
         if self._older is None:

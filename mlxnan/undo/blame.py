@@ -1,17 +1,10 @@
 """Decides whether a fault is a step's, and whether that step can be undone."""
 
-import itertools
-
 from mlxnan import checks
 from mlxnan.core import ranks
-from mlxnan.graph.nodes import Evaluation, Node, Use, Value
+from mlxnan.graph.nodes import Evaluation, Node, Use
 from mlxnan.report.sections.skips import NotSkipped
 from mlxnan.undo.step import Effects
-
-
-def _bad_values(evaluation: Evaluation) -> list[Value]:
-    flags = checks.nonfinite([value.held.array for value in evaluation.values])
-    return list(itertools.compress(evaluation.values, flags))
 
 
 def has_silent_fault(effects: Effects, evaluation: Evaluation, at: Node | None) -> bool:
@@ -26,7 +19,7 @@ def has_silent_fault(effects: Effects, evaluation: Evaluation, at: Node | None) 
 def is_spoiled(effects: Effects, evaluation: Evaluation) -> bool:
     """Return whether the step's loss, gradient or state is bad, and not only what came after."""
     step, marks = effects.step, effects.marks
-    bad = [value.var for value in _bad_values(evaluation) if value.var in marks]
+    bad = [value.var for value in evaluation.bad_values() if value.var in marks]
     if not bad or any(var in step.losses or effects.is_like_a_weight(var) for var in bad):
         return bool(bad)
     state = {live.var: array for array, live in effects.held if live.var in effects.state}
@@ -44,7 +37,7 @@ def obstacle(effects: Effects, evaluation: Evaluation) -> NotSkipped | None:
     flags = checks.nonfinite([given.array for given in weights])
     if any(checks.statistics(x.array).nan for x, flag in zip(weights, flags, strict=True) if flag):
         return NotSkipped.BAD_BEFORE
-    results = (value.var for value in _bad_values(evaluation) if value.is_result)
+    results = (value.var for value in evaluation.bad_values() if value.is_result)
     is_read = evaluation.use is Use.READ and any(
         var.shape and effects.is_like_a_weight(var) for var in results
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxnan import compat
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Graph, Input, Node, Var
 from mlxnan.graph.trees import Path
@@ -14,8 +15,6 @@ from mlxnan.record.lazy import LiveValue, graph_of, upstream
 from mlxnan.record.recorder import Recorder
 from mlxnan.undo import flow
 from mlxnan.undo.variables import Variables
-
-_KEY = (2,), mx.uint32
 
 
 class Before:
@@ -117,7 +116,7 @@ class Effects:
             for path, live in self.places.items()
             if (old := before.get(path, live.var)) is not live.var
             and old.shape == live.var.shape
-            and (old.shape, old.dtype) != _KEY
+            and not compat.may_be_a_key(old)
         ]
         bits = {old: 1 << i for i, (_, _, old) in enumerate(changed)}
         reached = flow.spread(nodes, dict(bits))
