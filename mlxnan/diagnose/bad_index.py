@@ -1,5 +1,6 @@
 """The fault of a gather or a scatter whose index is out of range."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,12 @@ def find(
 ) -> Fault | None:
     """Return the fault of a bad index, by a replay that runs no gather before it is checked."""
     inspection = Inspection(graph, wanted, only_indices=True)
-    found = inspection.bad_index or inspection.late_bad_index()
-    found = found or next(iter(inspection.discarded), None) if even_if_discarded else found
-    return found and describe(graph, found, when)
+    if found := inspection.bad_index or inspection.late_bad_index():
+        return describe(graph, found, when)
+    if even_if_discarded and inspection.discarded:
+        fault = describe(graph, inspection.discarded[0], when)
+        return replace(fault, notes=(wording.STRAY_NAN,))
+    return None
 
 
 def describe(graph: Graph, found: BadIndex, when: str) -> Fault:

@@ -35,6 +35,7 @@ TRACED_LATE = (
     "A function was compiled before recording began, so it was traced again for this report. "
     "Use mlxnan.compile to record its real trace."
 )
+STRAY_NAN = "A weight of 0 does not discard a NaN in that memory. Replace such indices by 0."
 ONE_RESULT = "Other results are bad too. For want of memory, only this one was followed back."
 
 # What compiling has to do with it.

@@ -65,8 +65,9 @@ def raises_itself():
 
 
 def masked_labels(weights):
-    labels = mx.array([1, -100, 2])
-    return (nn.losses.cross_entropy(mx.zeros((3, 5)), labels) * weights(labels)).sum().item()
+    # From the last row, -100 reaches back to an earlier one. Stray memory could hold a NaN.
+    labels = mx.array([1] * 23 + [-100])
+    return (nn.losses.cross_entropy(mx.zeros((24, 5)), labels) * weights(labels)).sum().item()
 
 
 def norm(x, floor=lambda length: length):
@@ -144,6 +145,19 @@ def test_a_value_that_does_harm_raises_the_alarm(case):
 def test_one_that_the_program_deals_with_does_not(case):
     with mlxnan.watch():
         HEALTHY[case]()
+
+
+@pytest.mark.parametrize("stray", [np.nan, np.inf])
+def test_a_weight_of_0_does_not_discard_a_stray_value_that_is_not_finite(stray):
+    def loss(logits, labels):
+        return (mx.take_along_axis(logits, labels, 1) * (labels != -100)).sum()
+
+    memory = mx.array(np.pad(np.zeros((3, 5)), ((30, 0), (0, 0)), constant_values=stray))
+    mx.eval(logits := memory[30:], labels := mx.array([[1], [-100], [2]]))
+    assert mx.isnan(loss(logits, labels))
+    report = reports_of(lambda: loss(logits, labels).item())[0]
+    assert (report.origin.kind, report.origin.value) == ("index", "-100")
+    assert "A weight of 0" in str(report)
 
 
 def test_a_mask_from_a_file_is_no_fault_but_a_saved_weight_is(tmp_path):
