@@ -46,7 +46,11 @@ def is_interrupt(error: BaseException) -> bool:
     """Return whether `error` is an exit or came out of a signal handler."""
     if not isinstance(error, Exception):
         return True
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return has_handler([frame for frame, _ in traceback.walk_tb(error.__traceback__)])
+
+
+def has_handler(frames: list[FrameType]) -> bool:
+    """Return whether a stack, outermost first, goes into a signal handler."""
     if len(frames) < 2:
         return False
     handlers = map(_signal.getsignal, range(1, signal.NSIG))

@@ -157,7 +157,8 @@ class CompiledCall:
         if key not in recorder.late_traces:
             retracer = Retracer(self.function, self.inputs, self.outputs, self.args, self.kwargs)
             shapes = [array.shape for array in operands]
-            recorder.late_traces[key] = functools.cache(lambda: retracer.trace(shapes))
+            # Without this trace there is no origin, so no side effect stops it.
+            recorder.late_traces[key] = functools.cache(lambda: retracer.trace(shapes, False))
         return recorder.late_traces[key]
 
 

@@ -3,9 +3,10 @@
 import functools
 import inspect
 import random
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Iterator, Mapping
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 import mlx.core as mx
@@ -17,6 +18,8 @@ from mlxnan.core.source import is_own_module
 _MOST_OBJECTS = 200_000
 _ABSENT = object()
 
+Ran = Mapping[CodeType, Mapping[str, Any]]  # code, with its globals
+
 
 class ReachableState:
     """What a function can reach now. The walk is breadth-first, for the shortest names."""
@@ -25,21 +28,28 @@ class ReachableState:
         self.arrays: list[tuple[str, mx.array]] = []
         self.holders: dict[str, str] = {}  # by name: the outermost tree that MLX could capture
         self.numbers: list[tuple[str, int | float]] = []
-        self._containers: list[tuple[Any, Any]] = []
+        self.iterators: dict[int, str] = {}  # by id, those that cannot be put back
+        self._root = id(function)
+        self._seen: dict[int, Any] = {}  # holding each object keeps its id from being used again
+        self._inner: dict[int, list[int]] = {}  # what each object holds, attributes aside
+        self._attributes: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}  # now, and then
+        self._containers: dict[int, list[Any]] = {}
         self._cells: list[tuple[CellType, Any]] = []
         self._globals: list[tuple[dict[str, Any], str, Any]] = []
-        self._rewinds: list[Callable[[], None]] = []
+        self._rewinds: dict[int, Callable[[], None]] = {}
         self._save_generator(random)
         self._save_generator(np.random)
         queue = deque([("self", function)])
-        seen: dict[int, Any] = {}  # holding each object keeps its id from being used again
-        while queue and len(seen) < _MOST_OBJECTS:
+        while queue and len(self._seen) < _MOST_OBJECTS:
             name, value = queue.popleft()
             if isinstance(value, (int, float)):
                 self.numbers.append((name, value))
-            elif id(value) not in seen:
-                seen[id(value)] = value
-                queue += self._parts(name, value)
+            elif id(value) not in self._seen:
+                self._seen[id(value)] = value
+                queue += (parts := list(self._parts(name, value)))
+                self._inner[id(value)] = [id(part) for _, part in parts]
+                _, attributes = self._attributes.get(id(value), (None, {}))
+                queue += ((f"{name}.{key}", item) for key, item in attributes.items())
 
     def _parts(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
         kind = type(value)
@@ -63,16 +73,18 @@ class ReachableState:
     def _save_generator(self, source: Any) -> None:
         if isinstance(source, np.random.Generator):
             bits = source.bit_generator
-            self._rewinds.append(functools.partial(setattr, bits, "state", bits.state))
+            self._rewinds[id(source)] = functools.partial(setattr, bits, "state", bits.state)
         elif hasattr(source, "get_state"):
-            self._rewinds.append(functools.partial(source.set_state, source.get_state()))
+            self._rewinds[id(source)] = functools.partial(source.set_state, source.get_state())
         elif not isinstance(source, random.SystemRandom):
-            self._rewinds.append(functools.partial(source.setstate, source.getstate()))
+            self._rewinds[id(source)] = functools.partial(source.setstate, source.getstate())
 
     def _contents(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
         kind = type(value)
         if issubclass(kind, (dict, list, set, deque)):
-            self._containers.append((value, _copy(value)))
+            self._containers[id(value)] = _copy(value)
+        elif type(getattr(kind, "__next__", None)) is WrapperDescriptorType:
+            self.iterators[id(value)] = name
         is_module = issubclass(kind, dict) and callable(value)
         items = []
         if issubclass(kind, dict):
@@ -85,8 +97,7 @@ class ReachableState:
         yield from items
         if kind.__dictoffset__:
             attributes = object.__getattribute__(value, "__dict__")
-            self._containers.append((attributes, _copy(attributes)))
-            yield from ((f"{name}.{key}", item) for key, item in list(attributes.items()))
+            self._attributes[id(value)] = attributes, dict(attributes)
             yield name, inspect.getattr_static(kind, "__call__", None)
 
     def _variables(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
@@ -99,21 +110,65 @@ class ReachableState:
                 self._globals.append((namespace, name, namespace.get(name, _ABSENT)))
                 yield name, self._globals[-1][2]
 
-    def restore(self) -> None:
-        """Put back whatever has been rebound, added or removed since the walk."""
-        for rewind in self._rewinds:
-            rewind()
-        for now, then in self._containers:
-            if list(map(id, _copy(now))) != list(map(id, then)):
-                _refill(now, then)
+    def restore(self, ran: Ran | None = None) -> None:
+        """Put back whatever has been rebound, added or removed since the walk.
+
+        Given the code that `ran`, it leaves alone the attributes that none of it names, and what
+        only they lead to: a change there is the work of another thread or of a signal handler.
+        """
+        names = None if ran is None else {name for code in ran for name in _spelled_in(code)}
+        for key in self._reached(names):
+            if key in self._rewinds:
+                self._rewinds[key]()
+            if key in self._containers:
+                _refill(self._seen[key], self._containers[key])
+            now, then = self._attributes.get(key, ({}, {}))
+            for name in {*now, *then} if names is None else names.intersection([*now, *then]):
+                _rebind(now, name, then.get(name, _ABSENT))
+        for module in random, np.random:
+            if ran is None or threading.active_count() == 1 or _draws_from(module, ran):
+                self._rewinds[id(module)]()
         for cell, value in self._cells:
             if value is not _ABSENT and _contents_of(cell) is not value:
                 cell.cell_contents = value
         for namespace, name, value in self._globals:
-            if value is _ABSENT:
-                namespace.pop(name, None)
-            else:
-                namespace[name] = value
+            if names is None or name in names:
+                _rebind(namespace, name, value)
+
+    def _reached(self, names: set[str] | None) -> set[int]:
+        """Return the ids of the objects that attributes of these names lead to."""
+        if names is None:
+            return set(self._seen)
+        found, stack = set(), [self._root]
+        while stack:
+            if (key := stack.pop()) not in found and key in self._seen:
+                found.add(key)
+                _, attributes = self._attributes.get(key, (None, {}))
+                stack += self._inner[key]
+                stack += (id(item) for name, item in attributes.items() if name in names)
+        return found
+
+
+def _spelled_in(code: CodeType) -> tuple[str, ...]:
+    return *code.co_names, *(text for text in code.co_consts if type(text) is str)
+
+
+def _draws_from(module: ModuleType, ran: Ran) -> bool:
+    """Return whether some code names a module of random functions, or one of those functions."""
+    own = {id(module), *(id(getattr(module, name)) for name in module.__all__)}
+    for code, namespace in ran.items():
+        named = {id(namespace.get(name)) for name in code.co_names}
+        by_numpy = module is np.random and id(np) in named and "random" in code.co_names
+        if by_numpy or not own.isdisjoint(named):
+            return True
+    return False
+
+
+def _rebind(namespace: dict[str, Any], name: str, value: Any) -> None:
+    if value is _ABSENT:
+        namespace.pop(name, None)
+    else:
+        namespace[name] = value
 
 
 def _contents_of(cell: CellType) -> Any:
@@ -137,6 +192,8 @@ def _copy(container: Any) -> list[Any]:
 
 
 def _refill(container: Any, then: list[Any]) -> None:
+    if list(map(id, _copy(container))) == list(map(id, then)):
+        return
     container.clear()
     if isinstance(container, dict):
         for key, value in zip(then, then[len(then) // 2 :], strict=False):

@@ -89,8 +89,8 @@ class Recorder:
         self, listener: Callable[[Evaluation], None] | None = None, from_start: bool = False
     ) -> None:
         self.listener = listener
-        # Gets each evaluation before it runs, with the program's lazy arrays in it. It may raise.
         self.reads = 0  # arrays that the program asked for, computed or not
+        # Gets each evaluation before it runs, with the program's lazy arrays in it. It may raise.
         self.preview: Callable[[Evaluation, list[LiveValue]], None] | None = None
         self.before_save: Callable[[list[mx.array]], None] | None = None  # it may raise too
         self.find_follower: Callable[[], StepFollower | None] | None = None

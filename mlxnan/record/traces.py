@@ -1,9 +1,7 @@
 """Records the Python of a compiled function once, during MLX's own trace."""
 
-import contextlib
 import functools
 import inspect
-import io
 import itertools
 import math
 import sys
@@ -30,6 +28,7 @@ from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.lazy import LiveValue, PendingNode, graph_of, upstream
 from mlxnan.record.reachable_state import ReachableState
 from mlxnan.record.recorder import Recorder, active, failsafe
+from mlxnan.record.second_run import SecondRun
 from mlxnan.record.state import allowing, paused, setting, thread
 from mlxnan.record.state_snapshot import Snapshot
 
@@ -231,7 +230,7 @@ def argument_names(function: Function, args: Args, kwargs: Kwargs) -> list[str]:
 
 
 class Retracer:
-    """Runs a compiled function's Python again after an alarm, and undoes its side effects.
+    """Runs a compiled function's Python again, and undoes its side effects.
 
     It remembers the form of one call, and none of its data.
     """
@@ -245,18 +244,22 @@ class Retracer:
         self._state = Snapshot(inputs, outputs)
         self._state.drop_values()
 
-    def trace(self, shapes: list[Shape]) -> Trace:
-        """Make a new trace, on a thread that records. `shapes` start with the arguments'."""
-        with paused(), contextlib.redirect_stdout(io.StringIO()):
+    def trace(self, shapes: list[Shape], may_stop: bool = True) -> Trace:
+        """Make a new trace, on a thread that records. `shapes` start with the arguments'.
+
+        With `may_stop`, it raises `SideEffect` sooner than do what it cannot undo.
+        """
+        with paused():
             args, kwargs = trees.fill(self._template, map(blank, shapes, self._dtypes))
             now = Snapshot(self._inputs, self._outputs, mx.random.state)
             reach = ReachableState(self._function)
             before = [trees.snapshot(array) for _, array in reach.arrays]
             assert isinstance(thread.recorder, Recorder)
             live_value = thread.recorder.registry.get
+            second_run = SecondRun(reach.iterators, may_stop)
             try:
                 self._state.restore()
-                trace = self._trace_apart(args, kwargs)
+                trace: Trace = second_run.call(lambda: self._trace_apart(args, kwargs))
                 trace.sources = {number: name for name, number in reversed(reach.numbers)}
                 rewritten = set[Var]()
                 makers = {var: node for node in walk(trace.body.nodes) for var in node.outputs}
@@ -272,7 +275,7 @@ class Retracer:
                 trace.holders = {n: reach.holders[n] for n in names if n in reach.holders}
             finally:
                 now.restore()
-                reach.restore()
+                reach.restore(second_run.ran)
                 for (_, array), value in zip(reach.arrays, before, strict=True):
                     if (live := live_value(array)) and live.step:  # it was updated in place
                         array[None] = value  # `...` is refused for a scalar by older versions

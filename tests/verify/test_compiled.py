@@ -89,12 +89,12 @@ def test_tracing_again_leaves_the_random_stream_and_the_variables_alone():
 
 def test_python_that_cannot_run_twice_gets_a_note():
     def program():
-        once = iter([2.0])
-        scaled = mx.compile(lambda x: x * next(once))
+        once = [2.0]
+        scaled = mx.compile(lambda x: x * once.pop())
         mx.eval(scaled(X), scaled(X))
 
     report = verify(program)
-    assert not report.found and "StopIteration" in report.notes[0]
+    assert not report.found and "IndexError" in report.notes[0]
 
 
 def recorded(function, *args) -> Evaluation:
