@@ -1,16 +1,14 @@
 """An edit of the program as data: a scope, the name of an action, and plain arguments.
 
 Edits combine as a sequence, whose first is the outermost. To add an action, write a function of
-`(visit, call, run)` and annotated arguments, and list it in `ACTIONS`.
+`(visit, call, run)` and further arguments, and list it in `ACTIONS`.
 """
 
-import inspect
-import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal
 
 import mlx.core as mx
 
@@ -27,18 +25,16 @@ from mlxnan.replay.taps import gradient_hook
 
 Outputs = list[mx.array]
 Bound = float | None
-FloatName = Literal["float16", "bfloat16", "float32", "float64"]
-IntName = Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 
-# Each kind of scope, and a pattern for its names, one to a line.
-_KINDS = {
-    "everything": "",
-    "products": "",  # matrix products, convolutions and attention
-    "line": r".+(\n.+\n.+)?",  # a `source_key`
-    "modules": r"(?s).*",  # dotted paths, with all below them. `*` stands for one part.
-    "function": r".+\n.*",  # a file and a qualified name, with all that the function calls
-    "input": r"\d+",  # a position among the graph's inputs
-}
+# Each kind of scope, with what its names are.
+ScopeKind = Literal[
+    "everything",
+    "products",  # no names: matrix products, convolutions and attention
+    "line",  # a `source_key`
+    "modules",  # dotted paths, with all below them. `*` stands for one part.
+    "function",  # a file and a qualified name, with all that the function calls
+    "input",  # a position among the graph's inputs
+]
 
 
 def source_key(visit: Visit) -> tuple[str, ...]:
@@ -55,16 +51,9 @@ def source_key(visit: Visit) -> tuple[str, ...]:
 class Scope:
     """The ops that a `kind` and its `names` select, but for those in a scope of `unless`."""
 
-    kind: str
+    kind: ScopeKind
     names: tuple[str, ...] = ()
     unless: tuple["Scope", ...] = ()
-
-    def __post_init__(self) -> None:
-        if self.kind not in _KINDS:
-            raise ValueError(f"a scope's kind must be one of {list(_KINDS)}, not {self.kind!r}")
-        are_text = all(isinstance(name, str) for name in self.names)
-        if not are_text or not re.fullmatch(_KINDS[self.kind], "\n".join(self.names)):
-            raise ValueError(f"a scope of kind {self.kind!r} cannot have the names {self.names}")
 
     @staticmethod
     def line_of(visit: Visit) -> "Scope":
@@ -108,7 +97,7 @@ def widener(narrow: list[mx.Dtype], wide: mx.Dtype) -> Callable[[Any], Any]:
     return widen
 
 
-def _cast(visit: Visit, call: Call, run: Run, new: FloatName, *old: FloatName) -> Outputs:
+def _cast(visit: Visit, call: Call, run: Run, new: str, *old: str) -> Outputs:
     """Cast the op's own operands, so that no second copy of the model is ever held."""
     if ops.display_name(visit.node) == "view":  # which reads the bits of its operand
         return _cast_back(visit, call, run)
@@ -185,7 +174,7 @@ def _zero_masked_rows(visit: Visit, call: Call, run: Run) -> Outputs:
     return [mx.where(kept, y, 0) for y in run(call)]
 
 
-def _widen_integers(visit: Visit, call: Call, run: Run, old: IntName, new: IntName) -> Outputs:
+def _widen_integers(visit: Visit, call: Call, run: Run, old: str, new: str) -> Outputs:
     return run(trees.map_leaves(widener([dtype_named(old)], dtype_named(new)), call))
 
 
@@ -233,55 +222,14 @@ class Edit:
     action: str
     arguments: tuple[float | str | None, ...] = ()
 
-    def __post_init__(self) -> None:
-        if self.action not in ACTIONS:
-            raise ValueError(f"an action must be one of {list(ACTIONS)}, not {self.action!r}")
-        params = list(inspect.signature(ACTIONS[self.action]).parameters.values())[3:]
-        kinds = [param.annotation for param in params]
-        if params and params[-1].kind is inspect.Parameter.VAR_POSITIONAL:
-            kinds[-1:] = kinds[-1:] * (len(self.arguments) - len(kinds) + 1)
-        if len(kinds) != len(self.arguments) or not all(map(_is_a, self.arguments, kinds)):
-            takes = ", ".join(map(str, params))
-            raise ValueError(f"the action {self.action!r} takes ({takes}), not {self.arguments}")
-
     def run(self, visit: Visit, call: Call, run: Run) -> Outputs:
         """Run one op with the action applied, whatever the scope."""
         return ACTIONS[self.action](visit, call, run, *self.arguments)
 
 
-def _is_a(value: object, kind: Any) -> bool:
-    if get_origin(kind) is Literal:
-        return value in get_args(kind)
-    return isinstance(value, kind) or (isinstance(value, int) and isinstance(0.0, kind))
-
-
 def cast(old: Sequence[mx.Dtype], new: mx.Dtype, scope: Scope = EVERYTHING) -> Edit:
     """Return the edit that computes in `new` where the program has one of the `old` dtypes."""
     return Edit(scope, "cast", tuple(map(dtype_name, (new, *old))))
-
-
-def to_json(edits: Sequence[Edit]) -> str:
-    """Return edits as text that `from_json` reads."""
-    return json.dumps(list(map(asdict, edits)))
-
-
-def from_json(text: str) -> tuple[Edit, ...]:
-    """Return the edits in a text. Raises `ValueError` with the reason if it is not valid."""
-
-    def fields(data: object, **kinds: type) -> list[Any]:
-        if not isinstance(data, dict) or {key: type(x) for key, x in data.items()} != kinds:
-            form = ", ".join(f"{key} ({kind.__name__})" for key, kind in kinds.items())
-            raise ValueError(f"expected an object with {form}, not {data!r}")
-        return [data[key] for key in kinds]
-
-    def scope(data: object) -> Scope:
-        kind, names, unless = fields(data, kind=str, names=list, unless=list)
-        return Scope(kind, tuple(names), tuple(map(scope, unless)))
-
-    if not isinstance(listed := json.loads(text), list):
-        raise ValueError(f"expected a list of edits, not {listed!r}")
-    rows = (fields(data, scope=dict, action=str, arguments=list) for data in listed)
-    return tuple(Edit(scope(where), action, tuple(given)) for where, action, given in rows)
 
 
 def hook_for(edits: Sequence[Edit]) -> Hook:
@@ -300,9 +248,7 @@ def edited_inputs(graph: Graph, edits: Sequence[Edit]) -> dict[Var, mx.array]:
     """Return the new array of each input that is edited, as the output of an identity op."""
     arrays: dict[Var, mx.array] = {}
     for edit in (edit for edit in reversed(edits) if edit.scope.kind == "input"):
-        if (position := int(edit.scope.names[0])) >= len(graph.inputs):
-            raise ValueError(f"an edit names input {position}, of only {len(graph.inputs)}")
-        var = list(graph.inputs)[position]
+        var = list(graph.inputs)[int(edit.scope.names[0])]
         call: Call = (arrays.get(var, graph.inputs[var].array),), {}
         (arrays[var],) = edit.run(Visit(copy_node(var, var)), call, trees.arrays)
     return arrays

@@ -1,6 +1,5 @@
 """Edits are data, and do to a replay what the same change of the source does."""
 
-import json
 import pickle
 
 import mlx.core as mx
@@ -32,12 +31,10 @@ def root(x):
     return mx.sqrt(x)
 
 
-def test_saved_edits_apply_in_order_to_another_recording():
+def test_pickled_edits_apply_in_order_to_another_recording():
     line = line_of(recorded(root, X)[0], "sqrt")
     made = Edit(line, "add to operand", (0, 9)), Edit(line, "clip operand", (0, None, 16.0))
-    for loaded in edits.from_json(edits.to_json(made)), pickle.loads(pickle.dumps(made)):
-        assert loaded == made
-        assert result(*recorded(root, X), loaded) == [3, 4]
+    assert result(*recorded(root, X), pickle.loads(pickle.dumps(made))) == [3, 4]
     assert result(*recorded(root, X), made[::-1]) == [3, 5]
     assert result(*recorded(lambda x: mx.sqrt(x), X), made) == [0, 4]
 
@@ -45,8 +42,6 @@ def test_saved_edits_apply_in_order_to_another_recording():
 def test_an_input_is_edited_by_its_position():
     graph, wanted = recorded(root, mx.array([mx.nan, 4.0]))
     assert result(graph, wanted, [Edit(Scope("input", ("0",)), "zero nonfinite")]) == [0, 2]
-    with pytest.raises(ValueError, match="input 1, of only 1"):
-        edits.edited_inputs(graph, [Edit(Scope("input", ("1",)), "zero nonfinite")])
 
 
 class Doubling(nn.Module):
@@ -61,38 +56,8 @@ class Doubling(nn.Module):
 def test_modules_are_chosen_by_a_pattern(names, unless, factor):
     model = nn.Sequential(Doubling(), Doubling())
     scope = Scope("modules", (names,), (Scope("modules", unless),))
-    changes = edits.from_json(edits.to_json([Edit(scope, "replace number", (2, 3))]))
+    changes = [Edit(scope, "replace number", (2, 3))]
     assert result(*recorded(model, X), changes) == [0, 16 * factor]
-
-
-GOOD = {"scope": {"kind": "everything", "names": [], "unless": []}, "action": "clip"}
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"action": "explode"}, "an action must be one of"),
-        ({"arguments": [1]}, "'clip' takes"),
-        ({"arguments": ["1", 2]}, "'clip' takes"),
-        ({"action": "cast", "arguments": ["float32", "float8"]}, "'cast' takes"),
-        ({"action": "cast", "arguments": []}, "'cast' takes"),
-        ({"arguments": 1}, "expected an object"),
-        ({"extra": 1}, "expected an object"),
-        ({"scope": {"kind": "everything"}}, "expected an object"),
-        ({"scope": GOOD["scope"] | {"kind": "layer"}}, "kind must be one of"),
-        ({"scope": GOOD["scope"] | {"kind": "line"}}, "cannot have the names"),
-        ({"scope": GOOD["scope"] | {"kind": "input", "names": [0]}}, "cannot have the names"),
-    ],
-)
-def test_a_bad_edit_is_refused_with_the_reason(change, message):
-    with pytest.raises(ValueError, match=message):
-        edits.from_json(json.dumps([GOOD | {"arguments": [0, 1]} | change]))
-
-
-@pytest.mark.parametrize("text", ["", "{}", "[1]"])
-def test_text_that_is_no_list_of_edits_is_refused(text):
-    with pytest.raises(ValueError, match=r"(?i)expect"):
-        edits.from_json(text)
 
 
 def test_several_steps_carry_an_edit_forward_in_their_state():
