@@ -131,7 +131,7 @@ def _everywhere(shape: tuple[int, ...]) -> mx.array:
 
 
 def _reach(nodes: list[Node], bits: dict[Var, int]) -> dict[Var, int]:
-    """Do as `flow.spread`, but for each output of a compiled call apart."""
+    """Spread bits as `flow.spread` does, but to each output of a compiled call separately."""
     for node in nodes:
         if node.trace is None:
             flow.spread([node], bits)

@@ -97,10 +97,8 @@ def _apply_rules(
     tapped = TappedRun(evaluation.graph, list(dict.fromkeys(value.var for value in bad)))
     if early is not None:
         early.look_at_one_result(tapped)
-    analysis, is_saved = (
-        BirthAnalysis(tapped.graph, tapped.wanted, tapped),
-        evaluation.use is Use.SAVE,
-    )
+    analysis = BirthAnalysis(tapped.graph, tapped.wanted, tapped)
+    is_saved = evaluation.use is Use.SAVE
     weights = [tapped.results[v.var] for v in bad if is_saved and is_weight_key(v.name or "")]
     verdict = rules.judge(analysis, weights)
     if early is not None:

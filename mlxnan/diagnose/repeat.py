@@ -13,6 +13,7 @@ from mlxnan.graph.nodes import Call, Graph, Node
 from mlxnan.graph.ops import GRADS, display_name
 from mlxnan.graph.walk import Visit
 from mlxnan.replay.interpreter import CannotReplay, Interpreter, Run
+from mlxnan.replay.taps import gradient_hook
 from mlxnan.undo import flow
 
 
@@ -102,16 +103,12 @@ def _as_a_call(transform: Node) -> Node:
 
 def _keeping_gradient(array: mx.array, kept: list[mx.array]) -> mx.array:
     """Return the same values, whose gradient goes into `kept`."""
-    if not mx.issubdtype(array.dtype, mx.floating):
-        return array
 
-    def keep(primal: mx.array, cotangent: mx.array, output: mx.array) -> mx.array:
-        kept.append(cotangent)
-        return cotangent
+    def keep(gradient: mx.array) -> mx.array:
+        kept.append(gradient)
+        return gradient
 
-    identity = mx.custom_function(lambda x: x)
-    identity.vjp(keep)
-    return identity(array)
+    return gradient_hook(array, keep) if mx.issubdtype(array.dtype, mx.floating) else array
 
 
 def _fails(place: Place, call: Call, run: Run, outputs: list[mx.array]) -> bool:

@@ -62,7 +62,9 @@ def save_capture(
             return replace(report, capture=str(path)).with_notes(_FIRST)
         with progress.tracking(), device_for(evaluation.graph):
             progress.stage("saving the capture")
-            files.write(_with_guilty_step(_contents(report, evaluation, budget), climb), path)
+            files.write(
+                _with_first_step_off_course(_contents(report, evaluation, budget), climb), path
+            )
     if saving.error is not None:
         return report.with_notes(f"The capture could not be saved: {first_line(saving.error)}")
     folder.saved.add(path)
@@ -102,7 +104,7 @@ def _contents(report: Report, evaluation: Evaluation, budget: Budget) -> Content
     return contents
 
 
-def _with_guilty_step(contents: Contents, climb: Finding | None) -> Contents:
+def _with_first_step_off_course(contents: Contents, climb: Finding | None) -> Contents:
     """Add the step at which the run left its course, if it was kept."""
     with suppressed(TooLarge):
         if climb is not None and (state := climb.state()) is not None:

@@ -100,9 +100,8 @@ class SwallowSearch:
 
     def _search(self, analysis: BirthAnalysis) -> Fault | None:
         tap = analysis.tapped.results[self._var]
-        if not (
-            mask := self._swallow.bad.mask & masks.bad(analysis.tapped.values.marks(tap))
-        ).any():
+        mask = self._swallow.bad.mask & masks.bad(analysis.tapped.values.marks(tap))
+        if not mask.any():
             return self._only_in_the_real_run() if self._is_surely_bad else None
         if self._kind in ("tested", "overflow"):  # here masks and data are no fault
             verdict = rules.judge(analysis)

@@ -72,14 +72,9 @@ def _read(op: str, flags: mx.array, given: dict[str, Any]) -> mx.array:
 def _is_spectral(matrix: Any, given: dict[str, Any]) -> bool:
     """Return whether a norm is computed from singular values."""
     axis = given.get("axis")
-    axes = (
-        len(getattr(matrix, "shape", None) or ())
-        if axis is None
-        else 1
-        if isinstance(axis, int)
-        else len(axis)
-    )
-    return axes == 2 and given.get("ord") in (2, -2, "nuc")
+    axes = getattr(matrix, "shape", None) if axis is None else axis
+    is_of_matrices = axes is not None and not isinstance(axes, int) and len(axes) == 2
+    return is_of_matrices and given.get("ord") in (2, -2, "nuc")
 
 
 def _spoiled(op: str, output: mx.array, flags: mx.array, given: dict[str, Any]) -> mx.array:

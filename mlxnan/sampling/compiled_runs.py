@@ -44,15 +44,15 @@ def outcomes(symptoms: list[Symptom]) -> Iterator[Outcome]:
         yield Outcome(finite, agree(*(list(run.values()) for run in (compiled, eager, again))))
 
 
-def probed(symptom: Symptom, probe: Readout) -> Iterator[tuple[bool | None, bool | None]]:
-    """Yield whether the probe's values agree compiled and eager, and whether its gradients do."""
-    program = program_of(symptom.graph, compiled_calls(symptom.graph)[probe.call])
-    program = replace(program, outputs=[*probe.values, *probe.gradients, *program.outputs])
+def read_out(symptom: Symptom, readout: Readout) -> Iterator[tuple[bool | None, bool | None]]:
+    """Yield whether some values agree compiled and eager, and whether the gradients do."""
+    program = program_of(symptom.graph, compiled_calls(symptom.graph)[readout.call])
+    program = replace(program, outputs=[*readout.values, *readout.gradients, *program.outputs])
     runs = program.compiled(), program.eager(), program.eager()
     mx.eval(runs[0])
-    count, end = len(probe.values), len(probe.values) + len(probe.gradients)
-    values = agree(*(run[:count] for run in runs)) if probe.values else None
-    yield values, agree(*(run[count:end] for run in runs)) if probe.gradients else None
+    count, end = len(readout.values), len(readout.values) + len(readout.gradients)
+    values = agree(*(run[:count] for run in runs)) if readout.values else None
+    yield values, agree(*(run[count:end] for run in runs)) if readout.gradients else None
 
 
 def agree(

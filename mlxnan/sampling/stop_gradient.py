@@ -119,13 +119,13 @@ class StopSite:
         expected = OutOfTime, ChildFailed, pickle.PicklingError, TypeError, AttributeError
         with suppressed(*expected) as asking:
             answers += sandbox.run(cache, compiled_runs.outcomes, symptoms)
-            answers += sandbox.run(cache, compiled_runs.probed, self.symptom, self._probe())
+            answers += sandbox.run(cache, compiled_runs.read_out, self.symptom, self._readout())
             return answers, None
         if isinstance(asking.error, OutOfTime):
             return answers, "The budget ended before its compiled replays had run."
         return answers, f"A compiled replay failed: {str(asking.error).strip()}."
 
-    def _probe(self) -> Readout:
+    def _readout(self) -> Readout:
         """Return the values and gradients to read out, which excludes those inside `vmap`."""
         assert self._call is not None
         values, gradients = [], []
