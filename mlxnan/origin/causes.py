@@ -17,6 +17,7 @@ from mlxnan.checks.dtypes import dtype_name
 from mlxnan.graph import ops, trees
 from mlxnan.graph.devices import SMALLEST_NORMAL
 from mlxnan.origin import inside_op
+from mlxnan.origin.mask_overflow import written_values
 from mlxnan.replay.one_op import Index, OpAtIndex, element
 from mlxnan.replay.tapped_run import TappedRun, op_name, operands, unmoved
 from mlxnan.report.words import number
@@ -52,9 +53,12 @@ def cause(tapped: TappedRun, tap: int, index: Index) -> Cause:
 def overflowing_constant(op: OpAtIndex) -> float | None:
     """Return a finite Python number among the op's arguments that its dtype cannot hold."""
     limit = mx.finfo(op.array.dtype).max
-    numbers = [n for n in trees.leaves(op.call) if isinstance(n, (int, float))]
-    takes_values = op.name in ops.ELEMENTWISE | {"full", "full_like", "setitem", "pad"}
-    return next((n for n in numbers if takes_values and limit < abs(n) < math.inf), None)
+    if op.name not in ops.ELEMENTWISE | {"full", "full_like", "setitem", "pad"}:
+        return None
+    numbers = [n for n in written_values(op.node) if isinstance(n, (int, float))]
+    too_large = [n for n in numbers if limit < abs(n) < math.inf]
+    # Of two, as the bounds of a clip are, it is the one that became this element.
+    return max(too_large, key=lambda n: math.copysign(math.inf, n) == op.value, default=None)
 
 
 def _limit(dtype: mx.Dtype) -> str:
@@ -139,11 +143,19 @@ def _from_inf(op: OpAtIndex) -> Cause | None:
     infinite = [x for x in op.operands if isinstance(x, mx.array) and masks.inf(x).any()]
     if not infinite:
         return None
-    first = infinite[0]
-    row = first[op.index[:-1]] if first.shape == op.array.shape else first
-    if "softmax" in op.name and (row == -mx.inf).all():
+    if "softmax" in op.name and (_softmax_row(op, infinite[0]) == -mx.inf).all():
         return Cause(value, f"A whole row is -inf, which leaves {op.name} nothing to weigh.")
     return Cause(value, f"{op.name} makes {value} of the Inf that it is given.")
+
+
+def _softmax_row(op: OpAtIndex, scores: mx.array) -> mx.array:
+    """Return the scores that a softmax weighs together with those of the element."""
+    args, kwargs = op.call
+    axis = kwargs.get("axis", args[1] if args[1:] else None)
+    if axis is None or scores.shape != op.array.shape:
+        return scores
+    axes = {n % scores.ndim for n in np.atleast_1d(axis)}
+    return scores[tuple(slice(None) if n in axes else i for n, i in enumerate(op.index))]
 
 
 def _random_tail(op: OpAtIndex) -> Cause | None:
@@ -243,6 +255,10 @@ def _of_derivative(op: OpAtIndex, is_inside: bool | None) -> Cause:
         reason = f"{subject} fails on this input, which is {'all 0' if zeros[0].size > 1 else 0}"
     elif at is None and op.output is not None and not op.output.all():
         reason = f"its result holds a 0, and {subject} fails here"
+    elif op.name == "divide" and op.numbers() == [0]:  # the rule does not read the dividend
+        reason = "the divisor is 0"
+    elif bad := [n for n in op.numbers() or () if not math.isfinite(abs(n))]:
+        reason = f"an operand is {number(bad[0])}"
     else:
         reason = f"{subject} gives that in {dtype_name(op.array.dtype)}"
     if op.at(op.arriving) == 0:
@@ -258,6 +274,8 @@ def _lost_epsilon(tapped: TappedRun, tap: int, found: OpAtIndex) -> str:
     if [found.as_the_device_reads(n) for n in numbers[domain.operand :][:1]] != [0]:
         return ""
     given = operands(tapped, tap)
+    if not given or not isinstance(found.operands[domain.operand], mx.array):
+        return ""  # the 0 is a Python number
     maker = list(unmoved(tapped, given[-1 if domain.operand else 0]))[-1]
     if op_name(tapped.taps[maker]) == "sqrt" and (inner := operands(tapped, maker)):
         maker = list(unmoved(tapped, inner[0]))[-1]

@@ -1,6 +1,7 @@
 """Tells the overflow of a mask's constant, such as -1e9 in float16, from that of a value."""
 
 import math
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -16,11 +17,30 @@ SMALLEST = 9_000  # BERT's mask is -10,000, which bfloat16 rounds to -9,984
 _FAR = 1e8  # from here on a constant hides the value that it is added to, and may be positive
 _USUAL = [-65504.0, -3.3895314e38, -3.4028235e38, *(-(10.0**n) for n in range(4, 39))]
 _DEEPEST = 32  # taps between the constant and its overflow
+# The leading parameters of some ops, up to the one that only says where or how many.
+_PLACED_BY = {
+    **dict.fromkeys(("getitem", "setitem"), "a index"),
+    "full": "shape",
+    "pad": "a pad_width",
+    "roll": "a shift",
+}
+
+
+def written_values(node: Node) -> list[Any]:
+    """Return the leaves of a call, without those of an index or a shape, which are no values."""
+    name = ops.display_name(node)
+    parameters = _PLACED_BY.get("getitem" if name.startswith("at.") else name, "")
+    if not parameters:
+        return trees.leaves(node.template)
+    *before, last = parameters.split()
+    args, kwargs = node.template
+    others = [value for key, value in kwargs.items() if key != last]
+    return trees.leaves((args[: len(before)], args[len(before) + 1 :], others))
 
 
 def constants(node: Node) -> list[float]:
     """Return the large finite numbers that are written in a call."""
-    leaves = trees.leaves(node.template)
+    leaves = written_values(node)
     numbers = [float(x) for x in leaves if isinstance(x, (int, float, np.floating))]
     tables = [x for x in leaves if isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.size]
     numbers += [float(table.min()) for table in tables]
@@ -60,7 +80,9 @@ class MaskedElements:
         written = constants(tap.visit.node) if tap.is_computed and name != "divide" else []
         if name == "subtract" and not ops.is_reflected(tap.visit.node):
             written = [-number for number in written]
-        own = large & (masks.inf(value) | _near(value, written) | (name == "multiply"))
+        # A negative constant does not excuse the +inf of another number in the same call.
+        infinite = masks.inf(value) if max(written, default=0) >= _FAR else value == -mx.inf
+        own = large & (infinite | _near(value, written) | (name == "multiply"))
         if not any(number < 0 or number >= _FAR for number in written):
             own = mx.array(False)
         return own | (large & self._joined(i, [self.of(j, depth + 1) for j in parents]))

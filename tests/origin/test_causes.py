@@ -65,3 +65,64 @@ def test_the_loss_of_a_masked_label_has_a_cause_for_any_kind_of_target(targets):
     assert report.origin is not None and report.why
     if targets == [1]:
         assert report.why == "The logit of the label is -inf, so its probability is 0."
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda: mx.rsqrt(0.0),
+        lambda: mx.divide(1.0, 0.0),
+        lambda: (mx.ones(2, mx.float16) + 1e-12) / 0,
+        lambda: 0.0 ** (1e-12 - mx.ones(2, mx.float16)),
+    ],
+)
+def test_a_zero_that_is_a_python_number_has_lost_no_epsilon(function):
+    why = explain(function).why
+    assert " needs " in why and "epsilon" not in why
+
+
+def written_at(index, value):
+    x = mx.zeros(80_000, mx.float16)
+    x[index] = value
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "why"),
+    [
+        (lambda: written_at(70_000, 1e6), "the constant 1,000,000 acts"),
+        (lambda: written_at(70_000, mx.array(1e6)), "this value is 1,000,000"),
+        (lambda: written_at(-10_000, mx.array(-3e5)), "this value is -300,000"),
+        (lambda: mx.full(shape=70_000, vals=1e6, dtype=mx.float16), "the constant 1,000,000 acts"),
+        (
+            lambda: mx.pad(mx.ones(1, mx.float16), (0, 70_000), constant_values=1e6),
+            "the constant 1,000,000 acts",
+        ),
+        (lambda: mx.array([-1e6, 2e6], mx.float16), "float16 ends at 65,504"),
+    ],
+)
+def test_an_index_a_shape_or_a_mask_beside_it_is_not_taken_for_the_value(function, why):
+    assert why in explain(function).why
+
+
+@pytest.mark.parametrize(
+    ("scores", "axis", "is_masked"),
+    [
+        ([[-mx.inf, 0], [-mx.inf, 1]], 0, True),
+        ([[-mx.inf, -mx.inf], [mx.inf, 1]], 0, False),
+        ([[-mx.inf, -mx.inf], [mx.inf, 1]], None, False),
+        ([[-mx.inf, -mx.inf], [0, 1]], (-1,), True),
+    ],
+)
+def test_the_row_of_a_softmax_lies_along_its_axis(scores, axis, is_masked):
+    report = explain(lambda x: mx.softmax(x, axis), mx.array(scores))
+    assert ("whole row is -inf" in report.why) == is_masked
+
+
+@pytest.mark.parametrize(
+    ("op", "other", "why"),
+    [("divide", 0, "the divisor is 0"), ("multiply", mx.inf, "an operand is +inf")],
+)
+def test_a_gradient_names_the_other_operand_that_spoils_it(op, other, why):
+    gradient = mx.grad(lambda x, y: getattr(mx, op)(x, y).sum())
+    assert why in explain(gradient, mx.ones(2), mx.array([1.0, other])).why
