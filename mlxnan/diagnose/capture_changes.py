@@ -1,6 +1,6 @@
 """Changes a loaded capture: its device, its dtype, its random keys, or whether it is compiled."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import mlx.core as mx
@@ -173,6 +173,8 @@ def apply_cast(contents: Contents, edit: Edit) -> None:
     assert (edit.scope, edit.action) == (EVERYTHING, "cast")
     new, *old = (dtype_named(str(name)) for name in edit.arguments)
     convert = widener(old, new)
+    views = {node for node in _nodes(contents) if ops.display_name(node) == "view"}
+    viewed = {node: node.inputs[0].dtype for node in views if node.inputs[0].dtype in old}
     for graph in _graphs(contents):
         for held in graph.inputs.values():
             held.array = convert(held.array)
@@ -181,9 +183,33 @@ def apply_cast(contents: Contents, edit: Edit) -> None:
     for trace in _traces(contents):
         trace.kinds = [(shape, convert(kind)) for shape, kind in trace.kinds]
     for node in _nodes(contents):
-        if ops.display_name(node) != "view":
+        if node not in views:
             node.template = trees.map_leaves(convert, node.template)
+    _cast_back_before(contents, viewed)
     _cast_own_dtypes(contents.evaluation.graph)
+
+
+def _cast_back_before(contents: Contents, views: dict[Node, mx.Dtype]) -> None:
+    """Give each `view` its operand in the dtype whose bits it was written to read."""
+    casts = {}
+    for node, dtype in views.items():
+        casts[node] = [_cast(node.inputs[0], operand := Var(dtype), node)]
+        node.inputs = [operand]
+    for nodes in _lists_of_nodes(_graphs(contents)):
+        nodes[:] = [each for node in nodes for each in (*casts.get(node, ()), node)]
+
+
+def _lists_of_nodes(graphs: Iterable[Graph]) -> list[list[Node]]:
+    """Return the nodes of each graph and of each body. Calls of one trace share a list."""
+    found = [graph.nodes for graph in graphs]
+    found += [body.nodes for nodes in found for node in walk(nodes) for body in node.bodies]
+    return list({id(nodes): nodes for nodes in found}.values())
+
+
+def _cast(source: Var, target: Var, like: Node) -> Node:
+    cast = new_node("array.astype", [source], [target], like)
+    cast.template = (trees.Hole, target.dtype), {}
+    return cast
 
 
 def _cast_own_dtypes(graph: Graph) -> None:
@@ -196,8 +222,7 @@ def _cast_own_dtypes(graph: Graph) -> None:
         return [x.astype(var.dtype) for var, x in pairs]
 
     replay(graph, [], hook)
-    bodies = dict.fromkeys(body for node in walk(graph.nodes) for body in node.bodies)
-    for nodes in [graph.nodes, *(body.nodes for body in bodies)]:
+    for nodes in _lists_of_nodes([graph]):
         nodes[:] = [each for node in nodes for each in _with_casts(node, own_dtypes)]
 
 
@@ -206,6 +231,4 @@ def _with_casts(node: Node, own_dtypes: dict[Var, mx.Dtype]) -> Iterator[Node]:
     for position, var in enumerate(node.outputs):
         if var in own_dtypes:
             node.outputs[position] = Var(own_dtypes[var])
-            cast = new_node("array.astype", [node.outputs[position]], [var], node)
-            cast.template = (trees.Hole, var.dtype), {}
-            yield cast
+            yield _cast(node.outputs[position], var, node)
