@@ -40,7 +40,7 @@ def test_each_step_adds_its_section():
     assert report.batch.alone == (1,) and report.figures.maps and not report.notes
 
 
-@pytest.mark.parametrize("stage", STEPS)
+@pytest.mark.parametrize("stage", [next(iter(STEPS)), *SECTIONS])
 def test_a_step_that_fails_warns_and_leaves_the_others(stage, monkeypatch):
     monkeypatch.setitem(STEPS, stage, raising(KeyError("injected")))
     with pytest.warns(RuntimeWarning, match=stage) as caught:

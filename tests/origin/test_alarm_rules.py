@@ -1,5 +1,6 @@
 """Each row of the table in docs/reference/alarm-rules.md, and `watch`, `allow` and `explain`."""
 
+import gc
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -197,6 +198,7 @@ def test_losses_that_are_kept_unevaluated_do_not_keep_the_weights_of_every_step(
         return mx.square(w).sum() / y
 
     def run():
+        gc.collect()  # so that no older array is freed during the count
         w, losses, before = mx.ones(100_000), [], mx.get_active_memory()
         for i in range(40):
             loss, grad = mx.value_and_grad(loss_fn)(w, mx.array(9.0))

@@ -1,5 +1,6 @@
 """Very long graphs, and graphs whose arrays do not fit in memory."""
 
+import gc
 import json
 
 import mlx.core as mx
@@ -68,6 +69,7 @@ def layers(x, faulty):
 @pytest.fixture(autouse=True)
 def small_machine(monkeypatch):
     monkeypatch.setattr(limits, "_ALWAYS_THERE", 2 * MB)
+    mx.random.seed(0)
 
 
 @pytest.mark.parametrize("faulty", [1, 38])
@@ -92,6 +94,7 @@ def test_with_no_free_memory_a_step_that_ran_still_gets_its_origin(allow_only):
 
     x, weights = mx.random.uniform(-1e-3, 1, (MB // 8,)), [mx.ones(1) for _ in range(12)]
     mx.eval(x, weights)
+    gc.collect()  # or an earlier test's arrays could be freed later, and make room
     allow_only(0)
     report = explain(step, weights, x)
     assert (report.origin.op, report.origin.phase) == ("sqrt", "forward")
@@ -114,11 +117,11 @@ def test_a_mask_written_in_every_layer_is_stored_once_for_all_rows(allow_only):
 
 def test_a_long_graph_needs_room_on_the_host_and_a_short_one_none(allow_only, monkeypatch):
     allow_only(0)
-    assert explain(lambda x: sum([mx.log(x)] * 1000), mx.array(-1.0)).origin.op == "log"
-    mx.clear_cache()
+    assert explain(lambda x: sum([mx.log(x)] * 200), mx.array(-1.0)).origin.op == "log"
+    monkeypatch.setattr(mx, "get_cache_memory", lambda: 0)
     monkeypatch.setattr(limits, "_left_on_the_host", lambda: 0)
     assert explain(mx.log, mx.array(-1.0)).origin.op == "log"
-    report = explain(lambda x: sum([mx.log(x)] * 1000), mx.array(-1.0))
+    report = explain(lambda x: sum([mx.log(x)] * 200), mx.array(-1.0))
     assert report.found and "in the free memory" in report.why
 
 

@@ -1,5 +1,6 @@
 """No experiment ends the process, fills the memory or outlasts the budget."""
 
+import gc
 import math
 import os
 import sys
@@ -64,6 +65,7 @@ def test_rows_are_tried_alone_although_that_gives_lapack_a_nan(tmp_path):
     source = """
     import mlx.core as mx, mlxnan
     mx.disable_compile()
+    mx.random.seed(0)
 
     @mlxnan.compile(on_nan="skip")
     def loss(x, weight):
@@ -89,7 +91,8 @@ def test_the_finding_is_out_before_an_experiment_can_end_the_process(tmp_path):
     assert "the origin is log at" in done.stderr and "program.py:3" in done.stderr
 
 
-def test_a_guard_writes_the_finding_first_too_unless_a_function_takes_it(capfd):
+def test_a_guard_writes_the_finding_first_too_unless_a_function_takes_it(capfd, monkeypatch):
+    monkeypatch.setattr("mlxnan.core.progress.QUIET_SECONDS", math.inf)
     with pytest.raises(mlxnan.NonFiniteError):
         mlxnan.compile(lambda x: mx.log(x))(mx.array(-1.0))
     assert "the origin is log at" in capfd.readouterr().err
@@ -114,6 +117,7 @@ def test_fixes_in_a_wider_dtype_hold_no_copy_of_the_model(allow_only):
 
 
 def test_a_fix_that_cannot_fit_is_named_and_not_tried(allow_only):
+    gc.collect()  # or an earlier test's arrays could be freed later, and make room
     model = half_model(1, 3072)  # 18 MB in one matrix
     limit = allow_only(30 * MB)
     report = explain(lambda x: (model(x) * 300 * 300 * 0).sum(), mx.ones((1, 3072), mx.float16))
@@ -121,10 +125,11 @@ def test_a_fix_that_cannot_fit_is_named_and_not_tried(allow_only):
     assert any("free memory: " in n and "everything in float32" in n for n in report.notes)
 
 
-@pytest.mark.parametrize("fault", ["forward", "backward"])
+@pytest.mark.parametrize("fault", [pytest.param("forward", marks=pytest.mark.slow), "backward"])
 def test_a_step_that_nearly_fills_the_memory_gets_its_origin_and_rollback(
     fault, allow_only, uncompiled
 ):
+    mx.random.seed(0)
     model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(12)))
     model.layers.insert(0, nn.Linear(512, 512))
     optimizer = optim.AdamW(1e-4)

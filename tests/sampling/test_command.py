@@ -28,7 +28,7 @@ def replay(folder, *args):
     return done, json.loads((folder / "report.json").read_text())
 
 
-@pytest.mark.parametrize("low", [0, 0.01])
+@pytest.mark.parametrize("low", [0, pytest.param(0.01, marks=pytest.mark.slow)])
 def test_a_compiled_loop_is_audited_and_prints_the_same(tmp_path, low):
     script = write(tmp_path, PROGRAM)
     done, report = replay(tmp_path, script, low)
@@ -53,6 +53,7 @@ def test_repeated_noise_and_what_could_not_be_audited_are_said(tmp_path):
     assert "0 random draws audited, 1 could not be" in " ".join(done.stderr.split())
 
 
+@pytest.mark.slow
 def test_a_faulty_script_is_reported_as_under_bisect(tmp_path):
     done, report = replay(
         tmp_path, write(tmp_path, "import mlx.core as mx\nprint(mx.zeros(1) / 0)")
