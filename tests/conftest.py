@@ -1,4 +1,6 @@
 import compileall
+import gc
+import math
 import signal
 import warnings
 from pathlib import Path
@@ -7,6 +9,7 @@ import mlx.core as mx
 import pytest
 
 from mlxnan import compat
+from mlxnan.core import progress
 from mlxnan.record import patch
 
 # A shell makes its background jobs ignore Ctrl-C, which the programs that we interrupt inherit.
@@ -39,11 +42,18 @@ def no_leftovers():
     patch.drop_leftovers()
 
 
+@pytest.fixture(autouse=True)
+def no_progress_lines(monkeypatch):
+    """Whether one appears depends on the machine's load."""
+    monkeypatch.setattr(progress, "QUIET_SECONDS", math.inf)
+
+
 @pytest.fixture
 def allow_only(monkeypatch):
     """Sets the limit so many bytes above what is in use, and returns it."""
 
     def set_limit(size):
+        gc.collect()  # or what an earlier test left would make room later
         limit = mx.get_active_memory() + size
         monkeypatch.setattr(compat, "memory_limit", lambda: limit)
         mx.reset_peak_memory()
