@@ -7,6 +7,7 @@ the CPU or plain MLX ops for each check.
 from mlxnan.checks.blocks import Statistics
 from mlxnan.checks.paths import (
     SelfCheck,
+    any_nan,
     any_nonfinite,
     gains_by_lazy_flags,
     lazy_flags,
@@ -20,6 +21,7 @@ from mlxnan.checks.paths import (
 __all__ = [
     "SelfCheck",
     "Statistics",
+    "any_nan",
     "any_nonfinite",
     "gains_by_lazy_flags",
     "lazy_flags",

@@ -34,6 +34,11 @@ def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
     return [not all_finite([array]) for array in arrays]
 
 
+def statistics_of_each(arrays: Sequence[mx.array]) -> list[Statistics]:
+    """Return the `statistics` of each array."""
+    return list(map(statistics, arrays))
+
+
 def statistics(array: mx.array) -> Statistics:
     """Return an array's statistics, reading each broadcast value once."""
     if not array.size:

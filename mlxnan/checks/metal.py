@@ -33,7 +33,6 @@ VALUES_PER_THREAD = 16
 _SIGNATURES = {
     "flags": ([*(f"values{slot}" for slot in range(FLAG_SLOTS)), "counts"], FLAG_SLOTS),
     "statistics": (["values", "counts"], 6),
-    "indices": (["values", "limits", "counts"], 1),
 }
 
 
@@ -73,13 +72,8 @@ def _batches(arrays: dict[int, mx.array]) -> list[list[tuple[int, mx.array]]]:
     ]
 
 
-def statistics(array: mx.array) -> Statistics:
-    """Do `cpu.statistics` on the GPU."""
-    return statistics_of_each([array])[0]
-
-
 def statistics_of_each(arrays: Sequence[mx.array]) -> list[Statistics]:
-    """Do `statistics` for many arrays, with one wait for all of them."""
+    """Do `cpu.statistics_of_each` on the GPU, with one wait for all the arrays."""
     outputs = [
         {at: _launch_statistics(block) for at, block in blocks(array, BLOCK)}
         if suits_kernels(array)
@@ -96,7 +90,7 @@ def statistics_of_each(arrays: Sequence[mx.array]) -> list[Statistics]:
 
 
 def suits_kernels(array: mx.array) -> bool:
-    """Refuse float64, which Metal lacks, and a broadcast, which MLX would expand."""
+    """Return False for what is no float of Metal's, and for a broadcast, which MLX would expand."""
     return array.dtype in FLOAT_DTYPES and not _is_broadcast(array)
 
 
@@ -112,11 +106,11 @@ def _launch_flags(batch: list[mx.array]) -> mx.array:
     # Spare slots get a count of zero, so that one kernel serves any number of arrays.
     spare = FLAG_SLOTS - len(batch)
     inputs += [mx.zeros(_LEAST_SIZE, batch[0].dtype)] * spare
-    return launch("flags", [*inputs, _counts(sizes + [0] * spare)], max(sizes))
+    return _launch("flags", [*inputs, _counts(sizes + [0] * spare)], max(sizes))
 
 
 def _launch_statistics(block: mx.array) -> mx.array:
-    return launch("statistics", [_as_input(block), _counts([block.size])], block.size)
+    return _launch("statistics", [_as_input(block), _counts([block.size])], block.size)
 
 
 def _tally(output: mx.array, dtype: mx.Dtype) -> Tally:
@@ -149,7 +143,7 @@ def _value(key: int, form: Format) -> float:
     return form.value(bits >> (32 - 8 * form.unsigned.itemsize))
 
 
-def launch(name: str, inputs: list[mx.array], size: int) -> mx.array:
+def _launch(name: str, inputs: list[mx.array], size: int) -> mx.array:
     """Return a kernel's lazy output. Its longest loop covers `size` elements, at least one."""
     groups = min(MAX_GROUPS, -(-size // (GROUP_SIZE * VALUES_PER_THREAD)))
     (output,) = kernel(name, inputs[0].dtype)(
@@ -166,7 +160,7 @@ def launch(name: str, inputs: list[mx.array], size: int) -> mx.array:
 @cache
 def kernel(name: str, dtype: mx.Dtype) -> Any:
     """Build one of the kernels for one dtype."""
-    headers = [f"{dtype_name(dtype)}.h", "classify.h"] if dtype in FORMATS else []
+    headers = [f"{dtype_name(dtype)}.h", "classify.h"]
     return mx.fast.metal_kernel(
         # Before 0.32, MLX confuses two kernels that share a name but not their dtypes.
         name=f"mlxnan_{name}_{dtype_name(dtype)}",

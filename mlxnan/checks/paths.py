@@ -6,6 +6,7 @@ The self-check compares two paths on known inputs, which reach every variant of 
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from types import ModuleType
 from typing import Any
 
@@ -24,7 +25,8 @@ _SIZE = 9001
 
 # A kernel is built for one check and one dtype.
 Kernel = tuple[str, mx.Dtype]
-KERNELS = [(check, dtype) for dtype in FLOAT_DTYPES for check in ("statistics", "nonfinite")]
+_CHECKS = "statistics_of_each", "nonfinite"  # of each path. Both give an answer for each array.
+KERNELS = [(check, dtype) for dtype in FLOAT_DTYPES for check in _CHECKS]
 
 # The CPU reads up to this many values in about the time that a GPU takes to launch a kernel and
 # answer. A run from a file is no longer than this.
@@ -53,8 +55,7 @@ class SelfCheck:
 def nonfinite(arrays: Sequence[mx.array]) -> list[bool]:
     """Return for each array whether it holds a NaN or an Inf."""
     _evaluate(arrays)
-    flags: list[bool] = _run("nonfinite", arrays, arrays)
-    return flags
+    return _run("nonfinite", arrays)
 
 
 def any_nonfinite(evaluated: Sequence[mx.array]) -> bool:
@@ -62,6 +63,11 @@ def any_nonfinite(evaluated: Sequence[mx.array]) -> bool:
     if _path() is cpu:
         return not cpu.all_finite(evaluated)
     return True in nonfinite(evaluated)
+
+
+def any_nan(arrays: Sequence[mx.array]) -> bool:
+    """Return whether any array holds a NaN. An Inf does not count."""
+    return any(statistics(array).nan for array in compress(arrays, nonfinite(arrays)))
 
 
 def gains_by_lazy_flags(arrays: Sequence[mx.array]) -> bool:
@@ -83,27 +89,26 @@ def lazy_flags(arrays: Sequence[mx.array]) -> list[mx.array] | None:
 def statistics(array: mx.array) -> Statistics:
     """Return the counts of NaN and Inf, the first of them, and the range of the finite values."""
     mx.eval(array)
-    found: Statistics = _run("statistics", [array], array)
+    found: Statistics = _run("statistics_of_each", [array])[0]
     return found
 
 
 def statistics_of_each(arrays: Sequence[mx.array]) -> list[Statistics]:
     """Return the `statistics` of many arrays, with one wait for the Metal kernels."""
     _evaluate(arrays)
-    large = [array for array in arrays if array.size > SMALL]
-    found = iter(_run("statistics", large, large, for_each=True))
-    return [next(found) if x.size > SMALL else _run("statistics", [x], x) for x in arrays]
+    large = iter(_run("statistics_of_each", [array for array in arrays if array.size > SMALL]))
+    return [next(large) if array.size > SMALL else cpu.statistics(array) for array in arrays]
 
 
 def scan_path() -> str:
     """Name the path for large arrays on the default device: "metal", "cpu" or "plain"."""
-    return path_name(_path())
+    return _name(_path())
 
 
 def self_check() -> SelfCheck:
     """Test the default device's own path afresh. On Metal that is the kernels, in use or not."""
     path = _device_path()
-    return compare(path, cpu if path is plain else plain, KERNELS)
+    return _compare(path, cpu if path is plain else plain, KERNELS)
 
 
 def _evaluate(arrays: Sequence[mx.array]) -> None:
@@ -125,36 +130,34 @@ def _path() -> ModuleType:
     return _metal_path if path is metal else path
 
 
-def _run(check: str, arrays: Sequence[mx.array], argument: Any, for_each: bool = False) -> Any:
+def _run(check: str, arrays: Sequence[mx.array]) -> list[Any]:
     """Call the function named `check` of the path that suits `arrays`."""
-
-    def call(path: ModuleType) -> Any:
-        if for_each and path is metal:
-            return metal.statistics_of_each(argument)
-        function = getattr(path, check)
-        return list(map(function, argument)) if for_each else function(argument)
-
     path = _path()
     if path is not cpu and sum(array.size for array in arrays) <= SMALL:
         path = cpu
     if path is not metal:
-        return call(path)
+        return _call(path, check, arrays)
     # The inputs are already evaluated, so an error here is not the program's own.
     try:
         problems = _check_new_kernels(check, arrays)
         if not problems:
-            return call(metal)
+            return _call(metal, check, arrays)
         _give_up_kernels(f"failed their self-check ({problems[0]})")
     except Exception as error:
         interrupts.pass_on(error)
         _give_up_kernels(f"raised {type(error).__name__} ({error})")
-    return call(cpu)
+    return _call(cpu, check, arrays)
+
+
+def _call(path: ModuleType, check: str, arrays: Sequence[mx.array]) -> list[Any]:
+    answers: list[Any] = getattr(path, check)(arrays)
+    return answers
 
 
 def _check_new_kernels(check: str, arrays: Sequence[mx.array]) -> tuple[str, ...]:
-    """The problems of the kernels that `check` needs for `arrays` and has not used before."""
+    """Return the problems of the kernels that `check` needs for `arrays`, at their first use."""
     new = _unchecked & {(check, array.dtype) for array in arrays}
-    problems = compare(metal, plain, new).problems if new else ()
+    problems = _compare(metal, plain, new).problems if new else ()
     if not problems:
         _unchecked.difference_update(new)
     return problems
@@ -167,24 +170,24 @@ def _give_up_kernels(reason: str) -> None:
     warn(f"the Metal kernels {reason}. Arrays are checked on the CPU instead.")
 
 
-def path_name(path: ModuleType) -> str:
+def _name(path: ModuleType) -> str:
     """Return "cpu", "metal" or "plain" for that module."""
     return path.__name__.rpartition(".")[2]
 
 
-def compare(path: ModuleType, reference: ModuleType, kernels: Collection[Kernel]) -> SelfCheck:
+def _compare(path: ModuleType, reference: ModuleType, kernels: Collection[Kernel]) -> SelfCheck:
     """Run both paths on the cases that reach `kernels`."""
     cases = [(check, dtype, given) for check, dtype in kernels for given in _CASES[check](dtype)]
     problems = [_problem(path, reference, *case) for case in cases]
-    return SelfCheck(path_name(path), path_name(reference), len(cases), (*filter(None, problems),))
+    return SelfCheck(_name(path), _name(reference), len(cases), (*filter(None, problems),))
 
 
 def _problem(
-    path: ModuleType, reference: ModuleType, check: str, dtype: mx.Dtype, argument: Any
+    path: ModuleType, reference: ModuleType, check: str, dtype: mx.Dtype, arrays: list[mx.array]
 ) -> str | None:
-    label = f"{check} of {dtype_name(dtype)}"
+    label = f"{check.removesuffix('_of_each')} of {dtype_name(dtype)}"
     try:
-        got, expected = (getattr(p, check)(argument) for p in (path, reference))
+        got, expected = (_call(p, check, arrays) for p in (path, reference))
     except Exception as error:
         interrupts.pass_on(error)
         return f"{label} raised {type(error).__name__}: {error}"
@@ -201,10 +204,10 @@ def _ramp(dtype: mx.Dtype, size: int, planted: dict[int, float]) -> mx.array:
     return mx.array(values if dtype == mx.complex64 else values.real.copy()).astype(dtype)
 
 
-def _statistics_cases(dtype: mx.Dtype) -> Iterator[mx.array]:
+def _statistics_cases(dtype: mx.Dtype) -> Iterator[list[mx.array]]:
     mixed = {4400: math.inf, 4401: math.nan, 300: -math.inf, _SIZE - 1: math.nan}
     for size, planted in [(_SIZE, {}), (3, {1: -math.inf}), (_SIZE, mixed), (1, {0: math.nan})]:
-        yield _ramp(dtype, size, planted)
+        yield [_ramp(dtype, size, planted)]
 
 
 def _flag_cases(dtype: mx.Dtype) -> Iterator[list[mx.array]]:
@@ -219,4 +222,4 @@ def _flag_cases(dtype: mx.Dtype) -> Iterator[list[mx.array]]:
     yield [cycle[i % len(cycle)] for i in range(2 * FLAG_SLOTS + 1)]
 
 
-_CASES = {"statistics": _statistics_cases, "nonfinite": _flag_cases}
+_CASES = {"statistics_of_each": _statistics_cases, "nonfinite": _flag_cases}

@@ -24,8 +24,12 @@ def lazy_flags(arrays: Sequence[mx.array]) -> list[mx.array]:
     return [~mx.stack([verdict for array in arrays for verdict in _finite_blocks(array)])]
 
 
-def statistics(array: mx.array) -> Statistics:
-    """Do `cpu.statistics` with MLX ops."""
+def statistics_of_each(arrays: Sequence[mx.array]) -> list[Statistics]:
+    """Do `cpu.statistics_of_each` with MLX ops."""
+    return list(map(_statistics, arrays))
+
+
+def _statistics(array: mx.array) -> Statistics:
     if array.dtype == mx.float64:  # no GPU has it
         return cpu.statistics(array)
     return summarize(array, BLOCK, _tally if array.dtype in FORMATS else _integer_tally)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from mlxnan import checks
-from mlxnan.checks import masks
 from mlxnan.containment import contained
 from mlxnan.core.weak import WeakKeys
 from mlxnan.diagnose import silent_faults
@@ -136,7 +135,7 @@ class CallChecker:
         outputs = trees.arrays((result, compiled.outputs))
         devices.evaluate(outputs)
         with self._rollback_on_error(before.restore):
-            if any_nonfinite(outputs) and not any(masks.nan(x).any() for x in before.arrays):
+            if any_nonfinite(outputs) and not checks.any_nan(before.arrays):
                 names = trees.names(result, "output") + trees.names(compiled.outputs, "state")
                 when = when_of(compiled, compiled.calls)
                 sound(alarm_for_nan(names, outputs, when, Unknown.NOT_RECORDED), [self.policy])
@@ -173,7 +172,7 @@ class CallChecker:
         # An Inf may be a mask, unless it is the loss.
         gradients = gradients_in_trace(call.traced.trace.body, call.traced.trace.name)
         losses = [call.outputs[each.loss] for each in gradients if each.loss is not None]
-        is_sure = any_nonfinite(losses) or any(checks.statistics(x).nan for x in call.changed())
+        is_sure = any_nonfinite(losses) or checks.any_nan(call.changed())
         if not is_sure or (fault := skipping.log.repeated_in(call.evaluation().graph)) is None:
             return False
         may_be_ruined = skipping.log.suspects_the_weights(self.history.training.models.values())

@@ -54,7 +54,7 @@ class MaskFastPath:
             bad = evaluation.bad_values()
             if not bad:
                 return True
-            if any(checks.statistics(value.held.array).nan for value in bad):
+            if checks.any_nan([value.held.array for value in bad]):
                 return False
             if not _starts_finite(last_ops, evaluation.graph, bad):
                 self._length *= 2

@@ -47,8 +47,7 @@ class NoInputsChecker:
         new = [x for x in arguments + trees.arrays(self._compiled.inputs) if id(x) not in known]
         if new and any_nonfinite(new):
             self._inputs_are_finite = False
-            given = (x for x in arguments if id(x) not in known)
-            self._has_missing_values |= any(masks.nan(x).any() for x in given)
+            self._has_missing_values |= checks.any_nan([x for x in arguments if id(x) not in known])
         # Not the arguments: a batch is often written in place.
         self._scanned = list(map(weakref.ref, trees.arrays(self._compiled.inputs)))
 

@@ -52,8 +52,9 @@ class Skipper:
             preparation.add_missing_traces(evaluation.graph)
             effects = self.steps.effects(step)
             # An Inf may be a mask, or a loss scaler's, unless it is in the loss or a weight.
-            state = (checks.statistics(x).nan for var, x in bad.items() if var in effects.state)
-            if bad.keys().isdisjoint([*step.losses, *effects.new_weights]) and not any(state):
+            state = [array for var, array in bad.items() if var in effects.state]
+            is_sure = not bad.keys().isdisjoint([*step.losses, *effects.new_weights])
+            if not is_sure and not checks.any_nan(state):
                 return False
             if (fault := self.log.repeated_in(evaluation.graph)) is None:
                 return False

@@ -32,10 +32,7 @@ def obstacle(effects: Effects, evaluation: Evaluation) -> NotSkipped | None:
     """Return why a step cannot be undone, if it cannot."""
     if ranks.own() is not None:
         return NotSkipped.RANKS
-    step = effects.step
-    weights = list(filter(None, map(effects.old, step.weights)))
-    flags = checks.nonfinite([given.array for given in weights])
-    if any(checks.statistics(x.array).nan for x, flag in zip(weights, flags, strict=True) if flag):
+    if checks.any_nan([given.array for given in map(effects.old, effects.step.weights) if given]):
         return NotSkipped.BAD_BEFORE
     results = (value.var for value in evaluation.bad_values() if value.is_result)
     is_read = evaluation.use is Use.READ and any(

@@ -14,7 +14,15 @@ from checks.reference import (
     to_numpy,
 )
 
-from mlxnan.checks import Statistics, cpu, nonfinite, scan_path, statistics
+from mlxnan.checks import (
+    Statistics,
+    any_nan,
+    cpu,
+    nonfinite,
+    scan_path,
+    statistics,
+    statistics_of_each,
+)
 
 NAN, INF = math.nan, math.inf
 
@@ -33,8 +41,7 @@ def test_random_arrays(path, seed, monkeypatch):
 
     assert nonfinite(arrays) == [found.first_bad is not None for found in expected]
     assert nonfinite(healthy) == [False] * len(healthy)
-    for name, array, found in zip(names, arrays, expected, strict=True):
-        assert statistics(array) == found, (name, array.shape)
+    assert statistics_of_each(arrays) == expected
     assert path.__name__.endswith(scan_path())
 
 
@@ -73,6 +80,11 @@ def test_scalar_and_empty_arrays(path):
     assert nonfinite([mx.array(NAN), mx.zeros((0, 4)), mx.array(2.0)]) == [True, False, False]
     assert statistics(mx.array(-INF)) == Statistics(1, 0, 0, 1, (), None, None)
     assert statistics(mx.zeros((0, 4))) == Statistics(0, 0, 0, 0, None, None, None)
+
+
+def test_an_inf_is_no_nan(path):
+    others = [mx.array([INF, -INF]), mx.arange(3)]
+    assert not any_nan(others) and any_nan([*others, mx.array([1, NAN])])
 
 
 def test_a_view_is_judged_without_its_neighbours(path):

@@ -49,7 +49,7 @@ def agrees_with_numpy(size=9000):
     values[[1, size // 2, size - 1]] = -math.inf, math.nan, math.inf
     mixed, infinite = mx.array(values), mx.array(np.where(np.isnan(values), 0, values))
     return (
-        metal.statistics(mixed) == expected_statistics(mixed)
+        metal.statistics_of_each([mixed]) == [expected_statistics(mixed)]
         and metal.nonfinite([healthy, infinite] * 12) == [False, True] * 12
     )
 
@@ -72,7 +72,7 @@ def test_a_strided_array_is_copied_once_and_a_broadcast_never(emulator):
     assert emulator.copied_bytes == weight.nbytes
     mask = mx.broadcast_to(mx.array([0, -math.inf]), (1000, 2))
     assert metal.nonfinite([mask]) == [True]
-    assert metal.statistics(mask).neginf == 1000
+    assert metal.statistics_of_each([mask])[0].neginf == 1000
     assert emulator.copied_bytes == weight.nbytes
 
 
@@ -85,9 +85,9 @@ def test_the_kernels_take_inputs_in_either_address_space(emulator, monkeypatch):
 def test_naming_an_input_address_space_fails_only_when_it_is_small(plant, monkeypatch):
     monkeypatch.setattr(metal, "_as_input", lambda block: block)
     plant("statistics.metal", COUNT, f"{COUNT} const device auto* p = values;")
-    assert metal.statistics(mx.arange(8.0)).finite_max == 7
+    assert metal.statistics_of_each([mx.arange(8.0)])[0].finite_max == 7
     with pytest.raises(KernelError, match="incompatible initializer"):
-        metal.statistics(mx.arange(7.0))
+        metal.statistics_of_each([mx.arange(7.0)])
 
 
 @pytest.mark.parametrize("mistake", WRONG_ANSWERS)
