@@ -10,11 +10,9 @@ from mlxnan.containment import contained
 from mlxnan.core.weak import WeakKeys
 from mlxnan.diagnose import silent_faults
 from mlxnan.diagnose.fault import Suspicion
-from mlxnan.diagnose.options import DEFAULT_OPTIONS
 from mlxnan.graph import devices, trees
 from mlxnan.graph.nodes import Body, Call, Evaluation, Trace, Use
 from mlxnan.history.sources import CallHistory
-from mlxnan.history.training_steps import gradients_in_trace
 from mlxnan.monitor.alarm import Alarm, sound, teller
 from mlxnan.monitor.checked_call import CheckedCall, alarm_for_nan, any_nonfinite, when_of
 from mlxnan.monitor.every_n import UncheckedCalls
@@ -22,7 +20,7 @@ from mlxnan.monitor.index_arguments import IndexArguments
 from mlxnan.monitor.last_calls import note_a_blow_up_later
 from mlxnan.monitor.monitor import Monitor
 from mlxnan.monitor.policy import Policy
-from mlxnan.monitor.skip import SkipPolicy, go_back, mark_as_data, placeholder_for
+from mlxnan.monitor.skip_calls import CallSkipper, SkipPolicy, placeholder_for
 from mlxnan.monitor.slice_writes import LEAST_BYTES, SliceWrites
 from mlxnan.monitor.suspects import OF_AN_ORIGIN, Suspect
 from mlxnan.record import evaluations
@@ -44,22 +42,23 @@ class CallChecker:
 
     def __init__(self, compiled: CompiledFunction, policy: Policy) -> None:
         self._compiled, self.policy = compiled, policy
-        self.skipping = policy if isinstance(policy, SkipPolicy) else None
         self.history = CallHistory(note_a_blow_up_later)
+        self._skipper = (
+            CallSkipper(compiled, policy, self.history) if isinstance(policy, SkipPolicy) else None
+        )
         self.indices = IndexArguments(compiled.shapeless)
         self.unchecked: UncheckedCalls | None = None  # since the last check
         self._writes: WeakKeys[Body, SliceWrites] = WeakKeys()
         self._overflow: Suspect | None = None  # of the last call's gradients
-        self._first: Snapshot | None = None  # the form of the state before the first call
-        self._has_warned, self._watched_calls = False, 0
+        self._has_warned = False
 
     def check(self, call: CheckedCall, result: Any, before: Snapshot, new: Call | None) -> Any:
         """Check a call whose inputs were kept, and the unchecked ones before it.
 
         `new` are its arguments, if they may hold indices that have not been seen to be in range.
         """
-        if call.made_trace:
-            self._keep_form(before)
+        if call.made_trace and self._skipper is not None:
+            self._skipper.keep_form(before)
         if self.policy.strict:
             return self._check_strictly(call, result, before)
         has_bad_index = new is not None and self.check_indices(call, new, before)
@@ -84,7 +83,7 @@ class CallChecker:
                 self._diagnose(call, before, unchecked)
         else:
             self._overflow = None
-        if self.skipping is None or not self._skips(before):
+        if self._skipper is None or not self._skipper.skips(before, has_run=True):
             self.history.note(call.number, call.traced.trace, call.outputs, call.operands)
         return result
 
@@ -126,7 +125,7 @@ class CallChecker:
         if overflow is not None and fault.place is not None and fault.place.kind == "input":
             cause = overflow.as_a_fault(wording.used_later(fault.when))
             alarm = Alarm(cause, overflow.evaluation)
-        self._has_warned = self.policy.reports_once and self.skipping is None
+        self._has_warned = self.policy.reports_once and self._skipper is None
         return sound(alarm, [self.policy])
 
     def check_unrecorded(self, result: Any, before: Snapshot) -> Any:
@@ -156,7 +155,7 @@ class CallChecker:
         # The state from before this call may be what the lost calls have spoiled.
         lost = unchecked if unchecked is not None and unchecked.is_lost else None
         with self._rollback_on_error(before.restore if lost is None else lost.undo):
-            is_undone = self.policy.on_nan == "raise" or self.skipping is not None
+            is_undone = self.policy.on_nan == "raise" or self._skipper is not None
             found = call.detect(self.history, teller([self.policy]), is_undone)
             if found is not None and lost is not None:
                 found = found.with_note(Unknown.CALLS_DIFFER.value)
@@ -166,24 +165,7 @@ class CallChecker:
         """Return whether a call's bad results can only be of a fault that has had its report."""
         if self._has_warned:
             return call.inherits_from_weights(self.policy.has_reported)
-        skipping = self.skipping
-        if skipping is None or not skipping.log.may_repeat or call.traced.exchanges.listed:
-            return False
-        # An Inf may be a mask, unless it is the loss.
-        gradients = gradients_in_trace(call.traced.trace.body, call.traced.trace.name)
-        losses = [call.outputs[each.loss] for each in gradients if each.loss is not None]
-        is_sure = any_nonfinite(losses) or checks.any_nan(call.changed())
-        if not is_sure or (fault := skipping.log.repeated_in(call.evaluation().graph)) is None:
-            return False
-        may_be_ruined = skipping.log.suspects_the_weights(self.history.training.models.values())
-        if may_be_ruined and call.alarm(fault, None, self.history).climb(DEFAULT_OPTIONS):
-            return False
-        skipping.notice_repeat()
-        return True
-
-    def _keep_form(self, before: Snapshot) -> None:
-        if self.skipping is not None and self._first is None:
-            self._first = before.form()
+        return self._skipper is not None and self._skipper.is_a_repeat(call)
 
     def _check_strictly(self, call: CheckedCall, result: Any, before: Snapshot) -> Any:
         with self._rollback_on_error(before.restore):
@@ -218,8 +200,8 @@ class CallChecker:
         """Check a call inside `watch` or `bisect`, whose recording reaches back before the call."""
         recorder, state = monitor.recorder, self._compiled.outputs
         outputs = trees.arrays((result, state))
-        self._keep_form(before)
-        self._watched_calls += 1
+        if self._skipper is not None:
+            self._skipper.begin_watched(before)
         names = trees.names(result, "output") + trees.names(state, "state")
 
         def run() -> None:
@@ -233,39 +215,12 @@ class CallChecker:
         except _MustNotRun:
             start_record(recorder, result := placeholder_for(result), "data")
             return result
-        if self._skips(before):
-            assert self.skipping is not None
-            if (number := self.skipping.log.skips[-1].back_to) is not None:
-                monitor.training.go_back(number)
-            mark_as_data(recorder, trees.arrays(result))
+        if self._skipper is not None and self._skipper.skips(before, has_run=True):
+            self._skipper.tell_monitor(monitor, result)
         return result
 
     def _skips(self, before: Snapshot, has_run: bool = True) -> bool:
-        """Undo the call if `on_nan="skip"` must, and return whether it did."""
-        if self.skipping is None:
-            return False
-        traced = self._compiled.last
-        groups = traced.exchanges.groups if traced else []
-        number = self._compiled.calls or self._watched_calls  # as when compiling is disabled
-        try:
-            if not self.skipping.must_skip(number, groups, has_run):
-                return False
-        except BaseException:
-            self._undo(before.restore)
-            self._go_back()
-            raise
-        self._undo(before.restore_but_for_random_stream)
-        self._go_back()
-        return True
-
-    def _go_back(self) -> None:
-        """Go on to the state from before a climb, if the call that was undone ended one."""
-        assert self.skipping is not None
-        state, self.skipping.way_back = self.skipping.way_back, None
-        if state is not None:
-            with paused():
-                self._undo(lambda: go_back(self._compiled, state, self._first))
-            self.history.training.go_back(state.number)
+        return self._skipper is not None and self._skipper.skips(before, has_run)
 
     @contextmanager
     def _rollback_on_error(self, restore: Callable[[], bool]) -> Iterator[None]:
@@ -275,11 +230,7 @@ class CallChecker:
         except _MustNotRun:
             raise
         except BaseException:  # Ctrl-C during the diagnosis too
-            self._undo(restore)
+            self.policy.forget_call()
+            if restore():
+                self._compiled.forget_traces()
             raise
-
-    def _undo(self, restore: Callable[[], bool]) -> None:
-        if self.skipping is not None:
-            self.skipping.start_call()
-        if restore():
-            self._compiled.forget_traces()

@@ -21,7 +21,7 @@ from mlxnan.monitor.every_n import UncheckedCalls
 from mlxnan.monitor.last_calls import LastCalls
 from mlxnan.monitor.no_inputs import NoInputsChecker
 from mlxnan.monitor.policy import Folder, OnNan, Policy
-from mlxnan.monitor.skip import SkipPolicy
+from mlxnan.monitor.skip_calls import SkipPolicy
 from mlxnan.record import transform_probe
 from mlxnan.record.calls import Args, Kwargs
 from mlxnan.record.compiled import record_call

@@ -18,7 +18,7 @@ from mlxnan.graph.nodes import BirthKind, Evaluation, Graph, Input, Value, Var
 from mlxnan.graph.walk import reads, writes
 
 _SHORTEST, _LONGEST = 16, 256  # nodes
-_PATIENCE = 64  # evaluations without an Inf, after which nothing is kept
+_MOST_EVALUATIONS = 64  # without an Inf, after which nothing is kept
 
 
 class MaskFastPath:
@@ -68,7 +68,7 @@ class MaskFastPath:
         provenance = (part for value in evaluation.values for part in value.held.provenance)
         is_long = len(evaluation.graph.nodes) >= 2 * _SHORTEST
         if is_long and any(part.kind is BirthKind.WRITTEN for part in provenance):
-            self._evaluations_left = _PATIENCE
+            self._evaluations_left = _MOST_EVALUATIONS
 
 
 def _starts_finite(last_ops: Graph, whole: Graph, bad: list[Value]) -> bool:

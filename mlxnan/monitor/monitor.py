@@ -26,7 +26,7 @@ from mlxnan.history.sources import EvaluationHistory
 from mlxnan.monitor.alarm import Alarm, sound, teller
 from mlxnan.monitor.mask_fast_path import MaskFastPath
 from mlxnan.monitor.policy import NonFiniteError, Policy
-from mlxnan.monitor.skip_steps import Skipper
+from mlxnan.monitor.skip_steps import Skipper, Skippers
 from mlxnan.monitor.suspects import Suspect, Suspects
 from mlxnan.record import evaluations
 from mlxnan.record.lazy import LiveValue
@@ -97,7 +97,7 @@ class Monitor:
         self._fast_path = MaskFastPath()
         self._notes: dict[str, None] = {}
         self._unchecked: set[str] = set()
-        self._skippers: dict[Policy, Skipper] = {}
+        self._skippers = Skippers(self.recorder, self.policies, options)
         self.start_run()
 
     def start_run(self) -> None:
@@ -137,7 +137,7 @@ class Monitor:
 
     def _unexplained(self, evaluation: Evaluation) -> list[Value] | None:
         """Return the values to check, or None if all that can be wrong has had its report."""
-        skipper = self.skipper()
+        skipper = self._skippers.current()
         if skipper is not None:
             skipper.steps.see(evaluation)
             # `async_eval` may have begun it before the alarm.
@@ -151,42 +151,17 @@ class Monitor:
         return evaluation.values
 
     def _is_undone(self, evaluation: Evaluation) -> bool:
-        if any(policy.undoes_the_call for policy in self.policies()):
-            return True
-        return any(skipper.steps.has_undone(evaluation) for skipper in self._skippers.values())
+        by_a_guard = any(policy.undoes_the_call for policy in self.policies())
+        return by_a_guard or self._skippers.have_undone(evaluation)
 
     @property
     def training(self) -> EvaluationTraining:
         """The training steps that have been evaluated."""
         return self._history.training
 
-    def skipper(self) -> Skipper | None:
-        """Return what undoes the bad training steps of this thread or task, if anything does."""
-        found = map(self._skippers.get, self.policies()) if self._skippers else ()
-        return next(filter(None, found), None)
-
     def start_skipping(self, policy: Policy) -> Skipper:
-        """Follow the training steps under a policy."""
-        self.recorder.find_follower = lambda: found.steps if (found := self.skipper()) else None
-        self._skippers[policy] = Skipper(self.recorder, policy, self.training, self._options)
-        return self._skippers[policy]
-
-    @contextmanager
-    def _skipping(self, policy: Policy) -> Iterator[None]:
-        """Undo the bad steps of a block if its policy asks for it, and list them at its end."""
-        if not policy.skips_steps or self.skipper() is not None:
-            yield
-            return
-        skipper = self.start_skipping(policy)
-        try:
-            yield
-            with paused():
-                skipper.steps.settle()
-        finally:
-            del self._skippers[policy]
-            with paused():
-                skipper.steps.before_evaluation(Use.SAVE)  # it may have raised after its update
-            skipper.log.say()
+        """Undo the bad training steps under a policy, for the rest of the run."""
+        return self._skippers.start(policy, self.training)
 
     def _follow_suspects(
         self, evaluation: Evaluation, inspection: Inspection | None, number: int
@@ -198,7 +173,7 @@ class Monitor:
                 for var in inspection.uses.tested.intersection(held):
                     held[var].is_tested = True
             for found in inspection.discarded:
-                self.add_note(bad_index.note_on(evaluation.graph, found))
+                self._notes[bad_index.note_on(evaluation.graph, found)] = None
         used = None
         with contained("following suspect values"):
             used = self._suspects.follow(evaluation, number)
@@ -212,10 +187,11 @@ class Monitor:
         if fault is None:
             return False
         if fault.suspicion is not None:
+            if not self.policies():
+                return False
             scope = block.scope if (block := self.current_block()) else None
-            is_ours = any(skipper.steps.is_evaluating for skipper in self._skippers.values())
-            add = partial(self._suspects.add, fault, evaluation, number, scope, is_ours)
-            if not self.policies() or not add():
+            is_ours = self._skippers.are_evaluating
+            if not self._suspects.add(fault, evaluation, number, scope, is_ours):
                 return False
             return self.sound(replace(fault, suspicion=None), evaluation, number)
         # The evaluation in which a gradient overflowed is the one that experiments can change.
@@ -243,17 +219,16 @@ class Monitor:
         self.faulty = evaluation
         training = partial(self._history.training.run, evaluation) if evaluation else lambda: None
         try:
-            alarm, skipper = Alarm(fault, evaluation, add_history, training), self.skipper()
+            alarm, skipper = (
+                Alarm(fault, evaluation, add_history, training),
+                self._skippers.current(),
+            )
             is_new = (skipper.sound if skipper else sound)(alarm, self.policies(), self._options)
             with contained("following reported values"):
                 self._aftermath.add(fault, evaluation)
             return is_new
         finally:
             self.faulty = None
-
-    def add_note(self, note: str) -> None:
-        """Keep a remark for the summary."""
-        self._notes[note] = None
 
     def conclude_suspects(self, scope: Block | None = None, after: int = 0) -> None:
         """Sound what is still suspect at the end of a run or a block, since evaluation `after`."""
@@ -346,7 +321,7 @@ class Monitor:
         with self.under(policy) as block:
             block.scope = block
             try:
-                with _concluding(self, block), self._skipping(policy):
+                with _concluding(self, block), self._skippers.block(policy, self.training):
                     yield block
             finally:
                 list(self._suspects.take_all(block))

@@ -29,11 +29,8 @@ class NoInputsChecker:
     """The check under `keep_inputs=False`, which finds a fault but not its origin."""
 
     def __init__(self, compiled: CompiledFunction, policy: Policy) -> None:
-        self._compiled, self._policy, self._history = (
-            compiled,
-            policy,
-            CallHistory(note_a_blow_up_later),
-        )
+        self._compiled, self._policy = compiled, policy
+        self._history = CallHistory(note_a_blow_up_later)
         self._scanned: list[weakref.ref[mx.array]] = []  # known to be finite
         self._inputs_are_finite, self._has_missing_values = True, False
         self._kept: KeptResults | None = None  # of the calls since the last check

@@ -90,6 +90,9 @@ class Policy:
     def notice_fault(self, fault: Fault, climb: Callable[[], Finding | None]) -> None:
         """Take note of a fault, reported or not. Only a guard that skips needs to."""
 
+    def forget_call(self) -> None:
+        """Forget what was noted of a call that has been rolled back."""
+
     @property
     def undoes_the_call(self) -> bool:
         """Whether it is a guard's that will undo the call which is being checked."""

@@ -1,6 +1,7 @@
 """`on_nan="skip"` for `watch` and `bisect`: undoes the step of each alarm, or stops the run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -20,6 +21,7 @@ from mlxnan.monitor.skip_log import SkipLog
 from mlxnan.monitor.steps import Steps
 from mlxnan.record import evaluations
 from mlxnan.record.recorder import Recorder
+from mlxnan.record.state import paused
 from mlxnan.report.report import Report
 from mlxnan.report.sections.skips import BatchArray, NotSkipped, Skip, Skips
 from mlxnan.undo import batch, blame, climb
@@ -149,6 +151,53 @@ class Skipper:
         are_scalars = bool(fault.results) and all(not result.shape for result in fault.results)
         trains = self.log.total or Variables().optimizers
         return NotSkipped.HARMLESS if trains or are_scalars else NotSkipped.NO_STEP
+
+
+class Skippers:
+    """The skippers of one monitor, of which each thread or task has at most one."""
+
+    def __init__(
+        self, recorder: Recorder, policies: Callable[[], list[Policy]], options: DiagnosisOptions
+    ) -> None:
+        self._recorder, self._policies, self._options = recorder, policies, options
+        self._by_policy: dict[Policy, Skipper] = {}
+
+    def current(self) -> Skipper | None:
+        """Return that of this thread or task."""
+        found = map(self._by_policy.get, self._policies()) if self._by_policy else ()
+        return next(filter(None, found), None)
+
+    def start(self, policy: Policy, training: EvaluationTraining) -> Skipper:
+        """Follow the training steps under a policy."""
+        self._recorder.find_follower = lambda: found.steps if (found := self.current()) else None
+        self._by_policy[policy] = Skipper(self._recorder, policy, training, self._options)
+        return self._by_policy[policy]
+
+    @contextmanager
+    def block(self, policy: Policy, training: EvaluationTraining) -> Iterator[None]:
+        """Undo the bad steps of a block if its policy asks for it, and list them at its end."""
+        if not policy.skips_steps or self.current() is not None:
+            yield
+            return
+        skipper = self.start(policy, training)
+        try:
+            yield
+            with paused():
+                skipper.steps.settle()
+        finally:
+            del self._by_policy[policy]
+            with paused():
+                skipper.steps.before_evaluation(Use.SAVE)  # it may have raised after its update
+            skipper.log.say()
+
+    def have_undone(self, evaluation: Evaluation) -> bool:
+        """Return whether an evaluation is of a step that was skipped."""
+        return any(skipper.steps.has_undone(evaluation) for skipper in self._by_policy.values())
+
+    @property
+    def are_evaluating(self) -> bool:
+        """Whether the evaluation under way is a skipper's, and not the program's."""
+        return any(skipper.steps.is_evaluating for skipper in self._by_policy.values())
 
 
 def _is_to_blame(effects: Effects, fault: Fault, evaluation: Evaluation) -> bool:

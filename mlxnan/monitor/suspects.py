@@ -26,7 +26,7 @@ from mlxnan.silent.uses import Uses
 # The inputs of a suspect's evaluation give its report the experiments. Beyond this size they are
 # let go after so many further evaluations, for they may be a whole model.
 _MOST_BYTES_KEPT = 64 << 20
-_PATIENCE = 4
+_EVALUATIONS_KEPT = 4
 
 
 @dataclass(eq=False)
@@ -135,7 +135,7 @@ class Suspects:
         uses = _uses(evaluation) if self._open else None
         for key, suspect in list(self._open.items()):
             assert uses is not None
-            if number > suspect.number + _PATIENCE:
+            if number > suspect.number + _EVALUATIONS_KEPT:
                 suspect.let_go_if_large()
             taken = suspect.holders & evaluation.graph.inputs.keys()
             if garbage := {var: m for var, m in suspect.facts.garbage.items() if var in taken}:

@@ -8,6 +8,8 @@ from collections.abc import Container
 import mlx.core as mx
 
 from mlxnan import checks
+from mlxnan.checks import masks
+from mlxnan.checks.dtypes import stream_for
 from mlxnan.graph import devices, trees
 from mlxnan.graph.nodes import Call, Input, Var
 from mlxnan.graph.ops import GRADS
@@ -73,8 +75,8 @@ def _computed_again(
     spoiled = flow.spread(graph.nodes, dict.fromkeys(state, 1))
     spoiled |= {var: 1 for var, bits in marks.items() if must_not_run or bits & flow.GRADIENT}
     held = {live.var: array for array, live in effects.held}
-    wanted = [v for v in held if v in spoiled and v not in state and v not in step.mended]
-    known = {v: x for v, x in held.items() if v in marks and (v not in spoiled or v in step.mended)}
+    wanted = [v for v in held if v in spoiled and v not in state and v not in step.final]
+    known = {v: x for v, x in held.items() if v in marks and (v not in spoiled or v in step.final)}
     known |= {var: given.array for var, given in state.items()}
     if step.node.op in GRADS:
         gradients = flow.gradients_among(step.node, step.node.outputs)
@@ -105,8 +107,8 @@ def _computed_again(
 
 def placeholder(array: mx.array) -> mx.array:
     """Return what stands for an array that must not be computed: NaN, or zero if it is no float."""
-    is_float = mx.issubdtype(array.dtype, mx.inexact)
-    return mx.full(array.shape, mx.nan if is_float else 0, array.dtype)
+    value = mx.nan if masks.is_float(array) else 0
+    return mx.full(array.shape, value, array.dtype, stream=stream_for(array))
 
 
 def _write(
@@ -120,7 +122,7 @@ def _write(
             _overwrite(array, state[live.var].array)
         elif live.var in values:
             _overwrite(array, values[live.var])
-        elif live.var not in effects.marks or live.var in step.mended:
+        elif live.var not in effects.marks or live.var in step.final:
             continue
         changed.append((array, live))
     devices.evaluate([array for array, _ in changed])
@@ -137,7 +139,7 @@ def _write(
         if live.input is None or live.var in values:
             live.array = given.array
             live.mark_evaluated(given)
-        step.mended.add(live.var)
+        step.final.add(live.var)
         is_a_gradient = step.node.op in GRADS and live.var in step.node.outputs
         step.has_loose_state |= live.var in values and not is_a_gradient
         left.append(live.input or given)

@@ -57,7 +57,7 @@ class Step:
         self.graphs: list[Graph] = []  # of its evaluations so far
         self.is_undone = False
         self.adds_up = False  # it is undone, and a sum of earlier gradients still waits
-        self.mended: set[Var] = set()  # what is left of it, and has its final value
+        self.final: set[Var] = set()  # what is left of it, and needs no more undoing
         self.has_loose_state = False  # which an assignment may yet put in the place of the old
         self.previous = previous if previous and previous.key == self.key else None
         if previous is not None:
