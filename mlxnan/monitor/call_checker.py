@@ -66,17 +66,19 @@ class CallChecker:
         votes = call.traced.exchanges.groups
         if has_bad_index and not votes and self._skips(before, has_run=False):
             return placeholder_for(result)
-        unchecked, self.unchecked = self.unchecked, None
+        unchecked = self.unchecked
         try:
             if call.traced.output_bytes >= LEAST_BYTES and not (unchecked or has_bad_index):
                 changed = call.changed_in_place(self._slice_writes(call.traced.trace), before)
             else:
                 changed = call.changed()
         except RuntimeError:  # as a factorisation raises for a NaN
+            self.check_last_calls(undoes=True)
             self.inspect_by_replay(call, before)
             if self._skips(before, has_run=False):
                 return placeholder_for(result)
             raise
+        self.unchecked = None
         scanned = changed + unchecked.results.arrays() if unchecked else changed
         if any_nonfinite(scanned, are_evaluated=unchecked is None):
             if not has_bad_index:

@@ -35,6 +35,8 @@ class IndexArguments:
         self.sees_new_traces = True  # `check` is called for each, so `are_new` need not look out
         self._shapeless = shapeless
         self._passed: dict[Hashable, dict[int, Span]] = {}
+        # The names, shapes and dtypes of all operands of the trace for which they passed.
+        self._operands: dict[Hashable, object] = {}
         # By position: what is out of range but masked, such as a label of -100.
         self._markers: dict[int, set[int]] = {}
 
@@ -65,9 +67,11 @@ class IndexArguments:
                     if len(markers := outside | self._markers.get(i, set())) <= _MOST_MARKERS:
                         self._markers[i] = markers
         positions: set[int] = set().union(*gathers.values())
-        earlier = self._passed.get(key)
-        if earlier is None or earlier.keys() != positions:
-            earlier = _proven(evaluation, gathers, positions)
+        trace, earlier = evaluation.graph.nodes[-1].trace, self._passed.get(key)
+        assert trace is not None
+        operands = list(trace.body.names.values()), trace.kinds  # a table in the state may shrink
+        if earlier is None or earlier.keys() != positions or operands != self._operands.get(key):
+            earlier, self._operands[key] = _proven(evaluation, gathers, positions), operands
         spans = {i: (*self._span(arrays, i), *earlier.get(i, ())) for i in positions}
         self._passed[key] = {i: (min(ends), max(ends)) for i, ends in spans.items()}
         self.may_have_any = any(self._passed.values()) or not self.sees_new_traces

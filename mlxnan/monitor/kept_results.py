@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import mlx.core as mx
 
+from mlxnan.checks.dtypes import stream_for
 from mlxnan.graph import trees
 
 MOST_BYTES_KEPT = 4096  # as of a loss
@@ -12,7 +13,9 @@ MOST_BYTES_KEPT = 4096  # as of a loss
 class KeptResults:
     """Keeps each small result, and the sum of each large one that the next call does not take."""
 
-    def __init__(self) -> None:
+    def __init__(self, by_magnitude: bool = False) -> None:
+        """With `by_magnitude`, a sum is NaN only if an element is, and not for +inf and -inf."""
+        self._by_magnitude = by_magnitude
         self.small: list[mx.array] = []
         self.large: list[mx.array] = []  # of the last call
         self._sums: list[mx.array] = []
@@ -28,7 +31,10 @@ class KeptResults:
     def reduce_large(self, next_operands: Iterable[mx.array]) -> None:
         """Let go of the large results. One that goes into the next call is state, and passes on."""
         taken = set(map(id, next_operands))
-        sums = [_sum(array) for array in self.large if id(array) not in taken]
+        arrays = [array for array in self.large if id(array) not in taken]
+        if self._by_magnitude:
+            arrays = [mx.abs(array, stream=stream_for(array)) for array in arrays]
+        sums = list(map(_sum, arrays))
         self.large = []
         for each in sums:
             mx.async_eval(each)  # a lazy sum would hold its array

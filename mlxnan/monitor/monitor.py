@@ -219,10 +219,8 @@ class Monitor:
         self.faulty = evaluation
         training = partial(self._history.training.run, evaluation) if evaluation else lambda: None
         try:
-            alarm, skipper = (
-                Alarm(fault, evaluation, add_history, training),
-                self._skippers.current(),
-            )
+            alarm = Alarm(fault, evaluation, add_history, training)
+            skipper = self._skippers.current()
             is_new = (skipper.sound if skipper else sound)(alarm, self.policies(), self._options)
             with contained("following reported values"):
                 self._aftermath.add(fault, evaluation)

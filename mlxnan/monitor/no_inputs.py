@@ -7,9 +7,10 @@ import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.checks import masks
+from mlxnan.core.weak import WeakKeys
 from mlxnan.diagnose.fault import without_origin
 from mlxnan.graph import ops, trees
-from mlxnan.graph.nodes import Graph, Node, Trace, Var
+from mlxnan.graph.nodes import Body, Graph, Node, Trace, Var
 from mlxnan.graph.walk import Visit, reads, walk, writes
 from mlxnan.history.sources import CallHistory
 from mlxnan.monitor.alarm import Alarm, sound
@@ -34,6 +35,7 @@ class NoInputsChecker:
         self._scanned: list[weakref.ref[mx.array]] = []  # known to be finite
         self._inputs_are_finite, self._has_missing_values = True, False
         self._kept: KeptResults | None = None  # of the calls since the last check
+        self._taints: WeakKeys[Body, _Taint] = WeakKeys()
 
     def look_at_inputs(self, args: Args, kwargs: Kwargs) -> None:
         """Scan the inputs that are new since the last call: an Inf that comes in may be a mask."""
@@ -56,36 +58,47 @@ class NoInputsChecker:
             return
         traced.exchanges.results = []
         if not is_due:
-            self._kept = self._kept or KeptResults()
-            self._kept.add(trees.arrays(result))
+            returned = trees.arrays(result)
+            if not self._inputs_are_finite:  # a NaN that is only passed on is no fault
+                computed = self._taint(traced.trace).computed
+                pairs = zip(returned, traced.trace.body.outputs, strict=False)
+                returned = [array for array, var in pairs if var in computed]
+            self._kept = self._kept or KeptResults(by_magnitude=True)
+            self._kept.add(returned)
             return
         kept, self._kept = self._kept, None
-        earlier = self._of_earlier_calls(kept, [], self._compiled.calls - 1)
+        earlier = self._of_earlier_calls(kept, None, self._compiled.calls - 1)
         sound(self._detect(traced, outputs) or earlier, [self._policy])
         self._history.note(self._compiled.calls, traced.trace, outputs)
 
     def check_last_calls(self) -> None:
         """Check the calls since the last check, for no further one is to come."""
         kept, self._kept = self._kept, None
-        state = trees.arrays(self._compiled.outputs)
-        sound(self._of_earlier_calls(kept, state, self._compiled.calls), [self._policy])
+        alarm = self._of_earlier_calls(kept, self._compiled.outputs, self._compiled.calls)
+        sound(alarm, [self._policy])
 
-    def _of_earlier_calls(
-        self, kept: KeptResults | None, state: list[mx.array], last: int
-    ) -> Alarm | None:
+    def _taint(self, trace: Trace) -> "_Taint":
+        if trace.body not in self._taints:
+            self._taints[trace.body] = _Taint(trace)
+        return self._taints[trace.body]
+
+    def _of_earlier_calls(self, kept: KeptResults | None, state: Any, last: int) -> Alarm | None:
         """Return the alarm for a NaN in unchecked results, unless the program may mean it."""
         if kept is None or (traced := self._compiled.last) is None:
             return None
-        results = kept.arrays()
-        if not any_nonfinite(results + state) or (taint := _Taint(traced.trace)).allowed:
+        results, arrays, trace = kept.arrays(), trees.arrays(state), traced.trace
+        if not any_nonfinite(results + arrays) or (taint := self._taint(trace)).allowed:
             return None
         if taint.scaled:
             results = []
         elif self._has_missing_values:
             results = [array for array in kept.small if array.size == 1]
-        names = ["output"] * len(results) + ["state"] * len(state)
+        made = dict(zip(trace.output_names, trace.body.outputs, strict=True))
+        named = zip(trees.names(state, "state"), arrays, strict=True)
+        computed = {name: array for name, array in named if made.get(name) in taint.computed}
+        names = ["output"] * len(results) + list(computed)
         when = f"the calls up to {when_of(self._compiled, last)}"
-        return alarm_for_nan(names, results + state, when, Unknown.NOT_KEPT)
+        return alarm_for_nan(names, [*results, *computed.values()], when, Unknown.NOT_KEPT)
 
     def _detect(self, traced: LiveTrace, outputs: list[mx.array]) -> Alarm | None:
         """Evaluate the last call, and return its alarm if a result is a fault."""
@@ -97,7 +110,7 @@ class NoInputsChecker:
             self._scanned = []
         if not found:
             return None
-        evaluation, taint = call.evaluation(), _Taint(traced.trace)
+        evaluation, taint = call.evaluation(), self._taint(traced.trace)
         alarming = {}
         for i, value in zip(traced.changed, evaluation.values, strict=True):
             var, array = traced.trace.body.outputs[i], value.held.array

@@ -73,6 +73,8 @@ class Policy:
             raise ValueError(
                 f"on_nan must be 'raise', 'warn', 'skip' or a function, and got {on_nan!r}"
             )
+        if not isinstance(capture, (str, os.PathLike, type(None))):
+            raise TypeError(f"capture must be the path of a folder, or None, and got {capture!r}")
         self.on_nan, self.strict = on_nan, strict
         # Absolute, because the program may change directory.
         self.captures = None if capture is None else CaptureFolder(Path(capture).absolute())

@@ -1,7 +1,9 @@
 """The steps that a run has skipped, and the limits past which it is no longer training."""
 
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 
+from mlxnan.core.source import Origin
 from mlxnan.diagnose import repeat
 from mlxnan.diagnose.fault import Fault
 from mlxnan.graph.nodes import Graph
@@ -23,7 +25,7 @@ class SkipLog:
     def __init__(self, unit: str = "step") -> None:
         self._unit = unit
         self.skips: list[Skip] = []
-        self._known: dict[Hashable, Fault] = {}  # by key, and without their arrays
+        self._known: dict[Hashable, Origin] = {}  # by key
         self.total = self.in_a_row = self._returns = 0
 
     @property
@@ -37,10 +39,11 @@ class SkipLog:
         return bool(self._known) and not self.is_at_the_limit
 
     def repeated_in(self, graph: Graph) -> Fault | None:
-        """Return an earlier fault whose origin fails in this graph too."""
-        places = [fault.place for fault in self._known.values() if fault.place is not None]
-        place = repeat.origin_among(places, graph)
-        return None if place is None else self._known[place.key]
+        """Return the fault of an earlier origin that fails in this graph too."""
+        place = repeat.origin_among([origin.place for origin in self._known.values()], graph)
+        if place is None:
+            return None
+        return Fault("", origin=replace(self._known[place.key], place=place))
 
     def suspects_the_weights(self, models: Iterable[Model]) -> bool:
         """Return whether to ask of a repeat if a climb has ruined the weights."""
@@ -52,8 +55,9 @@ class SkipLog:
         if climb is not None and skip.back_to is not None and climb.section.cause != "batch":
             last = next((s.step for s in reversed(self.skips) if s.back_to is not None), 0)
             self._returns = 1 if climb.section.since > last + _PROGRESS else self._returns + 1
-        elif skip.back_to is None and fault is not None and fault.place is not None:
-            self._known[fault.key] = Fault(fault.when, origin=fault.origin)
+        elif skip.back_to is None and fault is not None and fault.origin and fault.place:
+            place = replace(fault.place, shape=(), index=())  # a repeat fails at another element
+            self._known[fault.key] = replace(fault.origin, place=place)
         while skip.back_to is not None and self.skips and self.skips[-1].step >= skip.back_to:
             self.skips.pop()
         if not self.skips or self.skips[-1].step != skip.step:  # a GAN has two of each number

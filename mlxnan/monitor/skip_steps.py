@@ -7,6 +7,7 @@ from functools import partial
 
 from mlxnan import checks
 from mlxnan.containment import contained
+from mlxnan.core.source import Place
 from mlxnan.diagnose import divergence, preparation
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.first_report import first_report
@@ -23,6 +24,7 @@ from mlxnan.record import evaluations
 from mlxnan.record.recorder import Recorder
 from mlxnan.record.state import paused
 from mlxnan.report.report import Report
+from mlxnan.report.sections.model_location import ModelLocation
 from mlxnan.report.sections.skips import BatchArray, NotSkipped, Skip, Skips
 from mlxnan.undo import batch, blame, climb
 from mlxnan.undo.step import Effects
@@ -64,7 +66,7 @@ class Skipper:
                 run = partial(self._training.run, evaluation)
                 if divergence.before(fault, run, self._options) is not None:
                     return False
-            self._skip(effects, fault, evaluation, (), None)
+            self._skip(effects, fault, evaluation, (), None, fault.place)
             return True
         return False
 
@@ -98,10 +100,19 @@ class Skipper:
         rows = report.batch.bad if report.batch and report.batch.rest_finite else ()
         with contained("undoing a step"):
             outcome = self._outcome(alarm.fault, alarm.evaluation, rows, diverged)
+        report = self._with_step_number(report, alarm.evaluation)
         if isinstance(outcome, Skip):
             return report.with_section(Skips((outcome,)))
         self._policy.is_stopping = outcome != NotSkipped.HARMLESS.value
         return report.with_notes(outcome)
+
+    def _with_step_number(self, report: Report, evaluation: Evaluation | None) -> Report:
+        """Number the step as the skips do. An optimizer's own count leaves out the skipped ones."""
+        where, step = report.section(ModelLocation), self.steps.own
+        if where is None or where.step is None or step is None or evaluation is None:
+            return report
+        is_failing = step.node in evaluation.graph.nodes
+        return report.with_section(replace(where, step=step.number)) if is_failing else report
 
     def _outcome(
         self,
@@ -121,7 +132,8 @@ class Skipper:
             return self._outside_a_step(fault, evaluation).value
         if (obstacle := blame.obstacle(effects, evaluation)) is not None:
             return obstacle.value
-        return self._skip(effects, fault, evaluation, rows, diverged)
+        place = fault.place if fault.bad_index else None
+        return self._skip(effects, fault, evaluation, rows, diverged, place)
 
     def _skip(
         self,
@@ -130,10 +142,11 @@ class Skipper:
         evaluation: Evaluation,
         rows: Sequence[int],
         diverged: Finding | None,
+        place: Place | None,
     ) -> Skip | str:
         contents: tuple[BatchArray, ...] = ()
         with contained("describing the batch"):
-            contents = batch.of_a_step(effects, rows, fault.place if fault.bad_index else None)
+            contents = batch.of_a_step(effects, rows, place)
         skip, earlier = Skip(effects.step.number, contents), None
         if diverged is not None and (state := climb.state_before(diverged)) is not None:
             earlier = self.steps.changes.way_back(effects, diverged, state)

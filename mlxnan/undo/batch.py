@@ -23,10 +23,10 @@ from mlxnan.undo.step import Effects
 _MOST_ARRAYS, _MOST_VALUES = 6, 64
 
 
-def of_a_step(effects: Effects, rows: Sequence[int], index: Place | None) -> tuple[BatchArray, ...]:
+def of_a_step(effects: Effects, rows: Sequence[int], place: Place | None) -> tuple[BatchArray, ...]:
     """Describe the arrays that a step reads and did not get from training.
 
-    `rows` are known to be bad, as is that of an `index` out of range.
+    `rows` are known to be bad, as is that of the element at `place`, if that has the batch's rows.
     """
     step, graph = effects.step, effects.graph
     node, places = step.node, step.before.places
@@ -57,8 +57,8 @@ def of_a_step(effects: Effects, rows: Sequence[int], index: Place | None) -> tup
         again = replay(backward_slice(graph, missing, {}), missing)
         known |= {var: Input(x, "earlier") for var, x in zip(missing, again, strict=True)}
     arrays = {names.get(v) or f"array {i}": x.array for i, (v, x) in enumerate(known.items()) if x}
-    if index is not None and any(x.shape[:1] == index.shape[:1] for x in arrays.values()):
-        rows = index.index[:1]
+    if place is not None and any(x.shape[:1] == place.shape[:1] for x in arrays.values()):
+        rows = place.index[:1]
     return _described(arrays, rows)
 
 

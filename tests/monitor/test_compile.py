@@ -48,6 +48,8 @@ def test_decorator_forms_keep_the_name_and_do_not_bind_self():
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match=r"on_nan.*'ignore'"):
         mlxnan.compile(root, on_nan="ignore")
+    with pytest.raises(TypeError, match=r"capture.*True"):
+        mlxnan.compile(root, capture=True)
     with pytest.raises(TypeError, match="int"):
         mlxnan.compile(3)
     with pytest.raises(ValueError, match="trees of arrays"):
@@ -81,6 +83,15 @@ def test_each_cached_trace_keeps_its_own_graph():
     either(GOOD, True), either(GOOD, False)
     assert alarm(either, BAD, True).origin.op == "log"
     assert alarm(either, BAD, False).origin.op == "sqrt"
+
+
+def test_ids_that_passed_for_a_larger_table_are_checked_again():
+    state = [mx.ones((100, 2))]
+    step = mlxnan.compile(lambda ids: state[0][ids].sum(), inputs=state)
+    step(mx.array([0, 90]))
+    state[0] = mx.ones((10, 2))
+    step(mx.array([0, 9]))
+    assert alarm(step, mx.array([0, 10])).origin.kind == "index"
 
 
 def test_a_shapeless_trace_is_diagnosed_at_another_shape():

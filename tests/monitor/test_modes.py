@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 import pytest
-from support import alarm, bits
+from support import alarm, bits, needs_mlx
 
 import mlxnan
 from mlxnan import compat
@@ -267,3 +267,30 @@ def test_every_does_not_miss_a_nan_result_that_its_replay_lacks():
     step()
     state[0] = mx.ones(2)
     assert alarm(step).when == "the calls up to call 2 of update()"
+
+
+def test_without_inputs_infs_of_both_signs_between_two_checks_are_no_nan():
+    bounds = mx.array([mx.inf, -mx.inf])
+    step = mlxnan.compile(lambda x: mx.concatenate([x, bounds]), every=2, keep_inputs=False)
+    step(mx.ones(2000)), step(mx.ones(2000))
+
+
+@pytest.mark.parametrize(("last", "names"), [(GOOD, []), (BAD, ["state.root"])])
+def test_without_inputs_a_nan_that_is_only_passed_on_between_checks_is_no_fault(last, names):
+    state, reports = {"best": mx.array(mx.nan), "root": GOOD}, []
+
+    def update(x):
+        state["root"] = mx.sqrt(x)
+        return state["best"].reshape(1)
+
+    step = mlxnan.compile(update, state, state, on_nan=reports.append, every=2, keep_inputs=False)
+    step(GOOD), step(GOOD), step(last)
+    del step
+    assert [result.name for report in reports for result in report.results] == names
+
+
+@needs_mlx("0.32.0", "an error, in place of an abort, for a singular matrix")
+def test_every_checks_the_earlier_calls_when_mlx_refuses_the_checked_one():
+    step = mlxnan.compile(lambda x, m: (mx.sqrt(x), mx.linalg.inv(m, stream=mx.cpu)), every=2)
+    step(BAD, mx.eye(2))
+    assert alarm(step, GOOD, mx.zeros((2, 2))).when == "call 1 of <lambda>()"

@@ -1,5 +1,6 @@
 """`on_nan="skip"` undoes a bad call, and the run goes on."""
 
+import math
 import warnings
 from contextlib import nullcontext
 from functools import partial
@@ -61,6 +62,14 @@ def test_many_skips_in_a_row_raise_with_the_whole_report(monkeypatch):
         step(BAD)
     assert caught.value.report.origin.op == "log" and caught.value.report.fixes
     assert bits(state) == before
+
+
+def test_a_call_that_must_not_run_returns_nan_in_float64_too():
+    table = mx.ones(2).astype(mx.float64, stream=mx.cpu)
+    step = skipping(lambda table, ids: mx.take(table, ids, stream=mx.cpu))
+    with pytest.warns(RuntimeWarning, match="out of range"):
+        result = step(table, mx.array([2]))
+    assert result.dtype == mx.float64 and math.isnan(result.item())
 
 
 def test_a_mask_is_not_skipped(uncompiled):

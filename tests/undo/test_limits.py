@@ -1,5 +1,6 @@
 """What `on_nan="skip"` says, when it goes further back, and when it stops."""
 
+import re
 from functools import partial
 
 import mlx.core as mx
@@ -83,6 +84,7 @@ def test_another_origin_has_its_own_report_which_shows_the_bad_row():
     with skipping() as texts:
         state = loops.eager(data)
     assert "Skipped Step 2," in texts[0] and "Skipped Step 4," in texts[1]
+    assert re.search(r"Model [^A-Z]*step 4\b", texts[1])  # although the optimizer has counted 3
     assert "batch.0: float32 [8, 4] with 1 NaN or Inf, row 5 is" in texts[1]
     assert_trained_alike(state, loops.eager([data[i] for i in (0, 2, 4, 5)]), 1e-5)
 
