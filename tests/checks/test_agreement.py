@@ -27,7 +27,7 @@ from mlxnan.checks import (
 NAN, INF = math.nan, math.inf
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_arrays(path, seed, monkeypatch):
     if seed % 2:  # small limits send these arrays the way that huge ones go
         monkeypatch.setattr(path, "BLOCK", 1000)

@@ -28,7 +28,7 @@ def freed_by(change, array):
 @pytest.mark.parametrize("dtype", [mx.bool_, mx.bfloat16, mx.float32])
 @pytest.mark.parametrize("varies", [(1, 1, 1), (16, 1, 1), (1, 64, 128), (16, 1, 128)])
 def test_axes_on_which_nothing_changes_take_no_memory(dtype, varies):
-    array = full(mx.random.bernoulli(shape=varies), dtype)
+    array = full(mx.random.bernoulli(shape=varies, key=mx.random.key(0)), dtype)
     before = bytes_of(array)
     assert freed_by(compact, array) > 0.8 * array.nbytes
     assert (array.shape, array.dtype, bytes_of(array)) == (SHAPE, dtype, before)
@@ -43,7 +43,7 @@ def test_one_element_that_differs_is_kept():
 
 
 def test_marks_have_each_nan_and_the_sign_of_each_inf():
-    array = mx.random.normal(SHAPE)
+    array = mx.random.normal(SHAPE, key=mx.random.key(0))
     array[1], array[2], array[3, 4, 5] = mx.nan, -mx.inf, mx.inf
     marks = masks.marks({0: array})[0]
     assert mx.array_equal(marks, mx.where(mx.isfinite(array), 0, array), equal_nan=True)

@@ -90,12 +90,14 @@ def test_naming_an_input_address_space_fails_only_when_it_is_small(plant, monkey
         metal.statistics_of_each([mx.arange(7.0)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mistake", WRONG_ANSWERS)
 def test_a_planted_mistake_changes_an_answer(plant, mistake):
     plant(*WRONG_ANSWERS[mistake])
     assert not agrees_with_numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mistake", REJECTED)
 def test_a_planted_mistake_is_rejected(plant, mistake):
     right, wrong, message = REJECTED[mistake]

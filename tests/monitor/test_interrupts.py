@@ -81,14 +81,6 @@ def interrupted_at(nth, kind, work):
     return nth is not None and next(calls) > nth, False
 
 
-@pytest.fixture
-def no_collection():
-    """The finalisers of other tests' garbage would take a signal, and lose its exception."""
-    gc.disable()
-    yield
-    gc.enable()
-
-
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="3.10 runs handlers at any instruction")
 @pytest.mark.parametrize("kind", HANDLERS)
 def test_no_interrupt_of_a_watched_loop_is_lost_and_the_watch_goes_on(kind, no_collection):

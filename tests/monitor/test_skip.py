@@ -19,7 +19,9 @@ skipping = partial(mlxnan.compile, on_nan="skip")
 
 
 @pytest.mark.parametrize("watched", [False, True])
-@pytest.mark.parametrize(("calls", "poisoned"), [(200, [137]), (6, [0, 1, 4])])
+@pytest.mark.parametrize(
+    ("calls", "poisoned"), [pytest.param(200, [137], marks=pytest.mark.slow), (6, [0, 1, 4])]
+)
 def test_a_skipped_call_leaves_only_its_random_draws_behind(calls, poisoned, watched):
     step, state = training(mx.compile)
     for i in range(calls):

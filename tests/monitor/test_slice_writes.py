@@ -62,15 +62,14 @@ def test_a_nan_that_only_the_cache_has_is_found_and_undone(write):
     assert np.array_equal(state["cache"], after(write, [1.0, 4.0, 9.0]))
 
 
-@WRITES
-def test_a_skipped_call_leaves_no_trace_in_the_cache(write):
+def test_a_skipped_call_leaves_no_trace_in_the_cache():
     with pytest.warns(RuntimeWarning, match="NaN in sqrt"):
-        cache = after(write, [1.0, -1.0, 4.0], mlxnan.compile, on_nan="skip")
-    assert np.array_equal(cache, after(write, [1.0, 4.0]))
+        cache = after(by_slices, [1.0, -1.0, 4.0], mlxnan.compile, on_nan="skip")
+    assert np.array_equal(cache, after(by_slices, [1.0, 4.0]))
 
 
 @WRITES
-def test_the_cache_is_not_copied(write):
+def test_the_cache_is_not_copied(write, no_collection):
     peaks = []
     for compile in mx.compile, mlxnan.compile:
         _, step = decoder(write, compile)

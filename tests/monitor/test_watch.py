@@ -88,20 +88,22 @@ def test_a_thread_with_a_block_of_its_own_keeps_its_policy():
 
 def test_each_task_has_its_own_block_and_its_own_allowance():
     async def main():
-        first_has_left, reports = asyncio.Event(), {"early": [], "late": []}
+        first_has_left, second_is_done = asyncio.Event(), asyncio.Event()
+        reports = {"early": [], "late": []}
 
         async def early():
             with mlxnan.watch(reports["early"].append):
                 await asyncio.sleep(0)
             with mlxnan.allow():
                 first_has_left.set()
-                await asyncio.sleep(0.01)
+                await second_is_done.wait()
 
         async def late():
             with mlxnan.watch(reports["late"].append):
                 await first_has_left.wait()
                 await asyncio.sleep(0)
                 root(-1.0).tolist()
+                second_is_done.set()
 
         async def unwatched():
             mx.log(mx.array(-1.0)).item()

@@ -16,6 +16,8 @@ from undo.watching import skipping, stopped
 import mlxnan
 from mlxnan.diagnose import detect
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
 
 @pytest.fixture
 def searches(monkeypatch):
@@ -44,7 +46,7 @@ def test_a_gradient_that_the_program_masks_is_not_skipped():
     assert not texts and w[1].item() < 3
 
 
-@pytest.mark.parametrize("style", ["BatchNorm and clipping", "SGD on dicts"])
+@pytest.mark.parametrize("style", [slow("BatchNorm and clipping"), "SGD on dicts"])
 def test_a_repeat_has_no_search_and_prints_nothing(style, searches, capfd):
     with skipping():
         loops.EAGER[style](batches(8, bad=(1, 3, 4, 6)))
@@ -210,7 +212,7 @@ def undone(text):
     return range(int(first), int(last) + 1)
 
 
-@pytest.mark.parametrize("way", ["eager", "compiled", "guard", "watched guard"])
+@pytest.mark.parametrize("way", ["eager", slow("compiled"), "guard", slow("watched guard")])
 @pytest.mark.parametrize(("at", "is_large"), [(1, False), (8, True)])
 def test_it_goes_back_to_before_the_batch_that_ruined_the_weights(way, at, is_large, monkeypatch):
     if is_large:  # so that no healthy step is kept

@@ -27,7 +27,9 @@ def test_the_state_is_that_of_a_run_without_the_batches(style, bad, capfd):
 @pytest.mark.parametrize(
     "bad", [(0, 5), pytest.param((1, 3, 4), marks=pytest.mark.slow), (2, 3, 4, 5)]
 )
-@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=OUTPUTS_VARY)])
+@pytest.mark.parametrize(
+    "compiles", [False, pytest.param(True, marks=[OUTPUTS_VARY, pytest.mark.slow])]
+)
 def test_a_sum_of_gradients_keeps_its_healthy_batches(compiles, bad):
     is_lost = {3, 4, 5} <= set(bad)  # with no healthy batch there is no update
     expected = loops.accumulating(batches(3 if is_lost else 6), left_out=bad)
