@@ -1,11 +1,13 @@
 """`on_nan="skip"` for `watch` and `bisect`: undoes the step of each alarm, or stops the run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 from mlxnan import checks
 from mlxnan.containment import contained
+from mlxnan.core.source import Place
 from mlxnan.diagnose import divergence, preparation
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.first_report import first_report
@@ -20,7 +22,9 @@ from mlxnan.monitor.skip_log import SkipLog
 from mlxnan.monitor.steps import Steps
 from mlxnan.record import evaluations
 from mlxnan.record.recorder import Recorder
+from mlxnan.record.state import paused
 from mlxnan.report.report import Report
+from mlxnan.report.sections.model_location import ModelLocation
 from mlxnan.report.sections.skips import BatchArray, NotSkipped, Skip, Skips
 from mlxnan.undo import batch, blame, climb
 from mlxnan.undo.step import Effects
@@ -52,8 +56,9 @@ class Skipper:
             preparation.add_missing_traces(evaluation.graph)
             effects = self.steps.effects(step)
             # An Inf may be a mask, or a loss scaler's, unless it is in the loss or a weight.
-            state = (checks.statistics(x).nan for var, x in bad.items() if var in effects.state)
-            if bad.keys().isdisjoint([*step.losses, *effects.new_weights]) and not any(state):
+            state = [array for var, array in bad.items() if var in effects.state]
+            is_sure = not bad.keys().isdisjoint([*step.losses, *effects.new_weights])
+            if not is_sure and not checks.any_nan(state):
                 return False
             if (fault := self.log.repeated_in(evaluation.graph)) is None:
                 return False
@@ -61,7 +66,7 @@ class Skipper:
                 run = partial(self._training.run, evaluation)
                 if divergence.before(fault, run, self._options) is not None:
                     return False
-            self._skip(effects, fault, evaluation, (), None)
+            self._skip(effects, fault, evaluation, (), None, fault.place)
             return True
         return False
 
@@ -95,10 +100,19 @@ class Skipper:
         rows = report.batch.bad if report.batch and report.batch.rest_finite else ()
         with contained("undoing a step"):
             outcome = self._outcome(alarm.fault, alarm.evaluation, rows, diverged)
+        report = self._with_step_number(report, alarm.evaluation)
         if isinstance(outcome, Skip):
             return report.with_section(Skips((outcome,)))
         self._policy.is_stopping = outcome != NotSkipped.HARMLESS.value
         return report.with_notes(outcome)
+
+    def _with_step_number(self, report: Report, evaluation: Evaluation | None) -> Report:
+        """Number the step as the skips do. An optimizer's own count leaves out the skipped ones."""
+        where, step = report.section(ModelLocation), self.steps.own
+        if where is None or where.step is None or step is None or evaluation is None:
+            return report
+        is_failing = step.node in evaluation.graph.nodes
+        return report.with_section(replace(where, step=step.number)) if is_failing else report
 
     def _outcome(
         self,
@@ -118,7 +132,8 @@ class Skipper:
             return self._outside_a_step(fault, evaluation).value
         if (obstacle := blame.obstacle(effects, evaluation)) is not None:
             return obstacle.value
-        return self._skip(effects, fault, evaluation, rows, diverged)
+        place = fault.place if fault.bad_index else None
+        return self._skip(effects, fault, evaluation, rows, diverged, place)
 
     def _skip(
         self,
@@ -127,10 +142,11 @@ class Skipper:
         evaluation: Evaluation,
         rows: Sequence[int],
         diverged: Finding | None,
+        place: Place | None,
     ) -> Skip | str:
         contents: tuple[BatchArray, ...] = ()
         with contained("describing the batch"):
-            contents = batch.of_a_step(effects, rows, fault.place if fault.bad_index else None)
+            contents = batch.of_a_step(effects, rows, place)
         skip, earlier = Skip(effects.step.number, contents), None
         if diverged is not None and (state := climb.state_before(diverged)) is not None:
             earlier = self.steps.changes.way_back(effects, diverged, state)
@@ -148,6 +164,53 @@ class Skipper:
         are_scalars = bool(fault.results) and all(not result.shape for result in fault.results)
         trains = self.log.total or Variables().optimizers
         return NotSkipped.HARMLESS if trains or are_scalars else NotSkipped.NO_STEP
+
+
+class Skippers:
+    """The skippers of one monitor, of which each thread or task has at most one."""
+
+    def __init__(
+        self, recorder: Recorder, policies: Callable[[], list[Policy]], options: DiagnosisOptions
+    ) -> None:
+        self._recorder, self._policies, self._options = recorder, policies, options
+        self._by_policy: dict[Policy, Skipper] = {}
+
+    def current(self) -> Skipper | None:
+        """Return that of this thread or task."""
+        found = map(self._by_policy.get, self._policies()) if self._by_policy else ()
+        return next(filter(None, found), None)
+
+    def start(self, policy: Policy, training: EvaluationTraining) -> Skipper:
+        """Follow the training steps under a policy."""
+        self._recorder.find_follower = lambda: found.steps if (found := self.current()) else None
+        self._by_policy[policy] = Skipper(self._recorder, policy, training, self._options)
+        return self._by_policy[policy]
+
+    @contextmanager
+    def block(self, policy: Policy, training: EvaluationTraining) -> Iterator[None]:
+        """Undo the bad steps of a block if its policy asks for it, and list them at its end."""
+        if not policy.skips_steps or self.current() is not None:
+            yield
+            return
+        skipper = self.start(policy, training)
+        try:
+            yield
+            with paused():
+                skipper.steps.settle()
+        finally:
+            del self._by_policy[policy]
+            with paused():
+                skipper.steps.before_evaluation(Use.SAVE)  # it may have raised after its update
+            skipper.log.say()
+
+    def have_undone(self, evaluation: Evaluation) -> bool:
+        """Return whether an evaluation is of a step that was skipped."""
+        return any(skipper.steps.has_undone(evaluation) for skipper in self._by_policy.values())
+
+    @property
+    def are_evaluating(self) -> bool:
+        """Whether the evaluation under way is a skipper's, and not the program's."""
+        return any(skipper.steps.is_evaluating for skipper in self._by_policy.values())
 
 
 def _is_to_blame(effects: Effects, fault: Fault, evaluation: Evaluation) -> bool:

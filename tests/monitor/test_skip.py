@@ -1,5 +1,6 @@
 """`on_nan="skip"` undoes a bad call, and the run goes on."""
 
+import math
 import warnings
 from contextlib import nullcontext
 from functools import partial
@@ -18,7 +19,9 @@ skipping = partial(mlxnan.compile, on_nan="skip")
 
 
 @pytest.mark.parametrize("watched", [False, True])
-@pytest.mark.parametrize(("calls", "poisoned"), [(200, [137]), (6, [0, 1, 4])])
+@pytest.mark.parametrize(
+    ("calls", "poisoned"), [pytest.param(200, [137], marks=pytest.mark.slow), (6, [0, 1, 4])]
+)
 def test_a_skipped_call_leaves_only_its_random_draws_behind(calls, poisoned, watched):
     step, state = training(mx.compile)
     for i in range(calls):
@@ -61,6 +64,14 @@ def test_many_skips_in_a_row_raise_with_the_whole_report(monkeypatch):
         step(BAD)
     assert caught.value.report.origin.op == "log" and caught.value.report.fixes
     assert bits(state) == before
+
+
+def test_a_call_that_must_not_run_returns_nan_in_float64_too():
+    table = mx.ones(2).astype(mx.float64, stream=mx.cpu)
+    step = skipping(lambda table, ids: mx.take(table, ids, stream=mx.cpu))
+    with pytest.warns(RuntimeWarning, match="out of range"):
+        result = step(table, mx.array([2]))
+    assert result.dtype == mx.float64 and math.isnan(result.item())
 
 
 def test_a_mask_is_not_skipped(uncompiled):

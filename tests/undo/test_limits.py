@@ -1,5 +1,6 @@
 """What `on_nan="skip"` says, when it goes further back, and when it stops."""
 
+import re
 from functools import partial
 
 import mlx.core as mx
@@ -14,6 +15,8 @@ from undo.watching import skipping, stopped
 
 import mlxnan
 from mlxnan.diagnose import detect
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -43,7 +46,7 @@ def test_a_gradient_that_the_program_masks_is_not_skipped():
     assert not texts and w[1].item() < 3
 
 
-@pytest.mark.parametrize("style", ["BatchNorm and clipping", "SGD on dicts"])
+@pytest.mark.parametrize("style", [slow("BatchNorm and clipping"), "SGD on dicts"])
 def test_a_repeat_has_no_search_and_prints_nothing(style, searches, capfd):
     with skipping():
         loops.EAGER[style](batches(8, bad=(1, 3, 4, 6)))
@@ -83,6 +86,7 @@ def test_another_origin_has_its_own_report_which_shows_the_bad_row():
     with skipping() as texts:
         state = loops.eager(data)
     assert "Skipped Step 2," in texts[0] and "Skipped Step 4," in texts[1]
+    assert re.search(r"Model [^A-Z]*step 4\b", texts[1])  # although the optimizer has counted 3
     assert "batch.0: float32 [8, 4] with 1 NaN or Inf, row 5 is" in texts[1]
     assert_trained_alike(state, loops.eager([data[i] for i in (0, 2, 4, 5)]), 1e-5)
 
@@ -208,7 +212,7 @@ def undone(text):
     return range(int(first), int(last) + 1)
 
 
-@pytest.mark.parametrize("way", ["eager", "compiled", "guard", "watched guard"])
+@pytest.mark.parametrize("way", ["eager", slow("compiled"), "guard", slow("watched guard")])
 @pytest.mark.parametrize(("at", "is_large"), [(1, False), (8, True)])
 def test_it_goes_back_to_before_the_batch_that_ruined_the_weights(way, at, is_large, monkeypatch):
     if is_large:  # so that no healthy step is kept
