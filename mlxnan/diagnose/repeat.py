@@ -1,6 +1,7 @@
 """Recognises a known origin in a new evaluation, for far less than a search costs."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from itertools import compress
 
 import mlx.core as mx
@@ -18,7 +19,7 @@ from mlxnan.undo import flow
 
 
 def origin_among(origins: Collection[Place], graph: Graph) -> Place | None:
-    """Return an origin that makes its NaN or Inf in this graph too.
+    """Return an origin that makes its NaN or Inf in this graph too, and where it does.
 
     It replays the graph once at most, and evaluates that only up to the origin's op.
     """
@@ -74,7 +75,7 @@ class _Replay:
             return self._with_gradients_kept(place, call, run)
         outputs = run(call)
         if place is not None and not visit.transformed and _fails(place, call, run, outputs):
-            raise _Found(place)
+            raise _Found(_at_first_bad(place, outputs) if place.phase == "forward" else place)
         # A gradient that overflows does so only with the real gradient of what follows.
         while node.op in GRADS and not visit.transformed and self._gradients:
             place, given, made = self._gradients.pop()
@@ -95,6 +96,12 @@ class _Replay:
         self._gradients.append((place, given, made))
         outputs = run(trees.map_arrays(lambda x: _keeping_gradient(x, made), call))
         return [_keeping_gradient(x, given) for x in outputs]
+
+
+def _at_first_bad(place: Place, outputs: list[mx.array]) -> Place:
+    """Return the place with the first bad element of these outputs."""
+    array = next(compress(outputs, checks.nonfinite(outputs)))
+    return replace(place, shape=array.shape, index=checks.statistics(array).first_bad or ())
 
 
 def _as_a_call(transform: Node) -> Node:

@@ -6,8 +6,10 @@ import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
+from typing import Any
 
 from mlxnan.core.source import frames, is_own_frame, module_of
+from mlxnan.core.tracebacks import hide_own_frames
 from mlxnan.diagnose.fault import Fault
 from mlxnan.graph.nodes import Evaluation
 from mlxnan.history.sources import EvaluationHistory
@@ -148,6 +150,30 @@ def watching(policy: Policy) -> Iterator[None]:
             yield
 
 
+class _Watch(AbstractContextManager[None]):
+    """What `watch` returns, for a `with` statement or to decorate a function."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._block = watching(policy)
+
+    def __enter__(self) -> None:
+        self._block.__enter__()
+
+    def __exit__(self, *error: Any) -> bool | None:
+        try:
+            return self._block.__exit__(*error)
+        except NonFiniteError as alarm:
+            hide_own_frames(alarm)
+            raise
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # A bare `@watch` has taken the function for `on_nan`, and this is a call of that function.
+        is_a_function = len(args) == 1 and callable(args[0]) and not isinstance(args[0], dict)
+        if kwargs or not is_a_function:  # an `nn.Module` is a dict
+            raise TypeError("to decorate a function, write @mlxnan.watch(), with the parentheses")
+        return self._block(args[0])
+
+
 def watch(
     on_nan: OnNan = "raise", strict: bool = True, capture: Folder = None
 ) -> AbstractContextManager[None]:
@@ -164,7 +190,7 @@ def watch(
         ...     mx.eval(mx.log(mx.array(-1.0)))
         NaN in log
     """
-    return watching(Policy(on_nan, capture, strict))
+    return _Watch(Policy(on_nan, capture, strict))
 
 
 def allow() -> AbstractContextManager[None]:

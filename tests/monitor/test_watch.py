@@ -138,3 +138,16 @@ def test_a_function_compiled_before_the_block_is_checked_and_runs_once(make):
         assert (len(RUNS), sys.getprofile()) == (1, None)
         step(one, one, shift=-3 * one).item()
     assert source_of(caught.value.report.origin).startswith("return mx.sqrt")
+
+
+def test_it_decorates_a_function_and_refuses_to_without_parentheses():
+    def logarithm(x):
+        return mx.log(x).item()
+
+    watched = mlxnan.watch()(logarithm)
+    assert watched(mx.array(1.0)) == 0
+    with pytest.raises(mlxnan.NonFiniteError):
+        watched(mx.array(-1.0))
+    for args in [mx.array(1.0)], [nn.ReLU()], []:
+        with pytest.raises(TypeError, match="with the parentheses"):
+            mlxnan.watch(logarithm)(*args)

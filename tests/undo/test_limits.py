@@ -91,6 +91,15 @@ def test_another_origin_has_its_own_report_which_shows_the_bad_row():
     assert_trained_alike(state, loops.eager([data[i] for i in (0, 2, 4, 5)]), 1e-5)
 
 
+def test_the_list_of_skips_shows_the_bad_row_of_a_repeat(capfd):
+    w = mx.ones(2)
+    with skipping():
+        for rows in [1, -2, 3], [4, 5, -6]:
+            x = mx.array([[row, 1.0] for row in rows])
+            mx.eval(w := w - 0.1 * mx.grad(lambda w, x: (mx.log(x) * w).sum())(w, x))
+    assert "step 1: x[1] = -2, 1\nmlxnan:   step 2: x[2] = -6, 1" in capfd.readouterr().err
+
+
 def test_the_indices_that_picked_the_batch_are_shown():
     table, w = mx.array([[1.0], [2.0], [-1.0], [3.0]]), mx.ones(1)
     with skipping() as texts:

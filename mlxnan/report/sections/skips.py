@@ -51,11 +51,12 @@ class BatchArray:
         words = f"{self.name}: {self.dtype} {list(self.shape)}"
         words += f" with {self.nonfinite:,} NaN or Inf" if self.nonfinite else ""
         return (
-            words + f"{f', row {self.row} is' if self._is_one_of_several else ' ='} {self.start()}"
+            words + f"{f', row {self.row} is' if self.is_one_of_several else ' ='} {self.start()}"
         )
 
     @property
-    def _is_one_of_several(self) -> bool:
+    def is_one_of_several(self) -> bool:
+        """Whether `values` are of one row among others."""
         return self.row is not None and self.shape[0] > 1
 
     def start(self, most: int = _SHOWN_TEXT) -> str:
@@ -115,7 +116,9 @@ class Skips(Section):
         seen: dict[str, list[str]] = {}
         for skip in self.steps if len(self.steps) > 1 else ():
             if skip.batch and skip.back_to is None:
-                words = f"{skip.batch[0].name} = {skip.batch[0].start(40)}"
+                array = next((each for each in skip.batch if each.nonfinite), skip.batch[0])
+                row = f"[{array.row}]" if array.is_one_of_several else ""
+                words = f"{array.name}{row} = {array.start(40)}"
                 seen.setdefault(words, []).append(skip.steps)
         for words, steps in list(seen.items())[:_SHOWN_STEPS]:
             lines.append(f"  {unit}{'s' if steps[1:] else ''} {listed(steps)}: {words}")
