@@ -20,9 +20,9 @@ def run(words: list[str]) -> int:
         schema = sys.modules.get("mlxnan.captures.schema")
         if not isinstance(error, (UsageError, schema.Unusable) if schema else UsageError):
             raise
-        from mlxnan.core.console import literal
+        from mlxnan.core.console import print_line
 
-        print(f"mlxnan: {literal(str(error))}", file=sys.stderr)
+        print_line(f"mlxnan: {error}", sys.stderr)
         return 2
 
 

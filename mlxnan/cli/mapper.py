@@ -7,7 +7,7 @@ from pathlib import Path
 from mlxnan.captures import files
 from mlxnan.cli.options import ReportFile
 from mlxnan.cli.supervisor import Supervisor
-from mlxnan.core.console import literal
+from mlxnan.core.console import print_line
 from mlxnan.diagnose.capture_changes import WhatIfOptions, apply_what_if
 from mlxnan.fusion import description
 from mlxnan.graph.nodes import Evaluation, Trace
@@ -28,7 +28,7 @@ def show_capture(path: Path, file: ReportFile | None) -> int:
 def _show(traces: list[Trace], file: ReportFile | None) -> int:
     kernels = description.kernels_of(traces)
     for line in _lines(kernels):
-        print(literal(line).plain)
+        print_line(line)
     summary = f"{counted(len(kernels), 'fused kernel')} in {counted(len(traces), 'trace')}"
     say(summary + (", the last ones" if len(traces) == MOST_TRACES else ""))
     fields = {"format": json_view.FORMAT, "kernels": [kernel.as_json() for kernel in kernels]}

@@ -19,7 +19,7 @@ from mlxnan.cli import options as shared
 from mlxnan.cli.options import ReportFile, Settings, UsageError
 from mlxnan.cli.rounds import MOST_RUNS, Round
 from mlxnan.core.budget import DEFAULT_SECONDS
-from mlxnan.core.console import literal
+from mlxnan.core.console import print_line
 from mlxnan.planning import file
 from mlxnan.report import plan as plan_text
 from mlxnan.report.plan import Outcome
@@ -79,7 +79,7 @@ def run(options: argparse.Namespace) -> int:
     words = [*(["-m"] if program.is_module else []), program.name, *program.args]
     command = ["mlxnan", "run", "--plan", options.out, *(["PROGRAM"] if capture else words)]
     for line in plan_text.lines(outcome, shlex.join(command)):
-        print(literal(line).plain)
+        print_line(line)
     return 0 if outcome.is_close and outcome.has_ended_well else 1
 
 

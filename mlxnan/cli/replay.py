@@ -57,8 +57,10 @@ def _replay_capture(path: Path, options: argparse.Namespace) -> int:
     target.spare_capture(path, options.json, options.html)
     diagnosis = DiagnosisOptions(settings.budget, settings.repro)
     report, edited = what_if.diagnose_capture(files.read(path), changes, diagnosis)
-    # No program runs here, which would own stdout.
-    text.print_report(report, console.console_on(sys.stdout), settings.verbose)
+    stdout = console.console_on(sys.stdout)  # no program runs here, which would own it
+    with stdout.capture() as shown:
+        text.print_report(report, stdout, settings.verbose)
+    console.print_text(shown.get())
     if not settings.write(report):
         return 2
     if settings.pdb:

@@ -6,10 +6,10 @@ import sys
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from mlxnan.cli.options import ReportFile, UsageError
-from mlxnan.core.console import literal
+from mlxnan.core.console import print_line
 from mlxnan.report import json_view
 from mlxnan.report.words import counted, listed
 from mlxnan.scanning import results
@@ -79,33 +79,33 @@ class _Outcome:
     def add(self, path: Path, item: Scanned | Skipped) -> None:
         if isinstance(item, Skipped):
             self.skipped.append((path, item))
-            _say(f"mlxnan: {path}: skipped {item.name}: {item.reason}", sys.stderr)
+            print_line(f"mlxnan: {path}: skipped {item.name}: {item.reason}", sys.stderr)
             return
         self.tensors.append((path, item))
         if results.is_notable(item.array):
             if self.heading != path:
                 self.heading = path
-                _say(str(path))
-            _say(f"  {results.line(item.name, item.array)}")
+                print_line(str(path))
+            print_line(f"  {results.line(item.name, item.array)}")
 
     def fail(self, path: Path, reason: str) -> None:
         self.errors[path] = reason
-        _say(f"mlxnan: {path}: {reason}", sys.stderr)
+        print_line(f"mlxnan: {path}: {reason}", sys.stderr)
 
     def conclude(self) -> None:
         if not self.tensors and self.status:
             return  # the error is all that there is to say
         caveats = Counter(tensor.caveat for _, tensor in self.tensors if tensor.caveat)
         for caveat, count in caveats.items():
-            _say(f"float16 overflow is unknown for {counted(count, 'tensor')}: {caveat}")
+            print_line(f"float16 overflow is unknown for {counted(count, 'tensor')}: {caveat}")
         if self.other_formats:
-            _say(f"in other formats, and not read: {listed(self.other_formats, most=1)}")
+            print_line(f"in other formats, and not read: {listed(self.other_formats, most=1)}")
         parts = [results.summary([tensor.array for _, tensor in self.tensors], "tensor")]
         if self.skipped:
             parts.append(f"{len(self.skipped):,} skipped")
         if self.errors:
             parts.append(f"{counted(len(self.errors), 'file')} could not be read")
-        _say("; ".join(parts))
+        print_line("; ".join(parts))
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -123,12 +123,3 @@ def _tensor_dict(path: Path, tensor: Scanned) -> dict[str, Any]:
     if tensor.caveat and not tensor.array.overflows_float16:
         fields["overflows_float16"] = None
     return fields | {"caveat": tensor.caveat}
-
-
-def _say(line: str, stream: TextIO | None = None) -> None:
-    stream = stream or sys.stdout
-    text = literal(line).plain.encode(stream.encoding, "backslashreplace").decode(stream.encoding)
-    try:
-        print(text, file=stream, flush=True)
-    except BrokenPipeError:  # under `| head`, the status and the JSON are still wanted
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

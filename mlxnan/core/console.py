@@ -1,5 +1,6 @@
 """Where and how mlxnan writes while a program runs, which may be drawing a progress bar."""
 
+import io
 import os
 import sys
 from typing import TextIO, cast
@@ -37,13 +38,19 @@ class _Through:
         return True
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Drop the text. Rich would send the program's stdout to /dev/null, and exit."""
+
+
 def stderr_console() -> Console:
     return console_on(stream())
 
 
 def console_on(file: TextIO | None) -> Console:
     """Make a console. Rich takes care of `NO_COLOR`, pipes and `COLUMNS`."""
-    console = Console(file=file, highlight=False, markup=False, emoji=False)
+    file = file or io.StringIO()  # for a missing stderr, rich would take the program's stdout
+    console = _Console(file=file, highlight=False, markup=False, emoji=False)
     console.width = min(console.width, WIDTH)
     return console
 
@@ -51,3 +58,19 @@ def console_on(file: TextIO | None) -> Console:
 def literal(text: str, style: str = "") -> Text:
     """Return text in which no markup or control character acts, since names are the user's."""
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), style)
+
+
+def print_line(line: str, file: TextIO | None = None) -> None:
+    """Print one line of a command's own output, as `literal` spells it."""
+    print_text(literal(line).plain + "\n", file)
+
+
+def print_text(text: str, file: TextIO | None = None) -> None:
+    """Print a command's own output, by default to stdout, in whatever encoding that has."""
+    file = file or sys.stdout
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    try:
+        text = text.encode(encoding, "backslashreplace").decode(encoding)
+        print(text, end="", file=file, flush=True)
+    except BrokenPipeError:  # under `| head`, the status and the files are still wanted
+        os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mlxnan.core import budget
+from mlxnan.core import budget, interrupts
 from mlxnan.core.console import stderr_console
 
 QUIET_SECONDS = 3.0
@@ -51,4 +51,7 @@ def waiting() -> None:
     if progress and progress.stage and now - progress.last_line >= QUIET_SECONDS:
         progress.last_line = now
         spent = f"{now - progress.started:.0f} s, at replay {progress.replays:,}"
-        stderr_console().print(f"mlxnan: {progress.stage} ({spent})", style="dim")
+        try:
+            stderr_console().print(f"mlxnan: {progress.stage} ({spent})", style="dim")
+        except (OSError, ValueError) as error:  # the program may have closed stderr
+            interrupts.pass_on(error)
