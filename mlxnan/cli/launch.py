@@ -39,7 +39,7 @@ def run(program: Target, settings: Settings, make: Make = _supervisor, follows: 
     With `follows`, the Python processes that it starts are checked too.
     """
     # If the program is killed, an older report must not pass for this run's.
-    for file, view in settings.report_files():
+    for file, view in settings.report_files(is_draft=True):
         with suppress(OSError):  # the last write will say so
             file.write(view(Report(False, "the run has not ended, or was killed")))
     shared = SharedRun(settings)

@@ -54,21 +54,35 @@ class ReportFile:
 
     def __init__(self, path: str, script: str) -> None:
         self.path = os.path.abspath(path)  # the script may change directory
-        if os.path.isfile(path) or not os.path.exists(path):  # not for /dev/stdout
+        # What goes to a pipe, a terminal or the program's own output cannot be replaced later.
+        is_special = os.path.exists(path) and not os.path.isfile(path)
+        self.is_stream = is_special or self._descriptor() is not None
+        if not self.is_stream:
             self.path = str(ranks.own_path(Path(self.path)))
         existed = os.path.lexists(self.path)
         if all(map(os.path.exists, (self.path, script))) and os.path.samefile(self.path, script):
             raise UsageError(f"the report would overwrite the script {script}")
         try:
-            open(self.path, "a").close()
+            if not Path(self.path).is_fifo():  # whose reader would take that for the end
+                open(self.path, "a").close()
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}") from error
         if not existed:
             os.remove(self.path)
 
+    def _descriptor(self) -> int | None:
+        """Return the number of stdout or stderr, if the path leads to the same file."""
+        for number in (1, 2):
+            with suppress(OSError):
+                if os.path.samestat(os.stat(self.path), os.fstat(number)):
+                    return number
+        return None
+
     def write(self, text: str) -> None:
-        """Replace the file's text."""
-        with open(self.path, "w", encoding="utf-8", errors="backslashreplace") as file:
+        """Replace the file's text, or add to a stream."""
+        number = self._descriptor()  # to open it again would erase what the program has printed
+        target = self.path if number is None else os.dup(number)
+        with open(target, "w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text + "\n")
 
     def write_json(self, fields: dict[str, Any]) -> None:
@@ -98,19 +112,22 @@ class Settings:
     verbose: bool = False
     plan: Plan | None = None
 
-    def report_files(self) -> list[tuple[ReportFile, Callable[["Report"], str]]]:
-        """Return the files of `--json` and `--html`, each with the view that it takes."""
+    def report_files(self, is_draft: bool) -> list[tuple[ReportFile, Callable[["Report"], str]]]:
+        """Return the files of `--json` and `--html`, each with the view that it takes.
+
+        A draft is a report that a later one replaces, so no stream gets it.
+        """
         from mlxnan.report import page
 
         views = (self.json, lambda report: _json_text(report.to_dict())), (self.html, page.as_page)
-        return [(file, view) for file, view in views if file is not None]
+        return [(file, view) for file, view in views if file and not (is_draft and file.is_stream)]
 
-    def write(self, report: "Report") -> bool:
+    def write(self, report: "Report", is_draft: bool = False) -> bool:
         """Write a report to its files, and return whether that worked. This imports MLX."""
         from mlxnan.monitor.output import rendered, say
 
         worked = True
-        for file, view in self.report_files():
+        for file, view in self.report_files(is_draft):
             try:
                 if (text := rendered(view, report)) is None:
                     worked = False

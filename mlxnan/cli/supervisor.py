@@ -180,7 +180,7 @@ class Supervisor(Monitor):
         if self._is_new():
             self.policy.origin_line(report)
             if not self._run.reports():
-                self.settings.write(self._labelled(report))
+                self.settings.write(self._labelled(report), is_draft=True)
             if not self._run.is_root:
                 self._run.mark(NAMED)
 
@@ -219,7 +219,8 @@ class Supervisor(Monitor):
 
     def _write(self, report: Report) -> None:
         self._written = report
-        if not self.settings.write(report):
+        awaits_skips = self._skipper is not None and not self._is_finished
+        if not self.settings.write(report, is_draft=awaits_skips):
             self._run.mark(UNWRITTEN)
 
     @property
@@ -228,11 +229,13 @@ class Supervisor(Monitor):
 
     def _list_skips(self) -> None:
         """Say which steps were skipped, and add them all to the report's files."""
-        if self._skipper is not None and (skips := tuple(self._skipper.log.skips)):
-            process.flush()
+        if self._skipper is None:
+            return
+        process.flush()
+        if skips := tuple(self._skipper.log.skips):
             self._skipper.log.say()
-            if self._written is not None:
-                self._write(self._written.with_section(Skips(skips)))
+        if self._written is not None:
+            self._write(self._written.with_section(Skips(skips)) if skips else self._written)
 
     def _stop(self) -> None:
         self._status = self.status_of_findings() or self._found_status

@@ -47,3 +47,13 @@ def test_replay_under_head_still_writes_its_file(tmp_path, broken_pipe, monkeypa
         patch.setattr(sys, "stdout", broken_pipe)
         assert main(["replay", "--json", str(path), str(caught.value.report.capture)]) == 1
     assert json.loads(path.read_text())["found"]
+
+
+@pytest.mark.parametrize("on_nan", ["raise", "skip"])
+def test_json_on_stdout_is_one_report_after_what_was_there(tmp_path, on_nan):
+    script = write(tmp_path, "import mlx.core as mx\nprint('mine')\nmx.log(-1.0).item()")
+    command = [sys.executable, "-m", "mlxnan", "bisect", "--budget", "0", "--on-nan", on_nan]
+    with write(tmp_path, "earlier\n", "log").open("a") as log:
+        subprocess.run([*command, "--json", "/dev/stdout", script], stdout=log, env=environment())
+    earlier, own, report = (tmp_path / "log").read_text().split("\n", 2)
+    assert (earlier, own, json.loads(report)["origin"]["op"]) == ("earlier", "mine", "log")
