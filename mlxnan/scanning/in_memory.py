@@ -43,7 +43,7 @@ def scan(tree: Any) -> Scan:
         )
     found: dict[str, ArrayScan] = {}
     with paused():
-        for name, array in _named(tree, ()):
+        for name, array in _named(tree, (), ()):
             while name in found:  # {"a.b": x, "a": {"b": y}} must lose neither
                 name += "'"
             found[name] = _measure(array)
@@ -52,7 +52,7 @@ def scan(tree: Any) -> Scan:
 
 def _is_array(value: Any) -> bool:
     return isinstance(value, mx.array) or (
-        isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+        isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufc"
     )
 
 
@@ -66,15 +66,17 @@ def _children(tree: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
-def _named(tree: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+def _named(tree: Any, path: tuple[str, ...], above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    if id(tree) in above:  # a layer may hold its model
+        return
     if _is_array(tree):
         yield ".".join(path), tree
     for key, child in _children(tree) or ():
-        yield from _named(child, (*path, str(key)))
+        yield from _named(child, (*path, str(key)), (*above, id(tree)))
 
 
 def _measure(array: Any) -> ArrayScan:
-    if isinstance(array, np.ndarray):
+    if not isinstance(array, mx.array):
         return measure_runs(array.dtype.name, array.shape, runs_of(np.asarray(array), RUN))
     return _result(dtype_name(array.dtype), array.shape, statistics(array))
 

@@ -58,6 +58,17 @@ def test_no_array_is_passed_over():
     assert found["n"].finite_max == 1e300
 
 
+def test_a_numpy_scalar_is_an_array():
+    found = mlxnan.scan({"mean": np.array([nan], np.float32).mean()})
+    assert found.found and (found["mean"].dtype, found["mean"].first_bad) == ("float32", ())
+
+
+def test_a_layer_that_holds_its_model():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False))
+    model.layers[0]._owner = model
+    assert list(mlxnan.scan([model, model])) == ["0.layers.0.weight", "1.layers.0.weight"]
+
+
 def test_what_is_no_tree_is_not_called_clean():
     with pytest.raises(TypeError, match="but got str"):
         mlxnan.scan("model.safetensors")
