@@ -37,4 +37,7 @@ def run(options: argparse.Namespace) -> int:
         verify=options.verify,
         plan=None if options.plan is None else with_plan.read(options.plan),
     )
+    for file in filter(None, (settings.json, settings.html)):
+        if options.plan is not None and file.is_same(options.plan):
+            raise shared.UsageError(f"the report would overwrite the plan {options.plan}")
     return launch.run(program, settings)

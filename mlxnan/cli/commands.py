@@ -46,7 +46,10 @@ def _parser(named: str) -> Parser:
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *args: object, **kwargs: object) -> None:
-        from importlib.metadata import version
+        from importlib.metadata import PackageNotFoundError, version
 
-        print(f"mlxnan {version('mlxnan')}")
+        try:
+            print(f"mlxnan {version('mlxnan')}")
+        except PackageNotFoundError:  # it runs from a checkout
+            print("mlxnan, not installed")
         parser.exit()

@@ -60,7 +60,7 @@ class ReportFile:
         if not self.is_stream:
             self.path = str(ranks.own_path(Path(self.path)))
         existed = os.path.lexists(self.path)
-        if all(map(os.path.exists, (self.path, script))) and os.path.samefile(self.path, script):
+        if self.is_same(script):
             raise UsageError(f"the report would overwrite the script {script}")
         try:
             if not Path(self.path).is_fifo():  # whose reader would take that for the end
@@ -69,6 +69,10 @@ class ReportFile:
             raise UsageError(f"cannot write {path}: {error.strerror}") from error
         if not existed:
             os.remove(self.path)
+
+    def is_same(self, other: str | Path) -> bool:
+        """Return whether another path leads to this file, which then exists."""
+        return all(map(os.path.exists, (self.path, other))) and os.path.samefile(self.path, other)
 
     def _descriptor(self) -> int | None:
         """Return the number of stdout or stderr, if the path leads to the same file."""

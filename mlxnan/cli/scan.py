@@ -1,7 +1,6 @@
 """`mlxnan scan`: find NaN and Inf in saved tensors."""
 
 import argparse
-import os
 import sys
 from collections import Counter
 from dataclasses import asdict, dataclass, field
@@ -50,10 +49,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _report_file(name: str, listing: Listing) -> ReportFile:
-    for path in listing.inputs() if os.path.isfile(name) else ():
-        if os.path.exists(path) and os.path.samefile(name, path):
-            raise UsageError(f"the report would overwrite {path}, which is being scanned")
-    return ReportFile(name, "")
+    file = ReportFile(name, "")
+    if path := next(filter(file.is_same, listing.inputs()), None):
+        raise UsageError(f"the report would overwrite {path}, which is being scanned")
+    return file
 
 
 @dataclass

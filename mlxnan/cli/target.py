@@ -52,8 +52,13 @@ class Target:
         elif words and not is_module and not os.path.lexists(words[0]):
             if script := _installed_script(words[0], options.command):
                 words = [script, *words[1:]]
-            else:
-                is_module = _may_be_module(words[0])
+            elif _may_be_module(words[0]):
+                is_module = True
+            elif shutil.which(words[0]):  # such as `uv` or `bash`
+                raise UsageError(
+                    f"cannot run {words[0]}: it is no Python program. "
+                    f"Put `mlxnan {options.command}` where it starts `python`."
+                )
         if not words:
             raise UsageError("give a script to run, or -m and a module")
         return Target(words[0], words[1:], is_module).prepared()

@@ -9,6 +9,10 @@ import sys
 import pytest
 from support import bisect, python, write
 
+from mlxnan.cli import launch, main
+from mlxnan.core.precision_plan import Plan
+from mlxnan.planning import file as plan_file
+
 FAULT = """
 import mlx.core as mx
 def fail():
@@ -109,6 +113,8 @@ def test_a_forked_child_neither_reports_nor_ends_the_run(tmp_path):
         (["bisect", "--json", "nowhere/r.json", "program.py"], "cannot write nowhere/r.json"),
         (["bisect", "--json", ".", "program.py"], "cannot write ."),
         (["bisect", "--json", "program.py", "program.py"], "overwrite the script"),
+        (["bisect", "--plan", "plan.json", "--json", "plan.json", "program.py"], "the plan"),
+        (["bisect", "sh", "train.sh"], "sh: it is no Python program"),
         (["bisect", "--jsn", "r.json", "program.py"], "--jsn"),
         (["bisect", "--repro", "program.py/out", "program.py"], "not a writable folder"),
         (["bisect", "--budget", "soon", "program.py"], "number of seconds"),
@@ -118,12 +124,23 @@ def test_a_forked_child_neither_reports_nor_ends_the_run(tmp_path):
         ([], "command"),
     ],
 )
-def test_bad_usage_gets_one_line_before_the_run(tmp_path, args, cause):
+def test_bad_usage_gets_one_line_before_the_run(tmp_path, monkeypatch, capsys, args, cause):
     script = write(tmp_path, "print('ran')")
-    done = python(tmp_path, "-m", "mlxnan", *args)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert len(done.stderr.splitlines()) == 1 and cause in done.stderr
+    write(tmp_path, plan_file.as_text(Plan(optimizer=True)), "plan.json")
+    monkeypatch.chdir(tmp_path)
+    for name in ("argv", "orig_argv", "path"):  # which are set for the program
+        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
+    monkeypatch.setattr(sys, "path_importer_cache", {})  # it has relative paths as keys
+    monkeypatch.setattr(launch, "run", lambda *args, **kwargs: pytest.fail("it ran"))
+    status, (out, err) = main(args), capsys.readouterr()
+    assert (status, out, len(err.splitlines())) == (2, "", 1) and cause in err
     assert script.read_text() == "print('ran')"
+
+
+def test_the_version_is_one_line_even_in_a_checkout(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out.startswith("mlxnan")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "latin-1"])
