@@ -9,6 +9,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from mlxnan.cli import imports
+
 _MLX = "mlx.core"
 
 
@@ -19,7 +21,7 @@ class ImportHook:
         self._then = then
         self._open = 0  # imports of MLX or of mlxnan that have not ended
         # MLX's own. They free what a last check would make again, so they must run after it.
-        self.exit_handlers: list[Callable[[], Any]] = []
+        self._exit_handlers: list[Callable[[], Any]] = []
 
     @property
     def is_importing(self) -> bool:
@@ -33,8 +35,14 @@ class ImportHook:
         else:
             sys.meta_path.insert(0, self)
 
-    def remove(self) -> None:
-        """Stop waiting."""
+    def end(self) -> None:
+        """Give imports back to Python, and run MLX's exit handlers. Call it after the last check."""
+        self._remove()
+        imports.end()
+        for handler in reversed(self._exit_handlers):
+            handler()
+
+    def _remove(self) -> None:
         with suppress(ValueError):
             sys.meta_path.remove(self)
 
@@ -63,13 +71,13 @@ class ImportHook:
     def _hold(self, register: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
         if sys._getframe(1).f_code.co_name != "_call_with_frames_removed":  # not from MLX's C++
             return register(handler, *args, **kwargs)
-        self.exit_handlers.append(partial(handler, *args, **kwargs))
+        self._exit_handlers.append(partial(handler, *args, **kwargs))
         return handler
 
     def loaded(self) -> None:
         """Call the function, if MLX is loaded and no import that is followed is still open."""
         if not self._open and _MLX in sys.modules and self in sys.meta_path:
-            self.remove()
+            self._remove()
             self._then()
 
 

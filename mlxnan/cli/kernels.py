@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> int:
     file = None if options.json is None else ReportFile(options.json, program.name)
     if path is None:
         return launch.run(program, Settings(), lambda run: _mapper(run, file), follows=False)
-    target.spare_capture(path, options.json)
+    target.protect_capture(path, options.json)
     from mlxnan.cli.mapper import show_capture
 
     return show_capture(path, file)

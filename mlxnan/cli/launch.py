@@ -9,7 +9,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from mlxnan.cli import imports, process
+from mlxnan.cli import process, startup
 from mlxnan.cli.import_hook import ImportHook
 from mlxnan.cli.options import Settings, UsageError, require_mlx
 from mlxnan.cli.shared_run import STOP, SharedRun
@@ -100,7 +100,7 @@ class _Launch:
             program.run()
         except BaseException as error:
             is_exit = isinstance(error, SystemExit)
-            self._has_own_status = not isinstance(error, SystemExit) or error.code not in (0, None)
+            self._has_own_status = process.is_failure(error)
             if self._supervisor is None or not self._supervisor.is_stopped:
                 self._ended_well = is_exit
                 process.trim_traceback()
@@ -132,9 +132,9 @@ class _Launch:
             self._supervisor.forked()
 
     def _before_exec(self, path: Any, args: Any) -> list[Any] | None:
-        """Hand in what was checked. In the root, return the command that goes on with the run."""
+        """Publish what was checked. In the root, return the command that goes on with the run."""
         if self._supervisor is not None:
-            self._supervisor.hand_in()
+            self._supervisor.before_exec()
         if not self._shared.is_root:
             return None
         self._shared.relay()
@@ -177,7 +177,7 @@ class _Launch:
         if self._shared.is_root:
             process.write_stderr(f"mlxnan: {problem}\n")
         else:
-            self._shared.give_up(problem)
+            startup.note_unfollowed(str(self._shared.folder), problem)
 
     def _finish(self) -> None:
         try:
@@ -186,10 +186,7 @@ class _Launch:
         finally:
             if self._shared.is_root:
                 self._shared.close()
-            self._hook.remove()
-            imports.end()
-            for handler in reversed(self._hook.exit_handlers):
-                handler()
+            self._hook.end()
 
     def _conclude(self) -> int | None:
         if self._is_finished:

@@ -61,9 +61,9 @@ def run(options: argparse.Namespace) -> int:
     if options.round is not None:
         return _run_here(program, Round.load(Path(options.round)))
     out = ReportFile(options.out, program.name)
-    _spare_other_files(options.out)
+    _protect_other_files(options.out)
     if capture is not None:
-        target.spare_capture(capture, options.out)
+        target.protect_capture(capture, options.out)
         from mlxnan.cli.planner import plan_capture
 
         outcome: Outcome | int = plan_capture(capture, options.tolerance, options.budget)
@@ -83,7 +83,7 @@ def run(options: argparse.Namespace) -> int:
     return 0 if outcome.is_close and outcome.has_ended_well else 1
 
 
-def _spare_other_files(path: str) -> None:
+def _protect_other_files(path: str) -> None:
     """Refuse to replace a file that is no plan: the default name may well be taken."""
     if os.path.isfile(path) and os.path.getsize(path):
         try:

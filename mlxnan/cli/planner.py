@@ -78,7 +78,7 @@ class Planner(Supervisor):
         self._survey = Survey(turn.seconds, turn.last.plan if turn.last else None)
         self._has_failed = False
         self.recorder.preview = None
-        self.recorder.before_save = self._spare_the_file
+        self.recorder.before_save = self._stop_before_saving_nan
         if turn.last is not None:
             with_plan.install(turn.last.plan)
 
@@ -101,18 +101,18 @@ class Planner(Supervisor):
                     say("stopping this run, which has no more to show")
                     self._stop()
 
-    def _spare_the_file(self, arrays: list[mx.array]) -> None:
+    def _stop_before_saving_nan(self, arrays: list[mx.array]) -> None:
         if not self._survey.worst.is_finite and any(masks.nan(x).any() for x in arrays):
             with process.original_stderr():
                 say("stopping this run before it saves NaN")
             self._stop()
 
     def conclude(self) -> int | None:
-        """Say nothing, since the outcome is handed in."""
+        """Say nothing, since `mlxnan plan` prints the outcome."""
         return None
 
     def finish(self, ended_well: bool, has_own_status: bool) -> int | None:
-        """Search, once the program has ended, and hand in the outcome."""
+        """Search, once the program has ended, and save the outcome."""
         status = super().finish(ended_well, has_own_status)
         if not self._run.is_root:
             return status
@@ -126,7 +126,7 @@ class Planner(Supervisor):
                 return 2 if has_ended_well else None
             with contained("searching for a plan") as failure:
                 outcome = self._outcome(has_ended_well)
-                self._turn.hand_in(replace(outcome, runs=self._turn.number))
+                self._turn.save_outcome(replace(outcome, runs=self._turn.number))
         return 2 if failure.error else status
 
     def _outcome(self, has_ended_well: bool) -> Outcome:

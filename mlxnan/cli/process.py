@@ -33,7 +33,7 @@ def keep_stderr() -> None:
         encoding = getattr(sys.__stderr__, "encoding", None)
         file = open(copy, "w", 1, encoding, "backslashreplace", closefd=False)  # noqa: SIM115
         _kept.append((file, os.fstat(copy)))
-        os.register_at_fork(after_in_child=_let_go)
+        os.register_at_fork(after_in_child=_close_copy)
 
 
 def write_to(file: TextIO) -> None:
@@ -41,7 +41,7 @@ def write_to(file: TextIO) -> None:
     _elsewhere[:] = [file]
 
 
-def _let_go() -> None:
+def _close_copy() -> None:
     """Close the copy in a child, which must not hold the user's pipe open if it detaches."""
     if (file := _original()) is not None:
         os.close(file.fileno())
@@ -135,6 +135,11 @@ def flush_files() -> None:
         with suppress(OSError, ValueError):
             if file.writable():
                 file.flush()
+
+
+def is_failure(error: BaseException) -> bool:
+    """Return whether an uncaught exception gives the process a status other than 0."""
+    return not isinstance(error, SystemExit) or error.code not in (0, None)
 
 
 def trim_traceback() -> None:

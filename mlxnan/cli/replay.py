@@ -54,7 +54,7 @@ def _replay_capture(path: Path, options: argparse.Namespace) -> int:
     except ValueError as error:
         raise UsageError(str(error)) from error
     settings = shared.settings(options, str(path))
-    target.spare_capture(path, options.json, options.html)
+    target.protect_capture(path, options.json, options.html)
     diagnosis = DiagnosisOptions(settings.budget, settings.repro)
     report, edited = what_if.diagnose_capture(files.read(path), changes, diagnosis)
     stdout = console.console_on(sys.stdout)  # no program runs here, which would own it

@@ -37,10 +37,10 @@ class Round:
     def get(self, name: str) -> Any:
         return pickle.loads((self.folder / name).read_bytes())
 
-    def hand_in(self, outcome: Outcome) -> None:
+    def save_outcome(self, outcome: Outcome) -> None:
         self.put(f"outcome-{self.number}", outcome)
 
     def outcome(self) -> Outcome | None:
-        """Return what this run handed in, if it came so far."""
+        """Return the outcome that this run saved, if it came so far."""
         name = f"outcome-{self.number}"
         return self.get(name) if (self.folder / name).exists() else None

@@ -5,7 +5,7 @@ import atexit
 import os
 from typing import TYPE_CHECKING
 
-from mlxnan.cli import imports, process, target, with_plan
+from mlxnan.cli import process, target, with_plan
 from mlxnan.cli.import_hook import ImportHook
 from mlxnan.cli.options import require_mlx
 from mlxnan.core.exit_status import set_status
@@ -44,7 +44,7 @@ class _Run:
         try:
             program.run()
         except BaseException as error:
-            self._has_failed = not isinstance(error, SystemExit) or error.code not in (0, None)
+            self._has_failed = process.is_failure(error)
             process.trim_traceback()
             raise
 
@@ -56,9 +56,7 @@ class _Run:
         try:
             self._conclude()
         finally:
-            imports.end()
-            for handler in reversed(self._hook.exit_handlers):
-                handler()
+            self._hook.end()
 
     def _conclude(self) -> None:
         """Say what the plan had no effect on. Its threads have ended by now."""

@@ -156,12 +156,6 @@ class SharedRun:
         found = (pickle.loads(path.read_bytes()) for path in self._files("left-"))
         return list(filter(None, found))
 
-    def give_up(self, reason: str) -> None:
-        """Publish that this child uses MLX and is not checked."""
-        with suppress(OSError):
-            text = f"{startup.command_line()} ({reason})"
-            self._replace(f"{startup.UNFOLLOWED}{os.getpid()}", os.fsencode(text))
-
     def unfollowed(self) -> list[str]:
         """Return the children that were not checked, each with the reason."""
         return [os.fsdecode(path.read_bytes()) for path in self._files(startup.UNFOLLOWED)]

@@ -148,7 +148,7 @@ class _Waiter:
         return finder and finder.find_spec(name, path, target)
 
     def join(self) -> "Any":
-        """Join the run and return the finder that follows MLX, or leave word of why not."""
+        """Join the run and return the finder that follows MLX, or note why it cannot."""
         self._is_done, folder = True, self._hooks.folder
         if not os.path.isdir(folder):  # the run is over
             return None
@@ -159,7 +159,7 @@ class _Waiter:
             for name in set(sys.modules) - before:
                 if name.partition(".")[0] == "mlxnan":
                     del sys.modules[name]
-            _leave_word(folder, f"mlxnan cannot run in it: {error}")
+            note_unfollowed(folder, f"mlxnan cannot run in it: {error}")
             return None
 
     def command(self) -> "Any":
@@ -177,10 +177,13 @@ class _Waiter:
         return __import__("mlxnan.cli").cli
 
 
-def _leave_word(folder: str, reason: str) -> None:
+def note_unfollowed(folder: str, reason: str) -> None:
+    """Tell the run in `folder` that this child is not checked, and why."""
+    draft = os.path.join(folder, f"draft-{os.getpid()}")
     try:
-        with open(os.path.join(folder, UNFOLLOWED + str(os.getpid())), "wb") as file:
+        with open(draft, "wb") as file:
             file.write(os.fsencode(f"{command_line()} ({reason})"))
+        os.replace(draft, os.path.join(folder, UNFOLLOWED + str(os.getpid())))
     except OSError:
         pass
 
@@ -205,7 +208,7 @@ def _start(folder: str) -> None:
         __import__("sitecustomize")  # if there is none, Python expects this very error
     finally:
         if _is_our_command():
-            _leave_word(folder, "it reports for itself")
+            note_unfollowed(folder, "it reports for itself")
         else:
             hooks.install()
             if "mlx.core" in sys.modules:

@@ -1,9 +1,7 @@
 """The last line of a run that raised no alarm: what was checked, and what was not."""
 
 from mlxnan.cli.shared_run import Tally
-from mlxnan.report.words import counted
-
-_MOST_NAMED = 3
+from mlxnan.report.words import counted, listed
 
 
 def is_empty(tallies: list[Tally], unfollowed: list[str]) -> bool:
@@ -29,13 +27,7 @@ def headline(own: Tally, children: list[Tally], unfollowed: list[str], ended_wel
     if not ended_well:
         text += " before the program ended"
     if cut_short := [each.command for each in children if not each.is_complete]:
-        text += f"; killed or still running: {_listed(cut_short)}"
+        text += f"; killed or still running: {listed(sorted(set(cut_short)))}"
     if unfollowed:
-        text += f"; not checked: {_listed(unfollowed)}"
+        text += f"; not checked: {listed(sorted(set(unfollowed)))}"
     return text
-
-
-def _listed(commands: list[str]) -> str:
-    names = sorted(set(commands))
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more

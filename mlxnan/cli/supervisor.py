@@ -111,7 +111,7 @@ class Supervisor(Monitor):
                 return
             if self._cannot_compute:
                 if evaluation.graph.nodes:
-                    self._run.give_up("it was forked after MLX had run")
+                    startup.note_unfollowed(str(self._run.folder), "it was forked after MLX had run")
                 return
             if self._status is not None:
                 self._stopper.see(evaluation)
@@ -270,7 +270,7 @@ class Supervisor(Monitor):
                     left = _mark_of(tested.facts.key), report
                 self._run.leave(self._name, left)
 
-    def hand_in(self) -> None:
+    def before_exec(self) -> None:
         """Make the last checks and publish the counts, before `os.exec*` ends this program."""
         self.conclude_suspects()
         self._post(is_complete=True)

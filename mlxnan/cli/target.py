@@ -141,7 +141,7 @@ def _is_capture(path: Path) -> bool:
     return path.is_dir() or (path.name in (files.DOCUMENT, files.TENSORS) and path.exists())
 
 
-def spare_capture(capture: Path, *outputs: str | None) -> None:
+def protect_capture(capture: Path, *outputs: str | None) -> None:
     """Refuse outputs that would overwrite a capture's own files."""
     from mlxnan.captures import files
 
