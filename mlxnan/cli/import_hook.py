@@ -36,7 +36,7 @@ class ImportHook:
             sys.meta_path.insert(0, self)
 
     def end(self) -> None:
-        """Give imports back to Python, and run MLX's exit handlers. Call it after the last check."""
+        """Give imports back to Python, and run MLX's exit handlers, after the last check."""
         self._remove()
         imports.end()
         for handler in reversed(self._exit_handlers):

@@ -111,7 +111,9 @@ class Supervisor(Monitor):
                 return
             if self._cannot_compute:
                 if evaluation.graph.nodes:
-                    startup.note_unfollowed(str(self._run.folder), "it was forked after MLX had run")
+                    startup.note_unfollowed(
+                        str(self._run.folder), "it was forked after MLX had run"
+                    )
                 return
             if self._status is not None:
                 self._stopper.see(evaluation)
