@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ON_GPU, bisect, python, write
+from support import ON_GPU, bisect, write
 
 import mlxnan
+from mlxnan.cli import main
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -94,9 +95,13 @@ def test_every_field_of_the_golden_reports_is_documented():
     assert found - code_words(DOCS / "reference/report.md") == set()
 
 
-def test_every_flag_of_every_command_is_documented():
+def test_every_flag_of_every_command_is_documented(capsys, monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
+
     def help_of(*words):
-        return python(ROOT, "-m", "mlxnan", *words, "--help").stdout
+        with pytest.raises(SystemExit):
+            main([*words, "--help"])
+        return capsys.readouterr().out
 
     overview = help_of()
     commands = re.search(r"\{([\w,]+)\}", overview)[1].split(",")

@@ -20,9 +20,20 @@ MODULES = {
 }
 
 
-def syntax_trees():
-    """Parse anew each time: every `watch` looks through the heap, which these would fill."""
-    return {name: ast.parse(path.read_text(encoding="utf-8")) for name, path in MODULES.items()}
+# First, because every `watch` looks through the heap, which `trees` fills.
+@pytest.mark.parametrize("name", mlxnan.__all__)
+def test_each_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runner, names = doctest.DocTestRunner(), {"mx": mx, "mlxnan": mlxnan}
+    for test in doctest.DocTestFinder().find(getattr(mlxnan, name), name, globs=names):
+        runner.run(test)
+    assert runner.failures == 0
+    assert runner.tries or isinstance(getattr(mlxnan, name), type)
+
+
+@pytest.fixture(scope="module")
+def trees():
+    return {name: ast.parse(path.read_bytes()) for name, path in MODULES.items()}
 
 
 def names_from_mlx(tree):
@@ -41,9 +52,8 @@ def owner_changed_by(node):
     return None
 
 
-def patches(source):
+def patches(tree):
     """The lines that set or delete an attribute of something imported from MLX."""
-    tree = ast.parse(source)
     names = set(names_from_mlx(tree))
     owners = filter(None, map(owner_changed_by, ast.walk(tree)))
     return [owner.lineno for owner in owners if ast.unparse(owner).partition(".")[0] in names]
@@ -58,13 +68,13 @@ def patches(source):
     ],
 )
 def test_a_patch_is_noticed(source):
-    assert patches(source) == [2]
+    assert patches(ast.parse(source)) == [2]
 
 
-def test_nothing_outside_patch_patches_mlx():
-    files = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE / "patch"]
-    found = {path: patches(path.read_text(encoding="utf-8")) for path in files}
-    assert found and {path: lines for path, lines in found.items() if lines} == {}
+def test_nothing_outside_patch_patches_mlx(trees):
+    outside = [name for name, path in MODULES.items() if path.parent != PACKAGE / "patch"]
+    found = {name: patches(trees[name]) for name in outside}
+    assert found and {name: lines for name, lines in found.items() if lines} == {}
 
 
 def test_importing_any_module_patches_nothing():
@@ -118,8 +128,8 @@ def test_an_import_circle_is_noticed():
     }
 
 
-def test_no_module_is_in_an_import_circle():
-    assert import_circle(syntax_trees()) is None
+def test_no_module_is_in_an_import_circle(trees):
+    assert import_circle(trees) is None
 
 
 def is_boolean(node):
@@ -150,22 +160,11 @@ def test_multiplying_by_a_boolean_is_noticed(source):
     assert repeats_by_a_boolean(ast.parse(f"[x] * len(y)\n{source}")) == [2]
 
 
-def test_nothing_is_multiplied_by_a_boolean():
-    found = {name: repeats_by_a_boolean(tree) for name, tree in syntax_trees().items()}
+def test_nothing_is_multiplied_by_a_boolean(trees):
+    found = {name: repeats_by_a_boolean(tree) for name, tree in trees.items()}
     assert {name: lines for name, lines in found.items() if lines} == {}
 
 
-def test_each_package_explains_itself_in_more_than_a_line():
-    trees = syntax_trees()
+def test_each_package_explains_itself_in_more_than_a_line(trees):
     packages = [name for name, path in MODULES.items() if path.name == "__init__.py"]
     assert [name for name in packages if "\n" not in (ast.get_docstring(trees[name]) or "")] == []
-
-
-@pytest.mark.parametrize("name", mlxnan.__all__)
-def test_each_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    runner, names = doctest.DocTestRunner(), {"mx": mx, "mlxnan": mlxnan}
-    for test in doctest.DocTestFinder().find(getattr(mlxnan, name), name, globs=names):
-        runner.run(test)
-    assert runner.failures == 0
-    assert runner.tries or isinstance(getattr(mlxnan, name), type)

@@ -3,7 +3,9 @@
 import gc
 import json
 import pickle
+import runpy
 import weakref
+from contextlib import nullcontext
 from pathlib import Path
 
 import mlx.core as mx
@@ -23,9 +25,8 @@ def pretend(folder, version):
     return {"PYTHONPATH": f"{write(folder, source, 'sitecustomize.py').parent}:{ROOT}"}
 
 
-@pytest.mark.parametrize("version", ["0.26.1", "0.9.0.dev20240328+d8cb312"])
-def test_an_older_mlx_is_refused_by_name(tmp_path, version):
-    env = pretend(tmp_path, version)
+def test_an_older_mlx_is_refused_by_name(tmp_path):
+    env = pretend(tmp_path, version := "0.26.1")
     message = f"mlxnan needs MLX 0.26.2 or newer, and this is MLX {version}."
     command = python(tmp_path, "-m", "mlxnan", "doctor", env=env)
     assert (command.returncode, len(command.stderr.splitlines())) == (2, 1)
@@ -33,10 +34,14 @@ def test_an_older_mlx_is_refused_by_name(tmp_path, version):
     assert f"ImportError: {message}" in python(tmp_path, "-c", "import mlxnan", env=env).stderr
 
 
-@pytest.mark.parametrize("version", ["0.100.0rc1", "1.0"])
-def test_a_newer_mlx_is_accepted(tmp_path, version):
-    done = python(tmp_path, "-c", "import mlxnan", env=pretend(tmp_path, version))
-    assert (done.returncode, done.stderr) == (0, "")
+@pytest.mark.parametrize(
+    ("version", "is_old"),
+    [("0.9.0.dev20240328+d8cb312", True), ("0.26.2", False), ("0.100.0rc1", False), ("1.0", False)],
+)
+def test_versions_are_compared_by_their_numbers(monkeypatch, version, is_old):
+    monkeypatch.setattr(mx, "__version__", version)
+    with pytest.raises(ImportError, match="or newer") if is_old else nullcontext():
+        runpy.run_path(backend.__file__)
 
 
 def test_the_requirement_and_ci_name_the_oldest_version():

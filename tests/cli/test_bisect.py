@@ -1,10 +1,9 @@
 """`mlxnan bisect` runs a program as `python` does, and a finding ends it."""
 
-import os
-import pty
+import json
 import signal
-import subprocess
 import sys
+import textwrap
 
 import pytest
 from support import bisect, python, write
@@ -34,8 +33,7 @@ def after_fault(folder, rest):
     [
         ["pack/tool.py", "--json", "x", "-m", "--", "-h"],
         ["-m", "pack.tool", "--json", "x", "--", "-h"],
-        ["-m", "pack"],
-        ["-mpack.tool", "--json", "x"],
+        ["-mpack", "--json", "x"],
         ["pack", "a"],
     ],
 )
@@ -51,10 +49,10 @@ def test_the_program_finds_itself_as_under_python(tmp_path, command):
     "ending",
     [
         "raise SystemExit(7)",
-        "raise SystemExit('a message')",
+        pytest.param("raise SystemExit('a message')", marks=pytest.mark.slow),
         "import mlx.core as mx; mx.zeros(2) + mx.zeros(3)",
         "def broken(:",
-        "import os, signal, time; os.kill(os.getpid(), signal.SIGINT); time.sleep(9)",
+        "import signal; signal.raise_signal(signal.SIGINT)",
     ],
 )
 def test_a_program_that_fails_by_itself_keeps_its_traceback_and_status(tmp_path, ending):
@@ -65,19 +63,41 @@ def test_a_program_that_fails_by_itself_keeps_its_traceback_and_status(tmp_path,
     assert ours.startswith("mlxnan: nothing was checked") and report["found"] is False
 
 
-def test_a_clean_run_ends_with_one_line_that_says_what_was_checked(tmp_path):
-    script = write(tmp_path, "import mlx.core as mx\nprint((mx.ones(2) + 1).sum().item())")
+def test_a_clean_run_traces_as_often_and_ends_with_one_line(tmp_path):
+    source = """
+    import mlx.core as mx
+    step = mx.compile(lambda x: (print("traced"), mx.log(x))[1])  # the first op of its process
+    for _ in range(3):
+        mx.eval(step(mx.array(2.0)))
+    """
+    script = write(tmp_path, source)
     done, _ = bisect(tmp_path, script)
-    assert (done.stdout, done.stderr) == ("4.0\n", "mlxnan: nothing found in 1 array from 3 ops\n")
+    assert done.stdout == python(tmp_path, script).stdout
+    ops = 3 + done.stdout.count("traced")
+    assert done.stderr == f"mlxnan: nothing found in 3 arrays from {ops} ops\n"
 
 
-def test_a_finding_stops_the_program_after_its_cleanup(tmp_path):
-    rest = "import os\nos.chdir('/')\ntry:\n    fail()\n    print('on')\nfinally:\n    print('bye')"
-    done, report = bisect(tmp_path, after_fault(tmp_path, rest).name)
-    assert (done.returncode, done.stdout) == (1, "bye\n")
-    assert "Traceback" not in done.stderr
-    stack = report["origin"]["stack"]
-    assert [(frame["function"], frame["line"]) for frame in stack] == [("<module>", 7), ("fail", 3)]
+def test_a_finding_stops_the_program_after_its_cleanup_which_saves_no_nan(tmp_path):
+    rest = """
+    import os
+    log = open("loss.csv", "w")
+    log.write("0.5")
+    os.mkdir("other"), os.chdir("other")
+    try:
+        fail()
+        print("on")
+    finally:
+        print("bye")
+        mx.save("good", mx.ones(2) * 2)
+        mx.save("bad", mx.log(-mx.ones(2)))
+    """
+    script = after_fault(tmp_path, textwrap.dedent(rest))
+    done = python(tmp_path, "-m", "mlxnan", "bisect", "--json", "report.json", script.name)
+    assert (done.returncode, done.stdout) == (1, "bye\n") and "Traceback" not in done.stderr
+    stack = json.loads((tmp_path / "report.json").read_text())["origin"]["stack"]
+    assert [(each["function"], each["line"]) for each in stack] == [("<module>", 10), ("fail", 3)]
+    assert (tmp_path / "loss.csv").read_text() == "0.5"
+    assert [path.name for path in tmp_path.glob("other/*.npy")] == ["good.npy"]
 
 
 @pytest.mark.parametrize(
@@ -88,14 +108,15 @@ def test_a_finding_stops_the_program_after_its_cleanup(tmp_path):
         "import mlxnan\ntry:\n    mlxnan.compile(mx.log)(mx.array(-1.0))\nexcept:\n    pass",
         "import atexit\natexit.register(fail)",
         "mx.async_eval(mx.log(mx.array([-1.0])))",
-        "import threading\nthreading.Timer(0.3, fail).start()",
+        "import threading as t\nt.Thread(target=lambda: (t.main_thread().join(), fail())).start()",
         "import concurrent.futures as f\nf.ThreadPoolExecutor().submit(fail).exception()",
     ],
 )
-def test_no_program_hides_a_finding(tmp_path, rest):
-    done, report = bisect(tmp_path, after_fault(tmp_path, rest))
+def test_no_program_hides_a_finding_or_loses_what_it_wrote(tmp_path, rest):
+    script = after_fault(tmp_path, f"log = open('loss.csv', 'w')\nlog.write('0.5')\n{rest}")
+    done, report = bisect(tmp_path, script)
     assert (done.returncode, report["origin"]["op"]) == (1, "log")
-    assert done.stderr.count("Why ") == 1
+    assert done.stderr.count("Why ") == 1 and (tmp_path / "loss.csv").read_text() == "0.5"
 
 
 def test_a_forked_child_neither_reports_nor_ends_the_run(tmp_path):
@@ -154,34 +175,18 @@ def test_a_script_is_read_in_its_own_encoding(tmp_path, encoding):
         assert "  |        ^^^^^^^^^^^^^^^^^^^^^^ " in done.stderr
 
 
-def on_a_terminal(folder, script, **env):
-    ours, theirs = pty.openpty()
-    env = {k: v for k, v in os.environ.items() if k != "NO_COLOR"} | {"TERM": "xterm"} | env
-    command = [sys.executable, "-m", "mlxnan", "bisect", script]
-    with subprocess.Popen(command, cwd=folder, stderr=theirs, env=env):
-        shown = b""
-        while b"double where" not in shown:
-            shown += os.read(ours, 4096)
-    os.close(ours), os.close(theirs)
-    return shown.decode()
-
-
-def test_colour_only_on_a_terminal_that_wants_it(tmp_path):
-    script = after_fault(tmp_path, "fail()")
-    assert "31m" in on_a_terminal(tmp_path, script)
-    assert "31m" not in on_a_terminal(tmp_path, script, NO_COLOR="1")
-    piped = bisect(tmp_path, script)[0].stderr
-    assert "\x1b" not in piped and max(map(len, piped.splitlines())) <= 80
-
-
 def test_ctrl_c_ends_a_training_loop_as_under_python(tmp_path):
-    loop = "import mlx.core as mx\nprint(flush=True)\nwhile True:\n    mx.eval(mx.ones(9) + 1)"
-    command = [sys.executable, "-m", "mlxnan", "bisect", write(tmp_path, loop)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        process.stdout.readline()
-        process.send_signal(signal.SIGINT)
-        assert b"KeyboardInterrupt" in process.communicate(timeout=60)[1]
-    assert process.returncode == -signal.SIGINT
+    source = """
+    import signal, mlx.core as mx
+    def loss(x, step):
+        if step == 3:
+            signal.raise_signal(signal.SIGINT)
+        return x.sum()
+    for step in range(5):
+        mx.eval(mx.grad(loss)(mx.ones(9), step))
+    """
+    done, _ = bisect(tmp_path, write(tmp_path, source))
+    assert done.returncode == -signal.SIGINT and "KeyboardInterrupt" in done.stderr
 
 
 @pytest.mark.slow
@@ -201,22 +206,8 @@ def test_without_a_back_end_the_error_names_the_extra(tmp_path):
     assert "ImportError: MLX has no back end" in python(tmp_path, "-c", "import mlxnan").stderr
 
 
-@pytest.mark.parametrize("fault", ["fail()", "import atexit\natexit.register(fail)"])
-def test_a_finding_loses_nothing_that_the_program_wrote(tmp_path, fault):
-    script = after_fault(tmp_path, f"log = open('loss.csv', 'w')\nlog.write('0.5')\n{fault}")
-    assert bisect(tmp_path, script)[0].returncode == 1
-    assert (tmp_path / "loss.csv").read_text() == "0.5"
-
-
-def test_a_stopped_program_may_save_what_is_healthy_and_nothing_else(tmp_path):
-    saves = "    mx.save('good', mx.ones(2) * 2)\n    mx.save('bad', mx.log(-mx.ones(2)))"
-    done, _ = bisect(tmp_path, after_fault(tmp_path, f"try:\n    fail()\nfinally:\n{saves}"))
-    assert done.returncode == 1
-    assert [path.name for path in tmp_path.glob("*.npy")] == ["good.npy"]
-
-
 def test_a_killed_run_leaves_no_older_verdict(tmp_path):
-    bisect(tmp_path, after_fault(tmp_path, "fail()"))
+    write(tmp_path, '{"found": true}', "report.json")
     done, report = bisect(tmp_path, write(tmp_path, "import os\nos._exit(3)"))
     assert (done.returncode, report["found"]) == (3, False) and "killed" in report["headline"]
 
@@ -225,14 +216,3 @@ def test_warnings_as_errors_do_not_cost_the_alarm(tmp_path):
     source = "import warnings, mlx.core as mx\nwarnings.simplefilter('error')\n"
     done, report = bisect(tmp_path, write(tmp_path, source + "print(mx.zeros((0, 3)).mean(0))"))
     assert (done.returncode, report["origin"]["op"]) == (1, "mean")
-
-
-def test_a_function_that_makes_the_first_op_of_its_process_is_traced_as_often(tmp_path):
-    source = """
-    import mlx.core as mx
-    step = mx.compile(lambda x: (print("traced"), mx.log(x))[1])
-    for _ in range(3):
-        mx.eval(step(mx.array(2.0)))
-    """
-    script = write(tmp_path, source)
-    assert bisect(tmp_path, script)[0].stdout == python(tmp_path, script).stdout

@@ -1,10 +1,10 @@
 """What a signal handler raises reaches the program, though the command catches errors like it."""
 
-import signal
+import os
 import sys
 from types import SimpleNamespace
 
-import pytest
+from support import raised_by_a_handler
 
 from mlxnan.captures import files
 from mlxnan.cli import launch, process
@@ -12,44 +12,29 @@ from mlxnan.cli.options import Settings
 from mlxnan.cli.shared_run import SharedRun
 
 
-@pytest.fixture
-def interrupting():
-    """Makes a function during which a signal handler raises the given class."""
-    usual = signal.getsignal(signal.SIGUSR1)
-
-    def make(kind):
-        def handler(number, frame):
-            raise kind("the program's")
-
-        signal.signal(signal.SIGUSR1, handler)
-        return lambda *args: signal.raise_signal(signal.SIGUSR1)
-
-    yield make
-    signal.signal(signal.SIGUSR1, usual)
-
-
-def test_while_stderr_is_looked_at(interrupting, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="the program's"):
-        patch.setattr(sys, "__stderr__", SimpleNamespace(fileno=interrupting(TimeoutError)))
+def test_while_stderr_is_looked_at(monkeypatch):
+    with monkeypatch.context() as patch, raised_by_a_handler(TimeoutError) as interrupt:
+        patch.setattr(sys, "__stderr__", SimpleNamespace(fileno=interrupt))
         with process.original_stderr():
             pass
 
 
-def test_while_the_programs_output_is_flushed(interrupting, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="the program's"):
-        patch.setattr(sys, "stdout", SimpleNamespace(flush=interrupting(TimeoutError)))
+def test_while_the_programs_output_is_flushed(monkeypatch):
+    with monkeypatch.context() as patch, raised_by_a_handler(TimeoutError) as interrupt:
+        patch.setattr(sys, "stdout", SimpleNamespace(flush=interrupt))
         process.flush()
 
 
-def test_while_the_checks_start(interrupting, monkeypatch):
+def test_while_the_checks_start(monkeypatch):
     said = []
     monkeypatch.setattr(process, "write_stderr", said.append)
-    with pytest.raises(TimeoutError, match="the program's"):
-        launch._Launch(SharedRun(Settings()), interrupting(TimeoutError))._start()
+    monkeypatch.setattr(os, "register_at_fork", lambda **hooks: None)  # it cannot be undone
+    with raised_by_a_handler(TimeoutError) as interrupt:
+        launch._Launch(SharedRun(Settings()), interrupt)._start()
     assert said == ["mlxnan: the program is not checked: it interrupted its import of MLX\n"]
 
 
-def test_while_a_capture_is_read(interrupting, monkeypatch, tmp_path):
-    monkeypatch.setattr(files, "_read", interrupting(RuntimeError))
-    with pytest.raises(RuntimeError, match="the program's"):
+def test_while_a_capture_is_read(monkeypatch, tmp_path):
+    with raised_by_a_handler(RuntimeError) as interrupt:
+        monkeypatch.setattr(files, "_read", interrupt)
         files.read(tmp_path)

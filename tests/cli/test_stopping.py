@@ -13,8 +13,9 @@ def fail():
     return mx.log(mx.array([-1.0])).item()
 weights = [mx.ones(2) * i for i in range(30)]
 mx.eval(weights)
-def save(name="saved", pause=0):
+def save(name="saved", pause=0, once_open=lambda: None):
     with open(name, "w") as file:
+        once_open()
         for weight in weights:
             print((weight * 2).tolist(), file=file)
             time.sleep(pause)
@@ -66,7 +67,7 @@ def test_a_slow_save_is_not_cut_short(tmp_path):
     "rest",
     [
         # The main thread is saving when a worker fails, and then waits for that worker.
-        "threading.Timer(0.05, fail).start()\nsave(pause=0.05)\nqueue.Queue().get()",
+        "save(pause=0.05, once_open=threading.Thread(target=fail).start)\nqueue.Queue().get()",
         # A worker waits for the main thread, which was stopped.
         """
         threading.Thread(target=lambda: queue.Queue().get()).start()

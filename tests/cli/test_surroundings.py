@@ -33,7 +33,7 @@ if __name__ == "__main__":
     with ProcessPoolExecutor(1, context) as pool:
         print(list(pool.map(load, range(2))))
     context.Process(target=put, args=(queue := context.Queue(),)).start()
-    print(queue.get(timeout=30))
+    print(queue.get())
 """
 SAID = "[Sample(value=0), Sample(value=1)]\n(Sample(value=7), array([1, 1], dtype=float32))\n"
 

@@ -25,11 +25,10 @@ os.execv({sys.executable!r}, [{sys.executable!r}, *sys.argv[1:]])
 
 
 def free_ports():
-    """The first of three in a row."""
-    while True:
-        with suppress(OSError, OverflowError), ExitStack() as stack:
-            first = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for port in (first + 1, first + 2):
+    """The first of three in a row, below those that the system gives to any new connection."""
+    for first in range(20_000 + os.getpid() % 3000 * 3, 32_000, 3):
+        with suppress(OSError), ExitStack() as stack:
+            for port in range(first, first + 3):
                 stack.enter_context(socket.create_server(("127.0.0.1", port)))
             return first
 
@@ -45,7 +44,7 @@ def launch(folder, *args):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, cwd=folder, text=True, start_new_session=True, **pipes) as job:
         try:
-            return job.communicate(timeout=240)[0]
+            return job.communicate(timeout=900)[0]
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(job.pid, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""The report beside a live progress bar, as a terminal shows it."""
+"""The report as a terminal shows it: in colour, and beside a live progress bar."""
 
 import os
 import pty
@@ -9,9 +9,10 @@ from contextlib import suppress
 
 import pytest
 from lm import commands
-from support import bisect, write
+from support import bisect, environment, write
 
 CONTROL = re.compile(r"(\x1b\[[?\d;]*[A-Za-z]|\r|\n)")
+PROGRESS = re.compile(r"mlxnan: .*, at replay [\d,]+\)")  # which only a slow diagnosis prints
 
 
 def screen_after(output):
@@ -34,10 +35,11 @@ def screen_after(output):
     return [line.rstrip() for line in lines]
 
 
-def bisect_in_a_terminal(folder, *words):
+def bisect_in_a_terminal(folder, *words, **changes):
+    """The exit status, and all that was written."""
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "mlxnan", "bisect", *map(str, words)]
-    env = os.environ | {"TERM": "xterm", "COLUMNS": "80"}
+    env = environment({"TERM": "xterm", "COLUMNS": "80", "NO_COLOR": ""} | changes)
     with subprocess.Popen(command, cwd=folder, env=env, stdout=theirs, stderr=theirs) as process:
         os.close(theirs)
         output = b""
@@ -45,11 +47,14 @@ def bisect_in_a_terminal(folder, *words):
             while chunk := os.read(ours, 1 << 16):
                 output += chunk
     os.close(ours)
-    return process.returncode, screen_after(output.decode())
+    return process.returncode, output.decode()
 
 
 def shows_whole(screen, report):
-    lines = report.strip().splitlines()
+    screen, lines = (
+        [line for line in part if not PROGRESS.fullmatch(line)]
+        for part in (screen, report.strip().splitlines())
+    )
     return any(screen[i : i + len(lines)] == lines for i in range(len(screen)))
 
 
@@ -65,11 +70,19 @@ def test_the_report_stays_whole_above_a_bar_of_two_lines(tmp_path):
             print(mx.log(mx.array(-1.0)))
         """,
     )
-    status, screen = bisect_in_a_terminal(tmp_path, script)
+    status, output = bisect_in_a_terminal(tmp_path, script)
 
-    assert status == 1
-    assert shows_whole(screen, bisect(tmp_path, script)[0].stderr), "\n".join(screen)
+    screen, piped = screen_after(output), bisect(tmp_path, script)[0].stderr
+    assert status == 1 and shows_whole(screen, piped), "\n".join(screen)
     assert sum(line.startswith("train") for line in screen) == 1
+    assert "\x1b" not in piped and max(map(len, piped.splitlines())) <= 80
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_colour_only_on_a_terminal_that_wants_it(tmp_path, no_color):
+    script = write(tmp_path, "import mlx.core as mx\nprint(mx.log(mx.array(-1.0)))")
+    status, output = bisect_in_a_terminal(tmp_path, "--budget", 0, script, NO_COLOR=no_color)
+    assert (status, "31m" in output) == (1, not no_color)
 
 
 @pytest.mark.slow
@@ -78,8 +91,8 @@ def test_the_report_stays_whole_above_the_bar_of_lora(tmp_path):
     texts = [*commands.TEXTS[:3], "t20 t49"]
     words = "-m", "mlx_lm", *commands.lora(tmp_path, texts=texts, more_words=2)
 
-    status, screen = bisect_in_a_terminal(tmp_path, *words)
+    status, output = bisect_in_a_terminal(tmp_path, *words)
 
-    report = bisect(tmp_path, *words)[0].stderr
+    screen, report = screen_after(output), bisect(tmp_path, *words)[0].stderr
     assert status == 1
     assert shows_whole(screen, report[report.index("index 49") :]), "\n".join(screen)

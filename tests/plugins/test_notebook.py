@@ -28,7 +28,8 @@ def run(tmp_path):
             shown.append(content.get("text", "") + content.get("data", {}).get("text/plain", ""))
 
         reply = client.execute_interactive(source, output_hook=keep, timeout=120)
-        return reply["content"]["status"], "\n".join(filter(None, shown))
+        parts = [part for part in shown if part and "at replay" not in part]  # progress, if slow
+        return reply["content"]["status"], "\n".join(parts)
 
     yield run_cell
     client.stop_channels()

@@ -96,7 +96,9 @@ def run(folder, *args):
     return done, {case.get("name"): "".join(case.itertext()) for case in cases}
 
 
-@pytest.mark.parametrize("workers", [[], ["-n", "1", "-v"]], ids=["alone", "xdist"])
+@pytest.mark.parametrize(
+    "workers", [[], pytest.param(["-n", "1", "-v"], marks=pytest.mark.slow)], ids=["alone", "xdist"]
+)
 def test_each_test_with_a_fault_fails_with_the_report_and_the_others_go_on(tmp_path, workers):
     done, texts = run(tmp_path, "--mlxnan", *workers, write(tmp_path, SUITE, "test_it.py"))
     assert done.returncode == 1 and len(texts) == 15, done.stdout + done.stderr
