@@ -61,20 +61,17 @@ def test_a_padding_mask(tmp_path):
     report, printed = failure(tmp_path, "bert_mask_float16")
     assert "float32  loss 0." in printed and report["origin"]["dtype"] == "float16"
     assert "-10000 in place of -1e+09" in cures(report)
-    trained("bert_mask_float16")
 
 
 def test_a_weight_that_was_never_loaded(tmp_path):
     report, _ = failure(tmp_path, "weight_never_loaded")
     assert report["terms"]["zero_weights"] == ["layers.0.std"]
-    trained("weight_never_loaded")
 
 
 def test_a_distance_of_zero(tmp_path):
     report, _ = failure(tmp_path, "distance_of_zero")
     assert (report["origin"]["op"], report["origin"]["phase"]) == ("sqrt", "backward")
     assert report["batch"]["company"][0] == {"row": 4, "beside": [11], "only": True}
-    trained("distance_of_zero")
 
 
 def test_a_batch_in_the_wrong_unit(tmp_path):
@@ -82,21 +79,18 @@ def test_a_batch_in_the_wrong_unit(tmp_path):
     found = report["divergence"]
     assert (found["cause"], found["since"], found["outlier"]["index"]) == ("batch", 30, [11, 4])
     assert "optim.clip_grad_norm(grads, 1)" in cures(report)
-    trained("unscaled_batch")
 
 
 def test_an_idle_expert(tmp_path):
     report, _ = failure(tmp_path, "moe_idle_expert")
     assert (report["origin"]["op"], report["nan"]["op"]) == ("log", "multiply")
     assert "log(maximum(x, 1e-06))" in cures(report)
-    trained("moe_idle_expert")
 
 
 def test_top_k_weights(tmp_path):
     report, _ = failure(tmp_path, "moe_top_k_float16")
     at = [report["terms"][name] for name in ("step", "row", "position", "token")]
     assert (report["origin"]["op"], at) == ("divide", [30, 2, 11, 31])
-    trained("moe_top_k_float16")
 
 
 def test_a_matrix_that_fails_only_in_company(tmp_path):
@@ -105,7 +99,23 @@ def test_a_matrix_that_fails_only_in_company(tmp_path):
     assert (report["origin"]["op"], report["origin"]["index"][0]) == ("log", 3)
     if tries_rows:
         assert report["batch"]["company"] == [{"row": 3, "beside": [12], "only": True}]
-    trained("batched_eigh")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bert_mask_float16",
+        "weight_never_loaded",
+        "distance_of_zero",
+        "unscaled_batch",
+        "moe_idle_expert",
+        "moe_top_k_float16",
+        "batched_eigh",
+    ],
+)
+def test_the_fix_trains(name):
+    trained(name)
 
 
 @pytest.mark.slow
