@@ -20,9 +20,9 @@ def run(words: list[str]) -> int:
         schema = sys.modules.get("mlxnan.captures.schema")
         if not isinstance(error, (UsageError, schema.Unusable) if schema else UsageError):
             raise
-        from mlxnan.core.console import literal
+        from mlxnan.core.console import print_line
 
-        print(f"mlxnan: {literal(str(error))}", file=sys.stderr)
+        print_line(f"mlxnan: {error}", sys.stderr)
         return 2
 
 
@@ -46,7 +46,10 @@ def _parser(named: str) -> Parser:
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *args: object, **kwargs: object) -> None:
-        from importlib.metadata import version
+        from importlib.metadata import PackageNotFoundError, version
 
-        print(f"mlxnan {version('mlxnan')}")
+        try:
+            print(f"mlxnan {version('mlxnan')}")
+        except PackageNotFoundError:  # it runs from a checkout
+            print("mlxnan, not installed")
         parser.exit()

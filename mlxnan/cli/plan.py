@@ -19,7 +19,7 @@ from mlxnan.cli import options as shared
 from mlxnan.cli.options import ReportFile, Settings, UsageError
 from mlxnan.cli.rounds import MOST_RUNS, Round
 from mlxnan.core.budget import DEFAULT_SECONDS
-from mlxnan.core.console import literal
+from mlxnan.core.console import print_line
 from mlxnan.planning import file
 from mlxnan.report import plan as plan_text
 from mlxnan.report.plan import Outcome
@@ -61,9 +61,9 @@ def run(options: argparse.Namespace) -> int:
     if options.round is not None:
         return _run_here(program, Round.load(Path(options.round)))
     out = ReportFile(options.out, program.name)
-    _spare_other_files(options.out)
+    _protect_other_files(options.out)
     if capture is not None:
-        target.spare_capture(capture, options.out)
+        target.protect_capture(capture, options.out)
         from mlxnan.cli.planner import plan_capture
 
         outcome: Outcome | int = plan_capture(capture, options.tolerance, options.budget)
@@ -79,11 +79,11 @@ def run(options: argparse.Namespace) -> int:
     words = [*(["-m"] if program.is_module else []), program.name, *program.args]
     command = ["mlxnan", "run", "--plan", options.out, *(["PROGRAM"] if capture else words)]
     for line in plan_text.lines(outcome, shlex.join(command)):
-        print(literal(line).plain)
+        print_line(line)
     return 0 if outcome.is_close and outcome.has_ended_well else 1
 
 
-def _spare_other_files(path: str) -> None:
+def _protect_other_files(path: str) -> None:
     """Refuse to replace a file that is no plan: the default name may well be taken."""
     if os.path.isfile(path) and os.path.getsize(path):
         try:
