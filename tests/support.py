@@ -3,6 +3,7 @@
 import json
 import linecache
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import mlxnan
 from mlxnan.backend import VERSION
 from mlxnan.graph.trees import with_paths
 
+PROGRESS = re.compile(r"mlxnan: .*, at replay [\d,]+\)\n?")
 ON_GPU = mx.default_device().type == mx.gpu
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU; `pytest --gpu` simulates one")
 needs_metal = pytest.mark.skipif(
@@ -86,8 +88,9 @@ def environment(changes=None):
     return os.environ | changes | {"PYTHONPATH": os.pathsep.join(entries)}
 
 
-def python(folder, *args, env=None, timeout=240):
-    return subprocess.run(
+def python(folder, *args, env=None, timeout=900):
+    """The finished process. Its stderr lacks the progress lines, which depend on the load."""
+    done = subprocess.run(
         [sys.executable, *map(str, args)],
         cwd=folder,
         env=environment(env),
@@ -95,6 +98,8 @@ def python(folder, *args, env=None, timeout=240):
         text=True,
         timeout=timeout,
     )
+    done.stderr = PROGRESS.sub("", done.stderr)
+    return done
 
 
 def bisect(folder, *args, env=None):

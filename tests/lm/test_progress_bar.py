@@ -9,10 +9,9 @@ from contextlib import suppress
 
 import pytest
 from lm import commands
-from support import bisect, environment, write
+from support import PROGRESS, bisect, environment, write
 
 CONTROL = re.compile(r"(\x1b\[[?\d;]*[A-Za-z]|\r|\n)")
-PROGRESS = re.compile(r"mlxnan: .*, at replay [\d,]+\)")  # which only a slow diagnosis prints
 
 
 def screen_after(output):
