@@ -1,10 +1,9 @@
 """Carries a plan out on a model: its weights, the casts around its modules, masks and optimizer."""
 
-import difflib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from threading import get_ident
 from types import FunctionType
@@ -22,8 +21,9 @@ from mlxnan.planning import file
 from mlxnan.planning.file import PlanError
 from mlxnan.record import transform_probe
 from mlxnan.record.state import paused
-from mlxnan.report.words import listed
+from mlxnan.report.words import did_you_mean, listed
 
+ANY_MODEL = "*"  # in place of a class
 _MARK = "_mlxnan_plan"
 # For each change whose module was called: whether it has ever found an array to cast.
 effects: dict[Cast, bool] = {}
@@ -50,34 +50,51 @@ def apply_plan(model: Any, path: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, module_type() or ()):
         raise TypeError(f"apply_plan needs an nn.Module, and got {type(model).__name__}")
-    plan, own = file.read(path), type(model).__name__
-    models = plan.models()
-    if len(models) > 1 and own not in models:
-        raise PlanError(f"the plan is for {' and '.join(models)}, and the model is a {own}")
-    key = models[0] if len(models) == 1 else own
-    changes = resolve(model, plan, key)
-    if misfit := lacking(model, plan, key, {cast for casts in changes.values() for cast in casts}):
+    plan = file.read(path)
+    keys = _parts_for(model, plan)
+    changes = resolve(model, plan, keys)
+    if misfit := lacking(model, plan, keys, {cast for casts in changes.values() for cast in casts}):
         raise PlanError(misfit)
     mark(model, plan, changes)
     replace_masks(plan)
     widen_optimizers(plan)
 
 
-def resolve(model: Any, plan: Plan, key: str) -> dict[str, list[Cast]]:
-    """Return the changes for each path of a model, from the plan's part for the class `key`."""
-    names = {path: plans.name_of(key, path) for path, _ in model.named_modules()}
-    casts = [cast for cast in plan.casts if cast.name[0] == key]
-    found = {path: [c for c in casts if plans.matches(c.name, names[path])] for path in names}
+def _parts_for(model: Any, plan: Plan) -> list[str]:
+    """Return the classes whose parts of a plan must fit a model. A lone part is for any class."""
+    models, own = plan.models(), type(model).__name__
+    if len(models) < 2:
+        return models
+    if own in models:
+        return parts_naming(model, plan)
+    if ANY_MODEL not in models:
+        raise PlanError(f"the plan is for {' and '.join(models)}, and the model is a {own}")
+    return [ANY_MODEL]
+
+
+def parts_naming(model: Any, plan: Plan) -> list[str]:
+    """Return the model's class if a plan has it, and `*` if that part names one of its modules."""
+    return [
+        key
+        for key in plan.models()
+        if key == type(model).__name__ or (key == ANY_MODEL and resolve(model, plan, [key]))
+    ]
+
+
+def resolve(model: Any, plan: Plan, keys: Collection[str]) -> dict[str, list[Cast]]:
+    """Return the changes for each path of a model, from the plan's parts for the classes `keys`."""
+    parts = {path: plans.name_of("", path)[1:] for path, _ in model.named_modules()}
+    casts = [cast for cast in plan.casts if cast.name[0] in keys]
+    found = {path: [c for c in casts if plans.matches(c.name[1:], parts[path])] for path in parts}
     return {path: casts for path, casts in found.items() if casts}
 
 
-def lacking(model: Any, plan: Plan, key: str, placed: set[Cast]) -> str | None:
-    """Return the refusal of a plan, if it has a change for `key` that could not be placed."""
-    missing = sorted({plans.path_of(c.name) for c in plan.casts - placed if c.name[0] == key})
+def lacking(model: Any, plan: Plan, keys: Collection[str], placed: set[Cast]) -> str | None:
+    """Return the refusal of a plan, if it has a change for `keys` that could not be placed."""
+    missing = sorted({plans.path_of(c.name) for c in plan.casts - placed if c.name[0] in keys})
     if not missing:
         return None
-    near = difflib.get_close_matches(missing[0], [path for path, _ in model.named_modules()], 1)
-    hint = f'. Did you mean "{near[0]}"?' if near else ""
+    hint = did_you_mean(missing[0], (path for path, _ in model.named_modules()))
     names = listed(f'"{path}"' for path in missing)
     return f"the plan names modules that this {type(model).__name__} lacks: {names}{hint}"
 

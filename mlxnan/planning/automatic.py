@@ -13,8 +13,7 @@ from mlxnan.core.weak import WeakKeys
 from mlxnan.graph.functions import Function
 from mlxnan.patch import overrides
 from mlxnan.planning import apply
-
-_ANY_MODEL = "*"
+from mlxnan.planning.apply import ANY_MODEL
 
 
 class Applier:
@@ -56,7 +55,7 @@ class Applier:
         if self._has_refused:
             return
         if missing := sorted({cast.name for cast in self._plan.casts - self._placed}):
-            model = "model" if missing[0][0] == _ANY_MODEL else f"model of class {missing[0][0]}"
+            model = "model" if missing[0][0] == ANY_MODEL else f"model of class {missing[0][0]}"
             yield f'the plan was not applied: no {model} with a module "{path_of(missing[0])}" ran'
         for mask in sorted(self._plan.masks - apply.used_masks):
             yield (
@@ -122,39 +121,46 @@ class Applier:
 
     def _is_for_one_call(self, module: Any) -> bool:
         """Return whether a module may be as in `nn.GELU()(x)`, which must not cost a match."""
-        new = {type(other).__name__ for other in self._new.keys()}  # noqa: SIM118
-        return self.has_applied and module in self._new and new.isdisjoint(self._plan.models())
+        if not self.has_applied or module not in self._new:
+            return False
+        new, models = self._new.keys(), self._plan.models()
+        if ANY_MODEL in models:  # then no class tells a further model from such a module
+            return len(new) == 1 and not apply.parts_naming(module, self._plan)
+        return not any(type(other).__name__ in models for other in new)
 
     def _match(self) -> None:
         """Mark the modules of each live model that the plan is for."""
         with self._lock:
-            modules, self._misfits = self._modules.keys(), WeakKeys()
-            for key in self._plan.models():
-                models = _outermost(modules, key)
-                marked = [model for model in models if self._mark(model, key)]
-                # A model may be unfinished, so what it lacks counts only if it is called.
-                for model in marked if key == _ANY_MODEL else models:
-                    if misfit := apply.lacking(model, self._plan, key, self._placed):
-                        for module in model.modules():
-                            self._misfits[module] = misfit
+            self._misfits = WeakKeys()
+            found = [
+                (model, keys)
+                for model in _outermost(self._modules.keys())
+                if (keys := apply.parts_naming(model, self._plan))
+            ]
+            for model, keys in found:
+                self._mark(model, keys)
+            # A model may be unfinished, so what it lacks counts only if it is called.
+            for model, keys in found:
+                if misfit := apply.lacking(model, self._plan, keys, self._placed):
+                    for module in model.modules():
+                        self._misfits[module] = misfit
             self._new = WeakKeys()
 
-    def _mark(self, model: Any, key: str) -> bool:
-        """Mark the modules that the plan names in a model, and return whether it has any."""
-        changes = apply.resolve(model, self._plan, key)
+    def _mark(self, model: Any, keys: list[str]) -> None:
+        """Mark the modules of a model that the plan's parts for the classes `keys` name."""
+        changes = apply.resolve(model, self._plan, keys)
         if changes:
             apply.mark(model, self._plan, changes)
         for path, module in model.named_modules():
             if path in changes:
                 self._marked[module] = None
                 self._placed.update(changes[path])
-        return bool(changes)
 
 
-def _outermost(modules: list[Any], key: str) -> list[Any]:
-    """Return the modules of the class `key` that are no part of another module."""
+def _outermost(modules: list[Any]) -> list[Any]:
+    """Return the modules that are no part of another module."""
     held: set[int] = set()
     for module in modules:  # a model comes before its parts, as a rule
         if id(module) not in held:
             held.update(id(part) for part in module.modules() if part is not module)
-    return [m for m in modules if id(m) not in held and key in (_ANY_MODEL, type(m).__name__)]
+    return [module for module in modules if id(module) not in held]

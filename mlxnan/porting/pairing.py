@@ -1,6 +1,5 @@
 """Finds, for each module call of the port, the same call in the reference."""
 
-import difflib
 import math
 import re
 from collections import defaultdict
@@ -10,6 +9,7 @@ from mlxnan.porting import values
 from mlxnan.porting.calls import Call, Model, Pairs, Trace
 from mlxnan.porting.fingerprints import Fingerprints
 from mlxnan.porting.values import Value
+from mlxnan.report.words import did_you_mean
 
 Names = Mapping[str, str | None]
 
@@ -39,8 +39,7 @@ def named(names: Names, port: Model, reference: Model) -> dict[str, str | None]:
 
 
 def _lacks(who: str, path: str, model: Model) -> str:
-    near = difflib.get_close_matches(path, model.modules, 1)
-    hint = f'. Did you mean "{near[0]}"?' if near else ""
+    hint = did_you_mean(path, model.modules)
     return f'names has "{path}", and the {who} has no such module{hint}'
 
 

@@ -1,5 +1,6 @@
 """How numbers and places are spelled, in every view."""
 
+import difflib
 import math
 import os
 from collections.abc import Iterable, Sequence
@@ -41,6 +42,12 @@ def listed(items: Iterable[object], most: int = 3) -> str:
     """Return "a and b", or "a, b, c and 3 more"."""
     *words, last = few(list(map(str, items)), most, lead="")
     return f"{', '.join(words)} and {last}" if words else last
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Return a question that offers the nearest known name, to end an error, or nothing."""
+    near = difflib.get_close_matches(name, list(known), 1)
+    return f'. Did you mean "{near[0]}"?' if near else ""
 
 
 def kernel_name(name: str) -> str:

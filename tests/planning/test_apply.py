@@ -41,6 +41,16 @@ def test_a_plan_of_two_models_gives_each_its_own_part(plan):
         mlxnan.apply_plan(linear.parameters(), path)
 
 
+def test_the_part_for_any_class_holds_beside_that_for_one(plan):
+    path = plan({"*": {"float32": ["layers.0"]}, "Net": {"float32": ["norm"]}})
+    net, other = build(), nn.Sequential(nn.RMSNorm(2))
+    other.set_dtype(mx.float16)
+    for model in net, other:
+        mlxnan.apply_plan(model, path)
+    weights = net.layers[0].up.weight, net.norm.weight, other.layers[0].weight, net.head.weight
+    assert [weight.dtype for weight in weights] == [mx.float32] * 3 + [mx.float16]
+
+
 def test_names_and_classes_stay_and_a_second_plan_replaces_the_casts(plan, uncompiled):
     net, tokens = build("residual"), mx.array(TOKENS)
     names, text = list(bits(net)), repr(net)

@@ -88,6 +88,22 @@ def test_the_stored_plan_works_in_code_before_during_and_after_a_watch(folder):
     assert (state, weight, float(elsewhere)) == ("mlx.core.float32", "mlx.core.float16", -1e9)
 
 
+def test_the_part_for_any_class_reaches_each_later_model_and_holds_beside_another(tmp_path):
+    source = """
+    import mlx.core as mx, mlx.nn as nn
+
+    class Other(nn.Sequential):
+        pass
+
+    for kind in Other, nn.Sequential, nn.Sequential:
+        print(kind(nn.Identity(), nn.Identity())(mx.ones(2, mx.float16)).dtype)
+    """
+    models = {"*": {"outputs_to_float32": ["layers.1"]}, "Other": {"cast_back_inputs": [""]}}
+    (tmp_path / "plan.json").write_text(json.dumps({"format": 1, "models": models}))
+    done = command(tmp_path, "run", "--plan", "plan.json", write(tmp_path, source))
+    assert done.stdout.split() == ["mlx.core.float32"] * 3, done.stderr
+
+
 @pytest.mark.parametrize(
     ("name", "models", "said", "output"),
     [
