@@ -89,15 +89,22 @@ class Forcer:
         return Run(trace, hook.checks, hook.misfits)
 
 
-def matches(
-    got: Sequence[Value], expected: Sequence[Value], usual: dict[int, Layout]
+def _matches(
+    got: Sequence[Value], expected: Sequence[Value], usual: dict[int, Layout], numbers: bool = False
 ) -> dict[int, Match]:
-    """Match the arrays at one edge, by position in `got`. None of `expected` is used twice."""
+    """Match the arrays at one edge, by position in `got`. None of `expected` is used twice.
+
+    After the first, those that may be masks are left out, and so are single floats unless `numbers`.
+    """
+
+    def counts(value: Value, slot: int) -> bool:
+        return not slot or (numbers and value.is_number) or not value.is_mask
+
     found: dict[int, Match] = {}
     for slot, value in enumerate(got):
-        used = [each.source for each in found.values()]
-        free = [x for x in expected if x not in used and not (slot and x.is_mask)]
-        if not (slot and value.is_mask):
+        if counts(value, slot):
+            used = [each.source for each in found.values()]
+            free = [x for x in expected if x not in used and counts(x, slot)]
             layout = usual.get(value.data.ndim, as_is)
             if (match := values.match(value, free, layout, reshapes=not slot)) is not None:
                 found[slot] = match
@@ -139,8 +146,12 @@ class _Forcing(Hook):
             return output
         return self._force(call, "output", output, call.outputs, other.outputs)
 
-    def _match(self, got: list[Value], expected: list[Value]) -> dict[int, Match]:
-        found = matches(got, expected, self._usual)
+    def _match(
+        self, got: list[Value], expected: list[Value], is_result: bool = False
+    ) -> dict[int, Match]:
+        # A number that the model returns is a loss or such, if each side has as many to pair.
+        own, theirs = (sum(value.is_number for value in side) for side in (got, expected))
+        found = _matches(got, expected, self._usual, numbers=is_result and own == theirs)
         if 0 in found and found[0].error < RELATED:
             self._usual[got[0].data.ndim] = found[0].layout
         return found
@@ -148,10 +159,10 @@ class _Forcing(Hook):
     def _force(
         self, call: Call, side: Side, tree: Any, got: list[Value], expected: list[Value]
     ) -> Any:
-        found = self._match(got, expected)
+        found = self._match(got, expected, is_result=not call.path)
         errors = {slot: match.error for slot, match in found.items()}
         if any(errors.values()) and not all(value.is_float for value in got):
-            ordered = matches(values.in_order(got), values.in_order(expected), self._usual)
+            ordered = _matches(values.in_order(got), values.in_order(expected), self._usual)
             errors |= {i: min(x.error, errors[i]) for i, x in ordered.items() if i in errors}
         wanted = {slot: match.expected for slot, match in found.items()}
         if 0 not in found and (misfit := self._misfit(call, side, got, expected)) is not None:
@@ -160,7 +171,8 @@ class _Forcing(Hook):
         owner, previous = place.common_caller(self._place or place), self._last
         news: list[np.ndarray | None] = [None] * len(got)
         for slot, data in wanted.items():
-            check = Check(call, side, slot, got[slot], data, errors[slot], owner, previous)
+            own = found[slot].got if slot in found else got[slot]
+            check = Check(call, side, slot, own, data, errors[slot], owner, previous)
             self.checks[check.key] = check
             news[slot] = self.choose(check)
             if not slot:

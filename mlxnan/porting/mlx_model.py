@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan import compat
-from mlxnan.checks.dtypes import dtype_name, stream_for
+from mlxnan.checks.dtypes import dtype_name, stream_for, widened
 from mlxnan.containment import suppressed
 from mlxnan.graph import trees
 from mlxnan.graph.modules import module_type
@@ -34,8 +34,7 @@ class Hook:
 
 def array_to_numpy(array: mx.array) -> np.ndarray:
     """Copy an array, with a float that is narrower than float32 as float32."""
-    is_narrow = array.dtype in (mx.float16, mx.bfloat16)
-    wide = array.astype(mx.float32) if is_narrow else array
+    wide = widened(array)
     mx.eval(wide)  # an error inside numpy's buffer protocol would end the process
     return np.array(wide)
 
@@ -45,7 +44,8 @@ def array_like(data: np.ndarray, like: mx.array) -> mx.array:
     if like.dtype == mx.float64:
         return mx.array(np.array(data, np.float64, order="C"), mx.float64)
     array = mx.array(np.array(data, order="C"))
-    if like.dtype == mx.float16 and np.abs(data[np.isfinite(data)]).max(initial=0) > 65504:
+    limit = mx.finfo(mx.float16).max
+    if like.dtype == mx.float16 and np.abs(data[np.isfinite(data)]).max(initial=0) > limit:
         return array
     return array.astype(like.dtype, stream=stream_for(array))
 

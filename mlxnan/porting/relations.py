@@ -35,6 +35,9 @@ def of_values(check: Check, run: Run, tolerance: float) -> Cause | None:
     got, right = check.got.data, check.expected
     if not check.fits:
         return Cause("shape", port=str(list(got.shape)), reference=str(list(right.shape)))
+    if check.got.is_float != (right.dtype.kind in "fc"):
+        other = "integers" if check.got.is_float else "floats"
+        return Cause("dtype", port=check.got.dtype, reference=other)
     if not np.isfinite(check.error):
         return Cause("not-finite", port=check.got.dtype) if np.isfinite(right).all() else None
     if right.dtype.kind == "f":
@@ -51,34 +54,37 @@ def _guesses(
     check: Check, run: Run, tolerance: float
 ) -> Iterator[tuple[np.ndarray, np.ndarray, Cause]]:
     """Yield two arrays that are equal if a cause is true, and that cause."""
-    got, right = check.got.data, check.expected
+    kept = ... if check.got.padding is None else ~check.got.padding
+    got, right = check.got.data[kept], check.expected[kept]
     if got.size > 2:
         if times := factor(got, right):
             yield got / times, right, Cause("factor", port=f"{times:.4g}")
         offset = np.mean(got - right)
         yield got - offset, right, Cause("shifted", port=f"{offset:+.4g}")
-    owner = check.owner
-    terms = [("", x.data) for x in owner.inputs[:1]]
-    for each in run.checks.values():
-        if each is check:
-            break
-        if each.call.parent is owner and not each.slot:
-            name = each.call.path.removeprefix(f"{owner.path}.")
-            terms.append((f"{each.side} of {name}", each.expected))
+    terms = [
+        (name, term[kept])
+        for name, term in _earlier_values(check, run)
+        if term.shape == check.expected.shape and term.dtype.kind == "f"
+    ]
     for name, term in terms:
-        if (
-            term.shape == got.shape
-            and term.dtype.kind == "f"
-            and (times := factor(got - right, term))
-        ):
+        if times := factor(got - right, term):
             cause = Cause("term", name, f"{1 + times:.3g}" if abs(1 + times) > 0.01 else "0")
             yield got - times * term, right, cause
     # An activation is after the last module, on one side only, or in a gated MLP.
-    last = [term for _, term in terms if term.shape == got.shape and term.dtype.kind == "f"][-2:]
+    last = [term for _, term in terms[-2:]]
     for source in (*last[-1:], got, right):
         yield from _activations(source, 1.0, got, right, tolerance)
     for source, gate in itertools.permutations(last, 2):
         yield from _activations(source, gate, got, right, tolerance)
+
+
+def _earlier_values(check: Check, run: Run) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield by name the input of a check's owner, and what its modules took and gave until then."""
+    owner = check.owner
+    yield from (("", x.data) for x in owner.inputs[:1])
+    for each in itertools.takewhile(lambda each: each is not check, run.checks.values()):
+        if each.call.parent is owner and not each.slot:
+            yield f"{each.side} of {each.call.path.removeprefix(f'{owner.path}.')}", each.expected
 
 
 def _activations(

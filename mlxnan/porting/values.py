@@ -28,6 +28,11 @@ class Value:
         return self.data.dtype.kind in "fc"
 
     @property
+    def is_number(self) -> bool:
+        """Whether it is one float, such as a loss."""
+        return self.is_float and self.data.size == 1
+
+    @property
     def is_mask(self) -> bool:
         """Whether it has two values at most. Each library writes its masks in its own way."""
         data = self.data
@@ -61,7 +66,8 @@ def _squares(got: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndar
         if not size.max() < -_MASKED:
             same = (got == expected) | (np.isnan(got) & np.isnan(expected))
             same |= (got.real < _MASKED) & (expected.real < _MASKED)
-            gap[same], size[same | ~np.isfinite(size)] = 0, 0
+            # A mask's size would hide the error of the rest of its row.
+            gap[same], size[(same & (size >= -_MASKED)) | ~np.isfinite(size)] = 0, 0
         return np.square(gap).sum(-1), np.square(size).sum(-1)
 
 
@@ -95,6 +101,7 @@ class Match:
     source: Value
     layout: Layout
     expected: np.ndarray
+    got: Value  # the port's, with the reference's values for padded tokens
     error: float
 
 
@@ -108,10 +115,11 @@ def match(
             continue
         for layout in _fitting(source.data, got.data.shape, usual, reshapes):
             expected = layout(source.data).reshape(got.data.shape)
-            data = got.data
+            own = got
             if source.padding is not None:
-                data = np.where(layout(source.padding).reshape(data.shape), expected, data)
-            found.append(Match(source, layout, expected, error(data, expected)))
+                padding = layout(source.padding).reshape(expected.shape)
+                own = replace(got, data=np.where(padding, expected, got.data), padding=padding)
+            found.append(Match(source, layout, expected, own, error(own.data, expected)))
     named = [each for each in found if got.name and each.source.name == got.name]
     best = min(found, key=lambda each: each.error, default=None)
     return best if best is None or best.error < RELATED else (named or found)[0]

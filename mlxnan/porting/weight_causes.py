@@ -87,6 +87,8 @@ class WeightCauses:
     def _describe(
         self, name: str, got: np.ndarray, right: np.ndarray, like: Weight, path: str
     ) -> Cause:
+        if not np.isfinite(got).all() and np.isfinite(right).all():
+            return Cause("not-finite", name, port=like.dtype)
         if got.size > 1 and got.min() == got.max() and got.flat[0] in (0, 1):
             return Cause("unloaded", name, port=number(float(got.flat[0])))
         for kind, changed in _rearranged(right):

@@ -20,6 +20,12 @@ ROOT = Path(__file__).parents[2]
 X = mx.array(np.random.default_rng(0).standard_normal((2, 5, 64), np.float32))
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """Whether a weight looks never loaded is judged by its statistics."""
+    mx.random.seed(0)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -43,7 +49,6 @@ class Net(nn.Module):
 
 
 def twins(port=Net, reference=Net):
-    mx.random.seed(0)
     reference, port = reference(), port()
     port.update(copy.deepcopy(reference.parameters()))
     return port.eval(), reference.eval()
@@ -97,6 +102,7 @@ def test_the_report_has_the_line_and_both_values():
         (lambda w: w[::-1], "its weight has the right values in another order"),
         (lambda w: w.astype(mx.bfloat16).astype(w.dtype), "its weight was rounded to bfloat16"),
         (lambda w: w + 0.1 * w[::-1], "its weight differs by 10%"),
+        (lambda w: w.at[0, 0].add(mx.nan), "its weight holds NaN or Inf"),
     ],
 )
 def test_what_is_wrong_with_a_weight(spoil, claim):
@@ -119,6 +125,8 @@ def test_a_norm_that_adds_one_to_its_weight_only_in_the_reference():
     "call, claim",
     [
         (lambda m, x: m.down(mx.tanh(m.up(m.norm(x)))), "it does not add its input"),
+        (lambda m, x: x + Block.__call__(m, x), "it adds its input once too often"),
+        (lambda m, x: Block.__call__(m, x) - x / 4, "it adds 0.25 times its input too little"),
         (lambda m, x: 2 * Block.__call__(m, x), "its values are 2 times the reference's"),
         (lambda m, x: x + m.down(m.up(m.norm(x))), "it applies no activation where the refer"),
         (lambda m, x: x + m.down(mx.sin(m.up(m.norm(x)))), "the mistake is in its own lines"),
@@ -276,6 +284,43 @@ def test_records_and_further_outputs_are_compared():
     assert claims(port, reference) == {}
     port.factor = 3
     assert list(claims(port, reference)) == [""]
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def __call__(self, x, attention_mask=None):
+        return self.function(x)
+
+
+def test_a_loss_beside_the_main_output_is_compared():
+    reference = Function(lambda x: (x, mx.square(x).mean()))
+    assert list(claims(Function(lambda x: (x, mx.square(x).sum())), reference)) == [""]
+    assert claims(Function(lambda x: (x, mx.square(x).sum() / x.size)), reference) == {}
+    assert claims(Function(lambda x: (x, x.sum(), mx.square(x).mean())), reference) == {}
+
+
+def test_indices_for_values_are_not_called_nan():
+    indices, values = Function(lambda x: x.argmax(-1)), Function(lambda x: x.max(-1))
+    assert claims(indices, values) == {"": "it gives uint32 where the reference gives floats"}
+    assert claims(values, indices) == {"": "it gives float32 where the reference gives integers"}
+
+
+def test_padded_tokens_hide_no_cause_and_are_never_the_element_shown():
+    mask = mx.array([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
+    port = Function(lambda x: mx.where(mask[..., None], 2 * x, 99))
+    report = mlxnan.compare(port, Function(lambda x: x), (X,), {"attention_mask": mask})
+    assert report.headline.endswith("its values are 2 times the reference's")
+    assert mask[report.origin.index[:2]] == 1
+
+
+@pytest.mark.parametrize("outlier", [1.0, 1e5])
+def test_an_outlier_does_not_make_the_rounding_of_a_small_value_a_finding(outlier):
+    x = mx.array([[outlier, 3, 2, 1e-6]])
+    port = Function(lambda x: (x + 1) - 1)
+    assert claims(port, Function(lambda x: x), x) == {}
 
 
 def test_an_output_of_another_shape():

@@ -16,7 +16,7 @@ CauseKind = Literal[
     # Of a module's settings.
     "setting", "mode", "no-mask", "mask", "narrow",
     # Of its values.
-    "factor", "shifted", "term", "activation", "shuffled", "shape", "not-finite",
+    "factor", "shifted", "term", "activation", "shuffled", "shape", "dtype", "not-finite",
 ]  # fmt: skip
 
 BOTH_IN_EVAL = "The reference draws random numbers in training mode, so both ran as after eval()."
@@ -42,6 +42,7 @@ _CLAIMS: dict[CauseKind, str] = {
     "shifted": "its values are off by {port}",
     "shuffled": "it has the right values in another order",
     "shape": "it has the shape {port} for the reference's {reference}",
+    "dtype": "it gives {port} where the reference gives {reference}",
     "not-finite": "it gives NaN or Inf in {port}",
 }
 
@@ -83,6 +84,13 @@ def _modules(paths: Sequence[str]) -> str:
     return listed(each[0] if len(each) == 1 else name for name, each in groups.items())
 
 
+def _term(term: str, excess: float) -> str:
+    """Return the claim about a term. Only the excess is known, not how often each side adds it."""
+    if abs(excess) == 1:
+        return f"it adds {term} once too often" if excess > 0 else f"it does not add {term}"
+    return f"it adds {abs(excess):.3g} times {term} too {'much' if excess > 0 else 'little'}"
+
+
 @dataclass(frozen=True)
 class Cause:
     """What is wrong with a module. `name` is the weight, setting or term that it is about."""
@@ -100,12 +108,9 @@ class Cause:
             own, other = (name or "no activation" for name in (self.port, self.reference))
             return f"it applies {own} where the reference applies {other}"
         if self.kind == "term":
-            term = f"the {self.name}" if self.name else "its input"
-            return (
-                f"it does not add {term}"
-                if self.port == "0"
-                else f"it adds {term} {self.port} times"
-            )
+            return _term(f"the {self.name}" if self.name else "its input", float(self.port) - 1)
+        if self.kind == "not-finite" and self.name:
+            return f"its {self.name} holds NaN or Inf"
         return _CLAIMS[self.kind].format_map(vars(self))
 
     def advice(self) -> str | None:
@@ -117,7 +122,7 @@ class Cause:
             return f"Call model.{'eval' if self.port == 'True' else 'train'}()."
         if self.kind == "narrow":
             return "Compute it in float32."
-        if self.kind == "not-finite":
+        if self.kind == "not-finite" and not self.name:
             return "mlxnan.explain(model, args) finds the op."
         return None
 
