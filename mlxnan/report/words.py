@@ -4,6 +4,7 @@ import difflib
 import math
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from mlxnan.core import notebook
 from mlxnan.core.source import Frame
@@ -63,7 +64,8 @@ def location(frame: Frame) -> str:
     if (marker := f"site-packages{os.sep}") in file:
         file = file.rpartition(marker)[2]
     elif os.path.isabs(file):
-        file = file.removeprefix(os.path.join(os.getcwd(), ""))
+        with suppress(FileNotFoundError):  # the program may have deleted its working folder
+            file = file.removeprefix(os.path.join(os.getcwd(), ""))
     return f"{file}:{frame.line}"
 
 

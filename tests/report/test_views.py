@@ -14,6 +14,7 @@ import mlxnan
 from mlxnan.core.source import Frame
 from mlxnan.report.model import Baseline, Fix, Hazard, Kernel, KernelFault, KernelOp, Section
 from mlxnan.report.rows import outcome
+from mlxnan.report.sections.batch import Batch
 from mlxnan.report.words import listed
 
 ENCODER = """
@@ -118,6 +119,18 @@ def test_an_outcome_says_what_was_compared():
     fix = Fix("a change", "cures", 0.012, Baseline("output", "square"))
     assert outcome(fix) == "cures, square's other outputs move by up to 1.2%"
     assert fix.reference == "old square"
+
+
+def test_a_report_is_shown_after_the_working_folder_was_deleted(tmp_path, monkeypatch):
+    (folder := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(folder)
+    folder.rmdir()
+    report = explain(lambda x: mx.log(x), mx.array(-1.0))
+    assert "test_views.py:" in str(report) and "test_views.py:" in report.html()
+
+
+def test_one_bad_row_is_singular():
+    assert list(Batch(4, (3,)).rows()) == [("Batch", ["Row 3 is bad at the origin."])]
 
 
 def test_a_list_counts_the_rest():

@@ -54,7 +54,8 @@ class Batch(Section):
         if len(self.bad) > _LISTED:
             yield f"{len(self.bad):,} of {self.size:,} rows are bad at the origin."
         elif told < len(self.bad):
-            yield f"{_rows(self.bad).capitalize()} are bad at the origin."
+            verb = "is" if len(self.bad) == 1 else "are"
+            yield f"{_rows(self.bad).capitalize()} {verb} bad at the origin."
         if self.alone:
             yield f"{_rows(self.alone).capitalize()} {_fail(self.alone)} alone."
         for beside, only in dict.fromkeys((c.beside, c.only) for c in self.company):
