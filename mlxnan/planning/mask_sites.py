@@ -17,7 +17,6 @@ from mlxnan.planning.flow import Flattened, Value
 from mlxnan.replay.interpreter import Run, replay
 
 _FINITE = 1e4  # large enough to mask, and a score can be added to it
-_FLOAT16_MAX = 65_504
 _END_A_MASK = ("softmax", "exp", "logsumexp", "max", "sigmoid", "logaddexp")
 
 
@@ -60,7 +59,8 @@ def find(graph: Graph, flat: Flattened) -> Masks:
                 changes.add(change)
         found.changes |= changes
         if any(value.dtype == "float16" for value in op.outputs):
-            found.overflowing |= {c for c in changes if _FLOAT16_MAX < abs(c.old) < math.inf}
+            limit = mx.finfo(mx.float16).max
+            found.overflowing |= {c for c in changes if limit < abs(c.old) < math.inf}
         if sizes and not op.is_product and op.name not in _END_A_MASK:
             for value in (value for value in op.outputs if value.is_float):
                 found.carried[value], sources[value] = min(sizes), changes

@@ -13,8 +13,6 @@ from mlxnan.porting.mlx_model import array_to_numpy, copied
 from mlxnan.porting.torch_model import tensor_to_numpy, torch_class
 from mlxnan.porting.values import Layout, as_is, channels_last
 
-_Parameter = inspect.Parameter
-
 
 def _array_classes() -> tuple[Any, ...]:
     return mx.array, np.ndarray, torch_class("Tensor")
@@ -41,7 +39,7 @@ def bound(model: Model, arguments: Arguments) -> tuple[Arguments, list[str]]:
     unknown = [name for name in kwargs if name not in {each.name for each in plain}]
     required = [x.name for x in plain[len(args) :] if x.default is x.empty and x.name not in kwargs]
     renamed = dict(zip(unknown, required, strict=False))
-    takes_any = any(each.kind is _Parameter.VAR_KEYWORD for each in parameters)
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
     dropped = [] if takes_any else unknown[len(renamed) :]
     kept = {renamed.get(name, name): x for name, x in kwargs.items() if name not in dropped}
     return (args, kept), dropped

@@ -13,7 +13,8 @@ from mlxnan.porting.forcing import Check, Forcer, Run
 from mlxnan.porting.tolerances import Tolerances, in_float32
 from mlxnan.porting.trials import Trial
 from mlxnan.porting.weight_causes import WeightCauses
-from mlxnan.report.sections.comparison import Cause, in_any_layer
+from mlxnan.report.sections.comparison import Cause
+from mlxnan.report.words import in_any_layer
 
 _TRIES = 3  # of the settings of a module that repeats in every layer
 

@@ -20,6 +20,7 @@ from mlxnan.record.state import paused
 from mlxnan.report import wording
 from mlxnan.report.report import Report
 from mlxnan.report.sections import comparison
+from mlxnan.report.words import in_any_layer
 
 _PAIRING_ROUNDS = 4
 
@@ -181,8 +182,8 @@ def _to_the_end(forcer: Forcer, run: Run) -> Run:
     while run.trace.error is not None:
         if not run.checks:
             raise run.trace.error
-        last = comparison.in_any_layer(next(reversed(run.checks))[0])
-        for key in [key for key in forcer.pairs if comparison.in_any_layer(key[0]) == last]:
+        last = in_any_layer(next(reversed(run.checks))[0])
+        for key in [key for key in forcer.pairs if in_any_layer(key[0]) == last]:
             del forcer.pairs[key]
         run = forcer.run()
     return run

@@ -14,7 +14,7 @@ import numpy as np
 from mlxnan.porting.forcing import Check, Forcer, Run
 from mlxnan.porting.tolerances import Tolerances, least_tolerance
 from mlxnan.porting.values import error
-from mlxnan.report.sections.comparison import in_any_layer
+from mlxnan.report.words import in_any_layer
 
 _TRIES = 2  # for a pair of places that repeats in every layer
 _MAGNIFICATION = 64

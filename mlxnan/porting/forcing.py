@@ -94,7 +94,7 @@ def _matches(
 ) -> dict[int, Match]:
     """Match the arrays at one edge, by position in `got`. None of `expected` is used twice.
 
-    After the first, those that may be masks are left out, and so are single floats unless `numbers`.
+    After the first, those that may be masks are left out. So are single floats, unless `numbers`.
     """
 
     def counts(value: Value, slot: int) -> bool:

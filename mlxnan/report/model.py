@@ -102,6 +102,11 @@ class Fix:
         return self.verdict != "fails"
 
     @property
+    def works(self) -> bool:
+        """Whether it cures or guards, and does not only hide the fault."""
+        return self.verdict in ("cures", "guards")
+
+    @property
     def reference(self) -> str | None:
         """The baseline as the JSON names it."""
         if self.baseline is None:

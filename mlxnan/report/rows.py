@@ -138,17 +138,17 @@ def _step(step: PathStep) -> str:
 
 def best_fixes(fixes: Sequence[Fix]) -> list[Fix]:
     """Return the first cures and guards, the close ones first. If all fail, return some of them."""
-    honest = [fix for fix in fixes if fix.verdict in ("cures", "guards")]
-    honest.sort(key=lambda fix: (fix.verdict != "cures", (fix.moved or 0) > _CLOSE))
-    return (honest if any(fix.finite for fix in fixes) else list(fixes))[:_FIXES_SHOWN]
+    working = [fix for fix in fixes if fix.works]
+    working.sort(key=lambda fix: (fix.verdict != "cures", (fix.moved or 0) > _CLOSE))
+    return (working if any(fix.finite for fix in fixes) else list(fixes))[:_FIXES_SHOWN]
 
 
-def no_honest_fix(fixes: Sequence[Fix]) -> str:
+def no_cure(fixes: Sequence[Fix]) -> str:
     """Return what the short text says in place of fixes that only hide the fault."""
     hiding = [fix for fix in fixes if fix.verdict == "hides"]
     flaws = dict.fromkeys(_FLAWS[fix.flaw] for fix in hiding if fix.flaw)
     count = f"{counted(len(hiding), 'change')} only hide{'s' if len(hiding) == 1 else ''} it"
-    return f"No cure: {count}{(flaws and f' ({listed(flaws)})') or ''}."
+    return f"No cure: {count} ({listed(flaws)})." if flaws else f"No cure: {count}."
 
 
 def typed(fix: Fix, origin: Place | None = None) -> str | None:
@@ -165,24 +165,24 @@ def outcome(fix: Fix) -> str:
     """Return what came of a change, such as "cures, within 0.03% of float32"."""
     if not fix.finite:
         return "still not finite"
-    finite = fix.verdict if fix.value is None else f"{fix.verdict} (result {fix.value:.4g})"
+    verdict = fix.verdict if fix.value is None else f"{fix.verdict} (result {fix.value:.4g})"
     if fix.flaw is not None and (fix.flaw != "departs" or not _CLOSE < (fix.moved or 0) < 1e3):
-        return f"{finite}: {_FLAWS[fix.flaw]}"
+        return f"{verdict}: {_FLAWS[fix.flaw]}"
     if fix.moved is None or fix.baseline is None:
-        return finite
+        return verdict
     kind, op = fix.baseline.kind, fix.baseline.op
     distance = f"{fix.moved * 100:.2g}%" if fix.moved < 0.995 else f"{fix.moved:,.3g}x"
     distance = "0.001%" if fix.moved < 1e-5 else distance
     if kind in ("float32", "float64", "uncompiled"):
         if fix.moved > _CLOSE and fix.verdict == "cures":  # as for a sum that is nearly 0
-            return f"{finite}, agrees with {kind} at the origin"
+            return f"{verdict}, agrees with {kind} at the origin"
         if fix.moved > _CLOSE:
-            return f"{finite}, {distance} away from {kind}"
-        return f"{finite}, {f'within {distance} of' if fix.moved else 'the same as'} {kind}"
+            return f"{verdict}, {distance} away from {kind}"
+        return f"{verdict}, {f'within {distance} of' if fix.moved else 'the same as'} {kind}"
     if fix.flaw is not None:
-        return f"{finite}: {_FLAWS[fix.flaw]}"
+        return f"{verdict}: {_FLAWS[fix.flaw]}"
     values = "the other values" if kind == "results" else f"{op}'s other {kind}s"
-    return f"{finite}, {values} {f'move by up to {distance}' if fix.moved else 'unchanged'}"
+    return f"{verdict}, {values} {f'move by up to {distance}' if fix.moved else 'unchanged'}"
 
 
 def _kernel_rows(fault: KernelFault, verbose: bool) -> Iterator[Row]:

@@ -94,7 +94,7 @@ class _Layout:
         shown = report.fixes if verbose else rows.best_fixes(report.fixes)
         fixes = self._fixes(shown, report.origin)
         if report.fixes and not fixes:
-            fixes = [self._block(("Tried", [rows.no_honest_fix(report.fixes)]))]
+            fixes = [self._block(("Tried", [rows.no_cure(report.fixes)]))]
         return [*map(self._block, before), *fixes, *map(self._block, after)]
 
     def _block(self, row: Row) -> _Block:
@@ -105,7 +105,7 @@ class _Layout:
     def _fixes(self, fixes: Sequence[Fix], origin: Place | None) -> list[_Block]:
         """Put outcomes beside their changes if all fit so, or else under them."""
         changes = [literal(fix.change) for fix in fixes]
-        colours = ["green" if fix.verdict in ("cures", "guards") else "yellow" for fix in fixes]
+        colours = ["green" if fix.works else "yellow" for fix in fixes]
         outcomes = list(map(literal, map(rows.outcome, fixes), colours))
         column = max((change.cell_len + 2 for change in changes), default=0)
         is_beside = all(_INDENT + column + each.cell_len <= self.width for each in outcomes)
@@ -116,7 +116,7 @@ class _Layout:
             else:
                 lines = self._wrap(change, _INDENT, most=2)
                 lines += [Text("    ") + line for line in self._wrap(outcome, _INDENT + 4)]
-            if fix.verdict in ("cures", "guards") and (code := rows.typed(fix, origin)):
+            if fix.works and (code := rows.typed(fix, origin)):
                 typed = self._wrap(literal(code, "cyan"), _INDENT + 4, most=3)
                 lines += [Text("    ") + line for line in typed]
             blocks.append(

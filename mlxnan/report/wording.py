@@ -44,6 +44,7 @@ THIS_CALL_BOTH_WAYS = (
     "This call fails without mx.compile too, but what was frozen may have spoiled earlier ones."
 )
 KERNEL = "Only when compiled: the same ops on the same inputs are finite one by one."
+WRONG_KERNEL = "Compiled, these ops give other values than they do one by one, on the same inputs."
 NESTED = "A compiled call inside another transform is not isolated. Try it outside the transform."
 NOT_IN_CHILD = "It did not reproduce compiled in a new process, so no kernel can be named."
 
@@ -119,7 +120,7 @@ def headline_of_kernel(fault: KernelFault, origin: Origin | None, platform: str)
 def why_compiled_differs(origin: Origin | None) -> str:
     """Return the reason for a wrong kernel. `origin` is what comes of a wrong finite value."""
     if origin is None:
-        return "Compiled, these ops give other values than they do one by one, on the same inputs."
+        return WRONG_KERNEL
     return f"The compiled ops give a wrong finite value. From it, {origin.why}"
 
 

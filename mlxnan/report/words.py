@@ -3,6 +3,7 @@
 import difflib
 import math
 import os
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
@@ -54,6 +55,11 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 def kernel_name(name: str) -> str:
     """Return a kernel's name without its middle if it is long, as it names every op."""
     return name if len(name) <= _KERNEL_NAME_WIDTH else f"{name[:22]}...{name[-15:]}"
+
+
+def in_any_layer(path: str) -> str:
+    """Return a module's path with `*` for each index."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
 
 
 def location(frame: Frame) -> str:

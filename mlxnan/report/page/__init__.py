@@ -100,9 +100,8 @@ def _lines(label: str, lines: Sequence[str]) -> Iterator[Html]:
 def _fixes(fixes: Sequence[Fix]) -> Html | None:
     items = []
     for fix in fixes:
-        is_honest = fix.verdict in ("cures", "guards")
-        code = tag("code.typed", rows.typed(fix)) if is_honest and fix.code else None
-        kind = "li.fix.good" if is_honest else "li.fix.inf"
+        code = tag("code.typed", rows.typed(fix)) if fix.works and fix.code else None
+        kind = "li.fix.good" if fix.works else "li.fix.inf"
         items.append(tag(kind, tag("span", fix.change), tag("b", rows.outcome(fix)), code))
     return section("Tried", tag("ul", items)) if items else None
 

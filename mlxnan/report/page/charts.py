@@ -5,7 +5,8 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from mlxnan.report.page.markup import Content, Html, at, folded, legend, section, tag
+from mlxnan.report.page import layer_charts
+from mlxnan.report.page.markup import Content, Html, at, legend, section, tag
 from mlxnan.report.sections.divergence import Divergence
 from mlxnan.report.sections.figures import CELL_KINDS, FINITE, ElementMap, axis_across
 from mlxnan.report.sections.headroom import LIMITS, Layer, Part, Peak, magnitude, notable, percent
@@ -15,9 +16,8 @@ from mlxnan.report.words import counted
 Spoiled = Collection[tuple[str, Part]]
 
 _PARTS: tuple[Part, ...] = ("activation", "gradient")
-_MOST_BARS, _MOST_FOLDED = 20, 2000
+_MOST_BARS = 20
 _MOST_DECADES = 12  # below float16's limit
-_HEIGHT, _TOP, _BOTTOM = 200, 6, 178  # of the overview, in pixels
 _MOST_PLOTS = 6
 _PLOT_HEIGHT, _MARGIN = 84, 6  # of a history, in pixels
 _CLASSES = {"m": "low", "p": "inf", "n": "nan"}
@@ -67,8 +67,7 @@ def magnitudes(
     key = _legend(layers, spoiled, scale)
     if len(layers) <= _MOST_BARS:
         return _bars(layers, spoiled, scale), key
-    listed = "All" if len(layers) <= _MOST_FOLDED else f"The first {_MOST_FOLDED:,} of"
-    rest = folded(f"{listed} {len(layers):,} layers", _bars(layers[:_MOST_FOLDED], spoiled, scale))
+    rest = layer_charts.all_bars(layers, lambda some: _bars(some, spoiled, scale))
     bars = _bars(notable(layers, named), spoiled, scale)
     return _overview(layers, spoiled, scale), key, bars, rest
 
@@ -92,9 +91,7 @@ def _line_style(dtype: str) -> str:
 def _bars(layers: Sequence[Layer], spoiled: Spoiled, scale: _Scale) -> Html:
     has_gradients = any(x.gradient or (x.name, "gradient") in spoiled for x in layers)
     parts = _PARTS if has_gradients else _PARTS[:1]
-    ticks = (tag("text", text, x=at(x), y=12, text_anchor="middle") for x, text in scale.ticks(5))
-    heads = (tag("small.value", part) for part in parts)
-    axis = tag("div.bar", tag("span"), tag("svg", ticks, height=16), heads)
+    axis = layer_charts.bar_axis(scale.ticks(5), parts)
     bars = (_bar(layer, parts, spoiled, scale) for layer in layers)
     return tag("div.bars.both" if has_gradients else "div.bars", axis, bars)
 
@@ -113,8 +110,7 @@ def _bar(layer: Layer, parts: Sequence[Part], spoiled: Spoiled, scale: _Scale) -
     for name, limit in scale.limits.items():
         x = at(scale(limit))
         shapes.append(tag(f"line.limit.{_line_style(name)}", x1=x, x2=x, y1=0, y2=24))
-    drawing = tag("svg", shapes, height=24, aria_hidden="true")
-    return tag("div.bar", tag("code", layer.name), drawing, values)
+    return layer_charts.bar_row(layer.name, shapes, values)
 
 
 def _hint(layer: Layer, part: Part, peak: Peak) -> str:
@@ -123,32 +119,22 @@ def _hint(layer: Layer, part: Part, peak: Peak) -> str:
 
 
 def _overview(layers: Sequence[Layer], spoiled: Spoiled, scale: _Scale) -> Html:
-    shapes = []
-    for share, text in scale.ticks(7):
-        label = tag("text", text, x=-6, y=_height(share) + 4, text_anchor="end")
-        shapes += [_across("grid", share), label]
-    shapes += [_across(f"limit.{_line_style(n)}", scale(end)) for n, end in scale.limits.items()]
-    radius = 3.5 if len(layers) < 100 else 2.2
+    shapes = [
+        layer_charts.across(f"limit.{_line_style(name)}", scale(limit))
+        for name, limit in scale.limits.items()
+    ]
+    radius = layer_charts.dot_radius(len(layers))
+    bottom, top = layer_charts.height(0), layer_charts.height(1)
     for position, layer in enumerate(layers):
         x = at((position + 0.5) / len(layers))
         for part, peak in layer.peaks.items():
-            hint, y = tag("title", _hint(layer, part, peak)), _height(scale(peak.value))
-            shapes.append(tag(f"line.stem.{part}", x1=x, x2=x, y1=y, y2=_BOTTOM))
+            hint, y = tag("title", _hint(layer, part, peak)), layer_charts.height(scale(peak.value))
+            shapes.append(tag(f"line.stem.{part}", x1=x, x2=x, y1=y, y2=bottom))
             shapes.append(tag(f"circle.{part}", hint, cx=x, cy=y, r=radius))
         if any((layer.name, part) in spoiled for part in _PARTS):
-            shapes.append(tag("circle.nan", tag("title", layer.name), cx=x, cy=_TOP, r=radius))
+            shapes.append(tag("circle.nan", tag("title", layer.name), cx=x, cy=top, r=radius))
     order = f"{len(layers):,} layers, in the order that they ran"
-    shapes.append(tag("text", order, x="50%", y=_HEIGHT - 5, text_anchor="middle"))
-    drawing = tag("svg.wide", shapes, height=_HEIGHT, role="img", aria_label="Magnitude by layer")
-    return tag("div.overview", drawing)
-
-
-def _height(share: float) -> float:
-    return round(_BOTTOM - share * (_BOTTOM - _TOP), 1)
-
-
-def _across(kind: str, share: float) -> Html:
-    return tag(f"line.{kind}", x1=0, x2="100%", y1=_height(share), y2=_height(share))
+    return layer_charts.overview("Magnitude by layer", scale.ticks(7), shapes, order)
 
 
 def history_plots(history: History) -> Html:

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from mlxnan.report.page.markup import Html, at, folded, legend, section, tag
+from mlxnan.report.page import layer_charts
+from mlxnan.report.page.markup import Html, at, legend, section, tag
 from mlxnan.report.sections.comparison import Comparison, LayerError, share
 
-_MOST_BARS, _MOST_FOLDED = 16, 2000
-_HEIGHT, _TOP, _BOTTOM = 200, 6, 178  # of the overview, in pixels
+_MOST_BARS = 16
 _LOWEST = -8  # the power of ten under which float32 has nothing to tell
 
 
@@ -39,20 +39,19 @@ def error_by_layer(comparison: Comparison) -> Html | None:
     entries = [
         ("activation", "own: given the reference's input"),
         ("gradient", "total: run by itself"),
+        ("limit.half", "what rounding explains"),
     ]
-    entries.append(("limit.half", "what rounding explains"))
     if any(layer.differs for layer in layers):
         entries.append(("nan", "differs"))
     if len(layers) <= _MOST_BARS:
         return section("Error by layer", _bars(comparison, layers, scale), legend(entries))
     worst = set(sorted(layers, key=lambda x: (not x.differs, -(x.own or 0)))[:_MOST_BARS])
-    listed = "All" if len(layers) <= _MOST_FOLDED else f"The first {_MOST_FOLDED:,} of"
     return section(
         "Error by layer",
         _overview(comparison, scale),
         legend(entries),
         _bars(comparison, [layer for layer in layers if layer in worst], scale),
-        folded(f"{listed} {len(layers):,} layers", _bars(comparison, layers[:_MOST_FOLDED], scale)),
+        layer_charts.all_bars(layers, lambda some: _bars(comparison, some, scale)),
     )
 
 
@@ -61,13 +60,8 @@ def _tone(layer: LayerError) -> str:
 
 
 def _bars(comparison: Comparison, layers: Sequence[LayerError], scale: _Scale) -> Html:
-    ticks = (
-        tag("text", text, x=at(x), y=12, text_anchor="middle")
-        for x, text in scale.ticks(5)
-        if x < 1
-    )
-    heads = (tag("small.value", name) for name in ("own", "total"))
-    bars = [tag("div.bar", tag("span"), tag("svg", ticks, height=16), heads)]
+    ticks = (tick for tick in scale.ticks(5) if tick[0] < 1)
+    bars = [layer_charts.bar_axis(ticks, ("own", "total"))]
     for layer in layers:
         own, limit = at(max(scale(layer.own), 0.004)), at(scale(layer.tolerance))
         shapes = [tag(f"rect.{_tone(layer)}", y=3.5, width=own, height=8, rx=2)]
@@ -76,37 +70,24 @@ def _bars(comparison: Comparison, layers: Sequence[LayerError], scale: _Scale) -
             shapes.append(tag("rect.gradient", y=12.5, width=total, height=8, rx=2))
         shapes.append(tag("line.limit.half", x1=limit, x2=limit, y1=0, y2=24))
         values = (tag("code.value", share(error)) for error in (layer.own, layer.total))
-        drawing = tag("svg", shapes, height=24, aria_hidden="true")
-        bars.append(tag("div.bar", tag("code", comparison.name(layer.module)), drawing, values))
+        bars.append(layer_charts.bar_row(comparison.name(layer.module), shapes, values))
     return tag("div.bars.both", bars)
 
 
 def _overview(comparison: Comparison, scale: _Scale) -> Html:
-    def height(position: float) -> float:
-        return round(_BOTTOM - position * (_BOTTOM - _TOP), 1)
+    def height(error: float | None) -> float:
+        return layer_charts.height(scale(error))
 
     shapes, count = [], len(comparison.layers)
-    for position, text in scale.ticks(7):
-        y = height(position)
-        shapes.append(tag("line.grid", x1=0, x2="100%", y1=y, y2=y))
-        shapes.append(tag("text", text, x=-6, y=y + 4, text_anchor="end"))
-    radius = 3.5 if count < 100 else 2.2
+    radius = layer_charts.dot_radius(count)
     for i, layer in enumerate(comparison.layers):
-        x, y = at((i + 0.5) / count), height(scale(layer.tolerance))
-        words = (
-            f"{comparison.name(layer.module)}: own {share(layer.own)}, total {share(layer.total)}"
-        )
-        hint = tag("title", words)
+        x, y = at((i + 0.5) / count), height(layer.tolerance)
+        name = comparison.name(layer.module)
+        hint = tag("title", f"{name}: own {share(layer.own)}, total {share(layer.total)}")
         shapes.append(tag("line.limit.half", x1=at(i / count), x2=at((i + 1) / count), y1=y, y2=y))
         if layer.total is not None:
-            shapes.append(
-                tag("circle.gradient", hint, cx=x, cy=height(scale(layer.total)), r=radius)
-            )
+            shapes.append(tag("circle.gradient", hint, cx=x, cy=height(layer.total), r=radius))
         size = 4 if layer.differs else radius
-        shapes.append(
-            tag(f"circle.{_tone(layer)}", hint, cx=x, cy=height(scale(layer.own)), r=size)
-        )
+        shapes.append(tag(f"circle.{_tone(layer)}", hint, cx=x, cy=height(layer.own), r=size))
     order = f"{count:,} layers, in the order that they returned"
-    shapes.append(tag("text", order, x="50%", y=_HEIGHT - 5, text_anchor="middle"))
-    drawing = tag("svg.wide", shapes, height=_HEIGHT, role="img", aria_label="Error by layer")
-    return tag("div.overview", drawing)
+    return layer_charts.overview("Error by layer", scale.ticks(7), shapes, order)

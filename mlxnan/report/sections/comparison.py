@@ -1,13 +1,12 @@
 """How a model differs from its reference: the mistakes, their causes, and the error by layer."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from mlxnan.core.source import Frame
 from mlxnan.report.model import Row, Section
-from mlxnan.report.words import at, counted, few, listed
+from mlxnan.report.words import at, counted, few, in_any_layer, listed
 
 CauseKind = Literal[
     # Of a weight.
@@ -45,11 +44,6 @@ _CLAIMS: dict[CauseKind, str] = {
     "dtype": "it gives {port} where the reference gives {reference}",
     "not-finite": "it gives NaN or Inf in {port}",
 }
-
-
-def in_any_layer(path: str) -> str:
-    """Return a module's path with `*` for each index."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
 
 
 def share(error: float | None) -> str:

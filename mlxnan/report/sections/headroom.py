@@ -1,6 +1,5 @@
 """How far each layer's values are from the end of their dtype."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from typing import Any, Literal
 
 from mlxnan.core.source import Frame
 from mlxnan.report.model import Row, Section, json_fields
-from mlxnan.report.words import at, counted, few, location
+from mlxnan.report.words import at, counted, few, in_any_layer, location
 
 LIMITS = {
     "float16": 65504.0,
@@ -178,7 +177,7 @@ def notable(layers: Sequence[Layer], named: Iterable[str] = ()) -> list[Layer]:
     alike: Counter[str] = Counter()
     turn = {}
     for layer in by_size:
-        family = re.sub(r"(?<![^.])\d+", "", layer.name)
+        family = in_any_layer(layer.name)
         turn[layer.name] = alike[family] // _ALIKE_SHOWN
         alike[family] += 1
     chosen = list(dict.fromkeys([*named, *sorted(turn, key=turn.__getitem__)]))[:_LAYERS_SHOWN]

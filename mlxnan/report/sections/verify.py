@@ -6,6 +6,7 @@ from typing import Literal
 
 from mlxnan.core.source import Place
 from mlxnan.report.model import Row, Section
+from mlxnan.report.wording import WRONG_KERNEL
 from mlxnan.report.words import counted, op_in
 
 Cause = Literal[
@@ -28,7 +29,7 @@ _FROZEN = "The same Python gives other results uncompiled."
 _WORDS: dict[Cause, tuple[str, str, str]] = {
     "kernel": (
         "{function}() gives other values when compiled",
-        "Compiled, these ops give other values than they do one by one, on the same inputs.",
+        WRONG_KERNEL,
         "",
     ),
     "frozen-key": ("{function}() repeats its random draw in every call", _FROZEN, ""),
