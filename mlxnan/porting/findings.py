@@ -116,6 +116,8 @@ def _gaps(check: Check) -> np.ndarray:
     with np.errstate(all="ignore"):
         gaps = np.abs(got.astype(np.result_type(got, np.float32)) - expected)
     same = (got == expected) | (np.isnan(got) & np.isnan(expected))
+    if check.got.padding is not None:
+        same |= check.got.padding
     return np.where(same, 0, np.nan_to_num(gaps, nan=np.inf))
 
 

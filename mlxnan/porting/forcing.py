@@ -6,7 +6,7 @@ the last check, and one mistake neither hides the next nor spreads.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import mlx.core as mx
@@ -171,7 +171,7 @@ class _Forcing(Hook):
         owner, previous = place.common_caller(self._place or place), self._last
         news: list[np.ndarray | None] = [None] * len(got)
         for slot, data in wanted.items():
-            own = found[slot].got if slot in found else got[slot]
+            own = replace(got[slot], padding=found[slot].padding if slot in found else None)
             check = Check(call, side, slot, own, data, errors[slot], owner, previous)
             self.checks[check.key] = check
             news[slot] = self.choose(check)
@@ -179,7 +179,7 @@ class _Forcing(Hook):
                 self._last, self._place = check, call if side == "input" else call.parent
         rest = iter(news)
 
-        def replace(own: mx.array) -> mx.array:
+        def put_in(own: mx.array) -> mx.array:
             if (new := next(rest)) is None:
                 return own
             lent = array_like(new, widened(own) if self.forcer.widens else own)
@@ -187,7 +187,7 @@ class _Forcing(Hook):
                 self._lent.setdefault(call, []).append((own, lent, array_to_numpy(lent)))
             return lent
 
-        return replaced(tree, mx.array, replace)
+        return replaced(tree, mx.array, put_in)
 
     def _misfit(
         self, call: Call, side: Side, got: list[Value], expected: list[Value]

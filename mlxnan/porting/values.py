@@ -101,7 +101,7 @@ class Match:
     source: Value
     layout: Layout
     expected: np.ndarray
-    got: Value  # the port's, with the reference's values for padded tokens
+    padding: np.ndarray | None
     error: float
 
 
@@ -115,11 +115,11 @@ def match(
             continue
         for layout in _fitting(source.data, got.data.shape, usual, reshapes):
             expected = layout(source.data).reshape(got.data.shape)
-            own = got
+            data, padding = got.data, None
             if source.padding is not None:
-                padding = layout(source.padding).reshape(expected.shape)
-                own = replace(got, data=np.where(padding, expected, got.data), padding=padding)
-            found.append(Match(source, layout, expected, own, error(own.data, expected)))
+                padding = layout(source.padding).reshape(data.shape)
+                data = np.where(padding, expected, data)
+            found.append(Match(source, layout, expected, padding, error(data, expected)))
     named = [each for each in found if got.name and each.source.name == got.name]
     best = min(found, key=lambda each: each.error, default=None)
     return best if best is None or best.error < RELATED else (named or found)[0]

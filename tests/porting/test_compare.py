@@ -314,6 +314,9 @@ def test_padded_tokens_hide_no_cause_and_are_never_the_element_shown():
     report = mlxnan.compare(port, Function(lambda x: x), (X,), {"attention_mask": mask})
     assert report.headline.endswith("its values are 2 times the reference's")
     assert mask[report.origin.index[:2]] == 1
+    port = Function(lambda x: x[:, ::-1])
+    report = mlxnan.compare(port, Function(lambda x: x), (X,), {"attention_mask": mask})
+    assert report.headline.endswith("the right values in another order")
 
 
 @pytest.mark.parametrize("outlier", [1.0, 1e5])
