@@ -4,6 +4,11 @@ import pytest
 import mlxnan
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    mx.random.seed(0)
+
+
 @pytest.fixture
 def captured(tmp_path, uncompiled):
     """Runs a function under `watch`, and gives the report that its alarm raised."""

@@ -28,7 +28,6 @@ def line_of(function, text):
 
 @pytest.fixture
 def case(tmp_path, uncompiled):
-    mx.random.seed(0)
     model, x = nn.Sequential(Block(), Block()), mx.random.normal((4, 3))
     mx.eval(model.parameters(), x)
 

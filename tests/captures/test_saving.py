@@ -211,32 +211,27 @@ def test_one_capture_per_origin(tmp_path):
 PROGRAM = """
 import sys
 import mlx.core as mx
-x = mx.random.normal((int(sys.argv[1]),))
+x = mx.random.normal((int(sys.argv[1]),), key=mx.random.key(0))
 mx.eval(x)
 print(mx.log(x).sum())
 """
 
 
-def test_a_later_run_replaces_the_capture_and_keeps_the_users_files(tmp_path):
+def test_a_later_run_replaces_the_capture_unless_the_disk_is_full(tmp_path):
     script = write(tmp_path, PROGRAM)
     first = bisect(tmp_path, "--capture", "out/nan", script, 50)[1]["capture"]
     Path(first, "notes.txt").write_text("mine")
     assert bisect(tmp_path, "--capture", "out/nan", script, 70)[1]["capture"] == first
+
+    limit = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))\n"
+    script.write_text(script.read_text().replace("import sys\n", f"import sys; exec({limit!r})\n"))
+    done, report = bisect(tmp_path, "--capture", "out/nan", script, 100_000)
+    assert (done.returncode, report["origin"]["op"], report["capture"]) == (1, "log", None)
+    assert report["notes"][-1].startswith("The capture could not be saved")
+
     assert os.listdir(tmp_path / "out/nan") == [Path(first).name]
     assert Path(first, "notes.txt").read_text() == "mine"
     assert mlxnan.load(first).report.origin.shape == (70,)
-
-
-def test_a_full_disk_costs_the_capture_only(tmp_path):
-    script = write(tmp_path, PROGRAM)
-    old = bisect(tmp_path, "--capture", "out", script, 50)[1]["capture"]
-    limit = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))\n"
-    script.write_text(script.read_text().replace("import sys\n", f"import sys; exec({limit!r})\n"))
-    done, report = bisect(tmp_path, "--capture", "out", script, 100_000)
-    assert (done.returncode, report["origin"]["op"], report["capture"]) == (1, "log", None)
-    assert report["notes"][-1].startswith("The capture could not be saved")
-    assert os.listdir(tmp_path / "out") == [Path(old).name]
-    assert mlxnan.load(old).report.origin.shape == (50,)
 
 
 def test_a_capture_that_does_not_fail_again_says_so(captured, monkeypatch):

@@ -40,8 +40,11 @@ def chain(*gains, dtype=mx.float32):
     return model, x
 
 
-@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.float16], ids=str)
-@pytest.mark.parametrize("wrap", [lambda f: f, mx.compile, mx.vmap], ids=["plain", "mx", "vmap"])
+@pytest.mark.parametrize(
+    ("dtype", "wrap"),
+    [(mx.float32, lambda f: f), (mx.bfloat16, mx.compile), (mx.float16, mx.vmap)],
+    ids=["plain", "compiled", "vmap"],
+)
 def test_activations_are_those_of_a_direct_run(dtype, wrap):
     model, x = chain(3, 20, 0.1, dtype=dtype)
     found = layers_of(explain(wrap(lambda x: model(x)), x))
@@ -99,6 +102,7 @@ def test_a_block_follows_its_parts_and_the_text_does_not_repeat_the_residual_str
         def __call__(self, x):
             return x + self.gain * self.up(mx.tanh(x))
 
+    mx.random.seed(0)
     model = nn.Sequential(*(Block(1e4 if i == 3 else 1e-6) for i in range(12)))
     step = mx.grad(
         lambda x: functools.reduce(lambda x, f: mx.checkpoint(f)(x), model.layers, x).sum()

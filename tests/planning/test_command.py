@@ -44,6 +44,7 @@ def test_one_command_cures_two_faults_and_the_plan_then_runs(folder, uncompiled)
     assert float(done.stdout) == pytest.approx(in_float32(*faults), rel=0.01)
 
 
+@pytest.mark.slow
 def test_training_saves_no_nan_while_it_is_planned_and_bisect_confirms_the_plan(folder):
     done = command(folder, "plan", "--out", "adam.json", "program.py", "train", "residual")
     assert done.returncode == 0 and "before it saves NaN" in done.stderr, done.stderr

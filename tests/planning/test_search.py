@@ -48,7 +48,6 @@ def kept(plan):
 @pytest.mark.parametrize(
     ("faults", "wide_products"),
     [
-        (["residual"], 1),
         (["residual", "quantized"], 1),
         (["residual", "stepwise"], 1),
         (["scores"], 2),

@@ -24,6 +24,12 @@ from porting.ports import bert, llama, resnet, whisper  # noqa: E402
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """Whether a weight looks never loaded is judged by its statistics."""
+    mx.random.seed(0)
+
+
 def at(port, path):
     return dict(port.named_modules())[path]
 

@@ -88,6 +88,7 @@ def test_a_bar_passes_the_line_of_float16_if_its_value_does(dtype):
 
 
 def test_many_layers_get_an_overview_and_are_all_listed():
+    mx.random.seed(0)
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(30)))
     mx.eval(model.parameters())
     page = page_of(explain(model, mx.ones(2)))

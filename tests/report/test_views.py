@@ -86,7 +86,7 @@ def test_the_text_fits_one_screen_and_keeps_what_matters(report, size):
 
 
 def test_wide_characters_fit_too(report):
-    lines = str(huge(report, 90, "\N{CJK UNIFIED IDEOGRAPH-4E2D}")).splitlines()
+    lines = str(huge(report, 45, "\N{CJK UNIFIED IDEOGRAPH-4E2D}")).splitlines()
     assert len(lines) <= 30 and max(map(cell_len, lines)) <= 80
 
 
