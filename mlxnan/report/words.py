@@ -1,8 +1,11 @@
 """How numbers and places are spelled, in every view."""
 
+import difflib
 import math
 import os
+import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from mlxnan.core import notebook
 from mlxnan.core.source import Frame
@@ -43,9 +46,20 @@ def listed(items: Iterable[object], most: int = 3) -> str:
     return f"{', '.join(words)} and {last}" if words else last
 
 
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Return a question that offers the nearest known name, to end an error, or nothing."""
+    near = difflib.get_close_matches(name, list(known), 1)
+    return f'. Did you mean "{near[0]}"?' if near else ""
+
+
 def kernel_name(name: str) -> str:
     """Return a kernel's name without its middle if it is long, as it names every op."""
     return name if len(name) <= _KERNEL_NAME_WIDTH else f"{name[:22]}...{name[-15:]}"
+
+
+def in_any_layer(path: str) -> str:
+    """Return a module's path with `*` for each index."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", path)
 
 
 def location(frame: Frame) -> str:
@@ -56,7 +70,8 @@ def location(frame: Frame) -> str:
     if (marker := f"site-packages{os.sep}") in file:
         file = file.rpartition(marker)[2]
     elif os.path.isabs(file):
-        file = file.removeprefix(os.path.join(os.getcwd(), ""))
+        with suppress(FileNotFoundError):  # the program may have deleted its working folder
+            file = file.removeprefix(os.path.join(os.getcwd(), ""))
     return f"{file}:{frame.line}"
 
 
