@@ -145,7 +145,9 @@ def _guards(analysis: BirthAnalysis, bad_element: BadElement) -> Iterator[Candid
         guards = _domain_guards(visit, ops.DOMAINS[name], dtype, bool(tap.derivative))
         yield from (replace(guard, guarded=visit) for guard in guards)
     elif name == "softmax" and (bad_element.birth.from_written or math.isnan(found.value)):
-        kept = "({x} > -mx.inf).any(-1, keepdims=True)"
+        args, kwargs = found.call
+        axis = kwargs.get("axis", args[1] if args[1:] else None)
+        kept = f"({{x}} > -mx.inf).any({axis}, keepdims=True)"
         around = f"mx.where({kept}, {{call}}, 0)"
         typed = code.operand_changed(visit, 0, f"mx.where({kept}, {{x}}, 0)", around)
         yield _candidate(
@@ -320,8 +322,11 @@ def _call_around(visit: Visit) -> code.Expression:
     name = "layer" if inner else stack[-1].function
     stand_in = code.Expression(f"{name}(x)", [(len(name) + 1, len(name) + 2)], None)
     call = code.at_frame(stack[depth - 1] if depth else None)
-    # The caller's line may call a transform of the function instead.
-    return call if call and (inner or f"{name}(" in call.text) else stand_in
+    if call is None or inner:
+        return call or stand_in
+    # The line may call a transform of the function, and of several arguments any may be no array.
+    is_direct = call.text.partition("(")[0].rpartition(".")[2] == name
+    return call if is_direct and len(call.spans) == 1 else stand_in
 
 
 def _surroundings(graph: Graph, visit: Visit) -> tuple[str, Scope]:

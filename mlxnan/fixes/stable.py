@@ -27,7 +27,7 @@ class Formula(NamedTuple):
 
     title: str
     patterns: list[Pattern]
-    text: str  # with {x}, {y}, {eps}, {axis} and {keepdims}
+    text: str  # with {x}, {y}, {eps}, {axis} and {keepdims}; {grouped_x} is safe beside an operator
     function: Callable[..., mx.array]  # of the same, by keyword
 
 
@@ -57,13 +57,13 @@ _FORMULAS = (
     Formula(
         "mx.sigmoid",
         [("divide", 1, _ONE_PLUS_EXP)],
-        "mx.sigmoid(-{grouped})",
+        "mx.sigmoid(-{grouped_x})",
         lambda x, **_: mx.sigmoid(-x),
     ),
     Formula(
         "a product with mx.sigmoid",
         [("divide", "y", ("add", 1, ("exp", ("negative", "x"))))],
-        "{y} * mx.sigmoid({x})",
+        "{grouped_y} * mx.sigmoid({x})",
         lambda x, y, **_: y * mx.sigmoid(x),
     ),
     Formula(
@@ -105,7 +105,7 @@ _FORMULAS = (
     Formula(
         "nn.log_sigmoid of the logits",
         [("log", ("subtract", 1, ("sigmoid", "x"))), ("log1p", ("negative", ("sigmoid", "x")))],
-        "nn.log_sigmoid(-{grouped})",
+        "nn.log_sigmoid(-{grouped_x})",
         lambda x, **_: -mx.logaddexp(x, 0),
     ),
     Formula(
@@ -276,7 +276,8 @@ class _Replacing:
 def _stable_text(formula: Formula, match: _Match) -> tuple[str, str]:
     """Return the stable op as it would be typed, and its x."""
     texts = {name: code.of(visit).operand(at) for name, (visit, at) in match.texts.items()}
-    given = {"eps": 0.0} | match.found | texts | {"grouped": code.grouped(texts["x"])}
+    grouped = {f"grouped_{name}": code.grouped(text) for name, text in texts.items()}
+    given = {"eps": 0.0} | match.found | texts | grouped
     return formula.text.format(**given).replace(", keepdims=False", ""), texts["x"]
 
 

@@ -1,8 +1,8 @@
 """A fix cures, guards or hides, and the code that it shows does what its replay did."""
 
+import itertools
 import math
 import sys
-import textwrap
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -134,11 +134,26 @@ class Block(nn.Module):
 
 @needs_mlx("0.29.3", "products in half precision on the CPU")
 def test_the_residual_in_float32_is_tried_in_a_quantized_model_with_biases():
+    mx.random.seed(0)
     model = nn.Sequential(Block(), Block(), nn.RMSNorm(32))
     model.set_dtype(mx.float16)
     nn.quantize(model, group_size=32, bits=8)
     tried = verdicts(explain(model, mx.ones((2, 32), mx.float16)))
     assert tried["layers.*.wo and the residual in float32"] == "cures"
+
+
+@pytest.fixture
+def defined(tmp_path):
+    """Makes `f(x)` of one line, in a file of its own that also has some variables."""
+    numbers = itertools.count()
+
+    def define(line):
+        source = f"import mlx.core as mx\ndef f(x):\n    {line}\nv, is_inf = 1e3, mx.array(True)\n"
+        path, names = write(tmp_path, source, f"f{next(numbers)}.py"), {}
+        exec(compile(source, path, "exec"), names)
+        return names["f"]
+
+    return define
 
 
 BIG = [[1.0, 200.0], [-3.0, 2.0]]
@@ -157,18 +172,57 @@ BIG = [[1.0, 200.0], [-3.0, 2.0]]
         ("mx.sqrt(x.astype(mx.int8))", [200.0], "astype in int32", np.sqrt),
     ],
 )
-def test_the_code_to_type_gives_the_exact_result(line, x, change, exact, tmp_path):
-    def defined(line):
-        source = f"import mlx.core as mx\ndef f(x):\n{textwrap.indent(line, '    ')}\n"
-        path, names = write(tmp_path, source, f"f{len(line)}.py"), {}
-        exec(compile(source, path, "exec"), names)
-        return names["f"]
-
+def test_the_code_to_type_gives_the_exact_result(line, x, change, exact, defined):
     given = mx.array(x).astype(mx.int32) if "int8" in line else mx.array(x)
     report = explain(defined(f"return {line}"), given)
     fix = next(fix for fix in report.fixes if fix.change.startswith(change))
     assert fix.verdict == ("guards" if "where" in change else "cures") and fix.frame.line == 3
     assert np.allclose(defined(fix.code)(given), exact(np.array(x)), rtol=1e-4)
+
+
+HALF = mx.array([100.0], mx.float16)
+
+
+@needs_columns
+@pytest.mark.parametrize(
+    ("line", "x", "change"),
+    [
+        ("mx.grad(lambda x: ((x + 1) / (1 + mx.exp(-x))).sum())(x).sum()", [-99.0, 2], "a product"),
+        ("(mx.sqrt(x - 1) * v).sum()", [0.0, 5.0], "double where"),
+        ("mx.softmax(x, axis=0)[0].sum()", [[-mx.inf, 1.0], [-mx.inf, 2.0]], "0 for a row"),
+        ("mx.softmax(mx.where(is_inf, -mx.inf, x))[0]", [1.0, 2.0], "-1e+09"),
+        ("mx.softmax(mx.minimum(x - mx.inf, mx.array([0, -1.0])))[0]", [1.0, 2.0], "-1e+09"),
+        ("(mx.log(x) * len('a  # b')).sum()  # a comment", [-1.0, 2.0], "log(maximum"),
+    ],
+)
+def test_the_code_to_type_gives_the_value_of_the_replay(line, x, change, defined):
+    report = explain(defined(f"return {line}"), mx.array(x))
+    fix = next(fix for fix in report.fixes if fix.change.startswith(change))
+    assert defined(fix.code)(mx.array(x)).item() == pytest.approx(fix.value, rel=1e-5)
+
+
+@needs_columns
+@pytest.mark.parametrize(
+    ("line", "change", "typed"),
+    [
+        ("v * x", "multiply in", "return (v * x.astype(mx.float32)).astype(mx.float16)"),
+        ("mx.exp(-mx.where(x < 0, x, -1e9))", "where in", "return mx.exp(-mx.where(x < 0, x.as"),
+        ("x.at[0].multiply(x * 9)", "at.multiply in", "return x.astype(mx.float32).at[0]"),
+        ("list(map(mx.log, [-x]))", "log(maximum", "mx.log(mx.maximum(x, 0.001))"),
+        ("mx.divide(*[x - x, x - x])", "a / (x +", "a / (x + 0.001)"),
+    ],
+)
+def test_the_code_to_type_changes_only_an_array_that_the_op_got(line, change, typed, defined):
+    fixes = explain(defined(f"return {line}"), HALF).fixes
+    assert next(fix for fix in fixes if fix.change.startswith(change)).code.startswith(typed)
+
+
+def test_the_code_to_type_casts_no_argument_that_may_not_be_an_array():
+    def scaled(settings, x):
+        return x * settings["scale"] / 4000
+
+    best = explain(lambda x: scaled({"scale": 1e3}, x), HALF).fixes[0]
+    assert best.code == "scaled(x.astype(mx.float32)).astype(mx.float16)"
 
 
 def test_a_norm_that_is_written_out_gets_the_fast_one():
