@@ -55,6 +55,11 @@ def _prod(x: np.ndarray, axis: Any = None, keepdims: bool = False) -> np.ndarray
     return np.where((product == 0) & x.all(axis, keepdims=keepdims), _TINY, product)
 
 
+def _divide_integers(a: Any, b: Any) -> Any:
+    """Round a quotient as this MLX does: down, or in older versions towards 0."""
+    return np.floor(a / b) if (mx.array(-1) // 2).item() else np.trunc(a / b)
+
+
 def _reduction(function: Any) -> Callable[..., Any]:
     def reduce(
         x: np.ndarray, axis: Any = None, keepdims: bool = False, *rest: Any, **more: Any
@@ -83,7 +88,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": _sum,
     "subtract": lambda a, b: _sum(a, -b),
     "clip": lambda x, a_min, a_max: np.clip(x, a_min, a_max),
-    "floor_divide": lambda a, b: np.trunc(a / b),
+    "floor_divide": _divide_integers,
     "exp": _exp,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: np.clip(1 / (1 + np.exp(-x)), _TINY, _UNDER_ONE),

@@ -1,11 +1,13 @@
 """Picks the guilty operand of an origin, follows it back, and keeps what a replay proves."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import mlx.core as mx
 import numpy as np
 
 from mlxnan.checks import masks
+from mlxnan.containment import suppressed
 from mlxnan.graph import ops, trees
 from mlxnan.graph.devices import SMALLEST_NORMAL, flushes
 from mlxnan.origin.search import CausalPath
@@ -36,8 +38,7 @@ def find(tapped: TappedRun, causal_path: CausalPath) -> Finding | None:
         return Finding("data", origin, path=(origin,)) if origin.tensor.input.file else None
     if not origin.tensor.tap.is_computed or origin.tensor.layout.dtype == mx.complex64:
         return None
-    found = filter(None, _findings(origin))
-    tried = (each for _, each in zip(range(_MOST_PROOFS), found, strict=False))
+    tried = islice(filter(None, _findings(origin)), _MOST_PROOFS)
     return next((each for each in tried if proof.removes_the_fault(each, origin)), None)
 
 
@@ -90,8 +91,9 @@ def _operands(origin: Elements) -> list[Elements]:
         own = tensor.operands[tensor.tap.position :][:1]
         return [Elements(x, origin.flat) for x in own if x.shape == tensor.shape]
     # The gradient of an operand that was broadcast is a sum over many elements of the others.
-    whole = max(shapes, key=lambda shape: np.prod(shape), default=())
-    if any(len(shape) > len(whole) for shape in (*shapes, tensor.shape)):
+    with suppressed(ValueError) as broadcasting:
+        whole = np.broadcast_shapes(tensor.shape, *shapes)
+    if broadcasting.error:  # `vmap` has given some of them more axes
         return []
     flat = origin.flat
     if whole != tensor.shape:

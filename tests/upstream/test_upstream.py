@@ -87,6 +87,16 @@ def test_a_finding_that_a_replay_does_not_prove_is_dropped():
     assert explain(function, mx.ones(3)).upstream is None
 
 
+def test_a_quotient_of_integers_that_is_rounded_down_has_not_wrapped():
+    assert explain(lambda i: mx.sqrt(i // 2), mx.array([-1, -4])).upstream is None
+
+
+def test_a_gradient_is_followed_back_where_both_operands_were_broadcast():
+    gradient = mx.grad(lambda b, a: (a / mx.exp(b)).sum())
+    upstream = explain(gradient, mx.array([[1.0], [2], [-200]]), mx.ones((1, 4))).upstream
+    assert (upstream.cause, upstream.place.index) == ("underflow", (2, 0))
+
+
 def test_data_is_named_by_argument_and_row():
     def function(weights, counts):
         return mx.log(counts.T.reshape(-1)) * weights
