@@ -104,16 +104,16 @@ class _Inquiry:
         start: tuple[int, float | None]
         if course.is_off and (course.is_falling or course.points[-1][1] > course.level):
             start = course.start()
-            is_off_still = abs(course.points[-1][1] - course.level) > course.margin
-            is_plain = course.height >= _STEEP and is_off_still and course.points[-1][0] > start[0]
+            step, loss = course.points[-1]
+            lasted = step - start[0] if abs(loss - course.level) > course.margin else 0
         elif is_overflow and real is not None and jumps(real.steps):
-            start, is_plain = (real.steps[-2].number, None), False
+            start, lasted = (real.steps[-2].number, None), 0
         else:
             return None
+        is_plain = course.height >= _STEEP and lasted > 0
         if real is None or not self._rerun.run.is_whole:
             # No replay can link the two, so only a climb that lasted up to the fault counts.
-            is_lasting = course.is_off and is_off_still and course.points[-1][0] >= start[0] + 3
-            return self.explained(start) if is_plain or (is_overflow and is_lasting) else None
+            return self.explained(start) if is_plain or (is_overflow and lasted >= 3) else None
         return self.explained(start) if is_plain or self._needs_the_climb(start[0]) else None
 
     def of_a_finite_run(self) -> Finding | None:

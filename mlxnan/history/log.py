@@ -37,6 +37,11 @@ class HistoryLog:
         self._gap = self._countdown = 1
         self._ceiling = 0.0  # a scalar above it has doubled since the last sample
 
+    @property
+    def last(self) -> int:
+        """The number of the call that was noted last, or 0."""
+        return self._recent[-1][0] if self._recent else 0
+
     def note(self, at: int, names: list[str], scalars: list[Any]) -> bool:
         """Add a call's scalar results. True if it is time for a `sample` of that call."""
         self._recent.append((at, names, scalars))

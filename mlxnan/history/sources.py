@@ -99,18 +99,25 @@ class EvaluationHistory:
         """Return the report of evaluation `number` with its history."""
         if (call := _main_call(evaluation)) is None:
             return self._eager.add_to(report, number, lambda: _trained_weights(evaluation.graph))
-        if (log := self._compiled.get(call.options["name"])) is None:
-            return report
+        log = self._log_of(call, evaluation.graph)
         trace, operands = call.trace, [_evaluated(evaluation.graph, var) for var in call.inputs]
         assert trace is not None
         return log.add_to(report, call.options["call"], lambda: _state(trace, operands))
 
-    def _note_call(self, call: Node, evaluation: Evaluation) -> None:
-        assert call.trace is not None
+    def _log_of(self, call: Node, graph: Graph) -> HistoryLog:
+        """Return the log of a call's function. A new one may have an old name, as in a sweep."""
         name = call.options["name"]
-        log = self._compiled[name] = self._compiled.get(name) or HistoryLog()
+        log = self._compiled.pop(name, None) or HistoryLog()
+        if call.options["call"] < log.last and _has_first_call(graph, name):
+            log = HistoryLog()
+        self._compiled[name] = log  # the last is the one that was called last
         if len(self._compiled) > _MOST_FUNCTIONS:
             del self._compiled[next(iter(self._compiled))]
+        return log
+
+    def _note_call(self, call: Node, evaluation: Evaluation) -> None:
+        assert call.trace is not None
+        log = self._log_of(call, evaluation.graph)
         names = dict(zip(call.outputs, call.trace.output_names, strict=True))
         floats = (v for v in evaluation.values if v.var in names and _is_float(v.var))
         arrays = {names[value.var]: value.held.array for value in floats}
@@ -143,6 +150,10 @@ def _main_call(evaluation: Evaluation) -> Node | None:
         if is_counted and not node.site.module and not results.isdisjoint(node.outputs):
             return node
     return None
+
+
+def _has_first_call(graph: Graph, name: str) -> bool:
+    return any(n.options.get("call") == 1 and n.options["name"] == name for n in graph.nodes)
 
 
 def _trained_weights(graph: Graph) -> Named:

@@ -102,6 +102,25 @@ def test_state_that_grows_unseen_by_any_scalar_is_named_and_a_running_total_is_n
     assert 100 < growth.since <= 134
 
 
+def test_a_function_does_not_inherit_the_history_of_an_earlier_one_of_its_name():
+    def run(size, gains):
+        state = [mx.full((2,), size)]
+
+        @partial(mx.compile, inputs=state, outputs=state)
+        def step(gain):
+            state[0] = state[0] * gain
+            return state[0].sum()
+
+        for gain in gains:
+            mx.eval(step(mx.array(gain)), state)
+
+    with pytest.raises(mlxnan.NonFiniteError) as caught, mlxnan.watch():
+        run(1.0, [1.0] * 20)
+        run(5000.0, [1.0] * 9 + [1e38])
+    series = caught.value.report.history.series()
+    assert {size for _, size in series["state.0"]} == {5000}
+
+
 def test_it_is_bounded_and_takes_few_samples_of_a_noisy_run():
     chronicle, samples, arrays = HistoryLog(), 0, [("w", mx.ones(1))]
     for call, loss in enumerate(mx.random.normal((20_000,), key=mx.random.key(0)).tolist(), 1):
