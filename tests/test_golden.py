@@ -46,6 +46,7 @@ def text_in(stderr):
     return "".join(lines).lstrip()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["overflow_in_a_model", "random_draw", "wrong_kernel"])
 def test_the_verbose_text_is_as_stored(name, tmp_path):
     shutil.copy(FOLDER / f"{name}.py", tmp_path)

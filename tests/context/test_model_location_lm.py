@@ -85,7 +85,7 @@ def test_the_expert_of_a_damaged_weight(part):
     assert (terms.layer, terms.expert, terms.weight) == (0, 3, weight)
 
 
-@pytest.mark.parametrize("checkpoint", [False, True])
+@pytest.mark.parametrize("checkpoint", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_step_and_the_row_in_lora(tmp_path, monkeypatch, checkpoint):
     from mlx_lm.tuner.trainer import TrainingArgs, train
     from mlx_lm.tuner.utils import linear_to_lora_layers

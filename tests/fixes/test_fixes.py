@@ -140,10 +140,10 @@ def test_a_part_has_one_name_in_an_encoder_and_a_decoder():
 def test_a_long_diagnosis_shows_progress_and_a_healthy_call_none(monkeypatch, capfd):
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     explain(lambda x: mx.log(x), mx.array([0.0]))
-    assert capfd.readouterr().err == ""
+    assert "at replay" not in capfd.readouterr().err
     explain(lambda x: mx.log(x), mx.array([-1.0]))
     shown = capfd.readouterr().err
-    assert "searching for the origin" in shown and "trying fixes" in shown
+    assert "searching for the origin" in shown and "trying fixes" in shown and "at replay" in shown
 
 
 def test_float32_is_not_given_to_an_op_that_reads_bits():

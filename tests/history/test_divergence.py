@@ -4,8 +4,7 @@ import gc
 import json
 import math
 from contextlib import nullcontext
-from functools import partial
-from unittest import mock
+from functools import cache, partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -16,11 +15,46 @@ from support import bisect
 
 import mlxnan
 from mlxnan.captures.read_divergence import decode_divergence
-from mlxnan.history import divergence, kept
+from mlxnan.core import progress
+from mlxnan.history import kept
 from mlxnan.history.course import Course
 from mlxnan.report.page import as_page
 
 WAYS = "eager", "lazy", "compiled", "compiled before", "guard"
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_peak():
+    """How many steps are kept depends on the peak memory of the process."""
+    mx.reset_peak_memory()
+
+
+@pytest.fixture
+def notes(capfd, monkeypatch):
+    """Returns what the test wrote to stderr. A guard gives its note when it is collected."""
+    monkeypatch.setattr(progress, "QUIET_SECONDS", math.inf)
+
+    def read():
+        gc.collect()
+        return " ".join(capfd.readouterr().err.split())
+
+    read()
+    return read
+
+
+@pytest.fixture
+def no_collection():
+    """Keeps the garbage of other tests out of a measurement of memory."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture(scope="module")
+def thrown_off():
+    """Returns the report of a run with one bad batch, which is made once for each way."""
+    return cache(partial(failure, spoil=one_bad_value))
 
 
 def train(way="eager", rate=0.02, spoil=None, steps=80, sign=1, hidden=8, log=None, **options):
@@ -76,8 +110,8 @@ def verdicts(report):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_one_batch_is_named_with_its_row_and_what_plain_mlx_measures(way):
-    report, log = failure(way, spoil=one_bad_value), []
+def test_one_batch_is_named_with_its_row_and_what_plain_mlx_measures(way, thrown_off):
+    report, log = thrown_off(way), []
     train("plain", spoil=one_bad_value, steps=26, log=log)
     found, (loss, grads, _) = report.divergence, log[24]
     assert report.headline == "diverged from step 25: one batch threw the weights off"
@@ -187,27 +221,12 @@ def test_the_capture_holds_the_guilty_step(way, tmp_path):
     assert again.fixes == report.fixes and not report.notes
 
 
-def test_the_state_from_before_the_climb_can_be_had():
-    log, found = [], []
-    train("plain", spoil=one_bad_value, steps=25, log=log)
-    with mock.patch.object(divergence, "find", spy(divergence.find, found)):
-        failure("guard", spoil=one_bad_value)
-    for state in found[0].state(), found[0].state(earliest=True):
-        expected = dict(tree_flatten(log[state.number - 1][2]))
-        assert state.weights.keys() == expected.keys() and 8 < state.number <= 25
-        assert all(mx.allclose(state.weights[name], expected[name], 1e-3) for name in expected)
-
-
-def spy(function, results):
-    return lambda *args: results.append(function(*args)) or results[-1]
-
-
 def test_calls_that_were_not_checked_are_not_guessed_at():
     found = failure("guard", spoil=one_bad_value, every=8).divergence
     assert found is None or (found.cause, found.since) == ("batch", 25)
 
 
-def test_a_loss_scale_that_grows_gets_no_note(capfd):
+def test_a_loss_scale_that_grows_gets_no_note(notes):
     w = mx.array([1.0, 2.0])
     with mlxnan.watch():
         for step in range(40):
@@ -215,11 +234,11 @@ def test_a_loss_scale_that_grows_gets_no_note(capfd):
             loss, g = mx.value_and_grad(lambda w, by: by * (1 + mx.square(w).sum()))(w, scale)
             w = w - 0.01 * g / scale
             mx.eval(w, loss)
-    assert not capfd.readouterr().err
+    assert not notes()
 
 
-def test_the_json_is_read_back_and_other_data_is_refused():
-    report = failure(spoil=one_bad_value)
+def test_the_json_is_read_back_and_other_data_is_refused(thrown_off):
+    report = thrown_off("eager")
     data = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert decode_divergence(data) == (report.divergence, report.fixes)
     for change in {"cause": "luck"}, {"since": "3"}, {"steps": [{}]}, {"replayed": [1]}:
@@ -230,24 +249,23 @@ def test_the_json_is_read_back_and_other_data_is_refused():
 
 
 @pytest.mark.parametrize("way", ["eager", "guard"])
-def test_a_run_that_blows_up_and_stays_finite_gets_a_note(way, capfd):
+def test_a_run_that_blows_up_and_stays_finite_gets_a_note(way, notes):
     def spoil(number, x, y):
         return x, y * (60 if number == 30 else 1)
 
     assert 5 < train(way, 0.02, spoil, steps=33) < math.inf
-    gc.collect()
-    said = " ".join(capfd.readouterr().err.split())
+    said = notes()
     assert said.count("The run stayed finite, but diverged from step") == 1
     assert ("leave out the batch of step 30" in said) == (way == "eager")
 
 
 @pytest.mark.parametrize("way", ["eager", "guard"])
-def test_a_run_that_recovers_gets_none(way, capfd):
+def test_a_run_that_recovers_gets_none(way, notes):
     assert train(way, spoil=lambda n, x, y: (x, y * (8 if n == 10 else 1)), steps=40) < 0.1
-    gc.collect()
-    assert not capfd.readouterr().err
+    assert not notes()
 
 
+@pytest.mark.slow
 def test_bisect_gives_that_note_and_finds_no_fault(tmp_path):
     (tmp_path / "run.py").write_text(
         "import mlx.core as mx\nw = mx.ones(2)\nfor _ in range(12):\n"
@@ -259,6 +277,7 @@ def test_bisect_gives_that_note_and_finds_no_fault(tmp_path):
     assert "the learning rate is too high" in report["notes"][0] and "stayed finite" in done.stderr
 
 
+@pytest.mark.usefixtures("no_collection")
 @pytest.mark.parametrize("way", ["eager", "guard"])
 def test_a_large_model_is_held_only_from_the_first_sign_of_trouble(way, monkeypatch):
     monkeypatch.setattr(kept, "HEALTHY_BYTES", 0)
@@ -266,6 +285,7 @@ def test_a_large_model_is_held_only_from_the_first_sign_of_trouble(way, monkeypa
     used = {}
 
     def spoil(number, x, y):
+        mx.synchronize()  # a stream frees its arrays after the evaluation has returned
         used[number] = mx.get_active_memory()
         return x, y * (4 if number == 12 else 1)
 

@@ -122,12 +122,12 @@ def test_a_function_does_not_inherit_the_history_of_an_earlier_one_of_its_name()
 
 
 def test_it_is_bounded_and_takes_few_samples_of_a_noisy_run():
-    chronicle, samples, arrays = HistoryLog(), 0, [("w", mx.ones(1))]
+    log, samples, arrays = HistoryLog(), 0, [("w", mx.ones(1))]
     for call, loss in enumerate(mx.random.normal((20_000,), key=mx.random.key(0)).tolist(), 1):
-        if chronicle.note(call, ["loss"], [loss]):
-            chronicle.sample([*arrays, ("momentum", mx.array(loss**3))])
+        if log.note(call, ["loss"], [loss]):
+            log.sample([*arrays, ("momentum", mx.array(loss**3))])
             samples += 1
-    history = chronicle.add_to(mlxnan.Report(True, ""), 20_001, lambda: arrays).history
+    history = log.add_to(mlxnan.Report(True, ""), 20_001, lambda: arrays).history
     times = [point.at for point in history.points]
     assert samples < 200 and len(times) <= 128
     assert times[0] == 1 and times[-64:] == list(range(19_937, 20_001))

@@ -140,5 +140,6 @@ def test_kept_evaluations_stay_within_their_bound():
         for _ in range(50):
             x = x + 1
             mx.eval(x)
+        mx.synchronize()
         held = mx.get_active_memory() - before
     assert held <= (links.MOST_PER_LINE + 2) * links.MOST_BYTES
