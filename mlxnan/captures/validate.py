@@ -74,17 +74,13 @@ def _check_inputs(graph: Graph) -> None:
             _require((part.mask.shape, part.mask.dtype) == (given.array.shape, mx.bool_))
 
 
-def _holes(template: Any) -> int:
-    return sum(leaf is trees.Hole for leaf in trees.leaves(template))
-
-
 def _check_node(node: Node) -> None:
     args, kwargs = typed(node.template, tuple)
     typed(args, tuple)
     _require(all(type(name) is str for name in typed(kwargs, dict)))
-    _require(_holes(node.template) == len(node.inputs))
+    _require(trees.count_holes(node.template) == len(node.inputs))
     _require(bool(node.bodies) == (node.op in OPTIONS and node.op != "opaque"))
-    _require(all(_holes(body.template) == len(body.outputs) for body in node.bodies))
+    _require(all(trees.count_holes(body.template) == len(body.outputs) for body in node.bodies))
     _require(node.options.keys() >= set(OPTIONS.get(node.op, ())))
     _require((node.op == "compile") == (node.trace is not None))
     if node.op == "custom_function":

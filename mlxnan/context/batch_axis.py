@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from mlxnan import compat
 from mlxnan.context.weights import weight_taps
-from mlxnan.graph import ops, trees
+from mlxnan.graph import indexing, ops, trees
 from mlxnan.origin.births import BirthAnalysis
 from mlxnan.replay.tapped_run import op_name, operands
 
@@ -140,7 +140,7 @@ class _Axes:
         if tap.visit is None or not tap.is_computed or tap.derivative:
             return False
         node = tap.visit.node
-        if node.op != "array.__setitem__" and not node.op.startswith("array.at."):
+        if not indexing.writes_a_subscript(node.op):
             return False
         index = node.template[0][1]
         first = index[0] if isinstance(index, tuple) and index else index

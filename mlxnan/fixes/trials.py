@@ -117,9 +117,9 @@ class Trials:
             narrowed = {var: _without_float64(x) for var, x in changed.items()}
             mx.eval(list(narrowed.values()))
         if not self._has_no_true_value:
-            self._believe(narrowed, Baseline("float64"))
+            self._take_as_true(narrowed, Baseline("float64"))
 
-    def _believe(self, results: Results, name: Baseline) -> None:
+    def _take_as_true(self, results: Results, name: Baseline) -> None:
         self._truth = {key: x for key, x in results.items() if key is _ORIGIN}
         self._baselines = {name: {var: results[var] for var in self._test.alarming}}
 
@@ -136,7 +136,7 @@ class Trials:
         moved, baseline = next((d for d in distances if d[0] is not None), (None, None))
         value = scalar({var: changed[var] for var in self._test.alarming})
         if candidate.edits == ALL_FLOAT32 and self._truth is None:
-            self._believe(changed, Baseline("float32"))
+            self._take_as_true(changed, Baseline("float32"))
             verdict: Verdict | Flaw = "cures"
         else:
             verdict = self._judge(candidate, changed, moved)
@@ -156,12 +156,12 @@ class Trials:
             return "unmasks" if self._unmasks(candidate, changed) else "guards"
         is_same = candidate.kind == "same"
         if self._truth is not None:
-            # A result may not feel that one element is wrong by orders of magnitude.
-            may_be_blind = (
+            # A result may hardly change when one element is wrong by orders of magnitude.
+            needs_the_origin = (
                 not is_same and lead is not None and lead.cause in ("cancellation", "wrap")
             )
             is_close = moved is not None and moved <= (_ROUNDING if is_same else _STRICT)
-            if not (is_close and not may_be_blind) and not self._agrees_at_origin(changed):
+            if not (is_close and not needs_the_origin) and not self._agrees_at_origin(changed):
                 return "departs"
         elif not is_same:
             is_numeric = lead is not None and lead.has_a_true_value

@@ -1,4 +1,4 @@
-"""A collective as a replay runs it: from the value that it gave, with no word to other ranks.
+"""A collective as a replay runs it: from the value that it gave, without the other ranks.
 
 Its node reads what was *received* and this rank's own share. Where the share explains a NaN or
 an Inf in the result, the node passes the share on, so that the search leads back to the line that

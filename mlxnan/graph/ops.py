@@ -54,7 +54,8 @@ GATHERS = LOOKUPS | {"take_along_axis"}  # read only the elements that an index 
 POSITIONS = _names("argmax argmin argsort argpartition") | {SAMPLER}  # give indices along an axis
 # These make the positions, segments and experts that are looked up in tables, as tokens are.
 MAKE_NO_TOKENS = _names("arange add zeros zeros_like argpartition argsort")
-CASTS = _names("astype array asarray full full_like slice_update")  # cast to their output's dtype
+PURE_CASTS = _names("astype array asarray")  # change nothing but the dtype
+CASTS = PURE_CASTS | _names("full full_like slice_update")  # cast to their output's dtype
 QUANTIZERS = ("quantize", "to_fp8")  # pack floats into integers
 
 # Arithmetic.
@@ -66,11 +67,11 @@ ELEMENTWISE = _names("""
     logaddexp maximum minimum multiply negative power radians reciprocal remainder round rsqrt
     sigmoid sign sin sinh sqrt square subtract tan tanh where array asarray
 """)
-# So it is with these, which give a truth of numbers, and of truths.
+# These are element-wise too, and give booleans: the first of numbers, the second of booleans.
 RELATIONS = _names(
     "eq ne lt le gt ge equal not_equal less less_equal greater greater_equal isclose"
 )
-CONNECTIVES = _names("and iand or ior invert logical_and logical_or logical_not bitwise_and")
+LOGIC = _names("and iand or ior invert logical_and logical_or logical_not bitwise_and bitwise_or")
 REDUCTIONS = _names("sum mean prod max min any all var std logsumexp count_nonzero")
 # Their second operand is a matrix, or a stack of them, that every row of the first goes through.
 PRODUCTS = _names("matmul addmm quantized_matmul gather_mm gather_qmm")
@@ -114,14 +115,10 @@ MASKING = _names("multiply and iand logical_and bitwise_and")  # give 0 where an
 WRITE_A_CONSTANT = _names("where setitem pad put_along_axis nan_to_num")  # store it as given
 WRITE_A_FLOOR = _names("add subtract maximum clip")  # write a mask with a negative number only
 
-# Ops that look at a value and give a truth.
+# Ops that test or order values.
 
 TESTS = _names("isnan isinf isfinite isposinf isneginf")
-COMPARISONS = _names("""
-    eq ne lt le gt ge equal not_equal less less_equal greater greater_equal allclose isclose
-    array_equal
-""")
-LOGIC = _names("and iand or ior invert logical_and logical_or logical_not bitwise_and bitwise_or")
+COMPARISONS = RELATIONS | {"allclose", "array_equal"}
 SORTS = _names("sort argsort partition argpartition")  # put NaN last
 SUMS = _names("sum mean var std cumsum linalg.norm")
 

@@ -46,7 +46,7 @@ def literal(value: Any) -> str:
         return f"slice{literal((value.start, value.stop, value.step))}"
     if isinstance(value, mx.Dtype):
         return f"mx.{dtype_name(value).replace('bool', 'bool_')}"
-    if isinstance(value, (mx.Stream, mx.Device, mx.DeviceType)):
+    if devices.is_device(value):
         return f"mx.{devices.device_name(value)}"
     return _scalar(value.item() if isinstance(value, np.generic) else value)
 
@@ -176,6 +176,7 @@ class Printer:
 
 
 def indented(lines: list[str]) -> Iterator[str]:
+    """Indent lines by one level."""
     return (f"    {line}" for line in lines)
 
 

@@ -140,6 +140,15 @@ def fill(template: Any, values: Iterable[Any]) -> Any:
     return map_leaves(lambda leaf: next(rest) if leaf is Hole else leaf, template)
 
 
+def count_holes(template: Any) -> int:
+    """Return how many arrays fill a template."""
+    if isinstance(template, slice):
+        template = template.start, template.stop, template.step
+    if isinstance(template, (dict, list, tuple)):
+        return sum(map(count_holes, template.values() if isinstance(template, dict) else template))
+    return int(template is Hole)
+
+
 def plain(template: Any) -> Any:
     """Strip a template of the program's own objects and tuple classes, which MLX only passes on."""
     if isinstance(template, dict):

@@ -100,7 +100,7 @@ class CallTraining:
                 in_trouble |= model.course.add(number, outputs[gradient.loss].item())
             elif operands:
                 if number % WEIGHT_EVERY == 0:
-                    model.watch([operands[i] for i in gradient.weights if i is not None])
+                    model.measure_weight([operands[i] for i in gradient.weights if i is not None])
                 in_trouble, most = in_trouble or model.in_trouble, LOOK_BACK_WITHOUT_LOSS
         if self._call_bytes:
             made = (

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from typing import get_args
 
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.core.budget import OutOfTime
@@ -14,13 +15,12 @@ from mlxnan.history.training_steps import gradients_in
 from mlxnan.history.trials import Trials, jumps, outlier_in
 from mlxnan.replay.interpreter import CannotReplay
 from mlxnan.replay.limits import TooLarge
-from mlxnan.report.model import Fix
+from mlxnan.report.model import Fix, Verdict
 from mlxnan.report.sections.divergence import Divergence, StepFigures
 
 _ENDS_A_REPLAY = (*REFUSALS, CannotReplay, OutOfTime, TooLarge)
 _STEEP = 30  # a climb of so many margins needs no other proof
 _AROUND, _MOST_FIGURES = 8, 128  # steps before the climb, and in all, that a report keeps
-_ORDER = {"cures": 0, "guards": 1, "hides": 2, "fails": 3}
 
 
 @dataclass
@@ -51,7 +51,7 @@ def find(run: Run, is_overflow: bool, variables: Callable[[], dict[Var, str]]) -
     models = {key: Model() for key in keys} | dict(run.models)
     for key, model in sorted(models.items(), key=lambda item: -item[1].course.height):
         if is_overflow or model.in_trouble or model.lacks_losses:
-            finding = _Inquiry(run, key, model.course, variables).of_a_fault(is_overflow)
+            finding = _Analysis(run, key, model.course, variables).of_a_fault(is_overflow)
             if finding is not None:
                 return finding
     return None
@@ -61,21 +61,21 @@ def find_in_a_finite_run(run: Run, variables: Callable[[], dict[Var, str]]) -> F
     """Return the divergence of a run that has ended far off course, with no fault."""
     for key, model in run.models.items():
         if model.course.has_blown_up or (model.in_trouble and model.lacks_losses):
-            inquiry = _Inquiry(run, key, model.course, variables)
-            if (finding := inquiry.of_a_finite_run()) is not None:
+            analysis = _Analysis(run, key, model.course, variables)
+            if (finding := analysis.of_a_finite_run()) is not None:
                 return finding
     return None
 
 
-class _Inquiry:
-    """The questions about one model. It starts with a replay of the steps as they were."""
+class _Analysis:
+    """The analysis of one model. It starts with a replay of the steps as they were."""
 
     def __init__(
         self, run: Run, key: Hashable, course: Course, variables: Callable[[], dict[Var, str]]
     ) -> None:
         self._rerun, self._variables = Rerun(run, key), variables
         self._real: Outcome | None = None
-        self._still: Outcome | None = None
+        self._no_updates: Outcome | None = None
         losses = dict(course.points)
         if len(self._rerun.steps) > 1:
             with suppressed(*_ENDS_A_REPLAY):
@@ -110,28 +110,28 @@ class _Inquiry:
             start, lasted = (real.steps[-2].number, None), 0
         else:
             return None
-        is_plain = course.height >= _STEEP and lasted > 0
+        is_obvious = course.height >= _STEEP and lasted > 0
         if real is None or not self._rerun.run.is_whole:
             # No replay can link the two, so only a climb that lasted up to the fault counts.
-            return self.explained(start) if is_plain or (is_overflow and lasted >= 3) else None
-        return self.explained(start) if is_plain or self._needs_the_climb(start[0]) else None
+            return self.explained(start) if is_obvious or (is_overflow and lasted >= 3) else None
+        return self.explained(start) if is_obvious or self._needs_the_climb(start[0]) else None
 
     def of_a_finite_run(self) -> Finding | None:
         """Return the finding if training has blown the loss up, and no loss scale or new data."""
         if not self.course.has_blown_up:
             return None
         start = self.course.start()
-        real, still = self._real, self._without_updates(start[0])
+        real, no_updates = self._real, self._without_updates(start[0])
         is_from_before = real is not None and self._rerun.numbers[0] < start[0]
-        if real and still and is_from_before and not self._has_moved(real, still):
+        if real and no_updates and is_from_before and not self._has_moved(real, no_updates):
             return None
         finding = self.explained(start)
-        is_plain = finding.section.cause != "unknown" or self.course.height >= _STEEP / 3
-        return finding if is_plain else None
+        is_obvious = finding.section.cause != "unknown" or self.course.height >= _STEEP / 3
+        return finding if is_obvious else None
 
-    def _has_moved(self, real: Outcome, still: Outcome) -> bool:
+    def _has_moved(self, real: Outcome, no_updates: Outcome) -> bool:
         """Return whether the last losses are far from those that the weights from before give."""
-        pairs = [(a.loss, b.loss) for a, b in zip(real.steps, still.steps, strict=False)]
+        pairs = [(a.loss, b.loss) for a, b in zip(real.steps, no_updates.steps, strict=False)]
         last = [(loss, before) for loss, before in pairs if math.isfinite(loss)][-2:]
         if self.course.is_falling:
             return any(loss < before - self.course.scale for loss, before in last)
@@ -140,19 +140,21 @@ class _Inquiry:
         )
 
     def _without_updates(self, since: int) -> Outcome | None:
-        if self._still is None and self._real is not None:
+        if self._no_updates is None and self._real is not None:
             with suppressed(*_ENDS_A_REPLAY):
-                self._still = self._rerun.measure(
+                self._no_updates = self._rerun.measure(
                     NO_UPDATES, range(since - _AROUND, since + _AROUND)
                 )
-        return self._still
+        return self._no_updates
 
     def _needs_the_climb(self, since: int) -> bool:
         """Return whether the weights from before give neither the fault nor the climb."""
-        real, still = self._real, self._without_updates(since)
-        if real is None or still is None or still.bad >= real.bad:
+        real, no_updates = self._real, self._without_updates(since)
+        if real is None or no_updates is None or no_updates.bad >= real.bad:
             return False
-        return self._has_moved(real, still) or self.course.height >= _STEEP or jumps(real.steps)
+        return (
+            self._has_moved(real, no_updates) or self.course.height >= _STEEP or jumps(real.steps)
+        )
 
     def explained(self, start: tuple[int, float | None]) -> Finding:
         """Return the finding for a climb from a step and its usual loss, with what replays show."""
@@ -163,7 +165,7 @@ class _Inquiry:
             finding.rerun, finding.variables = rerun, self._names_in_every_step()
             with suppressed(*_ENDS_A_REPLAY):
                 self._try_changes(finding, real)
-            finding.fixes.sort(key=lambda fix: _ORDER[fix.verdict])
+            finding.fixes.sort(key=lambda fix: get_args(Verdict).index(fix.verdict))
             parameter = self._first_to_grow(real, finding)
             finding.section = replace(finding.section, parameter=parameter)
         finding.section = replace(finding.section, steps=self._figures(finding.section.since))
@@ -172,22 +174,22 @@ class _Inquiry:
     def _try_changes(self, finding: Finding, real: Outcome) -> None:
         """Add each result to the finding at once, as the budget may end at any time."""
         rerun, since = self._rerun, finding.section.since
-        if (still := self._without_updates(since)) is None:
+        if (no_updates := self._without_updates(since)) is None:
             return
-        finding.made_the_fault = still.bad < real.bad
-        trials = Trials(rerun, self.course, since, still)
+        finding.made_the_fault = no_updates.bad < real.bad
+        trials = Trials(rerun, self.course, since, no_updates)
         if not self.course.is_falling and (unusual := trials.unusual_steps()):
             fix, guilty = trials.leave_out(unusual)
             finding.fixes.append(fix)
             if fix.verdict == "cures":
-                outlier = outlier_in(rerun, still, guilty, finding.variables)
+                outlier = outlier_in(rerun, no_updates, guilty, finding.variables)
                 finding.section = replace(
                     finding.section, cause="batch", since=guilty, outlier=outlier
                 )
         rates = {float(f"{step.rate:.3g}") for step in real.steps if step.rate is not None}
         fix = trials.smaller_steps(rates.pop() if len(rates) == 1 else None)
         finding.fixes.append(fix)
-        # A batch from before the kept steps may be to blame, unless the loss was seen to be well.
+        # A batch from before the kept steps may be to blame, unless the loss was seen on course.
         is_from_the_start = (
             rerun.numbers[0] < since
             or since == 1

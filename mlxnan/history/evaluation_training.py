@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxnan import checks
+from mlxnan import compat
 from mlxnan.core import ranks
 from mlxnan.graph.nodes import Evaluation, Graph, Node, Var
 from mlxnan.history.kept import BYTES_AN_OP, KeptSteps
@@ -108,9 +108,7 @@ class EvaluationTraining:
         if not numbers and _only_measures(graph, made):
             return
         if len(self._state[-1]) < _MOST_REMEMBERED:
-            self._state[-1].update(
-                [var for var in made if var.shape != (2,) or var.dtype != mx.uint32]
-            )
+            self._state[-1].update([var for var in made if not compat.may_be_a_key(var)])
         if not ranks.own():
             size = sum([array.nbytes for array in made.values()])
             part = _Part(graph, numbers, len(new), list(made), size)
@@ -173,7 +171,9 @@ class EvaluationTraining:
         self._state[-1].update(weights)
         if model.steps % WEIGHT_EVERY == 0 and model.lacks_losses:
             given = (graph.inputs.get(var) for var in weights)
-            model.watch([x.array for x in given if x is not None and x.source == "earlier"])
+            model.measure_weight(
+                [x.array for x in given if x is not None and x.source == "earlier"]
+            )
 
     def _keep(self, part: _Part) -> None:
         inputs, read, steps = part.graph.inputs, self._read, LOOK_BACK
@@ -207,7 +207,8 @@ class EvaluationTraining:
             if not numbers and not self._reads_state(graph):
                 return None
             if is_whole:
-                parts, bad = [*parts, _Part(graph, numbers)], _bad_results(failing)
+                parts = [*parts, _Part(graph, numbers)]
+                bad = {value.var: value.held.array for value in failing.bad_values()}
         inputs = {var: x for part in parts for var, x in part.graph.inputs.items()}
         nodes = list({node: None for part in parts for node in part.graph.nodes})
         numbered = {node: number for part in parts for node, number in part.numbers.items()}
@@ -217,8 +218,3 @@ class EvaluationTraining:
 def _only_measures(graph: Graph, made: dict[Var, mx.array]) -> bool:
     """Return whether it runs a model for a few scalars, as validation does."""
     return all(x.size == 1 for x in made.values()) and any(n.site.module for n in graph.nodes)
-
-
-def _bad_results(evaluation: Evaluation) -> dict[Var, mx.array]:
-    flags = checks.nonfinite([value.held.array for value in evaluation.values])
-    return {v.var: v.held.array for v, bad in zip(evaluation.values, flags, strict=True) if bad}

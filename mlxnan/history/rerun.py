@@ -44,7 +44,6 @@ class State:
 
     number: int
     step: Graph  # the step's node alone. A compiled call's inputs end with its captured state.
-    weights: dict[str, mx.array]  # those being trained, by their path in the model
     carried: dict[Var, mx.array]  # all that this or a later step reads, such as the optimizer's
 
 
@@ -84,7 +83,7 @@ class Rerun:
         progress.replaying()
         meter = StepMeter(change, self._grads, with_data)
         values, batches = meter.values, self._batches() if with_data else set()
-        for node in self._play(meter):
+        for node in self._run_nodes(meter):
             if node in self.steps:
                 gradient = self.steps[node]
                 weights = {i: values[var] for i, var in self._weights_of(node, gradient).items()}
@@ -111,15 +110,14 @@ class Rerun:
         """Return the state before one of `numbers`, as the unchanged steps before it leave it."""
         meter, held = StepMeter(UNCHANGED, (), ()), self.run.graph.inputs
         node = next(
-            n for n in self._play(meter) if n in self.steps and self.run.numbers[n] == number
+            n for n in self._run_nodes(meter) if n in self.steps and self.run.numbers[n] == number
         )
         values = meter.values
         inputs = {
             var: held[var] if var in held and held[var].array is x else Input(x, "earlier")
             for var, x in ((var, values[var]) for var in self.reads[node])
         }
-        weights = {name: values[var] for var, name in self.names(node, {}).items()}
-        return State(number, Graph(inputs, [node]), weights, values)
+        return State(number, Graph(inputs, [node]), values)
 
     def names(self, node: Node, variables: dict[Var, str]) -> dict[Var, str]:
         """Name the weights of a step: by their path, their variable or their argument."""
@@ -141,7 +139,7 @@ class Rerun:
         each = (pair for step in self.steps.items() for pair in self._weights_of(*step).items())
         return {var: found[i] for i, var in each if i in found}
 
-    def _play(self, meter: StepMeter) -> Iterator[Node]:
+    def _run_nodes(self, meter: StepMeter) -> Iterator[Node]:
         """Run the nodes until a loss is not finite. Yield each training node before it runs."""
         values, held = meter.values, self.run.graph.inputs
         values.update((var, given.array) for var, given in held.items())

@@ -35,8 +35,8 @@ class Model:
         points = self.course.points
         return len(points) < 3 or points[-3][0] < self.steps - 3
 
-    def watch(self, weights: Sequence[mx.array]) -> None:
-        """Measure one small weight, in place of a loss."""
+    def measure_weight(self, weights: Sequence[mx.array]) -> None:
+        """Note the size of one small weight, in place of a loss."""
         if weights:
             found = checks.statistics(min(weights, key=lambda x: (x.ndim < 2, x.size)))
             self._sizes.append(max(abs(found.finite_min or 0), abs(found.finite_max or 0)))

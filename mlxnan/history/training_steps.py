@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -94,14 +94,7 @@ def _differentiated(node: Node) -> list[int]:
     chosen = {*options.get("argnums", ()), *options.get("argnames", ())}
     found, start = list[int](), 0
     for key, argument in (*enumerate(args), *kwargs.items()):
-        count = _holes(argument)
+        count = trees.count_holes(argument)
         found += range(start, start + count) if key in chosen else ()
         start += count
     return found
-
-
-def _holes(template: Any) -> int:
-    """Count the arrays of a transform's template, which has only plain containers."""
-    if isinstance(template, (dict, list, tuple)):
-        return sum(map(_holes, template.values() if isinstance(template, dict) else template))
-    return int(template is trees.Hole)

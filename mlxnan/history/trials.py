@@ -34,15 +34,15 @@ class _Trial(NamedTuple):
 
 
 class Trials:
-    """Judges changed replays against `still`, in which the weights stay as they were at first."""
+    """Judges changed replays against `no_updates`, in which the weights keep their first values."""
 
-    def __init__(self, rerun: Rerun, course: Course, since: int, still: Outcome) -> None:
-        self._rerun, self._course, self._since, self._still = rerun, course, since, still
-        self._reference = {step.number: step.loss for step in still.steps}
+    def __init__(self, rerun: Rerun, course: Course, since: int, no_updates: Outcome) -> None:
+        self._rerun, self._course, self._since, self._no_updates = rerun, course, since, no_updates
+        self._reference = {step.number: step.loss for step in no_updates.steps}
 
     def unusual_steps(self) -> list[int]:
         """Return the few steps whose batch gives a far larger gradient from the same weights."""
-        norms = {step.number: _or_inf(step.gradient_norm) for step in self._still.steps}
+        norms = {step.number: _or_inf(step.gradient_norm) for step in self._no_updates.steps}
         usual = statistics.median_low(norms.values())
         found = [number for number, norm in norms.items() if norm > _UNUSUAL * usual]
         # The gradient of a confident wrong answer is bounded, and its loss is not.
@@ -93,12 +93,12 @@ class Trials:
     def _try(self, title: str, change: Change) -> _Trial:
         outcome = self._rerun.measure(change)
         steps = [step for step in outcome.steps if step.number not in change.left_out]
-        if outcome.bad == math.inf or outcome.bad > self._still.bad or not steps:
+        if outcome.bad == math.inf or outcome.bad > self._no_updates.bad or not steps:
             return _Trial(Fix(title, "fails"), math.inf, True)
         verdict, is_unsure = self._verdict(steps), False
         if len(steps) < _FEW_STEPS:  # too few to see a second climb, so look for its first signs
-            still = {step.number: step for step in self._still.steps}
-            pairs = [(step, still[step.number]) for step in steps if step.number in still]
+            no_updates = {step.number: step for step in self._no_updates.steps}
+            pairs = [(step, no_updates[step.number]) for step in steps if step.number in no_updates]
             is_worse = any(a.loss > b.loss + 0.05 * abs(b.loss) for a, b in pairs[-1:])
             is_unsure = is_worse or any(a.gradient_norm > 2 * b.gradient_norm for a, b in pairs)
             verdict = "hides" if is_worse and jumps(steps) else verdict
@@ -135,12 +135,14 @@ def _or_inf(value: float) -> float:
     return math.inf if math.isnan(value) else value
 
 
-def outlier_in(rerun: Rerun, still: Outcome, number: int, known: dict[Var, str]) -> Outlier | None:
+def outlier_in(
+    rerun: Rerun, no_updates: Outcome, number: int, known: dict[Var, str]
+) -> Outlier | None:
     """Return the value in a step's batch that is furthest past those of the other batches."""
-    step = next(step for step in still.steps if step.number == number)
+    step = next(step for step in no_updates.steps if step.number == number)
     best: tuple[float, object, float] | None = None
     for place, (_, array) in step.data.items():
-        others = [s.data[place][1] for s in still.steps if s is not step and place in s.data]
+        others = [s.data[place][1] for s in no_updates.steps if s is not step and place in s.data]
         usual = statistics.median_low(map(_largest, others)) if others else math.inf
         ratio = _largest(array) / max(usual, 1e-30)
         if _UNUSUAL / 2 < ratio < math.inf and (best is None or ratio > best[0]):

@@ -15,11 +15,7 @@ def describe(finding: Finding) -> Upstream | None:
     elements, tensor = finding.elements, finding.elements.tensor
     value = number(elements.values[0]) if len(elements.flat) else "empty"
     if finding.cause == "rounding":  # where the last digits matter
-        value = (
-            f"{elements.values[0]:.8g}"
-            if abs(elements.values[0]) < 1e4
-            else f"{elements.values[0]:.12g}"
-        )
+        value = format(elements.values[0], ".8g" if abs(elements.values[0]) < 1e4 else ".12g")
     given, is_data = tensor.input, finding.cause == "data"
     if is_data and (given is None or not given.file or tensor.number in tensor.run.tapped.bad):
         return None

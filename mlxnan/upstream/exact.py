@@ -1,7 +1,7 @@
 """What exact arithmetic gives for the last ops before an operand: numpy, in float64.
 
 A GPU has no float64, and some versions of MLX compute `exp` in float32 whatever the dtype. An op
-that is not known here, or lies too far back, keeps the values of the replay. So does each truth,
+that is not known here, or lies too far back, keeps the values of the replay. So does each boolean,
 so that both computations take the same branches.
 """
 
@@ -39,9 +39,9 @@ def _exp(x: np.ndarray) -> Any:
 
 def _softmax(x: np.ndarray, axis: Any = None, **_: Any) -> Any:
     weights = _exp(x - x.max(axis, keepdims=True))
-    has_rivals = np.count_nonzero(weights, axis, keepdims=True) > 1
+    has_others = np.count_nonzero(weights, axis, keepdims=True) > 1
     shares = weights / weights.sum(axis, keepdims=True)
-    return np.where(has_rivals, np.minimum(shares, _UNDER_ONE), shares)
+    return np.where(has_others, np.minimum(shares, _UNDER_ONE), shares)
 
 
 def _logsumexp(x: np.ndarray, axis: Any = None, keepdims: bool = False) -> np.ndarray:
@@ -103,7 +103,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "linalg.eigvalsh": np.linalg.eigvalsh,
     "linalg.eigh": np.linalg.eigvalsh,
 }
-_CASTS = ("astype", "array", "asarray")
 
 
 def _is_known(tensor: Tensor) -> bool:
@@ -117,9 +116,9 @@ def _is_known(tensor: Tensor) -> bool:
         return False
     if any(x.layout.dtype == mx.complex64 for x in tensor.operands):
         return False
-    if tensor.name == "floor_divide" and masks.is_float(tensor.layout):  # a branch, like a truth
+    if tensor.name == "floor_divide" and masks.is_float(tensor.layout):  # a branch, like a boolean
         return False
-    is_listed = tensor.name in (*_FUNCTIONS, *_CASTS) and not tensor.tap.position
+    is_listed = tensor.name in (*_FUNCTIONS, *ops.PURE_CASTS) and not tensor.tap.position
     return tensor.is_move or is_listed
 
 
@@ -146,7 +145,7 @@ def _of_sample(tensor: Tensor, sample: Sample, operands: list[np.ndarray]) -> np
         if not is_moved.all():  # the op writes values of its own, as `pad` does
             moved[~is_moved] = as_float64(tensor.array[sample]).reshape(-1)[~is_moved]
         return moved
-    if tensor.name in _CASTS:
+    if tensor.name in ops.PURE_CASTS:
         return np.asarray(given[0] if masks.is_float(tensor.layout) else np.trunc(given[0]))
     args, kwargs = trees.fill(tensor.node.template, given)
     kwargs.pop("stream", None)

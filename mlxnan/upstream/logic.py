@@ -15,7 +15,6 @@ LARGE = 9_000  # BERT's mask is -10,000, which bfloat16 rounds to -9,984
 _MOST_STEPS = 2048
 _SCALINGS = ("multiply", "divide")
 _NEGATIONS = ("invert", "logical_not", "subtract")  # the last as in `1 - mask`
-_CASTS = ("astype", "array", "asarray")
 _BOUNDS = ("maximum", "minimum", "clip")
 
 # Gives the finding at some elements, or else the elements to look at next.
@@ -87,7 +86,7 @@ def follow_uniform(
             return [x for x in given if _all(x, 0 if name == "log" else 1)]
         if name in _BOUNDS and len(elements.flat) == 1:
             return next(filter(None, (ended_schedule(maker(x)) for x in given)), [])
-        if name in (*_CASTS, "floor_divide") and given and value == 0:
+        if name in (*ops.PURE_CASTS, "floor_divide") and given and value == 0:
             return _truncated(elements, given)
         are_masks = len(given) > 1 and all(_is_mask(x) for x in given)
         return empty if are_masks and name in (*ops.MASKING, "add", "minimum") else []
@@ -101,10 +100,10 @@ def _is_mask(elements: Elements) -> bool:
 
 
 def _truncated(elements: Elements, given: list[Elements]) -> Finding | list[Elements]:
-    if masks.is_float(elements.tensor.layout) and elements.tensor.name in _CASTS:
+    if masks.is_float(elements.tensor.layout) and elements.tensor.name in ops.PURE_CASTS:
         return []
     terms = elements.tensor.written([x.values[0] for x in given])
-    exact = terms[0] if elements.tensor.name in _CASTS else terms[0] / terms[1]
+    exact = terms[0] if elements.tensor.name in ops.PURE_CASTS else terms[0] / terms[1]
     return Finding("rounding", elements, exact) if 0 < abs(exact) < 1 else []
 
 
@@ -139,7 +138,7 @@ def follow_sign(start: Elements) -> Finding | None:
             return ended
         if value < 0 and _is_only_rounding(elements):
             return Finding("cancellation", elements)
-        if tensor.is_move or tensor.name in _CASTS:
+        if tensor.is_move or tensor.name in ops.PURE_CASTS:
             return sources(elements)
         if tensor.name in (*_SCALINGS, "add", "where", *_BOUNDS):
             alike = [x for x in sources(elements) if x.values[0] * value > 0]
@@ -221,7 +220,7 @@ def follow_large(start: Elements) -> Finding | None:
         for number in written if value < 0 and tensor.name != "divide" else ():
             if math.isclose(abs(number), -value, rel_tol=0.01):
                 return Finding("mask", elements, constant=number)
-        if not tensor.is_move and tensor.name not in (*_CASTS, "add", "where", "multiply"):
+        if not tensor.is_move and tensor.name not in (*ops.PURE_CASTS, "add", "where", "multiply"):
             return []
         given = [x for x in sources(elements) if len(x.flat)]
         return [x for x in given if 0.4 <= x.values[0] / value <= 1.1]

@@ -3,13 +3,14 @@
 import numpy as np
 
 from mlxnan.checks import masks
+from mlxnan.graph import ops
 from mlxnan.upstream import logic
 from mlxnan.upstream.exact import Exact, compute
 from mlxnan.upstream.finding import Finding
 from mlxnan.upstream.tensors import Elements, Tensor, as_float64, maker, smallest_normal, sources
 
 _SUMS = ("add", "subtract")
-_CASTS = ("astype", "array", "asarray", "input")
+_CASTS = ops.PURE_CASTS | {"input"}
 
 
 def is_far(real: np.ndarray | float, exact: np.ndarray | float) -> np.ndarray:

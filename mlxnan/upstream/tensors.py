@@ -70,7 +70,7 @@ class Run:
 
 
 def _is_plain(node: Node) -> bool:
-    is_hidden = node.op == "opaque" or node.op.startswith(collectives.PREFIX)
+    is_hidden = node.op == "opaque" or collectives.is_collective(node)
     return not is_hidden and node.late_trace is None and node.op not in ops.REVERSE_MODE
 
 
@@ -199,7 +199,7 @@ class Tensor:
         """Whether each element comes from the same element of each operand."""
         if self.name == "array":  # which also stacks a list
             return [x.shape for x in self.operands] == [self.shape]
-        return self.name in ops.ELEMENTWISE | ops.RELATIONS | ops.CONNECTIVES
+        return self.name in ops.ELEMENTWISE | ops.RELATIONS | ops.LOGIC
 
     @property
     def is_move(self) -> bool:
