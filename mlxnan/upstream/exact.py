@@ -1,7 +1,7 @@
 """What exact arithmetic gives for the last ops before an operand: numpy, in float64.
 
 A GPU has no float64, and some versions of MLX compute `exp` in float32 whatever the dtype. An op
-that is not known here, or lies too far back, keeps the values of the replay. So does each truth,
+that is not known here, or lies too far back, keeps the values of the replay. So does each boolean,
 so that both computations take the same branches.
 """
 
@@ -39,9 +39,9 @@ def _exp(x: np.ndarray) -> Any:
 
 def _softmax(x: np.ndarray, axis: Any = None, **_: Any) -> Any:
     weights = _exp(x - x.max(axis, keepdims=True))
-    has_rivals = np.count_nonzero(weights, axis, keepdims=True) > 1
+    has_others = np.count_nonzero(weights, axis, keepdims=True) > 1
     shares = weights / weights.sum(axis, keepdims=True)
-    return np.where(has_rivals, np.minimum(shares, _UNDER_ONE), shares)
+    return np.where(has_others, np.minimum(shares, _UNDER_ONE), shares)
 
 
 def _logsumexp(x: np.ndarray, axis: Any = None, keepdims: bool = False) -> np.ndarray:
@@ -53,6 +53,11 @@ def _logsumexp(x: np.ndarray, axis: Any = None, keepdims: bool = False) -> np.nd
 def _prod(x: np.ndarray, axis: Any = None, keepdims: bool = False) -> np.ndarray:
     product = x.prod(axis, keepdims=keepdims)
     return np.where((product == 0) & x.all(axis, keepdims=keepdims), _TINY, product)
+
+
+def _divide_integers(a: Any, b: Any) -> Any:
+    """Round a quotient as this MLX does: down, or in older versions towards 0."""
+    return np.floor(a / b) if (mx.array(-1) // 2).item() else np.trunc(a / b)
 
 
 def _reduction(function: Any) -> Callable[..., Any]:
@@ -83,7 +88,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": _sum,
     "subtract": lambda a, b: _sum(a, -b),
     "clip": lambda x, a_min, a_max: np.clip(x, a_min, a_max),
-    "floor_divide": lambda a, b: np.trunc(a / b),
+    "floor_divide": _divide_integers,
     "exp": _exp,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: np.clip(1 / (1 + np.exp(-x)), _TINY, _UNDER_ONE),
@@ -98,7 +103,6 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "linalg.eigvalsh": np.linalg.eigvalsh,
     "linalg.eigh": np.linalg.eigvalsh,
 }
-_CASTS = ("astype", "array", "asarray")
 
 
 def _is_known(tensor: Tensor) -> bool:
@@ -112,9 +116,9 @@ def _is_known(tensor: Tensor) -> bool:
         return False
     if any(x.layout.dtype == mx.complex64 for x in tensor.operands):
         return False
-    if tensor.name == "floor_divide" and masks.is_float(tensor.layout):  # a branch, like a truth
+    if tensor.name == "floor_divide" and masks.is_float(tensor.layout):  # a branch, like a boolean
         return False
-    is_listed = tensor.name in (*_FUNCTIONS, *_CASTS) and not tensor.tap.position
+    is_listed = tensor.name in (*_FUNCTIONS, *ops.PURE_CASTS) and not tensor.tap.position
     return tensor.is_move or is_listed
 
 
@@ -141,7 +145,7 @@ def _of_sample(tensor: Tensor, sample: Sample, operands: list[np.ndarray]) -> np
         if not is_moved.all():  # the op writes values of its own, as `pad` does
             moved[~is_moved] = as_float64(tensor.array[sample]).reshape(-1)[~is_moved]
         return moved
-    if tensor.name in _CASTS:
+    if tensor.name in ops.PURE_CASTS:
         return np.asarray(given[0] if masks.is_float(tensor.layout) else np.trunc(given[0]))
     args, kwargs = trees.fill(tensor.node.template, given)
     kwargs.pop("stream", None)
