@@ -118,6 +118,11 @@ def eigh_reads_upper(uplo: str) -> bool:
     return any(values.tolist())
 
 
+def integer_division_floors() -> bool:
+    """Return whether `//` rounds integers down. Older versions round them towards 0."""
+    return bool((mx.array(-1) // 2).item())
+
+
 def finish_failed_evaluation() -> None:
     """Wait for running ops. Call it in the `except`, while the traceback still holds the arrays.
 

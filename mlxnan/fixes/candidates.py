@@ -4,7 +4,6 @@ To add one, yield a `Candidate` from `candidates`, or from `_guards` if it is fo
 """
 
 import math
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -29,6 +28,7 @@ from mlxnan.replay.edits import EVERYTHING, PRODUCTS, Edit, Scope
 from mlxnan.replay.interpreter import Hook
 from mlxnan.replay.one_op import element
 from mlxnan.replay.tapped_run import TappedRun, op_name, operands
+from mlxnan.report.words import in_any_layer
 
 ALL_FLOAT32 = (edits.cast(NARROW, mx.float32),)
 # What a fix does: it computes the same function in another way, keeps an operand inside a domain,
@@ -36,7 +36,6 @@ ALL_FLOAT32 = (edits.cast(NARROW, mx.float32),)
 Kind = Literal["same", "guard", "clip", "mask", "data"]
 _SUMS_TRIED = 4
 _UPDATE = "apply_single"  # the method of an optimizer that updates one weight
-_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 @dataclass(frozen=True)
@@ -353,11 +352,11 @@ def _last_product_of_residual(tapped: TappedRun, add: int) -> Visit | None:
 
 def _in_every_layer(graph: Graph, module: ModulePath) -> tuple[str, set[str]]:
     """Return one name for the modules that have this one's place in each layer, and theirs."""
-    pattern = _LAYER_NUMBER.sub("*", module.name())
+    pattern = in_any_layer(module.name())
     end = pattern[pattern.rfind("*") :] if "*." in pattern and pattern[-1] != "*" else None
     used = (node.site.module for node in walk(graph.nodes))
     names = {other.name() for other in used if other and other.class_name == module.class_name}
-    patterns = {name: _LAYER_NUMBER.sub("*", name) for name in names}
+    patterns = {name: in_any_layer(name) for name in names}
     alike = {
         name for name, its in patterns.items() if its == pattern or (end and its.endswith(end))
     }

@@ -93,7 +93,7 @@ class Trials:
         for candidate in rest:
             if not (candidate.fallback and has_small_fix) and (fix := self._add(candidate)):
                 is_close = fix.verdict == "guards" or (fix.moved or 0) < _CLOSE
-                has_small_fix |= fix.verdict in ("cures", "guards") and is_close
+                has_small_fix |= fix.works and is_close
 
     def _add(self, candidate: Candidate) -> Fix | None:
         progress.replaying()

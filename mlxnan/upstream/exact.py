@@ -13,6 +13,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxnan import compat
 from mlxnan.checks import masks
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.core import budget
@@ -56,8 +57,7 @@ def _prod(x: np.ndarray, axis: Any = None, keepdims: bool = False) -> np.ndarray
 
 
 def _divide_integers(a: Any, b: Any) -> Any:
-    """Round a quotient as this MLX does: down, or in older versions towards 0."""
-    return np.floor(a / b) if (mx.array(-1) // 2).item() else np.trunc(a / b)
+    return np.floor(a / b) if compat.integer_division_floors() else np.trunc(a / b)
 
 
 def _reduction(function: Any) -> Callable[..., Any]:
