@@ -186,6 +186,7 @@ class Trace:
     shapeless: bool
     output_names: list[str]
     site: Site  # of the call that made it
+    function_id: int = 0  # tells functions of one name apart, while they live
     # Runs the Python again, for params of the given shapes. The thread must be recording.
     again: Callable[[list[tuple[int, ...]]], "Trace"] | None = None
     # In a trace made again: how the function reaches a frozen array, or a number, by name.

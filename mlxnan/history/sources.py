@@ -81,7 +81,7 @@ class EvaluationHistory:
 
     def __init__(self) -> None:
         self._eager = HistoryLog("evaluation")
-        self._compiled: dict[str, HistoryLog] = {}
+        self._compiled: dict[tuple[str, int], HistoryLog] = {}
         self.training = EvaluationTraining()
 
     def note(self, evaluation: Evaluation, number: int) -> None:
@@ -105,12 +105,13 @@ class EvaluationHistory:
         return log.add_to(report, call.options["call"], lambda: _state(trace, operands))
 
     def _log_of(self, call: Node, graph: Graph) -> HistoryLog:
-        """Return the log of a call's function. A new one may have an old name, as in a sweep."""
-        name = call.options["name"]
-        log = self._compiled.pop(name, None) or HistoryLog()
-        if call.options["call"] < log.last and _has_first_call(graph, name):
+        """Return the log of a call's function. In a sweep, a new one may get an old one's id."""
+        assert call.trace is not None
+        key = call.options["name"], call.trace.function_id
+        log = self._compiled.pop(key, None) or HistoryLog()
+        if call.options["call"] < log.last and _has_first_call(graph, key[0]):
             log = HistoryLog()
-        self._compiled[name] = log  # the last is the one that was called last
+        self._compiled[key] = log  # the last is the one that was called last
         if len(self._compiled) > _MOST_FUNCTIONS:
             del self._compiled[next(iter(self._compiled))]
         return log

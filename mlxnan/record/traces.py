@@ -191,6 +191,7 @@ class CompiledFunction:
         kinds = [(array.shape, array.dtype) for array in params]
         site, empty = sites.here()[0], Graph({}, [])
         trace = Trace(self.name, Body("call", []), empty, kinds, self.shapeless, [], site)
+        trace.function_id = id(self.function)
         trace.again = Retracer(self.function, self.inputs, self.outputs, args, kwargs).trace
         return params, names, trace
 

@@ -102,7 +102,8 @@ def test_state_that_grows_unseen_by_any_scalar_is_named_and_a_running_total_is_n
     assert 100 < growth.since <= 134
 
 
-def test_a_function_does_not_inherit_the_history_of_an_earlier_one_of_its_name():
+@pytest.mark.parametrize("in_turns", [False, True])
+def test_functions_of_one_name_do_not_share_a_history(in_turns):
     def run(size, gains):
         state = [mx.full((2,), size)]
 
@@ -112,11 +113,11 @@ def test_a_function_does_not_inherit_the_history_of_an_earlier_one_of_its_name()
             return state[0].sum()
 
         for gain in gains:
-            mx.eval(step(mx.array(gain)), state)
+            yield mx.eval(step(mx.array(gain)), state)
 
+    runs = run(1.0, [1.0] * 20), run(5000.0, [1.0] * 9 + [1e38])
     with pytest.raises(mlxnan.NonFiniteError) as caught, mlxnan.watch():
-        run(1.0, [1.0] * 20)
-        run(5000.0, [1.0] * 9 + [1e38])
+        list(zip(*runs, strict=False)) if in_turns else list(map(list, runs))
     series = caught.value.report.history.series()
     assert {size for _, size in series["state.0"]} == {5000}
 
