@@ -11,6 +11,7 @@ from mlxnan.core import budget, progress
 from mlxnan.core.budget import OutOfTime
 from mlxnan.core.search import shortest_prefix
 from mlxnan.graph.walk import Visit, visits, with_earlier
+from mlxnan.origin.births import Birth
 from mlxnan.origin.search import ReplayedFault
 from mlxnan.replay.edits import source_key
 from mlxnan.replay.safety import crashing_op
@@ -30,6 +31,7 @@ _FEWEST_RERUNS, _MOST_RERUNS = 4, 100
 _WORK_FOR_RERUNS, _WORK_OF_A_TAP = 1e8, 2e4
 _COMPILED_RERUNS = 12
 _MOST_DRAWS = 200
+_MOST_SEARCHES = 3  # for the guilty element, each from another healthy rerun
 _MOST_STOPS = 3
 
 
@@ -90,8 +92,9 @@ def _about_draws(
     elif listed and not crashing_op(graph):
         seeds = range(_affordable_reruns(fault.analysis.tapped))
         failing = forced.failing_seeds(seeds)
-        if guilty is None and (healthy := [seed for seed in seeds if seed not in failing]):
-            guilty = _needed_element(forced, healthy[0])
+        healthy = [seed for seed in seeds if seed not in failing][:_MOST_SEARCHES]
+        found = (_needed_element(forced, seed, fault.causal_path.origin.birth) for seed in healthy)
+        guilty = guilty or next(filter(None, found), None)
         reruns = Reruns(len(failing), len(seeds))
         noise = Noise(reruns=reruns, schedules=tuple(schedules.sweep(forced, is_failing=True)))
     if guilty is not None:
@@ -131,15 +134,24 @@ def _born_in_a_draw(
     return None
 
 
-def _needed_element(forced: ForcedDraws, healthy_seed: int) -> tuple[DrawOverride, tuple[int, ...]]:
-    """Return the element of the program's noise that makes a healthy rerun fail."""
+def _needed_element(
+    forced: ForcedDraws, healthy_seed: int, birth: Birth
+) -> tuple[DrawOverride, tuple[int, ...]] | None:
+    """Return the element of the program's noise that makes a healthy rerun fail as it did."""
 
-    def fails(count: int) -> bool:
+    def fails(own: slice | np.ndarray) -> bool:
         indices = np.full(forced.size, DRAWN, np.int32)
-        indices[:count] = ORIGINAL
+        indices[own] = ORIGINAL
         return forced.fails_at(indices, healthy_seed)
 
-    return forced.locate(shortest_prefix(forced.size, fails) - 1)
+    element = shortest_prefix(forced.size, lambda count: fails(slice(count))) - 1
+    if not fails(np.arange(forced.size) != element):
+        return forced.locate(element)
+    # Either the real run fails in several places, or this mixture of two noises fails by chance.
+    diagnosis = forced.oracle.diagnose(forced.graph) if fails(slice(element + 1)) else None
+    mask = diagnosis[1].origin.birth.mask if diagnosis else None
+    is_alike = mask is not None and mask.shape == birth.mask.shape and (mask & birth.mask).any()
+    return forced.locate(element) if is_alike else None
 
 
 def _compiled_reruns(fault: ReplayedFault, draws: list[Visit]) -> Reruns | None:

@@ -117,9 +117,10 @@ def test_functions_of_one_name_do_not_share_a_history(in_turns):
 
     runs = run(1.0, [1.0] * 20), run(5000.0, [1.0] * 9 + [1e38])
     with pytest.raises(mlxnan.NonFiniteError) as caught, mlxnan.watch():
-        list(zip(*runs, strict=False)) if in_turns else list(map(list, runs))
+        list(zip(*runs[::-1], strict=False)) if in_turns else list(map(list, runs))
     series = caught.value.report.history.series()
     assert {size for _, size in series["state.0"]} == {5000}
+    assert {size for _, size in series["output"]} == {10_000}
 
 
 def test_it_is_bounded_and_takes_few_samples_of_a_noisy_run():

@@ -56,6 +56,17 @@ def test_a_finite_element_that_makes_a_later_op_fail():
     assert float(draw.value) == pytest.approx(largest, rel=1e-5)
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_an_element_is_named_only_in_a_row_that_failed(seed):
+    def margins():
+        first, second = (mx.random.normal((40,), key=mx.random.key(2 * seed + i)) for i in (0, 1))
+        return 2.2 - first - second
+
+    failed = np.flatnonzero(np.array(margins()) < 0).tolist()
+    draws = explain(lambda: mx.sqrt(margins())).noise.draws
+    assert failed and {draw.index[0] for draw in draws if draw.index} <= set(failed)
+
+
 def test_the_guilty_sample_of_a_vmap_has_its_own_key(unlucky):
     keys = mx.stack([mx.random.key(1), unlucky, mx.random.key(2)])
     report = explain(mx.vmap(lambda key: mx.random.gumbel((2,), HALF, key=key) * 0), keys)
