@@ -156,6 +156,7 @@ class _Difference:
     then: str
     now: str
     source: Any = None  # the new number, or the new trace's frozen array
+    is_a_branch: bool = False
 
 
 def _ops(nodes: list[Node]) -> Iterator[Node]:
@@ -175,7 +176,7 @@ def _changes(old: Trace, new: Trace) -> Iterator[_Difference]:
     frozen = _frozen_vars(old)
     for a, b in zip_longest(_live_ops(old), _live_ops(new)):
         if a is None or b is None or (a.op, len(a.inputs)) != (b.op, len(b.inputs)):
-            yield _Difference(a or b, "one branch", "another")
+            yield _Difference(a or b, "one branch", "another", is_a_branch=True)
             return
         for then, now in zip_longest(trees.leaves(a.template), trees.leaves(b.template)):
             if not _equal(then, now):
@@ -222,6 +223,12 @@ def _spell(value: Any) -> str:
 def _hazard(old: Trace, new: Trace, change: _Difference, call: Site) -> Hazard | None:
     if not (frame := change.node.site.within(call).frame):
         return None
+    if change.is_a_branch:
+        advice = (
+            f"{old.name}() froze one branch of its Python, as on a flag, train() or eval(), and "
+            "would now take another. Pass the flag as an argument, or compile once for each."
+        )
+        return Hazard("frozen-value", frame, advice)
     name = _name(new, change.source)
     values = f" ({change.then}, now {change.now})" if change.then != change.now else ""
     if isinstance(change.source, Var):

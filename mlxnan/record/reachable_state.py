@@ -5,7 +5,7 @@ import inspect
 import random
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, WrapperDescriptorType
 from typing import Any
 
@@ -14,11 +14,10 @@ import numpy as np
 
 from mlxnan import compat
 from mlxnan.core.source import is_own_module
+from mlxnan.record.own_changes import OwnChanges
 
 _MOST_OBJECTS = 200_000
 _ABSENT = object()
-
-Ran = Mapping[CodeType, Mapping[str, Any]]  # code, with its globals
 
 
 class ReachableState:
@@ -34,7 +33,7 @@ class ReachableState:
         self._inner: dict[int, list[int]] = {}  # what each object holds, attributes aside
         self._attributes: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}  # now, and then
         self._containers: dict[int, list[Any]] = {}
-        self._cells: list[tuple[CellType, Any]] = []
+        self._cells: list[tuple[CellType, str, Any]] = []
         self._globals: list[tuple[dict[str, Any], str, Any]] = []
         self._rewinds: dict[int, Callable[[], None]] = {}
         self._save_generator(random)
@@ -103,36 +102,55 @@ class ReachableState:
     def _variables(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
         code, namespace = function.__code__, function.__globals__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._cells.append((cell, _contents_of(cell)))
-            yield name, self._cells[-1][1]
+            self._cells.append((cell, name, _contents_of(cell)))
+            yield name, self._cells[-1][2]
         if "site-packages" not in code.co_filename:  # a library's globals are its own
             for name in _names(code):
                 self._globals.append((namespace, name, namespace.get(name, _ABSENT)))
                 yield name, self._globals[-1][2]
 
-    def restore(self, ran: Ran | None = None) -> None:
+    def restore(
+        self,
+        own: OwnChanges | None = None,
+        is_traced: Callable[[mx.array], bool] = lambda array: False,
+    ) -> None:
         """Put back whatever has been rebound, added or removed since the walk.
 
-        Given the code that `ran`, it leaves alone the attributes that none of it names, and what
-        only they lead to: a change there is the work of another thread or of a signal handler.
+        Given a run's `own` changes, it leaves what another thread or a signal handler may have
+        done. What now holds an array that `is_traced` is the run's in any case.
         """
-        names = None if ran is None else {name for code in ran for name in _spelled_in(code)}
-        for key in self._reached(names):
+        shared = own if threading.active_count() > 1 else None
+
+        def is_own(name: object, value: Any) -> bool:
+            if shared is None:
+                return own is None or name in own.named or is_traced_in(value)
+            return name in shared.assigned or is_traced_in(value)
+
+        def is_traced_in(value: Any) -> bool:
+            return any(is_traced(array) for _, array in ReachableState(value).arrays)
+
+        for key in self._reached(own.named if own else None):
             if key in self._rewinds:
                 self._rewinds[key]()
             if key in self._containers:
-                _refill(self._seen[key], self._containers[key])
-            now, then = self._attributes.get(key, ({}, {}))
-            for name in {*now, *then} if names is None else names.intersection([*now, *then]):
-                _rebind(now, name, then.get(name, _ABSENT))
+                now, then = self._seen[key], self._containers[key]
+                if shared is None or key in shared.mutated:
+                    _refill(now, then)
+                elif isinstance(now, dict):
+                    _put_back(now, dict(_pairs(then)), is_own)
+                else:
+                    _take_out(now, then, shared.appended.get(key, []), is_traced_in)
+            if key in self._attributes:
+                _put_back(*self._attributes[key], is_own)
         for module in random, np.random:
-            if ran is None or threading.active_count() == 1 or _draws_from(module, ran):
+            if shared is None or shared.draws_from(module):
                 self._rewinds[id(module)]()
-        for cell, value in self._cells:
-            if value is not _ABSENT and _contents_of(cell) is not value:
+        for cell, name, value in self._cells:
+            now = _contents_of(cell)
+            if value is not _ABSENT and now is not value and (not shared or is_own(name, now)):
                 cell.cell_contents = value
         for namespace, name, value in self._globals:
-            if names is None or name in names:
+            if (now := namespace.get(name, _ABSENT)) is not value and is_own(name, now):
                 _rebind(namespace, name, value)
 
     def _reached(self, names: set[str] | None) -> set[int]:
@@ -149,19 +167,29 @@ class ReachableState:
         return found
 
 
-def _spelled_in(code: CodeType) -> tuple[str, ...]:
-    return *code.co_names, *(text for text in code.co_consts if type(text) is str)
+def _put_back(
+    now: dict[Any, Any], then: dict[Any, Any], is_own: Callable[[Any, Any], bool]
+) -> None:
+    for key in [*then, *(dict.keys(now) - then.keys())]:
+        old, new = then.get(key, _ABSENT), dict.get(now, key, _ABSENT)
+        if new is not old and is_own(key, new):
+            _rebind(now, key, old)
 
 
-def _draws_from(module: ModuleType, ran: Ran) -> bool:
-    """Return whether some code names a module of random functions, or one of those functions."""
-    own = {id(module), *(id(getattr(module, name)) for name in module.__all__)}
-    for code, namespace in ran.items():
-        named = {id(namespace.get(name)) for name in code.co_names}
-        by_numpy = module is np.random and id(np) in named and "random" in code.co_names
-        if by_numpy or not own.isdisjoint(named):
-            return True
-    return False
+def _take_out(
+    now: Any, then: list[Any], appended: list[Any], is_traced_in: Callable[[Any], bool]
+) -> None:
+    """Remove what a run appended, and leave what others did."""
+    for item in reversed(appended):
+        if places := [i for i, other in enumerate([*now]) if other is item]:
+            del now[places[-1]]
+    earlier = set(map(id, then))
+    if any(is_traced_in(item) for item in [*now] if id(item) not in earlier):
+        _refill(now, then)
+
+
+def _pairs(copied: list[Any]) -> Iterator[tuple[Any, Any]]:
+    return zip(copied, copied[len(copied) // 2 :], strict=False)
 
 
 def _rebind(namespace: dict[str, Any], name: str, value: Any) -> None:
@@ -187,7 +215,8 @@ def _names(code: CodeType) -> Iterator[str]:
 
 def _copy(container: Any) -> list[Any]:
     if isinstance(container, dict):
-        return [*dict.keys(container), *dict.values(container)]
+        items = list(dict.items(container))  # at once, for another thread may be adding to it
+        return [*(key for key, _ in items), *(value for _, value in items)]
     return [*container]
 
 
@@ -196,7 +225,7 @@ def _refill(container: Any, then: list[Any]) -> None:
         return
     container.clear()
     if isinstance(container, dict):
-        for key, value in zip(then, then[len(then) // 2 :], strict=False):
+        for key, value in _pairs(then):
             container[key] = value
     elif isinstance(container, set):
         container.update(then)

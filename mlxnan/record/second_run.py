@@ -11,13 +11,15 @@ import itertools
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from types import CodeType, FrameType
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from mlxnan.core import heap, interrupts
 from mlxnan.core.source import frames, is_own_frame
+from mlxnan.record.own_changes import OwnChanges
 from mlxnan.record.state import thread
 
 _FILE: Any = io.IOBase.__base__  # of which the files that are written in C are subclasses too
@@ -29,11 +31,11 @@ class SideEffect(RuntimeError):
 
 
 class SecondRun:
-    """One such run. `ran` gets the code that it has run, with its globals, or None if unknown."""
+    """One such run. `changes` tells what it has changed, unless the program has a profiler."""
 
     def __init__(self, iterators: Mapping[int, str], may_stop: bool) -> None:
         """Take the names of the program's iterators by id, and whether to raise `SideEffect`."""
-        self.ran: dict[CodeType, dict[str, Any]] | None = None
+        self.changes: OwnChanges | None = None
         self._iterators, self._may_stop = iterators, may_stop
         self._undo = ExitStack()
 
@@ -43,12 +45,14 @@ class SecondRun:
             for file in _outermost_files():
                 self._mute(file)
             self._replace(logging.Logger, "callHandlers", lambda *record: None)
-            for owner in builtins, io:
+            for owner in builtins, io, Path:  # whose `open` has its own `io.open` in Python 3.10
                 self._replace(owner, "open", self._open)
             if self._iterators and self._may_stop:
                 self._replace(builtins, "next", self._next)
-            with self._profiled():
-                return function()
+            if sys.getprofile() is None:
+                self.changes = OwnChanges(self._is_running)
+                self._undo.enter_context(self.changes.observing())
+            return function()
 
     def _is_running(self, innermost: FrameType) -> bool:
         """Return whether a stack is in the program's Python of this run, and in no handler."""
@@ -92,23 +96,6 @@ class SecondRun:
         if name := self._iterators.get(id(iterator)):
             raise SideEffect(f"it would take another item from {name}")
         return next(iterator, *default)
-
-    @contextmanager
-    def _profiled(self) -> Iterator[None]:
-        if sys.getprofile() is not None:
-            yield
-            return
-        self.ran = ran = {}
-
-        def see(frame: FrameType, event: str, _: object) -> None:
-            if event == "call" and frame.f_code not in ran and self._is_running(frame):
-                ran[frame.f_code] = frame.f_globals
-
-        try:
-            sys.setprofile(see)
-            yield
-        finally:
-            sys.setprofile(None)
 
 
 def _outermost_files() -> list[Any]:

@@ -276,7 +276,7 @@ class Retracer:
                 trace.holders = {n: reach.holders[n] for n in names if n in reach.holders}
             finally:
                 now.restore()
-                reach.restore(second_run.ran)
+                reach.restore(second_run.changes, lambda array: live_value(array) is not None)
                 for (_, array), value in zip(reach.arrays, before, strict=True):
                     if (live := live_value(array)) and live.step:  # it was updated in place
                         array[None] = value  # `...` is refused for a scalar by older versions

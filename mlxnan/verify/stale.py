@@ -88,11 +88,14 @@ def _without_values(call: Node, hazards: list[Hazard], when: str) -> Report:
     """Report state that is lost after each call. What it should be by now was never computed."""
     inside = (v for v in visits([call]) if v.site.frame == hazards[0].frame and v.node.outputs)
     visit = next(inside, Visit(call))
-    var = visit.node.outputs[0]
-    unknown = Difference(dtype_name(var.dtype), tuple(var.shape or ()), 0, (), "", "")
     wrong = Wrong(hazards[0].kind, "uncompiled", None, function=call.options["name"])  # type: ignore[arg-type]
-    report = report_of(place_of(visit, unknown), wrong, call_among([call], when))
+    report = report_of(place_of(visit, _unmeasured(visit)), wrong, call_among([call], when))
     return replace(report, hazards=tuple(hazards))
+
+
+def _unmeasured(visit: Visit) -> Difference:
+    var = visit.node.outputs[0]
+    return Difference(dtype_name(var.dtype), tuple(var.shape or ()), 0, (), "", "")
 
 
 def _report(
@@ -105,8 +108,8 @@ def _report(
     differences = (_beyond_noise(*arrays) for arrays in zip(then, new, again, strict=True))
     if (harm := next(filter(None, differences), None)) is None:
         return None
-    inside = (v for v in visits([call]) if v.site.frame == hazards[0].frame)
-    visit, found = next(inside, Visit(call)), harm
+    inside = (v for v in visits([call]) if v.site.frame == hazards[0].frame and v.node.outputs)
+    visit, found = next(inside, Visit(call)), None
     for i, (old_visit, old) in enumerate(old_ops):
         if i >= len(new_ops) or new_ops[i][0].node.op != old_visit.node.op:  # another branch
             visit = old_visit
@@ -117,7 +120,9 @@ def _report(
             break
     hazards.sort(key=lambda hazard: hazard.frame != visit.site.frame)
     wrong = Wrong(hazards[0].kind, "uncompiled", found, harm, function=call.options["name"])  # type: ignore[arg-type]
-    report = report_of(place_of(visit, found), wrong, call_among([call], when))
+    report = report_of(
+        place_of(visit, found or _unmeasured(visit)), wrong, call_among([call], when)
+    )
     return replace(report, hazards=tuple(hazards))
 
 

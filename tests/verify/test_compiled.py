@@ -162,7 +162,9 @@ def test_a_frozen_branch_is_named_at_its_first_op():
         for is_training in True, False:  # noqa: B007
             mx.eval(step(X))
 
-    assert wrong(program)[0].origin.op == "exp"
+    report, found = wrong(program)
+    assert (report.origin.op, found.op, found.result.reference) == ("exp", None, "3")
+    assert "one branch" in report.hazards[0].advice
 
 
 def test_a_total_that_is_updated_in_place_and_lost():

@@ -82,6 +82,7 @@ def test_it_stops_before_it_overwrites_a_file(tmp_path):
 class Trainer:
     def __init__(self):
         self.batches, self.loaded, self.traces, self.drawn = queue.Queue(), 0, 0, []
+        self.counts, self.events = {"logged": 0, "traces": 0}, []
 
     def load(self, *signalled):
         self.batches.put("batch")
@@ -112,6 +113,33 @@ def test_what_another_does_meanwhile_stays_done(by, capsys):
         signal.signal(signal.SIGUSR1, earlier)
     assert (trainer.batches.qsize(), trainer.loaded, trainer.traces) == (1, 1, 1)
     assert capsys.readouterr().out == "loaded\n"
+
+
+def test_what_the_function_shares_with_a_thread_loses_only_its_own_changes():
+    trainer, stay, lines, last = Trainer(), threading.Event(), 0, {}
+
+    def log():
+        nonlocal lines
+        lines += 1
+        trainer.loaded += 1
+        trainer.counts["logged"] += 1
+        trainer.events.append("logged")
+
+    def effect():
+        trainer.counts["traces"] += 1
+        trainer.events.append("traced")
+        last[len(last)] = mx.ones(1)
+        meanwhile()
+        return lines, trainer.loaded, trainer.counts["logged"]
+
+    meanwhile = in_the_second_run(on_another_thread(log))
+    threading.Thread(target=stay.wait).start()
+    try:
+        assert verified(calling(effect)).traced_again == 2
+    finally:
+        stay.set()
+    assert (lines, trainer.loaded, list(last)) == (1, 1, [0])
+    assert (trainer.counts, trainer.events) == ({"logged": 1, "traces": 1}, ["traced", "logged"])
 
 
 def test_a_random_stream_that_another_thread_draws_from_does_not_go_back():
