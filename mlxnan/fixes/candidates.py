@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from mlxnan.checks import masks
 from mlxnan.checks.dtypes import NARROW, dtype_name
-from mlxnan.fixes import code
+from mlxnan.fixes import code, promotion
 from mlxnan.fixes.code import Code
 from mlxnan.graph import ops
 from mlxnan.graph.modules import ModulePath
@@ -34,6 +34,9 @@ ALL_FLOAT32 = (edits.cast(NARROW, mx.float32),)
 # What a fix does: it computes the same function in another way, keeps an operand inside a domain,
 # cuts off an overflow, puts numbers in place of a mask's Inf, or in place of bad data.
 Kind = Literal["same", "guard", "clip", "mask", "data"]
+# The finite number that a guard gives where its op tends to Inf: one that is as good as any, or
+# one that belongs to a healthy operand, as 0 for log(0) does.
+StandIn = Literal["plausible", "wrong"]
 _SUMS_TRIED = 4
 _UPDATE = "apply_single"  # the method of an optimizer that updates one weight
 
@@ -49,6 +52,7 @@ class Candidate:
     kind: Kind = "same"
     code: Code | None = None
     guarded: Visit | None = None  # the op whose operand the first edit changes
+    stands_in: StandIn | None = None
     keeps_weights: bool = False  # in their dtypes from step to step, whatever else is widened
     # For what no edit of one op can say.
     make_hook: Callable[[], Hook] | None = None
@@ -142,7 +146,9 @@ def _guards(analysis: BirthAnalysis, bad_element: BadElement) -> Iterator[Candid
     # With valid operands, as when a division by a small number overflows, no domain is at fault.
     elif name in ops.DOMAINS and (found.numbers() is None or causes.outside_domain(found)):
         guards = _domain_guards(visit, ops.DOMAINS[name], dtype, bool(tap.derivative))
-        yield from (replace(guard, guarded=visit) for guard in guards)
+        for guard in guards:
+            stands_in = None if tap.derivative else _stand_in(guard, name, found.value)
+            yield replace(guard, guarded=visit, stands_in=stands_in)
     elif name == "softmax" and (bad_element.birth.from_written or math.isnan(found.value)):
         args, kwargs = found.call
         axis = kwargs.get("axis", args[1] if args[1:] else None)
@@ -173,6 +179,16 @@ def _guards(analysis: BirthAnalysis, bad_element: BadElement) -> Iterator[Candid
         title = f"{name} clipped to the range of {dtype_name(dtype)}"
         typed = code.wrapped(visit, f"mx.clip({{call}}, {-limit:.6g}, {limit:.6g})")
         yield _candidate(title, "clip", typed, line, "clip", -limit, limit)
+
+
+def _stand_in(guard: Candidate, name: str, value: float) -> StandIn | None:
+    """Return what a guard puts in place of an Inf, or None if the op has none on that edge."""
+    is_quotient = name in ("rsqrt", "power") or ops.DOMAINS[name].only_not_zero
+    if name in ops.CLOSED_DOMAINS or (is_quotient and name != "rsqrt" and math.isnan(value)):
+        return None
+    # 0 for 1 / 0 is a convention, as in a pseudo-inverse.
+    is_zero = guard.edits[0].action == "double where" and math.isinf(value) and not is_quotient
+    return "wrong" if is_zero else "plausible"
 
 
 def _is_all_zero(operand: Any) -> bool:
@@ -277,7 +293,7 @@ def _wider(tapped: TappedRun, path: list[int]) -> Iterator[Candidate]:
         # Where the sum overflows first, what a later layer adds to it may be next.
         inner = last if add == path[0] else visit
         part, around = _surroundings(tapped.graph, inner)
-        text, frame = code.widened(_call_around(inner), "float32")
+        text, frame = _scope_widened(tapped, inner, around)
         typed = Code(text + back, frame)
         yield _in_float32(f"{part} and the residual in float32", typed, (around, line), PRODUCTS)
     typed = _scope_widened(tapped, visit, scope)
@@ -296,36 +312,38 @@ def _in_float32(
 
 
 def _scope_widened(tapped: TappedRun, visit: Visit, scope: Scope, back: str | None = None) -> Code:
-    """Return the call with a float32 argument, unless it starts from tokens or other integers."""
+    """Return the call with a float32 argument if that widens all of it, or else what to widen."""
+    if scope.kind == "line":
+        return code.dtype_changed(visit, dtype_name(visit.node.outputs[0].dtype), "float32")
+    if (call := _call_around(visit)) is not None:
+        calls = promotion.of_scope(tapped, scope, call.frame)
+        if calls.one_cast_is_enough and (back is None or calls.one_narrow_result):
+            return code.widened(call, "float32", back)
     first = next(each for each in tapped.by_visit if each and each in scope).node
-    takes_floats = all(mx.issubdtype(var.dtype, mx.floating) for var in first.inputs)
-    if takes_floats or scope.kind == "line":
-        return code.widened(_call_around(visit), "float32", back)
-    comment = f"  # and cast the output to {back}" if back else ""
-    if scope.kind == "modules":
-        return Code(
-            f"{'layer' if visit.site.module_name else 'model'}.set_dtype(mx.float32){comment}"
-        )
-    return Code(f"x = x.astype(mx.float32)  # each float in {visit.site.stack[-1].function}()")
+    if scope.kind == "function":
+        where = f"{visit.site.stack[-1].function}()"
+    else:
+        where = "layer" if visit.site.module_name else "model"
+        if not all(mx.issubdtype(var.dtype, mx.floating) for var in first.inputs):  # as tokens
+            comment = f"  # and cast the output to {back}" if back else ""
+            return Code(f"{where}.set_dtype(mx.float32){comment}")
+        where = f"the {where}"
+    return Code(f"x = x.astype(mx.float32)  # every 16-bit array in {where}")
 
 
-def _call_around(visit: Visit) -> code.Expression:
-    """Return the call of what `_surroundings` names: the op's module or function, or the op."""
+def _call_around(visit: Visit) -> code.Expression | None:
+    """Return the call of the op's module or function, unless it has several arguments."""
     stack = visit.site.stack
     inner = [
         n for n, frame in enumerate(stack) if visit.site.module and frame.function == "__call__"
     ]
-    if not inner and (not stack or stack[-1].function == "<module>"):
-        return code.of(visit)
     depth = inner[-1] if inner else len(stack) - 1
-    name = "layer" if inner else stack[-1].function
-    stand_in = code.Expression(f"{name}(x)", [(len(name) + 1, len(name) + 2)], None)
-    call = code.at_frame(stack[depth - 1] if depth else None)
-    if call is None or inner:
-        return call or stand_in
+    call = code.at_frame(stack[depth - 1] if depth > 0 else None)
+    if call is None:
+        return code.Expression("layer(x)", [(6, 7)], None) if inner else None
     # The line may call a transform of the function, and of several arguments any may be no array.
-    is_direct = call.text.partition("(")[0].rpartition(".")[2] == name
-    return call if is_direct and len(call.spans) == 1 else stand_in
+    is_direct = inner or call.text.partition("(")[0].rpartition(".")[2] == stack[-1].function
+    return call if is_direct and len(call.spans) == 1 else None
 
 
 def _surroundings(graph: Graph, visit: Visit) -> tuple[str, Scope]:

@@ -9,13 +9,16 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan.checks import masks
+from mlxnan.checks.dtypes import NARROW
 from mlxnan.graph import functions, ops, trees
-from mlxnan.graph.nodes import Call, Graph, Var
+from mlxnan.graph.names import Names
+from mlxnan.graph.nodes import Call, Graph, Input, Var
 from mlxnan.graph.walk import Visit
 from mlxnan.replay import safety
 from mlxnan.replay.edits import widener
 from mlxnan.replay.interpreter import Run
-from mlxnan.replay.tapped_run import TappedRun
+from mlxnan.replay.tapped_run import TappedRun, op_name
+from mlxnan.replay.taps import Tap
 
 _MOST_ELEMENTS = 1 << 26  # in all of a replay's arrays: more would take the CPU minutes
 _NOISE = 1e-7  # by which float64 itself may leave a closed domain
@@ -38,6 +41,19 @@ def unrounded_inputs(graph: Graph) -> dict[Var, mx.array]:
     """Return the inputs for which the program's own numbers are known."""
     known = ((v, x) for v, x in graph.inputs.items() if x.literal is not None)
     return {v: _number(x.literal) for v, x in known if mx.issubdtype(v.dtype, mx.floating)}
+
+
+def rounded_inputs(taps: list[Tap], graph: Graph, names: Names) -> list[Input]:
+    """Return the taps' inputs, weights apart, that came to a graph in 16 bits."""
+    read = (t.var for t in taps if t.side == "input" and t.var.dtype in NARROW)
+    given = (graph.inputs[var] for var in read if var in graph.inputs and var not in names.weights)
+    return [x for x in given if x.literal is None]
+
+
+def is_factorization(tap: Tap) -> bool:
+    """Return whether an op runs in float32 here, although it may lose every digit."""
+    name = op_name(tap)
+    return name.startswith("linalg.") and name not in ("linalg.norm", "linalg.cross")
 
 
 def _exp(x: mx.array) -> mx.array:

@@ -20,6 +20,7 @@ from mlxnan.origin.search import CausalPath, ReplayedFault
 from mlxnan.replay import edits, limits
 from mlxnan.replay.interpreter import Run, replay
 from mlxnan.replay.symptom import FailureTest, Results
+from mlxnan.replay.tapped_run import TappedRun
 from mlxnan.replay.taps import Tap
 from mlxnan.report.model import Baseline, Fix, Flaw, Verdict
 from mlxnan.upstream.finding import Lead
@@ -29,8 +30,8 @@ _CLOSE = 0.01  # a fix that moves the results further leaves room for a better o
 # How far from the true results a cure may be: one that computes the same function in another way,
 # and one that changes it.
 _ROUNDING, _STRICT = 0.05, 1e-4
-# The keys, among the results, of the outputs of `_nearest_finite` and of the origin.
-_NEAREST, _ORIGIN = Var(mx.float32), Var(mx.float32)
+# The keys, among the results, of the outputs of `_nearest_finite`, the origin and the loss.
+_NEAREST, _ORIGIN, _LOSS = Var(mx.float32), Var(mx.float32), Var(mx.float32)
 
 
 class Trials:
@@ -70,6 +71,12 @@ class Trials:
         tap = tapped.taps[birth.tap]
         if tap.visit and tap.is_computed and not tap.derivative and not _is_mapped(tap.visit):
             self._watched[_ORIGIN] = tap
+        if (loss := _bad_loss(tapped)) is not None:
+            self._watched[_LOSS] = loss
+        # What a wider replay cannot make exact, so that its failure proves nothing.
+        behind = [tapped.taps[i] for i in tapped.ancestors([birth.tap], tapped.values)]
+        self._rounded = reference.rounded_inputs(behind, self._graph, replayed.analysis.names)
+        self._is_factorized = any(map(reference.is_factorization, behind))
 
     @property
     def fixes(self) -> tuple[Fix, ...]:
@@ -131,10 +138,13 @@ class Trials:
         typed = candidate.code
         fix = Fix(candidate.title, "fails", code=typed and typed.text, frame=typed and typed.frame)
         if self._fails(changed):
+            is_too_late = any(given.source in ("earlier", "dropped") for given in self._rounded)
+            if candidate.edits == ALL_FLOAT32 and is_too_late:
+                return replace(fix, change="float32 in this evaluation only", code=None)
             return fix
         distances = ((distance(changed, old), name) for name, old in self._baselines.items())
         moved, baseline = next((d for d in distances if d[0] is not None), (None, None))
-        value = scalar({var: changed[var] for var in self._test.alarming})
+        value = self._value(changed)
         if candidate.edits == ALL_FLOAT32 and self._truth is None:
             self._take_as_true(changed, Baseline("float32"))
             verdict: Verdict | Flaw = "cures"
@@ -146,6 +156,13 @@ class Trials:
         if verdict in ("cures", "guards"):
             return replace(fix, verdict="cures" if verdict == "cures" else "guards")
         return replace(fix, verdict="hides", flaw=verdict)  # type: ignore[arg-type]
+
+    def _value(self, changed: Results) -> float | None:
+        """Return the one bad result or the bad loss, but no weight or gradient among many."""
+        alarming = {var: changed[var] for var in self._test.alarming}
+        if len(alarming) > 1 and _LOSS in changed:
+            return scalar({_LOSS: changed[_LOSS]})
+        return None if len(alarming) > 1 and self._feedback.weights else scalar(alarming)
 
     def _judge(self, candidate: Candidate, changed: Results, moved: float | None) -> Verdict | Flaw:
         """Return the verdict on a fix whose results are finite, or the way in which it hides."""
@@ -169,7 +186,21 @@ class Trials:
                 return "departs"
         if verdicts.changes_healthy(candidate, self._tapped, to_the_edge=self._truth is not None):
             return "changes-healthy"
-        return "cures" if is_same or self._truth is not None else "guards"
+        if is_same or self._truth is not None:
+            return "cures"
+        is_doubtful = candidate.stands_in is not None and self._may_have_a_true_value()
+        if (is_doubtful or candidate.stands_in == "wrong") and self._is_felt(candidate, changed):
+            return "arbitrary"
+        return "guards"
+
+    def _may_have_a_true_value(self) -> bool:
+        """Return whether rounding that no replay can undo may have spoiled the operand."""
+        return self._is_factorized or (self._lead is None and bool(self._rounded))
+
+    def _is_felt(self, candidate: Candidate, changed: Results) -> bool:
+        """Return whether the results depend on the number that a guard gives for an Inf."""
+        moving = replace(candidate.edits[0], action="move stand-ins", arguments=())
+        return self._differs(replace(candidate, edits=(moving, *candidate.edits)), changed)
 
     def _agrees_at_origin(self, changed: Results) -> bool:
         if self._truth is None or _ORIGIN not in changed:
@@ -180,9 +211,15 @@ class Trials:
     def _unmasks(self, candidate: Candidate, changed: Results) -> bool:
         """Return whether the results depend on the finite numbers that stand for the Inf."""
         uneven = tuple(replace(edit, action="replace inf unevenly") for edit in candidate.edits)
-        other = self._replay(replace(candidate, edits=uneven), list(self._results))
+        return self._differs(replace(candidate, edits=uneven), changed)
+
+    def _differs(self, variant: Candidate, changed: Results) -> bool:
+        """Return whether a variant of a fix gives other results than the fix did."""
+        other = self._replay(variant, list(self._results))
         alarming = {var: changed[var] for var in self._test.alarming}
-        return self._fails(other) or (distance(other, alarming) or 0) > _STRICT
+        # Both ways, since there is no distance from a result that is all 0.
+        pairs = (other, alarming), (alarming, {var: other[var] for var in alarming})
+        return self._fails(other) or any((distance(*pair) or 0) > _STRICT for pair in pairs)
 
     def _returns(self, candidate: Candidate, changed: Results) -> bool:
         """Return whether the fault is back within a few more training steps on the same batch.
@@ -282,11 +319,21 @@ def _nearest_finite(replayed: ReplayedFault, causal_path: CausalPath) -> Tap | N
     return None
 
 
+def _bad_loss(tapped: TappedRun) -> Tap | None:
+    """Return the evaluation's loss, if it evaluates just one and that is not finite."""
+    losses = [i for i in tapped.values if tapped.taps[i].objective == "loss"]
+    if len(losses) != 1 or losses[0] not in tapped.bad:
+        return None
+    tap = tapped.taps[losses[0]]
+    return tap if tap.visit and not tap.visit.transformed else None
+
+
 def _is_mapped(visit: Visit) -> bool:
     """Return whether an op is inside `vmap`, where its arrays cannot be evaluated."""
     return any(outer.node.op == "vmap" for outer in visit.ancestry())
 
 
 def scalar(results: Results) -> float | None:
-    """Return the first result that is one number, which is usually the loss."""
-    return next((mx.real(array).item() for array in results.values() if array.size == 1), None)
+    """Return the only result if it is one number, or else the only scalar among several."""
+    numbers = [x for x in results.values() if not x.ndim or x.size == len(results) == 1]
+    return float(mx.real(numbers[0]).item()) if len(numbers) == 1 else None

@@ -131,6 +131,16 @@ def _double_where(
     return [mx.where(ok, y, 0) for y in run(_with_operand(call, at, mx.where(ok, x, safe)))]
 
 
+def _move_stand_ins(visit: Visit, call: Call, run: Run) -> Outputs:
+    """Change what a guard gives where the op alone is not finite."""
+    args, kwargs = trees.map_arrays(mx.stop_gradient, call)  # a copy, as `/=` changes its operand
+    plain = trees.arrays(functions.function_of(visit.node)(*args, **kwargs))
+    return [
+        y + mx.stop_gradient(mx.where(masks.bad(x), mx.where(y == 0, 16, y), 0))
+        for x, y in zip(plain, run(call), strict=True)
+    ]
+
+
 def _replace_number(visit: Visit, call: Call, run: Run, old: float, new: float) -> Outputs:
     return run(
         trees.map_leaves(lambda x: new if isinstance(x, int | float) and x == old else x, call)
@@ -197,6 +207,7 @@ ACTIONS: dict[str, Callable[..., Outputs]] = {
     "add to operand": _add_to_operand,
     "clip operand": _clip_operand,
     "double where": _double_where,
+    "move stand-ins": _move_stand_ins,
     "replace number": _replace_number,
     "clip": _clip,
     "replace inf": _replace_inf,

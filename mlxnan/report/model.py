@@ -79,8 +79,9 @@ class Baseline:
 # that makes the results finite only hides the fault.
 Verdict = Literal["cures", "guards", "hides", "fails"]
 # How a fix hides: it is not the true value, it changes the op for operands that were healthy, the
-# fault is back within a few steps, a masked entry counts, or it overwrites bad data.
-Flaw = Literal["departs", "changes-healthy", "returns", "unmasks", "bad-data"]
+# fault is back within a few steps, a masked entry counts, it overwrites bad data, or the results
+# depend on a number that it made up.
+Flaw = Literal["departs", "changes-healthy", "returns", "unmasks", "bad-data", "arbitrary"]
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Fix:
     verdict: Verdict
     moved: float | None = None  # the largest difference, over the largest reference magnitude
     baseline: Baseline | None = None
-    value: float | None = None  # of the first bad result that is a scalar, such as the loss
+    value: float | None = None  # of the loss if that was bad, or of the one bad number
     flaw: Flaw | None = None
     code: str | None = None  # to type
     frame: Frame | None = None  # the line that the code replaces

@@ -22,6 +22,7 @@ _FLAWS = {
     "returns": "the fault is back within a few steps",
     "unmasks": "masked entries count",
     "bad-data": "a bad value is only overwritten",
+    "arbitrary": "the result rests on a made-up number",
 }
 
 

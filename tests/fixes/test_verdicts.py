@@ -82,6 +82,54 @@ def test_a_finite_mask_hides_only_if_a_masked_entry_then_counts():
     assert verdicts(padded)[change] == "guards"
 
 
+def test_zero_for_the_logarithm_of_zero_guards_only_if_no_result_feels_it():
+    p, change = mx.array([0.0, 1.0]), "double where: log(x) if x > 0, else 0"
+    tried = verdicts(explain(lambda p: -mx.log(p).sum(), p))
+    assert (tried[change], tried["log(maximum(x, 1e-06))"]) == ("arbitrary", "guards")
+    assert verdicts(explain(lambda p: (p * mx.log(p)).sum(), p))[change] == "guards"
+
+
+def test_nothing_guards_a_pole_that_earlier_rounding_may_have_made():
+    def run(numerator):
+        with mlxnan.watch():
+            kept = 1 - mx.array([1e-4, 0.5]).astype(mx.bfloat16)
+            for _ in range(150):  # too many ops for the record to be kept
+                kept = (kept * 2) / 2
+            mx.eval(kept)
+            mx.eval(numerator / (1 - kept))
+
+    tried = verdicts(alarm(run, 1.0))
+    assert tried["a / (x + 1e-06)"] == "arbitrary" and "guards" not in tried.values()
+    assert tried["float32 in this evaluation only"] == "fails"
+    assert "everything in float32" not in tried
+    assert verdicts(alarm(run, mx.array([0.0, 1.0])))["a / (x + 1e-06)"] == "guards"
+
+
+def test_a_clamp_does_not_guard_what_a_failed_factorization_left():
+    def log_determinant(x):
+        kernel = mx.exp(-0.5 * (x[:, None] - x[None]) ** 2 / 0.3**2)
+        return mx.log(mx.diag(mx.linalg.cholesky(kernel, stream=mx.cpu))).sum()
+
+    report = explain(log_determinant, mx.linspace(0, 1, 30))
+    assert report.fixes and "guards" not in verdicts(report).values()
+
+
+def test_the_figure_beside_a_fix_is_the_loss_and_no_gradient():
+    def step(loss):
+        weights = {"bias": mx.ones(1), "gain": mx.array(1.0)}
+        value, gradients = mx.value_and_grad(loss)(weights)
+        return gradients, value
+
+    def only_the_gradient_is_bad(w):
+        return 7 + mx.sqrt(w["bias"] - w["gain"]).sum()
+
+    def the_loss_is_bad(w):
+        return 7 + mx.sqrt(w["bias"] - 2 * w["gain"]).sum()
+
+    assert explain(lambda: step(only_the_gradient_is_bad)).fixes[0].value is None
+    assert explain(lambda: step(the_loss_is_bad)).fixes[0].value == pytest.approx(7, abs=0.01)
+
+
 def test_overwriting_a_bad_weight_hides():
     layer = nn.Linear(2, 2)
     layer.weight = mx.array([[1, math.nan], [1, 1]])
@@ -222,7 +270,39 @@ def test_the_code_to_type_casts_no_argument_that_may_not_be_an_array():
         return x * settings["scale"] / 4000
 
     best = explain(lambda x: scaled({"scale": 1e3}, x), HALF).fixes[0]
-    assert best.code == "scaled(x.astype(mx.float32)).astype(mx.float16)"
+    assert best.code == "x = x.astype(mx.float32)  # every 16-bit array in scaled()"
+
+
+@needs_columns
+@pytest.mark.parametrize(
+    ("body", "call", "is_typed"),
+    [
+        ("a * a / 1000", "g(x)", True),
+        ("a * b / (a * a + b * b)", "g(x, x + 100)", False),
+        ("a * b / (b * b)", "g(x)", False),
+        ("(a * a).astype(mx.float16) / 1000", "g(x)", False),
+        ("a * a / 1000", "g(x) + g(x + 1)", False),
+        ("a * a / 1000, a + 1", "sum(g(x))", False),
+    ],
+)
+def test_a_call_is_shown_only_if_one_cast_widens_all_of_it(body, call, is_typed, defined):
+    before = f"def g(a, b=mx.array(400, mx.float16)):\n        return {body}\n    "
+    x = mx.array(300, mx.float16)
+    best = explain(defined(f"{before}return {call}"), x).fixes[0]
+    assert (best.change, best.verdict) == ("g() in float32, cast back", "cures")
+    if is_typed:
+        assert defined(before + best.code)(x).item() == best.value == 90
+    else:
+        assert best.frame is None and best.code.endswith("# every 16-bit array in g()")
+
+
+@needs_columns
+def test_the_code_for_a_cast_that_overflows_changes_its_dtype(tmp_path):
+    source = "y = mx.array(1e5).astype(mx.float16) / 1000"
+    program, names = compile(source, write(tmp_path, source, "cast.py"), "exec"), {"mx": mx}
+    best = explain(lambda: exec(program, names) or names["y"]).fixes[0]
+    exec(best.code, names)
+    assert names["y"].item() == best.value == 100
 
 
 def test_a_norm_that_is_written_out_gets_the_fast_one():
