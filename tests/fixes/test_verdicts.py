@@ -12,6 +12,7 @@ import pytest
 from support import alarm, explain, needs_mlx, write
 
 import mlxnan
+from mlxnan import compat
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 needs_columns = pytest.mark.skipif(sys.version_info < (3, 11), reason="Python has no columns")
@@ -105,6 +106,7 @@ def test_nothing_guards_a_pole_that_earlier_rounding_may_have_made():
     assert verdicts(alarm(run, mx.array([0.0, 1.0])))["a / (x + 1e-06)"] == "guards"
 
 
+@pytest.mark.skipif(compat.may_crash_on_other_values("linalg.cholesky"), reason="no fix is tried")
 def test_a_clamp_does_not_guard_what_a_failed_factorization_left():
     def log_determinant(x):
         kernel = mx.exp(-0.5 * (x[:, None] - x[None]) ** 2 / 0.3**2)
