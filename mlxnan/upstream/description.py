@@ -37,7 +37,8 @@ def describe(finding: Finding) -> Upstream | None:
     )
     exact = None if finding.exact is None else float(finding.exact)
     constant = None if finding.constant is None else float(finding.constant)
-    return Upstream(finding.cause, place, exact, constant, is_earlier=tensor.run.reader is not None)
+    is_earlier = tensor.run.reader is not None
+    return Upstream(finding.cause, place, exact, constant, is_earlier, finding.eigenvalues)
 
 
 def _operands(op: OpAtIndex) -> tuple[str, ...]:

@@ -168,6 +168,7 @@ class Exact:
                 self._computed.add(tensor)
                 left -= size
                 queue += tensor.operands
+        self.size = self._room - left  # the elements that the ops read and write
         operands = {_original(x) for tensor in self._computed for x in tensor.operands}
         self._starts = {x for x in operands - self._computed if x.input is None}
 
@@ -179,6 +180,17 @@ class Exact:
     def has_integers(self) -> bool:
         """Whether one of those ops computes or casts to integers, which may wrap around."""
         return any(not masks.is_float(x.layout) and not x.is_move for x in self._computed)
+
+    def follows_a_difference(self, tensor: Tensor) -> bool:
+        """Return whether element-wise ops and moves alone lead from a subtraction to a tensor."""
+        queue, left = [tensor], set(self._computed)
+        while queue:
+            if (each := _original(queue.pop())) in left and (each.is_elementwise or each.is_move):
+                if each.name == "subtract":
+                    return True
+                left.remove(each)
+                queue += each.operands
+        return False
 
     def of(self, tensor: Tensor) -> np.ndarray:
         """Return the exact values of a whole tensor."""

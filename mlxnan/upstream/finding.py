@@ -20,7 +20,9 @@ class Finding:
     exact: float | None = None  # of the first, where rounding is to blame
     wrong: np.ndarray | None = None  # then also the mask of all that went the same way
     exact_values: np.ndarray | None = None  # and the whole tensor in float64
-    constant: float | None = None  # of a mask, or the count that a schedule has reached
+    constant: float | None = None  # of a mask, the count that a schedule has reached, or a jitter
+    eigenvalues: tuple[float, float] | None = None  # the least and the greatest, for a factor
+    is_strict: bool = False  # only `exact_values` may prove it, and no number near them
     path: tuple[Elements, ...] = ()  # for data: the same values, from the origin back
 
 
@@ -41,7 +43,7 @@ class Lead:
         """Return the lead that a finding gives."""
         tensor, exact = finding.elements.tensor, finding.exact
         is_inside = exact is not None and exact != 0 and abs(abs(exact) - 1) > 1e-13
-        is_inside |= finding.cause == "cancellation" and exact is None
+        is_inside |= finding.cause in ("cancellation", "factorization") and exact is None
         where = tensor.tap.visit, tensor.run.joined(), tensor.tap.var, tensor.layout.dtype
         constant = None if finding.constant is None else float(finding.constant)
         return Lead(finding.cause, *where, constant, is_inside)

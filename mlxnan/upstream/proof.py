@@ -25,7 +25,10 @@ def removes_the_fault(finding: Finding, origin: Elements) -> bool:
             later = tensor.run.tapped.values.lazily(x.number for x in again)
             changed = {i: mx.where(x == 0, array, x) for i, x in later.items()}
             changed[tensor.number] = array
-            if not masks.bad(_replayed(tensor.run, changed, origin.tensor)[origin.index]):
+            value = _replayed(tensor.run, changed, origin.tensor)[origin.index]
+            if finding.is_strict:  # a float32 array would cure any overflow of 16 bits after it
+                value = value.astype(origin.tensor.layout.dtype)
+            if not masks.bad(value):
                 return True
     return False
 
@@ -74,6 +77,8 @@ def _put_right(finding: Finding) -> Iterator[mx.array]:
     yield having(np.where(finding.wrong, exact, real))
     if dtype.size == 2:
         yield having(np.where(finding.wrong, exact, real), mx.float32)
+    if finding.is_strict:
+        return
     # The dtype cannot hold the exact value, so take the nearest on its side that it can.
     limits, side = mx.finfo(dtype), np.sign(exact - real)
     smallest = smallest_normal(dtype)

@@ -1,5 +1,7 @@
 """Follows a value that exact arithmetic would not give back to the op that made the error."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from mlxnan.checks import masks
@@ -10,6 +12,8 @@ from mlxnan.upstream.finding import Finding
 from mlxnan.upstream.tensors import Elements, Tensor, as_float64, maker, smallest_normal, sources
 
 _SUMS = ("add", "subtract")
+_CAN_CANCEL = {*_SUMS, *ops.PRODUCTS, "sum", "mean", "var", "cumsum", "inner", "einsum"}
+_CHEAP = 1 << 22  # elements in float64
 _CASTS = ops.PURE_CASTS | {"input"}
 
 
@@ -37,6 +41,22 @@ def follow_error(element: Elements, exact: Exact) -> Finding | None:
     return Finding(
         "underflow" if is_lost else "cancellation", element, true, wrong, exact.of(tensor)
     )
+
+
+def follow_overflow(element: Elements, exact: Exact) -> Finding | None:
+    """Return `follow_error` for an operand that is huge, or has its sign, only by an error."""
+    # Otherwise a true overflow in a large model would pay for float64 in vain.
+    if exact.size > _CHEAP and not exact.follows_a_difference(element.tensor):
+        return None
+    if not is_far(element.values, exact.at(element))[0]:
+        return None
+    found = follow_error(element, exact)
+    # An `exp` or a power makes a large error of a small one, and nothing has cancelled there.
+    if found is None or (
+        found.cause == "cancellation" and found.elements.tensor.name not in _CAN_CANCEL
+    ):
+        return None
+    return replace(found, is_strict=True)
 
 
 def error_at(elements: Elements) -> Finding | None:

@@ -1,7 +1,7 @@
 """Picks the guilty operand of an origin, follows it back, and keeps what a replay proves."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 
 import mlx.core as mx
 import numpy as np
@@ -12,7 +12,7 @@ from mlxnan.graph import ops, trees
 from mlxnan.graph.devices import SMALLEST_NORMAL, flushes
 from mlxnan.origin.search import CausalPath
 from mlxnan.replay.tapped_run import TappedRun
-from mlxnan.upstream import logic, proof, rounding
+from mlxnan.upstream import factors, logic, proof, rounding
 from mlxnan.upstream.exact import Exact
 from mlxnan.upstream.finding import Finding
 from mlxnan.upstream.tensors import (
@@ -38,7 +38,8 @@ def find(tapped: TappedRun, causal_path: CausalPath) -> Finding | None:
         return Finding("data", origin, path=(origin,)) if origin.tensor.input.file else None
     if not origin.tensor.tap.is_computed or origin.tensor.layout.dtype == mx.complex64:
         return None
-    tried = islice(filter(None, _findings(origin)), _MOST_PROOFS)
+    kinds = factors.failed_before(origin.tensor), _findings(origin)
+    tried = chain.from_iterable(islice(filter(None, kind), _MOST_PROOFS) for kind in kinds)
     return next((each for each in tried if proof.removes_the_fault(each, origin)), None)
 
 
@@ -72,9 +73,9 @@ def _findings(origin: Elements) -> Iterator[Finding | None]:
             yield logic.follow_uniform(part, is_reduced=True)
         elif outside is None and np.isfinite(values).all():
             largest = part.where(np.array([np.abs(values).argmax()]))
-            # Otherwise a true overflow in a large model would pay for float64 in vain.
-            may_be_wrong = tensor.name in ops.DOMAINS or exact.has_integers
-            if may_be_wrong and rounding.is_far(largest.values, exact.at(largest))[0]:
+            if tensor.name not in ops.DOMAINS and not exact.has_integers:
+                yield rounding.follow_overflow(largest, exact) if largest.values[0] else None
+            elif rounding.is_far(largest.values, exact.at(largest))[0]:
                 yield rounding.follow_error(largest, exact)
             yield logic.follow_large(largest)
             if tensor.tap.derivative and not values.any():  # as for the norm of a zero vector

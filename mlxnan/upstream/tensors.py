@@ -53,7 +53,8 @@ class Run:
             link = self.tapped.graph.inputs[var].link
             graph = backward_slice(link.graph, [var], {}) if link and link.graph else None
             self.earlier[tap] = None
-            if graph is not None and all(map(_is_plain, walk(graph.nodes))):
+            # Of a large evaluation only a part is kept, which may lack the array's op.
+            if graph is not None and graph.nodes and all(map(_is_plain, walk(graph.nodes))):
                 with suppressed(*REFUSALS):
                     self.earlier[tap] = Run(TappedRun(graph, [var]), Tensor(self, tap))
         run = self.earlier[tap]

@@ -13,6 +13,7 @@ from support import alarm, explain, source_of
 import mlxnan
 from mlxnan.record import links
 from mlxnan.report.page import as_page
+from mlxnan.upstream import rounding
 
 PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.py"))
 CAUSES = {
@@ -95,6 +96,85 @@ def test_a_gradient_is_followed_back_where_both_operands_were_broadcast():
     gradient = mx.grad(lambda b, a: (a / mx.exp(b)).sum())
     upstream = explain(gradient, mx.array([[1.0], [2], [-200]]), mx.ones((1, 4))).upstream
     assert (upstream.cause, upstream.place.index) == ("underflow", (2, 0))
+
+
+def density(scales, angle):
+    (wide, thin), cos, sin = mx.exp(scales), mx.cos(angle), mx.sin(angle)
+    a, c = cos * cos * wide + sin * sin * thin, sin * sin * wide + cos * cos * thin
+    b = cos * sin * (wide - thin)
+    determinant = a * c - b * b
+    return mx.exp(-0.5 * c / determinant)
+
+
+@pytest.mark.parametrize("cheap", [1 << 22, 0], ids=["small", "large"])
+def test_an_overflow_is_followed_to_the_cancellation_that_gave_the_wrong_sign(cheap, monkeypatch):
+    monkeypatch.setattr(rounding, "_CHEAP", cheap)
+    upstream = explain(density, mx.array([6.0, -14]), mx.linspace(0.3, 1.2, 32)).upstream
+    assert upstream.cause == "cancellation" and source_of(upstream.place).startswith("determinant")
+    assert upstream.exact == pytest.approx(math.exp(-8), rel=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16])
+def test_a_cancellation_is_not_named_if_the_exact_operand_overflows_too(dtype):
+    eps = float(mx.finfo(dtype).eps)
+    size = 90 if dtype == mx.float32 else 12
+
+    def function(x):
+        return mx.exp(((1 + x) - 1) / (0.6 * eps) * size)  # the quotient is 1.67, and not 1
+
+    assert explain(function, mx.array([0.6 * eps], dtype)).upstream is None
+
+
+def kernel_matrix():
+    x = mx.linspace(0, 1, 30)
+    return mx.exp(-0.5 * (x[:, None] - x) ** 2 / 0.3**2)
+
+
+def log_determinant(matrix, upper=False):
+    factor = mx.linalg.cholesky(matrix, upper, stream=mx.cpu)
+    return 2 * mx.log(mx.diagonal(factor, 0, -2, -1)).sum()
+
+
+def test_a_failed_factorization_is_named_with_a_jitter_that_works():
+    report = explain(log_determinant, mx.stack([mx.eye(30), kernel_matrix()]))
+    upstream = report.upstream
+    assert (upstream.cause, upstream.place.op) == ("factorization", "linalg.cholesky")
+    assert upstream.place.index[0] == 1 and "not positive definite" in upstream.why
+    assert mx.isfinite(log_determinant(kernel_matrix() + upstream.constant * mx.eye(30)))
+    assert not any(fix.verdict == "guards" for fix in report.fixes)
+
+
+def test_no_jitter_is_advised_for_a_matrix_that_is_plainly_indefinite():
+    def function():
+        factor = mx.linalg.cholesky(mx.array([[1.0, 2], [0, 1]]), upper=True, stream=mx.cpu)
+        mx.eval(factor)
+        mx.eval(mx.log(mx.diag(factor)))
+
+    upstream = watched(function).upstream
+    assert upstream.eigenvalues == pytest.approx((-1, 3))
+    assert upstream.constant is None and upstream.is_earlier
+
+
+@pytest.mark.parametrize("corner", [0.5, 2.0], ids=["sound", "failed"])
+def test_a_factorization_that_is_not_to_blame_is_not_named(corner):
+    def function(matrix):
+        return mx.log(mx.linalg.cholesky(matrix, stream=mx.cpu)[0, 0] - 5)
+
+    assert explain(function, mx.array([[1, corner], [corner, 1]])).upstream is None
+
+
+@pytest.mark.parametrize("size", [4, links.MOST_BYTES], ids=["small", "large"])
+def test_a_set_up_that_is_evaluated_with_the_first_step_is_kept(size):
+    def sample(x):
+        betas = mx.linspace(1e-4, 0.02, 5).astype(mx.bfloat16)
+        alphas = 1 - betas
+        signal = mx.cumprod(alphas)
+        for t in reversed(range(5)):
+            x = x * betas[t] / mx.sqrt(1 - signal[t])
+            mx.eval(x)
+
+    mx.eval(x := mx.ones(size, mx.bfloat16))
+    assert source_of(watched(sample, x).upstream.place) == "alphas = 1 - betas"
 
 
 def test_data_is_named_by_argument_and_row():

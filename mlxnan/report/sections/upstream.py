@@ -10,7 +10,15 @@ from mlxnan.report.model import Row, Section, place_json
 from mlxnan.report.words import at, number
 
 UpstreamCause = Literal[
-    "cancellation", "underflow", "rounding", "wrap", "empty-selection", "schedule", "mask", "data"
+    "cancellation",
+    "underflow",
+    "rounding",
+    "wrap",
+    "empty-selection",
+    "schedule",
+    "mask",
+    "data",
+    "factorization",
 ]
 _TITLES = {
     "cancellation": "{dtype} cancellation in {op}",
@@ -21,6 +29,7 @@ _TITLES = {
     "schedule": "a schedule past its end{at}",
     "mask": "a mask too large for its dtype{at}",
     "data": "a value from a file",
+    "factorization": "a failed Cholesky factorization{at}",
 }
 _SENTENCES = {
     "cancellation": "Nearly equal terms cancel, and rounding leaves {value}.{exact}",
@@ -31,6 +40,7 @@ _SENTENCES = {
     "schedule": "The schedule has run out{count}, and gives {value}.",
     "mask": "The mask's {value} is too large for the dtype that it meets, where it is -inf.",
     "data": "The {value} was already in the file.",
+    "factorization": "The matrix is not positive definite in {dtype}, so its factor is wrong.",
 }
 
 
@@ -43,8 +53,9 @@ class Upstream(Section):
     cause: UpstreamCause
     place: Place
     exact: float | None = None  # what float64 gives, where rounding is to blame
-    constant: float | None = None  # of a mask, or the count that a schedule has reached
+    constant: float | None = None  # of a mask, the count that a schedule has reached, or a jitter
     is_earlier: bool = False  # it is in an earlier evaluation than the fault
+    eigenvalues: tuple[float, float] | None = None  # the least and the greatest, for a factor
 
     @property
     def title(self) -> str:
@@ -93,6 +104,12 @@ class Upstream(Section):
         )
         if place.operands and self.cause in ("cancellation", "wrap", "empty-selection"):
             text += f" The operands are {' and '.join(place.operands[:2])}."
+        if self.eigenvalues is not None:
+            text += " Its eigenvalues run from {:.3g} to {:.3g}".format(*self.eigenvalues)
+            if self.constant is None:
+                text += ", which is more than its own rounding explains."
+            else:
+                text += f". With {self.constant:g} added to its diagonal, it can be factored."
         return text + (" That was in an earlier evaluation." if self.is_earlier else "")
 
     def rows(self) -> Iterator[Row]:
