@@ -9,7 +9,8 @@ from mlxnan.graph.ops import REVERSE_MODE
 MOST_OPS = 256
 MOST_SET_UP_OPS = 2048  # a schedule may come after the ops that draw a model's weights
 MOST_BYTES = 256 << 10  # of the inputs of one evaluation
-# A loop pushes out only its own evaluations, and so leaves those of the set-up.
+# A loop pushes out only its own evaluations, and so leaves those of the set-up. A line is here
+# the pair of those of an evaluation's first and last op.
 MOST_LINES, MOST_PER_LINE = 16, 2
 
 
@@ -20,7 +21,7 @@ class Links:
         self._by_line: dict[object, deque[weakref.ref[Link]]] = {}
 
     def add(self, graph: Graph, made: list[Input]) -> None:
-        """Link what an evaluation made. Of a large one, only the first of its kind, in part."""
+        """Link what an evaluation made. A large one is kept in part, and only the first time."""
         if not made or not graph.nodes:
             return
         # A lazy set-up is evaluated with the loop's first step, which so starts at another line.

@@ -49,7 +49,7 @@ def _failure(factor: Tensor) -> Finding | None:
     matrices, dtype, size = factor.operands[0].array, factor.layout.dtype, factor.shape[-1]
     args, kwargs = trees.fill(factor.node.template, [matrices])
     upper = bool(kwargs.get("upper", args[1] if args[1:] else False))
-    has_failed = is_bad.any(-1)
+    has_failed = np.asarray(is_bad.any(-1))
     failed = as_float64(matrices)[has_failed]
     if not np.isfinite(failed).all():
         return None

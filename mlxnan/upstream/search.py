@@ -11,7 +11,7 @@ from mlxnan.containment import suppressed
 from mlxnan.graph import ops, trees
 from mlxnan.graph.devices import SMALLEST_NORMAL, flushes
 from mlxnan.origin.search import CausalPath
-from mlxnan.replay.tapped_run import TappedRun
+from mlxnan.replay.tapped_run import TappedRun, operands
 from mlxnan.upstream import factors, logic, proof, rounding
 from mlxnan.upstream.exact import Exact
 from mlxnan.upstream.finding import Finding
@@ -87,28 +87,31 @@ def _operands(origin: Elements) -> list[Elements]:
     tensor = origin.tensor
     if not tensor.tap.derivative:
         return sources(origin)
-    shapes = [x.shape for x in tensor.operands]
     if not tensor.is_elementwise:
         own = tensor.operands[tensor.tap.position :][:1]
         return [Elements(x, origin.flat) for x in own if x.shape == tensor.shape]
+    # The replay lacks an operand that no gradient reads, such as a numerator.
+    known = [Tensor(tensor.run, i) for i in operands(tensor.run.tapped, tensor.number)]
     # The gradient of an operand that was broadcast is a sum over many elements of the others.
     with suppressed(ValueError) as broadcasting:
-        whole = np.broadcast_shapes(tensor.shape, *shapes)
+        whole = np.broadcast_shapes(tensor.shape, *(x.shape for x in known))
     if broadcasting.error:  # `vmap` has given some of them more axes
         return []
     flat = origin.flat
     if whole != tensor.shape:
         every = np.arange(np.prod(whole, dtype=int))
         flat = every[before_broadcast(every, whole, tensor.shape) == flat[0]]
-    return [Elements(x, before_broadcast(flat, whole, x.shape)) for x in tensor.operands]
+    return [Elements(x, before_broadcast(flat, whole, x.shape)) for x in known]
 
 
 def _outside_domain(tensor: Tensor, given: list[Elements]) -> Elements | None:
     """Return the element of the operand that is finite, but outside the op's domain."""
     domain = ops.DOMAINS.get(tensor.name)
-    if domain is None or len(given) != len(tensor.operands) or tensor.tap.visit is None:
+    if domain is None or tensor.tap.visit is None:
         return None
-    part = tensor.written(list(given))[domain.operand]
+    parts = {x.tensor.tap.position: x for x in given}
+    in_order = [parts.get(n) for n in range(len(tensor.tap.visit.node.inputs))]
+    part = tensor.written(in_order)[domain.operand]
     if not isinstance(part, Elements):
         return None
     values = part.values

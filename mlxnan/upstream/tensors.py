@@ -54,7 +54,7 @@ class Run:
             graph = backward_slice(link.graph, [var], {}) if link and link.graph else None
             self.earlier[tap] = None
             # Of a large evaluation only a part is kept, which may lack the array's op.
-            if graph is not None and graph.nodes and all(map(_is_plain, walk(graph.nodes))):
+            if graph is not None and graph.nodes and _can_be_edited(graph):
                 with suppressed(*REFUSALS):
                     self.earlier[tap] = Run(TappedRun(graph, [var]), Tensor(self, tap))
         run = self.earlier[tap]
@@ -68,6 +68,10 @@ class Run:
         later, var = self.reader.run.joined(), self.reader.tap.var
         inputs = {v: held for v, held in later.inputs.items() if v is not var} | graph.inputs
         return Graph(inputs, list(dict.fromkeys(graph.nodes + later.nodes)))
+
+
+def _can_be_edited(graph: Graph) -> bool:
+    return all(map(_is_plain, walk(graph.nodes))) and not safety.crashing_op(graph)
 
 
 def _is_plain(node: Node) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 import pytest
-from support import alarm, explain, source_of
+from support import alarm, explain, needs_mlx, source_of
 
 import mlxnan
 from mlxnan.record import links
@@ -26,6 +26,8 @@ CAUSES = {
     "mask": "mask",
     "data": "zero",
 }
+
+FACTORS = needs_mlx("0.32.0", "a linalg op that is safe to replay on other values")
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -98,6 +100,12 @@ def test_a_gradient_is_followed_back_where_both_operands_were_broadcast():
     assert (upstream.cause, upstream.place.index) == ("underflow", (2, 0))
 
 
+def test_the_gradient_of_a_numerator_is_followed_back_though_the_loss_is_not_evaluated():
+    gradient = mx.grad(lambda a, b: (a / mx.exp(b)).sum())
+    upstream = explain(gradient, mx.ones(3), mx.array([1.0, 2, -200])).upstream
+    assert (upstream.cause, upstream.place.index) == ("underflow", (2,))
+
+
 def density(scales, angle):
     (wide, thin), cos, sin = mx.exp(scales), mx.cos(angle), mx.sin(angle)
     a, c = cos * cos * wide + sin * sin * thin, sin * sin * wide + cos * cos * thin
@@ -135,6 +143,7 @@ def log_determinant(matrix, upper=False):
     return 2 * mx.log(mx.diagonal(factor, 0, -2, -1)).sum()
 
 
+@FACTORS
 def test_a_failed_factorization_is_named_with_a_jitter_that_works():
     report = explain(log_determinant, mx.stack([mx.eye(30), kernel_matrix()]))
     upstream = report.upstream
@@ -144,6 +153,7 @@ def test_a_failed_factorization_is_named_with_a_jitter_that_works():
     assert not any(fix.verdict == "guards" for fix in report.fixes)
 
 
+@FACTORS
 def test_no_jitter_is_advised_for_a_matrix_that_is_plainly_indefinite():
     def function():
         factor = mx.linalg.cholesky(mx.array([[1.0, 2], [0, 1]]), upper=True, stream=mx.cpu)
