@@ -1,7 +1,7 @@
 """Picks the guilty operand of an origin, follows it back, and keeps what a replay proves."""
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 
 import mlx.core as mx
 import numpy as np
@@ -11,8 +11,8 @@ from mlxnan.containment import suppressed
 from mlxnan.graph import ops, trees
 from mlxnan.graph.devices import SMALLEST_NORMAL, flushes
 from mlxnan.origin.search import CausalPath
-from mlxnan.replay.tapped_run import TappedRun
-from mlxnan.upstream import logic, proof, rounding
+from mlxnan.replay.tapped_run import TappedRun, operands
+from mlxnan.upstream import factors, logic, proof, rounding
 from mlxnan.upstream.exact import Exact
 from mlxnan.upstream.finding import Finding
 from mlxnan.upstream.tensors import (
@@ -38,7 +38,8 @@ def find(tapped: TappedRun, causal_path: CausalPath) -> Finding | None:
         return Finding("data", origin, path=(origin,)) if origin.tensor.input.file else None
     if not origin.tensor.tap.is_computed or origin.tensor.layout.dtype == mx.complex64:
         return None
-    tried = islice(filter(None, _findings(origin)), _MOST_PROOFS)
+    kinds = factors.failed_before(origin.tensor), _findings(origin)
+    tried = chain.from_iterable(islice(filter(None, kind), _MOST_PROOFS) for kind in kinds)
     return next((each for each in tried if proof.removes_the_fault(each, origin)), None)
 
 
@@ -72,9 +73,9 @@ def _findings(origin: Elements) -> Iterator[Finding | None]:
             yield logic.follow_uniform(part, is_reduced=True)
         elif outside is None and np.isfinite(values).all():
             largest = part.where(np.array([np.abs(values).argmax()]))
-            # Otherwise a true overflow in a large model would pay for float64 in vain.
-            may_be_wrong = tensor.name in ops.DOMAINS or exact.has_integers
-            if may_be_wrong and rounding.is_far(largest.values, exact.at(largest))[0]:
+            if tensor.name not in ops.DOMAINS and not exact.has_integers:
+                yield rounding.follow_overflow(largest, exact) if largest.values[0] else None
+            elif rounding.is_far(largest.values, exact.at(largest))[0]:
                 yield rounding.follow_error(largest, exact)
             yield logic.follow_large(largest)
             if tensor.tap.derivative and not values.any():  # as for the norm of a zero vector
@@ -86,28 +87,31 @@ def _operands(origin: Elements) -> list[Elements]:
     tensor = origin.tensor
     if not tensor.tap.derivative:
         return sources(origin)
-    shapes = [x.shape for x in tensor.operands]
     if not tensor.is_elementwise:
         own = tensor.operands[tensor.tap.position :][:1]
         return [Elements(x, origin.flat) for x in own if x.shape == tensor.shape]
+    # The replay lacks an operand that no gradient reads, such as a numerator.
+    known = [Tensor(tensor.run, i) for i in operands(tensor.run.tapped, tensor.number)]
     # The gradient of an operand that was broadcast is a sum over many elements of the others.
     with suppressed(ValueError) as broadcasting:
-        whole = np.broadcast_shapes(tensor.shape, *shapes)
+        whole = np.broadcast_shapes(tensor.shape, *(x.shape for x in known))
     if broadcasting.error:  # `vmap` has given some of them more axes
         return []
     flat = origin.flat
     if whole != tensor.shape:
         every = np.arange(np.prod(whole, dtype=int))
         flat = every[before_broadcast(every, whole, tensor.shape) == flat[0]]
-    return [Elements(x, before_broadcast(flat, whole, x.shape)) for x in tensor.operands]
+    return [Elements(x, before_broadcast(flat, whole, x.shape)) for x in known]
 
 
 def _outside_domain(tensor: Tensor, given: list[Elements]) -> Elements | None:
     """Return the element of the operand that is finite, but outside the op's domain."""
     domain = ops.DOMAINS.get(tensor.name)
-    if domain is None or len(given) != len(tensor.operands) or tensor.tap.visit is None:
+    if domain is None or tensor.tap.visit is None:
         return None
-    part = tensor.written(list(given))[domain.operand]
+    parts = {x.tensor.tap.position: x for x in given}
+    in_order = [parts.get(n) for n in range(len(tensor.tap.visit.node.inputs))]
+    part = tensor.written(in_order)[domain.operand]
     if not isinstance(part, Elements):
         return None
     values = part.values
