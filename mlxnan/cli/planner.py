@@ -26,6 +26,10 @@ from mlxnan.report.plan import Outcome
 
 _NOTHING = "there is nothing to plan: {} computed nothing in float16 or bfloat16"
 _NO_MODEL = "with the plan, the program ended before it had computed anything"
+_NO_FLOATS = (
+    "cannot measure the {}: a result has no floats to compare with float32, as when its integers "
+    "are made under vmap. Evaluate those floats too, in the same mx.eval."
+)
 
 
 def plan_capture(path: Path, tolerance: float, seconds: float) -> Outcome | int:
@@ -39,6 +43,9 @@ def plan_capture(path: Path, tolerance: float, seconds: float) -> Outcome | int:
             return 2
         if survey.dtype is None:
             say(_NOTHING.format("the capture's step"))
+            return 2
+        if not survey.knows_its_error:
+            say(_NO_FLOATS.format("capture"))
             return 2
         draft, outcome = _first(survey, tolerance, seconds)
         found = search.replayed(survey, plan := draft.plan())
@@ -123,6 +130,10 @@ class Planner(Supervisor):
             if not self._survey.measured:
                 first = self._turn.last is None
                 say(_NOTHING.format("the program's own process") if first else _NO_MODEL)
+                return 2 if has_ended_well else None
+            # A run that is not finite may get further with a plan, to results that are floats.
+            if self._survey.worst.is_finite and not self._survey.knows_its_error:
+                say(_NO_FLOATS.format("program"))
                 return 2 if has_ended_well else None
             with contained("searching for a plan") as failure:
                 outcome = self._outcome(has_ended_well)

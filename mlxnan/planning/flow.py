@@ -1,6 +1,5 @@
 """A recorded graph as a flat list of ops, with what decides their dtypes. It holds no array."""
 
-import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -100,9 +99,9 @@ class Flattened:
         self.flow = Flow()
         self.ops: dict[Visit, Op] = {}
         self.operands: dict[Visit, list[Value]] = {}  # of transforms
-        self.weights: dict[tuple[Name, str], tuple[Value, int]] = {}  # each with its size
+        self.weights: dict[tuple[Name, str], Value] = {}
         self.values = {var: (earlier or {}).get(var) or _new(var) for var in graph.inputs}
-        self._sizes = {self.values[var]: given.array.size for var, given in graph.inputs.items()}
+        self._inputs = set(self.values.values())
         self.stored: set[Value] = set()
         self._module = OUTSIDE
         self._add(graph.nodes, None, "call")
@@ -129,7 +128,7 @@ class Flattened:
     def _note_stored(self, value: Value) -> None:
         """Note a weight, and what it was cast from: loading is lazy, and so may be in the graph."""
         self.stored.add(value)
-        if value.producer is not None and value not in self._sizes:  # which has the inputs
+        if value.producer is not None and value not in self._inputs:
             maker = self.flow.ops[value.producer]
             for source in maker.inputs if maker.name in ops.CASTS else ():
                 self._note_stored(source)
@@ -141,8 +140,7 @@ class Flattened:
             weight = self.values[var]
             weight.module, weight.is_weight = module, True
             self._note_stored(weight)
-            size = self._sizes.get(weight) or math.prod(var.shape or ())
-            self.weights[module, attribute] = weight, size
+            self.weights[module, attribute] = weight
         is_derivative = any(value.is_derivative for value in inputs)
         outputs = [
             Value(dtype_name(var.dtype), len(self.flow.ops), module, is_derivative=is_derivative)

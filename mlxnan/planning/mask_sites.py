@@ -43,7 +43,7 @@ def find(graph: Graph, flat: Flattened) -> Masks:
     """Return the masks of a graph. Only the operands of a large factor are computed for it."""
     found, constants = Masks(), _constants(graph, flat)
     sources: dict[Value, set[MaskChange]] = {}
-    weights = {weight for weight, _ in flat.weights.values()}
+    weights = set(flat.weights.values())
     for var, given in graph.inputs.items():
         value = flat.values[var]
         if value.is_float and value not in weights and given.source in ("data", "earlier"):

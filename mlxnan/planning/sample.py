@@ -14,14 +14,13 @@ from mlxnan.core.precision_plan import MaskChange, Plan
 from mlxnan.graph import devices, ops, trees
 from mlxnan.graph.nodes import Call, Graph, Var
 from mlxnan.graph.walk import Visit, walk
-from mlxnan.planning import mask_sites
+from mlxnan.planning import mask_sites, targets
 from mlxnan.planning.casts import Dtypes
 from mlxnan.planning.flow import OPTIMIZER, Flattened, Key, Value
+from mlxnan.planning.targets import Operand, Target
 from mlxnan.replay import edits, limits
 from mlxnan.replay.interpreter import Hook, Run, replay, unchanged
 
-# A result, or the scores that an op such as `argmax` read: they may be all that a program computes.
-Target = Var | Visit
 Arrays = dict[Target, mx.array]
 
 _PIECE = 64  # peaks that are evaluated together, so that the arrays behind them are freed early
@@ -50,15 +49,11 @@ class Sample:
             self.flat.values[var].arrives_wide = (
                 var.dtype in NARROW and given.array.dtype != var.dtype
             )
+        self.targets = targets.find(self.flat, results)
         self._kept = [var for var in kept if self.flat.values[var].is_float]
-        self.scores = [
-            visit
-            for visit, op in self.flat.ops.items()
-            if op.name in ops.POSITIONS and op.inputs and op.inputs[0].is_float
-            if not mask_sites.is_vectorised(visit)
-        ]
-        forward = {var for var in results if not self.flat.values[var].is_derivative}
-        self._compared: set[Target] = {*forward, *self.scores}
+        self._kept += [target for target in self.targets.inner if isinstance(target, Var)]
+        # Of inputs, and after `measure` of weights: a capture has no shapes for the lazy ones.
+        self.sizes = {self.flat.values[var]: x.array.size for var, x in graph.inputs.items()}
         self.masks = mask_sites.Masks()
         self.reference: Arrays = {}
         self.peaks: dict[Key, float] = {}
@@ -77,6 +72,9 @@ class Sample:
         def hook(visit: Visit, call: Call, run: Run) -> list[mx.array]:
             outputs = _in(mx.float32, visit, _with_numbers(own, visit, call), run)
             op = self.flat.ops.get(visit)
+            if op and visit.node.weights:
+                for value, array in zip(op.inputs, trees.arrays(call), strict=True):
+                    self.sizes.setdefault(value, array.size)
             if op and not op.only_moves and not mask_sites.is_vectorised(visit):
                 for value, array in zip(op.outputs, outputs, strict=True):
                     # A weight is the same on a later input, so it needs no margin.
@@ -104,7 +102,8 @@ class Sample:
         bad = [target for target, x in _nonfinite(arrays).items() if self.is_bad(target, x)]
         if not all(map(self.is_derivative, bad)):
             return Comparison(is_finite=False)
-        errors = [self.error(target, arrays[target]) for target in self._compared & arrays.keys()]
+        compared = self.targets.compared & arrays.keys()
+        errors = [self.error(target, arrays[target]) for target in compared]
         only_gradients = bool(bad) and all(self._value(x).module != OPTIMIZER for x in bad)
         return Comparison(not bad, max(errors, default=0.0), only_gradients)
 
@@ -132,14 +131,12 @@ class Sample:
         return self.masks.carried.get(self._value(target))
 
     def _value(self, target: Target) -> Value:
-        if isinstance(target, Visit):
-            return self.flat.ops[target].inputs[0]
-        return self.flat.values[target]
+        return targets.value_of(self.flat, target)
 
-    def as_recorded(self, targets: list[Target] | None = None) -> Arrays:
+    def as_recorded(self, wanted: list[Target] | None = None) -> Arrays:
         """Return targets from a replay with no change, lazily."""
         arrays = self._replay(unchanged)
-        return arrays if targets is None else {target: arrays[target] for target in targets}
+        return arrays if wanted is None else {target: arrays[target] for target in wanted}
 
     def in_bfloat16(self) -> Comparison | None:
         """Replay with bfloat16 for float16."""
@@ -175,18 +172,21 @@ class Sample:
         return None
 
     def _replay(self, hook: Hook) -> Arrays:
-        scores: Arrays = {}
-        wanted = set(self.scores)
+        operands: Arrays = {}
+        wanted = {target.visit for target in self.targets.inner if isinstance(target, Operand)}
+        inner = set(self.targets.inner)
 
         def watching(visit: Visit, call: Call, run: Run) -> list[mx.array]:
             def watched(call: Call) -> list[mx.array]:
-                scores[visit] = trees.arrays(call)[0]
+                for position, array in enumerate(trees.arrays(call)):
+                    if (operand := Operand(visit, position)) in inner:
+                        operands[operand] = array
                 return run(call)
 
             return hook(visit, call, watched if visit in wanted else run)
 
         kept = replay(self.graph, self._kept, watching)
-        return scores | dict(zip(self._kept, kept, strict=True))
+        return operands | dict(zip(self._kept, kept, strict=True))
 
 
 _CASTS = {dtype: edits.cast(NARROW, dtype) for dtype in (mx.float32, mx.bfloat16)}

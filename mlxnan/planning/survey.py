@@ -46,6 +46,7 @@ class Survey:
         self.measured = self.skipped = 0
         self.is_nan_in_float32 = False
         self.has_seen_enough = False
+        self._has_compared = self._has_hidden_results = False
         self._seconds, self._repeats = seconds, 0
         self._worst: dict[frozenset[Key], Comparison] = {}  # by the kind of evaluation
         # A loss scaler tests the gradients, drops the step, and goes on with a finite one.
@@ -60,6 +61,11 @@ class Survey:
     def worst(self) -> Comparison:
         """How the evaluation that was furthest from float32 compares with it."""
         return max(self._worst.values(), key=lambda found: found.badness, default=Comparison())
+
+    @property
+    def knows_its_error(self) -> bool:
+        """Whether floats were compared, and no evaluation had all of them out of reach."""
+        return self._has_compared and not self._has_hidden_results
 
     def see(self, evaluation: Evaluation, has_run: bool = True) -> None:
         """Take one evaluation. Its own results are used if it `has_run` here."""
@@ -96,8 +102,8 @@ class Survey:
         sample.measure(self._applied.masks if self._applied else ())
         real = {target: x for target, x in real.items() if target in sample.reference}
         if is_real:
-            scores = sample.as_recorded(list(sample.scores)) if sample.scores else {}
-            comparison = sample.compare(real | scores)
+            inner = sample.as_recorded(sample.targets.inner) if sample.targets.inner else {}
+            comparison = sample.compare(inner | real)
         else:
             comparison = (
                 Comparison(is_finite=False) if is_ruined else sample.compare(sample.as_recorded())
@@ -130,7 +136,9 @@ class Survey:
         self.is_nan_in_float32 |= sample.is_nan_in_float32
         for key, peak in sample.peaks.items():
             self.peaks[key] = max(peak, self.peaks.get(key, 0))
-        self.weights |= sample.flat.weights
+        self._has_compared |= bool(sample.targets.compared)
+        self._has_hidden_results |= sample.targets.is_hidden
+        self.weights |= {key: (x, sample.sizes.get(x, 0)) for key, x in sample.flat.weights.items()}
         self.masks |= sample.masks.changes
         self.overflowing_masks |= sample.masks.overflowing
         kind = sample.flat.flow.keys()

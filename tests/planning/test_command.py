@@ -126,6 +126,12 @@ def test_a_plan_that_does_not_fit_is_refused(folder, name, models, said, output)
     [
         ("print(mx.log(-mx.ones(2, mx.float16)))", 1, "NaN when computed in float32 too"),
         ("print(mx.ones(2) + 1)", 2, "computed nothing in float16"),
+        pytest.param(
+            "print(mx.vmap(lambda x: x * x > 1)(mx.ones(2, mx.float16)))",
+            2,
+            "no floats to compare",
+            marks=pytest.mark.slow,
+        ),
         ("raise SystemExit(7)", 7, "nothing to plan"),
     ],
 )
