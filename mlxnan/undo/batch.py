@@ -40,7 +40,9 @@ def of_a_step(effects: Effects, rows: Sequence[int], place: Place | None) -> tup
         earlier = set(flow.operands(step.previous.node)) if step.previous else set()
         names |= {v: "" for v in flow.operands(node) if v not in names and v not in earlier}
     if step.previous is not None:
-        carried.update(step.previous.marks_so_far())
+        # A bad target that the last step's weights gave is this step's batch all the same.
+        marked = {var for var, given in graph.inputs.items() if given.reported}
+        carried.update(step.previous.marks_so_far().keys() - marked)
     batch = [var for var in names if var not in carried and var.dtype != mx.uint32] or [
         var for var in names if var not in carried
     ]

@@ -4,6 +4,7 @@ from mlxnan import checks
 from mlxnan.core import ranks
 from mlxnan.graph.nodes import Evaluation, Node, Use
 from mlxnan.report.sections.skips import NotSkipped
+from mlxnan.undo import flow
 from mlxnan.undo.step import Effects
 
 
@@ -13,7 +14,10 @@ def has_silent_fault(effects: Effects, evaluation: Evaluation, at: Node | None) 
     if step not in nodes:
         return False
     later = nodes[nodes.index(step) + 1 :]
-    return at not in later if at else not any(node.site.module for node in later)
+    if at is not None:
+        return at not in later
+    runs_again = any(node.site.module for node in later)
+    return not runs_again and not flow.predictions(later, effects.updated)
 
 
 def is_spoiled(effects: Effects, evaluation: Evaluation) -> bool:

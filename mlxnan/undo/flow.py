@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from mlxnan.core.weak import WeakKeys
 from mlxnan.graph.nodes import Body, Node, Var
-from mlxnan.graph.ops import GRADS
-from mlxnan.graph.walk import reads, writes
+from mlxnan.graph.ops import GRADS, PRODUCTS, display_name
+from mlxnan.graph.walk import reads, walk, writes
 
 # Bits. A step's counter has only the first, its loss the first two, and new weights not FORWARD.
 STEP, FORWARD, GRADIENT = 1, 2, 4
@@ -32,6 +32,37 @@ def spread(nodes: Iterable[Node], bits: dict[Var, int]) -> dict[Var, int]:
         for var in made_by(node) if found else ():
             bits[var] = bits.get(var, 0) | found
     return bits
+
+
+def spread_around_gradients(nodes: Iterable[Node], bits: dict[Var, int]) -> dict[Var, int]:
+    """Spread bits as `spread` does, but into no gradient, in a compiled call or outside."""
+    for node in nodes:
+        if node.trace is None:
+            spread([node], bits)
+            if node.op in GRADS:
+                bits |= dict.fromkeys(gradients_among(node, node.outputs), 0)
+                # A module keeps these in the place of its weights.
+                given = zip(node.bodies[0].params, node.inputs, strict=False)
+                bits |= {param: bits.get(var, 0) for param, var in given}
+            continue
+        body = node.trace.body
+        given = zip(body.params, node.inputs, strict=False)
+        inner = spread_around_gradients(body.nodes, {p: bits[v] for p, v in given if v in bits})
+        for var, output in zip(node.outputs, body.outputs, strict=True):
+            bits[var] = bits.get(var, 0) | inner.get(output, 0)
+    return bits
+
+
+def predictions(nodes: list[Node], weights: Iterable[Var]) -> set[Var]:
+    """Return what is made by running a model on some weights, as an average of them is not."""
+    made = spread(nodes, dict.fromkeys(weights, 1))
+    runs = (
+        node
+        for node in nodes
+        if any(var in made for var in operands(node))
+        and any(n.site.module or display_name(n) in PRODUCTS for n in walk([node]))
+    )
+    return set(spread(nodes, {var: 1 for node in runs for var in node.outputs}))
 
 
 def sources(nodes: list[Node], of: Iterable[Var]) -> set[Var]:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -14,7 +15,7 @@ from mlxnan.history.training_steps import gradients_in
 from mlxnan.record.lazy import LiveValue, graph_of, upstream
 from mlxnan.record.recorder import Recorder
 from mlxnan.undo import flow
-from mlxnan.undo.variables import Variables
+from mlxnan.undo.variables import Variables, name_of
 
 
 class Before:
@@ -108,8 +109,8 @@ class Effects:
     ) -> dict[Var, Var]:
         """Map the training state as it is now to what it was `before` some nodes.
 
-        State is computed from what its place held earlier, as weights are, and as the next
-        batch and the loss are not. A random key is left to move on.
+        State is computed from what its place held earlier, as weights are, and as the loss is
+        not. Nor is the next batch, even if the new weights made it. A random key moves on.
         """
         changed = [
             (path, live.var, old)
@@ -125,7 +126,9 @@ class Effects:
         in_use.intersection_update(self.variables.optimizers)
         training = flow.sources(nodes, (v for v, found in marks.items() if found & flow.GRADIENT))
         by_optimizers = {var for node in filter(_is_in_an_optimizer, nodes) for var in node.outputs}
+        weights = flow.sources(self.graph.nodes, self.step.weights)
         state: dict[Var, Var] = {}
+        doubtful: list[tuple[Path, Var, Var]] = []
         for path, new, old in changed:
             # A scheduled rate is made from the optimizer's counter, and not from the last rate.
             if path[0] in in_use and (new in marks or new in by_optimizers):
@@ -135,8 +138,37 @@ class Effects:
             elif not new.shape and old not in training:
                 continue
             elif reached.get(new, 0) & bits[old] and new in feeding and new not in bits:
+                if self.step.before.places.get(path) in weights or new in self.step.node.outputs:
+                    state.setdefault(new, old)
+                else:
+                    doubtful.append((path, new, old))
+        if not doubtful:
+            return state
+        # The next target comes of the last one too, but only by way of the gradient.
+        reached = flow.spread_around_gradients(nodes, dict(bits))
+        # A rollout does go on from the last one. But it runs the new weights, where a moving
+        # average only mixes them.
+        updated = self._updated(state, weights)
+        later, shapes = flow.spread(nodes, dict.fromkeys(updated, 1)), {v.shape for v in updated}
+        predicted = flow.predictions(nodes, updated)
+        for path, new, old in doubtful:
+            is_batch = new in predicted or (new in later and new.shape not in shapes)
+            # A module's running statistics are state whatever moved them, or they would stay bad.
+            if reached.get(new, 0) & bits[old] and not (is_batch and name_of(path)):
                 state.setdefault(new, old)
         return state
+
+    def _updated(self, state: dict[Var, Var], weights: set[Var]) -> list[Var]:
+        """Return the new `weights`, and all state from a compiled step that made them itself."""
+        then, made = self.step.before.places, set(self.step.node.outputs)
+        now = (live.var for path, live in self.places.items() if then.get(path) in weights)
+        found = [var for var in now if var in state and self.marks.get(var, 0) & flow.GRADIENT]
+        return found if made.isdisjoint(found) else [*found, *made.intersection(state)]
+
+    @cached_property
+    def updated(self) -> list[Var]:
+        """The new weights, with any average of them that the step itself gives."""
+        return self._updated(self.state, flow.sources(self.graph.nodes, self.step.weights))
 
     @property
     def new_weights(self) -> list[Var]:
@@ -155,7 +187,15 @@ class Effects:
         """Return whether a value has a part of the gradient in it, and the shape of a weight."""
         if not self.marks.get(var, 0) & flow.GRADIENT:
             return False
-        return var in self.step.node.outputs or any(var.shape == w.shape for w in self.step.weights)
+        if var in self.step.node.outputs:
+            return True
+        return any(var.shape == w.shape for w in self.step.weights) and var not in self._sequel
+
+    @cached_property
+    def _sequel(self) -> set[Var]:
+        """What the program has made of the new weights that is no state, as the next target is."""
+        later = flow.spread(self.graph.nodes, dict.fromkeys(self.updated, 1))
+        return later.keys() - self.state.keys()
 
     def has_new_weights_from_python(self) -> bool:
         """Return whether the program makes the weights of each step from numbers of its own."""

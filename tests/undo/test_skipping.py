@@ -1,7 +1,10 @@
 """`watch(on_nan="skip")` leaves a loop's state as if the bad batches had never come."""
 
 import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
 import pytest
+from mlx.utils import tree_map
 from support import assert_trained_alike, needs_mlx
 from undo import loops
 from undo.loops import assert_close, batches
@@ -36,3 +39,57 @@ def test_a_sum_of_gradients_keeps_its_healthy_batches(compiles, bad):
     with skipping():
         state = loops.accumulating(batches(bad=bad), compiles)
     assert_close(state, expected)
+
+
+def bootstrapped(kind, way, bad=0, left_out=0):
+    """Each target comes of the weights, has their shape, and is 0 / 0 in the step that is `bad`."""
+    mx.random.seed(0)
+    model, average, optimizer = nn.Linear(2, 2), nn.Linear(2, 2), optim.SGD(0.1, 0.9)
+    optimizer.init(model.parameters())
+    state, position, targets = [average.state, model.state, optimizer.state], mx.ones((2, 2)), []
+
+    def step(x, y):
+        loss, grads = nn.value_and_grad(model, lambda: ((model(x) - y) ** 2).mean())()
+        if way == "loss first":
+            loss.item()
+        optimizer.update(model, grads)
+        old, new = average.parameters(), model.parameters()
+        average.update(new if kind == "copy" else tree_map(lambda a, b: (a + b) / 2, old, new))
+
+    step = mx.compile(step, state, state) if way == "compiled" else step
+    for number in range(1, 5):
+        x, one = mx.random.normal((2, 2), key=mx.random.key(number)), mx.array(float(number != bad))
+        if kind == "rollout":
+            position = mx.tanh(position @ model.weight + x)
+        made = {"rollout": position, "product": x * model.weight}
+        y = (made[kind] if kind in made else average(x)) * one / one
+        del made
+        if way == "target first":
+            mx.eval(y)
+        if number != left_out:
+            step(x, y)
+        if way != "lazy":
+            mx.eval(state)
+            targets.append(y)
+    mx.eval(state, position)
+    return state, position, [mx.nan_to_num(y) for y in targets]
+
+
+@pytest.mark.parametrize(
+    ("kind", "way"),
+    [
+        ("average", "plain"),
+        pytest.param("average", "compiled", marks=pytest.mark.slow),
+        pytest.param("copy", "plain", marks=pytest.mark.slow),
+        ("product", "target first"),
+        ("rollout", "lazy"),
+        pytest.param("rollout", "loss first", marks=pytest.mark.slow),
+    ],
+)
+def test_what_the_new_weights_give_belongs_to_the_next_step(kind, way, capfd, request):
+    if way != "compiled":
+        request.getfixturevalue("uncompiled")
+    with skipping():
+        state = bootstrapped(kind, way, bad=3)
+    assert "skipped 1 of 4 steps: 3\n" in capfd.readouterr().err
+    assert_close(state, bootstrapped(kind, way, bad=3, left_out=3))
