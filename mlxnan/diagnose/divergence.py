@@ -21,6 +21,7 @@ from mlxnan.replay.limits import bearable_budget
 from mlxnan.report.report import Report
 from mlxnan.report.sections.divergence import Divergence
 from mlxnan.report.sections.history import Growth
+from mlxnan.report.sections.upstream import Upstream
 from mlxnan.report.words import spelled
 
 _SHARE = 2 / 3  # of the budget. The rest is for the last step's fault.
@@ -101,7 +102,9 @@ def lead_with(report: Report, section: Divergence) -> Report:
         report = report.with_section(replace(history, growth=(grown,)))
     # Once the weights are ruined, the rows that fail and the last draws are innocent.
     others = tuple(each for each in report.sections if each not in (report.batch, report.noise))
-    why = " ".join(filter(None, (f"It ended in {report.headline}.", report.why)))
+    # With a root cause, the headline has a verb of its own.
+    start = "It ended in" if report.section(Upstream) is None else "In the end,"
+    why = " ".join(filter(None, (f"{start} {report.headline}.", report.why)))
     if report.inside_op and report.origin is not None:  # MLX is not to blame for such operands
         why = f"It ended in {spelled(report.origin.value)} inside {report.origin.name}."
     return replace(report, headline=section.headline, why=why, sections=(section, *others))

@@ -105,7 +105,9 @@ class _Analysis:
         if course.is_off and (course.is_falling or course.points[-1][1] > course.level):
             start = course.start()
             step, loss = course.points[-1]
-            lasted = step - start[0] if abs(loss - course.level) > course.margin else 0
+            # A loss that has come most of the way back was a spike, or noise.
+            least = 1 if course.is_falling else min(max(course.height / 10, 1), _STEEP)
+            lasted = step - start[0] if abs(loss - course.level) > least * course.margin else 0
         elif is_overflow and real is not None and jumps(real.steps):
             start, lasted = (real.steps[-2].number, None), 0
         else:
@@ -114,6 +116,7 @@ class _Analysis:
         if real is None or not self._rerun.run.is_whole:
             # No replay can link the two, so only a climb that lasted up to the fault counts.
             return self.explained(start) if is_obvious or (is_overflow and lasted >= 3) else None
+        is_obvious = is_obvious and not self._fails_anyway(start[0], is_overflow)
         return self.explained(start) if is_obvious or self._needs_the_climb(start[0]) else None
 
     def of_a_finite_run(self) -> Finding | None:
@@ -146,6 +149,16 @@ class _Analysis:
                     NO_UPDATES, range(since - _AROUND, since + _AROUND)
                 )
         return self._no_updates
+
+    def _fails_anyway(self, since: int, is_overflow: bool) -> bool:
+        """Return whether the last step, and no other, fails with the weights from before too."""
+        real, no_updates = self._real, self._without_updates(since)
+        if real is None or no_updates is None or len(no_updates.steps) != len(real.steps):
+            return False
+        if is_overflow and self._rerun.numbers[0] >= since:  # the first weights may be ruined
+            return False
+        # Without norms the weights were not found, and so were not held back.
+        return no_updates.bad >= real.bad > 0 and any(step.norms for step in real.steps)
 
     def _needs_the_climb(self, since: int) -> bool:
         """Return whether the weights from before give neither the fault nor the climb."""

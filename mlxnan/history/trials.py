@@ -49,6 +49,8 @@ class Trials:
         losses, margin = self._reference, self._course.margin
         level = statistics.median_low(map(_or_inf, losses.values()))
         found += [n for n, loss in losses.items() if loss > level + _UNUSUAL * max(margin, level)]
+        # A replay ends at a loss that is not finite, so it cannot show what comes without it.
+        found = [number for number in found if math.isfinite(losses[number])]
         near = sorted(number for number in set(found) if number <= self._since + 4)
         return sorted(set(found)) if near and len(set(found)) <= max(len(norms) // 3, 1) else []
 

@@ -209,6 +209,42 @@ def test_a_fault_that_needs_no_climb_is_no_divergence(case):
     assert report.to_dict()["divergence"] is None and "diverged from" not in report.headline
 
 
+@pytest.mark.parametrize(
+    ("way", "sizes", "is_kept"),
+    [
+        ("eager", [0.1, 1, 1, 1], True),
+        pytest.param("guard", [0.1, 1, 1, 1], True, marks=pytest.mark.slow),
+        ("eager", [0.1, 1, 0.7, 0.2], False),
+    ],
+)
+def test_noise_before_an_empty_mask_is_no_divergence(way, sizes, is_kept, monkeypatch):
+    for bound in () if is_kept else ("HEALTHY_BYTES", "HEALTHY_SHARE", "MOST_BYTES"):
+        monkeypatch.setattr(kept, bound, 0)
+
+    def step(w, x, mask):
+        loss, g = mx.value_and_grad(lambda w: ((w * x) ** 2 * mask).sum() / mask.sum())(w)
+        return loss, w - 0.01 * g
+
+    w, run = mx.ones(2), mlxnan.compile(step) if way == "guard" else step
+    watching = mlxnan.watch() if way == "eager" else nullcontext()
+    with pytest.raises(mlxnan.NonFiniteError) as caught, watching:
+        for number, size in enumerate([*sizes, 1]):
+            loss, w = run(w, mx.full(2, float(size)), mx.array([number < len(sizes)] * 2))
+            mx.eval(loss, w)
+    report = caught.value.report
+    assert report.divergence is None and "guards" in verdicts(report).values()
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_a_last_fault_with_a_root_cause_is_told_in_one_sentence():
+    def loss(w):
+        return mx.square(w).sum() - mx.log(mx.softmax(w)).sum() / 1000
+
+    report = descend(loss, mx.array([1.0, -1.0]), 5.0, 9)
+    assert report.divergence.cause == "step-size"
+    assert report.why.startswith("In the end, float32 underflow in softmax leads to log of zero")
+
+
 @pytest.mark.parametrize("way", ["eager", "guard"])
 def test_the_capture_holds_the_guilty_step(way, tmp_path):
     report, log = failure(way, spoil=one_bad_value, capture=tmp_path), []
