@@ -73,6 +73,7 @@ RELATIONS = _names(
 )
 LOGIC = _names("and iand or ior invert logical_and logical_or logical_not bitwise_and bitwise_or")
 REDUCTIONS = _names("sum mean prod max min any all var std logsumexp count_nonzero")
+AVERAGES = _names("mean var std")  # divide by the number of elements, less any `ddof`
 # Their second operand is a matrix, or a stack of them, that every row of the first goes through.
 PRODUCTS = _names("matmul addmm quantized_matmul gather_mm gather_qmm")
 ROUTED = _names("gather_mm gather_qmm")  # products in which an index picks the matrix

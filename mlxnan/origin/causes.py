@@ -2,7 +2,7 @@
 
 To add a cause, edit only this file: write a function that takes the `OpAtIndex` and returns a
 `Cause`, or None if it does not apply, and list it in `_CAUSES`. The first that applies is
-reported. Gradients and tangents have their causes in `_of_derivative`.
+reported. Gradients and tangents have their causes in `_of_derivative` and `_of_higher_derivative`.
 """
 
 import math
@@ -20,7 +20,7 @@ from mlxnan.origin import inside_op
 from mlxnan.origin.mask_overflow import written_values
 from mlxnan.replay.one_op import Index, OpAtIndex, element
 from mlxnan.replay.tapped_run import TappedRun, op_name, operands, unmoved
-from mlxnan.report.words import number
+from mlxnan.report.words import counted, number
 
 _FLUSHED = f"The GPU treats values under {SMALLEST_NORMAL:.2g} as 0."
 
@@ -41,7 +41,10 @@ def cause(tapped: TappedRun, tap: int, index: Index) -> Cause:
     if op.derivative and (found := _derivative_overflows(op, _tangents(tapped, tap, index))):
         return found
     is_inside = inside_op.is_inside(op)
-    if op.derivative:
+    if op.is_higher_order:
+        found = _of_higher_derivative(op)
+        is_inside = found.inside_op
+    elif op.derivative:
         found = _of_derivative(op, is_inside)
     else:
         found = next(filter(None, (explain(op) for explain in _CAUSES)))
@@ -114,6 +117,24 @@ def _domain(op: OpAtIndex) -> Cause | None:
         return Cause("division by zero", why, names_op=True)
     at_zero = op.name in ops.LOGARITHMS and not math.isnan(op.value)
     return Cause("log of zero" if at_zero else number(op.value), why, names_op=at_zero)
+
+
+def _too_few_elements(op: OpAtIndex) -> Cause | None:
+    """Explain a mean or a variance that divides by a count of 0."""
+    if op.name not in ops.AVERAGES or not op.operands:
+        return None
+    args, kwargs = op.call
+    given = args[3] if args[3:] else kwargs.get("ddof") or kwargs.get("correction")
+    count, ddof = op.operands[0].size // op.array.size, given or 0
+    if count > ddof:
+        return None
+    shape = list(op.operands[0].shape)
+    if not count:
+        why = f"{op.name} divides by the number of elements, and shape {shape} gives it none."
+        return Cause(f"{op.name} of no elements", why, names_op=True)
+    why = f"With ddof={ddof}, {op.name} needs at least {counted(ddof + 1, 'element')}"
+    why += f", but shape {shape} gives it {count:,}, so it divides by 0."
+    return Cause(f"{op.name} of {counted(count, 'element')}", why, names_op=True)
 
 
 def _masked_label(op: OpAtIndex) -> Cause | None:
@@ -199,6 +220,7 @@ _CAUSES: tuple[Callable[[OpAtIndex], Cause | None], ...] = (
     _constant_overflows,
     _nan_constant,
     _domain,
+    _too_few_elements,
     _masked_label,
     _from_inf,
     _random_tail,
@@ -251,12 +273,12 @@ def _of_derivative(op: OpAtIndex, is_inside: bool | None) -> Cause:
         reason = f"{at or op.name} was already {number(forward)} in the forward pass"
     elif outside_domain(op) and not is_inside:
         reason = f"{at or 'it'} has no finite derivative there"
+    elif op.name == "divide" and op.numbers() == [0]:  # the rule does not read the dividend
+        reason = "the divisor is 0"
     elif zeros := [x for x in op.operands if isinstance(x, mx.array) and not x.any()]:
         reason = f"{subject} fails on this input, which is {'all 0' if zeros[0].size > 1 else 0}"
     elif at is None and op.output is not None and not op.output.all():
         reason = f"its result holds a 0, and {subject} fails here"
-    elif op.name == "divide" and op.numbers() == [0]:  # the rule does not read the dividend
-        reason = "the divisor is 0"
     elif bad := [n for n in op.numbers() or () if not math.isfinite(abs(n))]:
         reason = f"an operand is {number(bad[0])}"
     else:
@@ -264,6 +286,20 @@ def _of_derivative(op: OpAtIndex, is_inside: bool | None) -> Cause:
     if op.at(op.arriving) == 0:
         reason += ", and a gradient of 0 does not cancel that"
     return Cause(f"{value} {noun}", f"The {noun} of {op.name} is {value}: {reason}.")
+
+
+def _of_higher_derivative(op: OpAtIndex) -> Cause:
+    """Explain a second or later derivative. Nothing gives its exact value, so MLX is not blamed."""
+    value, at, noun = number(op.value), _expression(op), _noun(op)
+    subject = f"This is a second or later derivative of {op.name}"
+    # The derivatives of a whole power end in zeros, which MLX may compute as 0 * inf.
+    exponent = op.operands[-1] if op.name == "power" else -1
+    is_singular = isinstance(exponent, (int, float)) and (exponent < 0 or exponent % 1 > 0)
+    if at and is_singular and outside_domain(op):
+        return Cause(f"{value} {noun}", f"{subject}, and {at} has no finite one of that order.")
+    why = f"{subject}, and computing it for {at or 'this input'} gives {value}"
+    why += f" in {dtype_name(op.array.dtype)}."
+    return Cause(f"{value} {noun}", why, inside_op=None)
 
 
 def _lost_epsilon(tapped: TappedRun, tap: int, found: OpAtIndex) -> str:

@@ -35,6 +35,7 @@ class OpAtIndex:
     position: int  # of the output, or in the backward pass of the operand
     derivative: tuple[str, ...]
     under_grad: bool = False  # it ran inside a gradient transform, and that chose its kernel
+    is_higher_order: bool = False  # it comes of differentiating a derivative of the op
 
     @property
     def name(self) -> str:
@@ -128,12 +129,17 @@ def element(tapped: TappedRun, i: int, index: Index) -> OpAtIndex | None:
         return None
 
     node, ports = tap.visit.node, tapped.by_visit[tap.visit]
-    # Of the gradients, only the one that arrives is read.
-    arrives_at = ("output", 0, tap.derivative) if tap.side == "operand" else None
+    # An outer transform's gradient of an operand has one "vjp", like the inner one's. Only what it
+    # is computed from tells them apart.
+    sources = [tapped.taps[j] for j in tapped.parents[i]]
+    is_higher_order = any(len(t.derivative) > 1 for t in (tap, *sources) if t.visit == tap.visit)
+    # Of the gradients, only the one that arrives is read, and it alone gives no higher derivative.
+    has_one = tap.side == "operand" and not is_higher_order
+    arrives_at = ("output", 0, tap.derivative) if has_one else None
     read: dict[tuple[str, int, tuple[str, ...]], int] = {}
     for j in ports:
         port = tapped.taps[j].side, tapped.taps[j].position, tapped.taps[j].derivative
-        if not tapped.taps[j].derivative or port == arrives_at:
+        if not tapped.taps[j].derivative or (port == arrives_at and j in tapped.parents[i]):
             read[port] = j
     values = tapped.values.fetch([i, *read.values()])
 
@@ -150,9 +156,8 @@ def element(tapped: TappedRun, i: int, index: Index) -> OpAtIndex | None:
         with suppressed(TypeError, ValueError):
             output = trees.arrays(functions.function_of(node)(*call[0], **call[1]))[0]
     index, under_grad = index[tap.batch :], grad_mode.matters(tap.visit)
-    return OpAtIndex(
-        node, call, array, index, output, arriving, tap.position, tap.derivative, under_grad
-    )
+    kind = tap.position, tap.derivative, under_grad, is_higher_order
+    return OpAtIndex(node, call, array, index, output, arriving, *kind)
 
 
 def run_alone(

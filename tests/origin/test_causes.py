@@ -124,5 +124,46 @@ def test_the_row_of_a_softmax_lies_along_its_axis(scores, axis, is_masked):
     [("divide", 0, "the divisor is 0"), ("multiply", mx.inf, "an operand is +inf")],
 )
 def test_a_gradient_names_the_other_operand_that_spoils_it(op, other, why):
-    gradient = mx.grad(lambda x, y: getattr(mx, op)(x, y).sum())
+    def gradient(x, y):
+        return mx.vjp(lambda x: getattr(mx, op)(x, y), [x], [x])[1]
+
     assert why in explain(gradient, mx.ones(2), mx.array([1.0, other])).why
+
+
+def vjp(function):
+    return mx.grad(lambda x: function(x).sum())
+
+
+def jvp(function):
+    return lambda x: mx.jvp(function, [x], [mx.ones_like(x)])[1][0]
+
+
+@pytest.mark.parametrize("outer", [vjp, jvp])
+@pytest.mark.parametrize("inner", [vjp, jvp])
+def test_an_infinite_second_derivative_is_not_mlxs_fault(outer, inner):
+    report = explain(outer(inner(lambda x: x**1.5)), mx.array([0.0, 1.0]))
+    assert report.inside_op is False and "MLX" not in report.text()
+    assert "second or later derivative of power, and 0 ** 1.5 has no finite one" in report.why
+
+
+def test_a_higher_derivative_that_exists_is_not_called_infinite():
+    report = explain(vjp(vjp(vjp(lambda x: x**2))), mx.zeros(1))
+    assert report.inside_op is None and "computing it for 0 ** 2 gives NaN" in report.why
+
+
+def test_a_first_derivative_inside_a_second_keeps_its_cause():
+    assert explain(vjp(vjp(lambda x: x**0.0 * x)), mx.zeros(1)).inside_op
+
+
+@pytest.mark.parametrize(
+    ("function", "title", "why"),
+    [
+        (lambda x: mx.std(x[0, :1], ddof=1), "std of 1 element", "needs at least 2 elements"),
+        (lambda x: mx.var(x, 0, False, 2), "var of 2 elements", "needs at least 3 elements"),
+        (lambda x: x[:0].mean(0), "mean of no elements", "shape [0, 3] gives it none"),
+        (lambda x: (x * 200).var(ddof=1), "float16 overflow", "float16 ends at"),
+    ],
+)
+def test_an_average_of_too_few_elements(function, title, why):
+    report = explain(function, mx.arange(6, dtype=mx.float16).reshape(2, 3))
+    assert title in report.headline and why in report.why and report.inside_op is False
