@@ -94,7 +94,8 @@ def _by_replay(
 def _apply_rules(
     evaluation: Evaluation, bad: list[Value], when: str, early: EarlyOrigin | None = None
 ) -> Fault | None:
-    tapped = TappedRun(evaluation.graph, list(dict.fromkeys(value.var for value in bad)))
+    wanted = list(dict.fromkeys(value.var for value in bad))
+    tapped = TappedRun(evaluation.graph, wanted, with_losses=True)
     if early is not None:
         early.look_at_one_result(tapped)
     analysis = BirthAnalysis(tapped.graph, tapped.wanted, tapped)

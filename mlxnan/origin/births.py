@@ -43,7 +43,7 @@ class BirthAnalysis:
 
     def __init__(self, graph: Graph, wanted: list[Var], tapped: TappedRun | None = None) -> None:
         """`tapped` is the replay of the graph, if there has been one."""
-        self.tapped = tapped or TappedRun(graph, wanted)
+        self.tapped = tapped or TappedRun(graph, wanted, with_losses=True)
         self.names = Names(graph)
         self.propagator = Propagator(self.tapped)
         found = [b for i, mask in self.propagator.born.items() for b in self._classify(i, mask)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import mlx.core as mx
 
@@ -51,6 +52,39 @@ def locate(analysis: BirthAnalysis, elements: dict[Var, Mask]) -> CausalPath | N
 
 def find(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
     """Return the causal path to the target's elements, or None if no replay shows one."""
+    found = _find(analysis, target)
+    for loss in _bad_losses(analysis, found.origin.birth) if found else ():
+        earlier = _find(analysis, {loss: masks.bad(analysis.tapped.values.marks(loss))})
+        if found and earlier and _is_differentiated(analysis, earlier, found.origin.birth):
+            found = replace(earlier, taps=earlier.taps + found.taps, carriers=found.carriers)
+    return found
+
+
+def _bad_losses(analysis: BirthAnalysis, birth: Birth) -> list[int]:
+    """Return the taps of the losses that were bad before their gradient failed, outermost first.
+
+    They end at one that is finite, for whatever was bad inside that one has been discarded.
+    """
+    tapped, tap = analysis.tapped, analysis.tapped.taps[birth.tap]
+    if tap.visit is None or not tap.derivative or birth.kind is not BirthKind.FAULT:
+        return []
+    around = (tapped.losses[grad] for grad in tap.visit.ancestry()[::-1] if grad in tapped.losses)
+    return list(takewhile(tapped.bad.__contains__, around))
+
+
+def _is_differentiated(analysis: BirthAnalysis, path: CausalPath, birth: Birth) -> bool:
+    """Return whether a birth is in the gradient of an op on a path, or comes of such a gradient.
+
+    Ops go by their source, since `checkpoint` differentiates a second run of them.
+    """
+    tapped = analysis.tapped
+    behind = (tapped.taps[i] for i in tapped.ancestors([birth.tap], tapped.bad))
+    failed = {source_key(t.visit) for t in behind if t.visit and t.derivative and t.is_computed}
+    visits = (tapped.taps[i].visit for i in path.taps if i in tapped.bad)
+    return any(visit and source_key(visit) in failed for visit in visits)
+
+
+def _find(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
     found = _follow(analysis, target) or written_objective(analysis, target)
     if found is None:
         return None
@@ -70,7 +104,9 @@ def find(analysis: BirthAnalysis, target: Masks) -> CausalPath | None:
 def first_if_enough(analysis: BirthAnalysis, target: Masks) -> Birth | None:
     """Return the first birth of all if it alone makes the target bad, for then it is the origin."""
     first = analysis.candidates[:1]
-    return first[0] if first and target and _Trial(analysis, target, [], {}).hits(first) else None
+    if not first or not target or _bad_losses(analysis, first[0]):
+        return None
+    return first[0] if _Trial(analysis, target, [], {}).hits(first) else None
 
 
 def another(analysis: BirthAnalysis, target: Masks, causal_path: CausalPath) -> BadElement | None:

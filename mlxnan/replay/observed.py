@@ -51,6 +51,7 @@ class Observed(Mapping[int, mx.array]):
         repeats: dict[int, int],
     ) -> None:
         self._graph, self._wanted, self._taps, self._parents = graph, wanted, lazy.taps, parents
+        self._with_losses = bool(lazy.losses)
         self.source: dict[int, int] = {}
         self.layouts: dict[int, Layout] = {}
         for i in sorted(parents):
@@ -168,7 +169,7 @@ class Observed(Mapping[int, mx.array]):
 
         progress.replaying()
         with suppress(_Enough):
-            LazyTaps(self._graph, self._wanted, noted).close()
+            LazyTaps(self._graph, self._wanted, noted, self._with_losses).close()
         return {i: x for i, x in found.items() if i in wanted or self._runs(i, is_fixed)}
 
     def behind(self, wanted: set[int], is_fixed: Callable[[int], bool]) -> set[int]:

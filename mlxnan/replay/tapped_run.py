@@ -36,18 +36,20 @@ class TappedRun:
     """The taps from which the wanted values are computed: their arrays and their links.
 
     `bad`, `with_nan`, `with_inf` and `all_nan` are sets of taps. `repeats` takes each tap that is
-    just another one again, as most operands are, to that one.
+    just another one again, as most operands are, to that one. With `with_losses`, the loss of each
+    gradient among the taps is computed too, and `losses` has its tap.
     """
 
-    def __init__(self, graph: Graph, wanted: list[Var]) -> None:
+    def __init__(self, graph: Graph, wanted: list[Var], with_losses: bool = False) -> None:
         self.graph, self.wanted = graph, wanted
         limits.check_length(graph)
         progress.replaying()
-        with closing(LazyTaps(graph, wanted)) as lazy:
+        with closing(LazyTaps(graph, wanted, with_losses=with_losses)) as lazy:
             self.taps = lazy.taps
             self.results = dict(zip(wanted, lazy.results, strict=True))
             # Taps that lead nowhere are left out. Inside `vmap` they could not be evaluated.
             self.parents, self.repeats = _links_and_repeats(lazy)
+            self.losses = {grad: i for grad, i in lazy.losses.items() if i in self.parents}
             self.values = Observed(graph, wanted, lazy, self.parents, self.repeats)
             self.layouts = self.values.layouts
             pending = {i: lazy.arrays[i] for i in self.values if i not in self.repeats}
@@ -236,6 +238,8 @@ def _links_and_repeats(lazy: LazyTaps) -> tuple[dict[int, list[int]], dict[int, 
             if (name := dag.repeated(dag.names[i], number)) is not None:
                 repeats[i] = number[name]
             stack += parents[i]
+            if (tap := lazy.taps[i]).visit in lazy.losses and tap.objective == "gradient":
+                stack.append(lazy.losses[tap.visit])
     return parents, repeats
 
 

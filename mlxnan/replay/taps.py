@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Call, Graph, Var
-from mlxnan.graph.ops import REVERSE_MODE
+from mlxnan.graph.ops import GRADS, REVERSE_MODE
 from mlxnan.graph.walk import Visit
 from mlxnan.replay.interpreter import Run, replay
 
@@ -62,23 +62,45 @@ class Tap:
 
 
 class LazyTaps:
-    """One lazy replay with taps. `edit` gets each tap's number and array."""
+    """One lazy replay with taps. `edit` gets each tap's number and array.
 
-    def __init__(self, graph: Graph, wanted: list[Var], edit: TapEdit | None = None) -> None:
+    `with_losses` adds a last tap for what each `grad` differentiates, although nothing wants it.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        wanted: list[Var],
+        edit: TapEdit | None = None,
+        with_losses: bool = False,
+    ) -> None:
         self.taps: list[Tap] = []
         self.arrays: list[mx.array] = []  # after the edit
+        self.losses: dict[Visit, int] = {}
         self._edit = edit
+        losses: dict[Visit, mx.array] = {}
+
+        def noting_losses(visit: Visit, call: Call, run: Run) -> list[mx.array]:
+            outputs = self.hook(visit, call, run)
+            if visit.parent and (loss := _loss_of(visit.parent)) in visit.node.outputs:
+                losses[visit.parent] = outputs[visit.node.outputs.index(loss)]
+            return outputs
+
         try:
             inputs = {v: self._tap(x.array, Tap(v, "input")) for v, x in graph.inputs.items()}
-            results = replay(graph, wanted, self.hook, inputs)
+            results = replay(graph, wanted, noting_losses if with_losses else self.hook, inputs)
             self.results = list(range(len(self.taps), len(self.taps) + len(wanted)))
             for var, array in zip(wanted, results, strict=True):
                 self._tap(array, Tap(var, "result"))
+            for grad, array in losses.items():
+                self.losses[grad] = len(self.taps)
+                self._tap(array, Tap(grad.node.bodies[0].outputs[0], "result"))
         except BaseException:
             self.close()
             raise
         finally:
             self._edit = None
+            losses.clear()
 
     def hook(self, visit: Visit, call: Call, run: Run) -> list[mx.array]:
         """Run an op with a tap on each of its operands and outputs."""
@@ -126,6 +148,13 @@ class LazyTaps:
     def close(self) -> None:
         """Drop the arrays. MLX holds the rules, which hold us: a cycle Python cannot see."""
         self.arrays = []
+
+
+def _loss_of(visit: Visit) -> Var | None:
+    """Return what a `grad` differentiates, unless it is inside `vmap` and cannot be evaluated."""
+    if visit.node.op not in GRADS or any(outer.node.op == "vmap" for outer in visit.ancestry()):
+        return None
+    return visit.node.bodies[0].outputs[0]
 
 
 def gradient_hook(array: mx.array, change: Callable[[mx.array], mx.array]) -> mx.array:

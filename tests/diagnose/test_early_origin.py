@@ -64,6 +64,12 @@ def test_an_earlier_fault_beside_the_loss_is_not_passed_over(events):
     assert [event for event in events if event != "search"] == [named]
 
 
+def test_the_line_waits_if_a_gradient_fails_after_its_loss(events):
+    step = mlxnan.compile(mx.grad(lambda x: (mx.exp(y := x - mx.inf) * y).sum()))
+    assert alarm(step, X).origin.op == "multiply"
+    assert events == ["search", "multiply"]
+
+
 def test_what_raises_no_alarm_is_not_named(events):
     def meant(x):
         with mlxnan.allow():

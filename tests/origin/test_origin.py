@@ -108,6 +108,40 @@ def test_a_masked_label_blames_the_loss():
     assert report.origin.kind == "inf" and report.written.op == "where"
 
 
+def masked_mean(x):
+    return (x * (x > 5)).sum() / (x > 5).sum()
+
+
+def entropy(x):
+    logp = nn.log_softmax(mx.where(x > 0, x, -mx.inf))
+    return (mx.exp(logp) * logp).sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "op", "phase"),
+    [
+        (masked_mean, "divide", "forward"),
+        (mx.checkpoint(masked_mean), "divide", "forward"),
+        (entropy, "multiply", "forward"),
+        (lambda x: mx.grad(lambda y: mx.sqrt(y).sum())(x).sum(), "sqrt", "forward"),
+        (lambda x: mx.where(x > 0, mx.sqrt(x), 0).sum(), "sqrt", "backward"),
+        (lambda x: mx.where(x > 0, mx.sqrt(x), 0).sum() + mx.log(-1.0), "sqrt", "backward"),
+    ],
+)
+def test_a_gradient_is_traced_to_the_forward_fault_only_if_that_spoils_its_loss(loss, op, phase):
+    report = explain(mx.grad(loss), mx.array([-1.0, 1.0]))
+    assert (report.origin.op, report.origin.phase) == (op, phase)
+
+
+def test_a_loss_that_is_read_after_its_gradient_has_no_report_of_its_own():
+    with pytest.warns(RuntimeWarning) as caught, mlxnan.watch(on_nan="warn"):
+        loss, gradient = mx.value_and_grad(masked_mean)(mx.ones(2))
+        mx.eval(gradient)
+        loss.item()
+    (text,) = [str(warning.message) for warning in caught]
+    assert "an empty selection" in text and "forward pass" in text and "guards" in text
+
+
 def test_a_tangent_counts_as_forward():
     report = explain(lambda x: mx.jvp(lambda y: mx.sqrt(y), [x], [mx.ones(1)])[1], mx.zeros(1))
     assert (report.origin.op, report.origin.phase, report.origin.part) == (
