@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxnan.backend import VERSION
+from mlxnan.core import interrupts
 
 # A plain list in older versions, and a per-thread object that cannot be assigned to in newer ones.
 _RANDOM_STATE_TYPE = getattr(mx.random, "_RandomState", None)
@@ -129,5 +130,8 @@ def finish_failed_evaluation() -> None:
     Older versions raise while the ops before the refused one still run, and those would write to
     freed memory.
     """
-    _synchronize()
-    _synchronize(mx.default_stream(mx.cpu))
+    for stream in mx.default_stream(mx.default_device()), mx.default_stream(mx.cpu):
+        try:
+            _synchronize(stream)
+        except RuntimeError as error:  # a stream beside the default one tells of the failure again
+            interrupts.pass_on(error)

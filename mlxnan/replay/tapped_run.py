@@ -37,7 +37,7 @@ class TappedRun:
 
     `bad`, `with_nan`, `with_inf` and `all_nan` are sets of taps. `repeats` takes each tap that is
     just another one again, as most operands are, to that one. With `with_losses`, the loss of each
-    gradient among the taps is computed too, and `losses` has its tap.
+    `value_and_grad` with a gradient among the taps is computed too, and `losses` has its tap.
     """
 
     def __init__(self, graph: Graph, wanted: list[Var], with_losses: bool = False) -> None:

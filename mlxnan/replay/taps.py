@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from mlxnan.graph import trees
 from mlxnan.graph.nodes import Call, Graph, Var
-from mlxnan.graph.ops import GRADS, REVERSE_MODE
+from mlxnan.graph.ops import REVERSE_MODE
 from mlxnan.graph.walk import Visit
 from mlxnan.replay.interpreter import Run, replay
 
@@ -64,7 +64,7 @@ class Tap:
 class LazyTaps:
     """One lazy replay with taps. `edit` gets each tap's number and array.
 
-    `with_losses` adds a last tap for what each `grad` differentiates, although nothing wants it.
+    `with_losses` adds a last tap for the loss of each `value_and_grad`, though nothing wants it.
     """
 
     def __init__(
@@ -151,8 +151,8 @@ class LazyTaps:
 
 
 def _loss_of(visit: Visit) -> Var | None:
-    """Return what a `grad` differentiates, unless it is inside `vmap` and cannot be evaluated."""
-    if visit.node.op not in GRADS or any(outer.node.op == "vmap" for outer in visit.ancestry()):
+    """Return the loss that a transform gives the program. Inside `vmap` it cannot be evaluated."""
+    if visit.node.op != "value_and_grad" or any(v.node.op == "vmap" for v in visit.ancestry()):
         return None
     return visit.node.bodies[0].outputs[0]
 

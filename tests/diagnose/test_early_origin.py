@@ -65,7 +65,8 @@ def test_an_earlier_fault_beside_the_loss_is_not_passed_over(events):
 
 
 def test_the_line_waits_if_a_gradient_fails_after_its_loss(events):
-    step = mlxnan.compile(mx.grad(lambda x: (mx.exp(y := x - mx.inf) * y).sum()))
+    both = mx.value_and_grad(lambda x: (mx.exp(y := x - mx.inf) * y).sum())
+    step = mlxnan.compile(lambda x: both(x)[1])
     assert alarm(step, X).origin.op == "multiply"
     assert events == ["search", "multiply"]
 

@@ -152,7 +152,8 @@ def test_a_higher_derivative_that_exists_is_not_called_infinite():
 
 
 def test_a_first_derivative_inside_a_second_keeps_its_cause():
-    assert explain(vjp(vjp(lambda x: x**0.0 * x)), mx.zeros(1)).inside_op
+    second = mx.value_and_grad(lambda x: vjp(lambda x: x**0.0 * x)(x).sum())
+    assert explain(second, mx.zeros(1)).inside_op
 
 
 @pytest.mark.parametrize(

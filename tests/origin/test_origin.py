@@ -123,14 +123,18 @@ def entropy(x):
         (masked_mean, "divide", "forward"),
         (mx.checkpoint(masked_mean), "divide", "forward"),
         (entropy, "multiply", "forward"),
-        (lambda x: mx.grad(lambda y: mx.sqrt(y).sum())(x).sum(), "sqrt", "forward"),
+        (lambda x: mx.value_and_grad(lambda y: mx.sqrt(y).sum())(x)[1].sum(), "sqrt", "forward"),
         (lambda x: mx.where(x > 0, mx.sqrt(x), 0).sum(), "sqrt", "backward"),
         (lambda x: mx.where(x > 0, mx.sqrt(x), 0).sum() + mx.log(-1.0), "sqrt", "backward"),
     ],
 )
 def test_a_gradient_is_traced_to_the_forward_fault_only_if_that_spoils_its_loss(loss, op, phase):
-    report = explain(mx.grad(loss), mx.array([-1.0, 1.0]))
+    report = explain(lambda x: mx.value_and_grad(loss)(x)[1], mx.array([-1.0, 1.0]))
     assert (report.origin.op, report.origin.phase) == (op, phase)
+
+
+def test_a_loss_that_the_program_never_gets_is_not_blamed():
+    assert explain(mx.grad(mx.log), mx.array(0.0)).origin.phase == "backward"
 
 
 def test_a_loss_that_is_read_after_its_gradient_has_no_report_of_its_own():
