@@ -12,16 +12,16 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlxnan.checks import compare
-from mlxnan.checks.dtypes import NARROW
 from mlxnan.core.source import Place
-from mlxnan.graph import ops, trees
+from mlxnan.graph import trees
 from mlxnan.graph.nodes import Var
 from mlxnan.graph.walk import Visit
 from mlxnan.replay import limits
 from mlxnan.replay.edits import source_key
 from mlxnan.report.sections.verify import Cause, Difference, Wrong
+from mlxnan.verify.chains import Chains, Update
 from mlxnan.verify.finding import OpError, difference, place_of
-from mlxnan.verify.flow import Flow, Source
+from mlxnan.verify.flow import Flow
 from mlxnan.verify.rounding import step_of
 from mlxnan.verify.runs import OpRun, op_runs, run_op, with_wide_floats
 
@@ -32,26 +32,6 @@ _STALLED = 0.9
 _PATIENCE = 256  # steps before a run is stopped for it
 _GROWING = 1.6  # since half as many steps. In a warm-up they double.
 _SHORTEST_CHAIN = 8  # updates in one evaluation, for a replay to show what their loss does
-_ADDS = ("add", "subtract")
-
-Link = tuple[Visit, int]  # an op, and the position of the operand that it carries on
-
-
-@dataclass(frozen=True)
-class _Update:
-    """The ops from an array's last value to its next. At most one of them adds."""
-
-    old: Source
-    chain: tuple[Link, ...]
-
-    @property
-    def end(self) -> Visit:
-        return self.chain[-1][0]
-
-    @property
-    def side(self) -> int:
-        """The position of the old value among the operands of the addition."""
-        return next((at for visit, at in self.chain if ops.display_name(visit.node) in _ADDS), 0)
 
 
 class _Sums(NamedTuple):
@@ -100,7 +80,7 @@ class Updates:
 
     def check(self, flow: Flow, evaluations: int) -> Iterator[OpError | tuple[Place, Wrong]]:
         """Yield findings, and errors that need a replay. The graph stands for `evaluations`."""
-        chains = _Chains(flow)
+        chains = Chains(flow)
         lines = self._repeated(chains)
         lines = {line: each for line, each in lines.items() if not chains.is_compensated(each[0])}
         firsts = self._firsts(chains, lines)
@@ -118,9 +98,9 @@ class Updates:
         ledgers = (ledger for ledger in self._ledgers.values() if ledger.learns_nothing)
         yield from filter(None, (ledger.finding(is_stall=False) for ledger in ledgers))
 
-    def _repeated(self, chains: "_Chains") -> dict[Hashable, list[_Update]]:
+    def _repeated(self, chains: Chains) -> dict[Hashable, list[Update]]:
         """Return, by line, the updates whose old value that same line made."""
-        found: dict[Hashable, list[_Update]] = defaultdict(list)
+        found: dict[Hashable, list[Update]] = defaultdict(list)
         made: dict[Hashable, set[Var]] = defaultdict(set)
         for end in filter(chains.is_end, chains.flow.sources):
             updates = chains.updates_ending_at(end)
@@ -132,16 +112,16 @@ class Updates:
                 made[source_key(start)].add(var)
             elif isinstance(start, Var) and chain and chains.is_a_decay(chain[-1][0]):
                 made[source_key(chain[-1][0])].add(var)
-                if self._repeats(decay := _Update(start, chain), chains):
+                if self._repeats(decay := Update(start, chain), chains):
                     found[source_key(decay.end)].append(decay)
         self._made |= made
         return found
 
     def _firsts(
-        self, chains: "_Chains", repeated: dict[Hashable, list[_Update]]
-    ) -> dict[Hashable, list[_Update]]:
+        self, chains: Chains, repeated: dict[Hashable, list[Update]]
+    ) -> dict[Hashable, list[Update]]:
         """Return what may be the first updates of each new line, before any loop shows."""
-        found: dict[Hashable, list[_Update]] = defaultdict(list)
+        found: dict[Hashable, list[Update]] = defaultdict(list)
         new = {*self._made, *repeated}.difference(self._ledgers)
         later = {update.end for updates in repeated.values() for update in updates}
         for end in filter(chains.is_end, chains.flow.sources if new else ()):
@@ -149,7 +129,7 @@ class Updates:
                 found[line] += chains.updates_ending_at(end)
         return found
 
-    def _repeats(self, update: _Update, chains: "_Chains") -> bool:
+    def _repeats(self, update: Update, chains: Chains) -> bool:
         line, old = source_key(update.end), update.old
         if not isinstance(old, Var):
             return old is not None and chains.is_end(old) and source_key(old) == line
@@ -162,8 +142,8 @@ class Updates:
     def _enter(
         self,
         ledger: _Ledger,
-        chains: "_Chains",
-        measured: dict[_Update, _Sums],
+        chains: Chains,
+        measured: dict[Update, _Sums],
         evaluations: int,
     ) -> Iterator[OpError | tuple[Place, Wrong]]:
         updates, sums = list(measured), list(measured.values())
@@ -207,84 +187,7 @@ class Updates:
             yield from filter(None, [ledger.finding(is_stall=has_stalled and ledger.has_learned)])
 
 
-class _Chains:
-    """Finds the updates in a graph."""
-
-    def __init__(self, flow: Flow) -> None:
-        self.flow = flow
-
-    def is_end(self, visit: Visit) -> bool:
-        """Return whether an op rounds a sum to a narrow float: an addition, or a cast."""
-        node, name = visit.node, self.flow.names[visit]
-        if node.outputs[0].dtype not in NARROW or not node.inputs:
-            return False
-        is_rounding = name == "astype" and node.inputs[0].dtype == mx.float32
-        return (name in _ADDS or is_rounding) and not visit.site.allowed
-
-    def is_a_decay(self, visit: Visit) -> bool:
-        """Return whether an op that carries a narrow float on also scales it."""
-        is_narrow = visit.node.outputs[0].dtype in NARROW and not visit.site.allowed
-        return is_narrow and self.flow.names[visit] in ("multiply", "divide")
-
-    def carried_from(self, source: Source) -> tuple[Source, tuple[Link, ...]]:
-        """Follow a value back through casts, clips and scalings, and return them too."""
-        chain: tuple[Link, ...] = ()
-        while isinstance(source, Visit) and not self.is_end(source):
-            if self.flow.names[source] not in ops.CARRY_A_STATE or not (at := _whole(source)):
-                break
-            # A scalar that is scaled by a scalar array could be either of them.
-            if len(at) > 1 and source.node.outputs[0].shape:
-                break
-            chain = (source, at[0]), *chain
-            source = self.flow.sources[source][at[0]]
-        return source, chain
-
-    def updates_ending_at(self, end: Visit) -> Iterator[_Update]:
-        """Yield an update for each operand of the addition that may be the old value."""
-        add: Source = end
-        tail: tuple[Link, ...] = ()
-        if self.flow.names[end] == "astype":
-            add, tail = self.carried_from(self.flow.sources[end][0])
-            tail = (*tail, (end, 0))
-        if isinstance(add, Visit) and self.flow.names[add] in _ADDS:
-            for at in _whole(add):
-                old, head = self.carried_from(self.flow.sources[add][at])
-                yield _Update(old, (*head, (add, at), *tail))
-
-    def _increments(self, update: _Update) -> list[Source]:
-        adds = [link for link in update.chain if self.flow.names[link[0]] in _ADDS]
-        return [x for add, at in adds for i, x in enumerate(self.flow.sources[add]) if i != at]
-
-    def adds_a_gradient(self, update: _Update) -> bool:
-        """Return whether what an update adds is computed from a gradient."""
-        starts = [None, *(var for var, held in self.flow.graph.inputs.items() if held.is_gradient)]
-        return not {*starts, *self.flow.after(starts)}.isdisjoint(self._increments(update))
-
-    def is_a_total(self, update: _Update) -> bool:
-        """Return whether an update adds something that is independent of the array, and no more."""
-        if any(self.flow.names[visit] not in (*_ADDS, "astype") for visit, _ in update.chain):
-            return False
-        return set(self.flow.after([update.old])).isdisjoint(self._increments(update))
-
-    def is_compensated(self, update: _Update) -> bool:
-        """Return whether the program works out what was lost, as a Kahan sum does."""
-        flow, shape = self.flow, update.end.node.outputs[0].shape
-
-        def is_a_sum(visit: Visit) -> bool:
-            return flow.names[visit] in _ADDS and visit.node.outputs[0].shape == shape
-
-        def is_a_cast(visit: Visit) -> bool:
-            return flow.names[visit] == "astype"
-
-        earlier = [update.old, *(visit for visit, _ in update.chain[:-1])]
-        from_old = flow.after(earlier, lambda visit: visit != update.end and is_a_cast(visit))
-        changes = set(filter(is_a_sum, flow.after([update.end], is_a_cast))).intersection(from_old)
-        if flow.names[update.end] == "astype":  # the difference from the wide sum is what was lost
-            return any(not set(flow.sources[visit]).isdisjoint(earlier[-1:]) for visit in changes)
-        return any(map(is_a_sum, flow.after(changes, is_a_cast)))
-
-
-def _is_applied(measured: dict[_Update, _Sums]) -> bool:
+def _is_applied(measured: dict[Update, _Sums]) -> bool:
     """Return whether most of some updates were applied, whichever operand is the old value."""
     sides: dict[Hashable, list[_Sums]] = defaultdict(list)
     for update, sums in measured.items():
@@ -298,13 +201,7 @@ def _has_learned(sums: list[_Sums], steps: int) -> bool:
     return any(sum(x.lost - _LEARNING * x.wanted for x in part) < 0 for part in parts)
 
 
-def _whole(visit: Visit) -> list[int]:
-    """Return the positions of the operands that have the shape of the output."""
-    shape = visit.node.outputs[0].shape
-    return [i for i, var in enumerate(visit.node.inputs) if var.shape == shape]
-
-
-def _exactly(update: _Update, runs: dict[Visit, OpRun]) -> tuple[mx.array, mx.array, mx.array]:
+def _exactly(update: Update, runs: dict[Visit, OpRun]) -> tuple[mx.array, mx.array, mx.array]:
     """Return the old value, the new one in float32, and the largest step between its ops."""
     first, at = update.chain[0]
     old = trees.arrays(runs[first].call)[at]
@@ -317,7 +214,7 @@ def _exactly(update: _Update, runs: dict[Visit, OpRun]) -> tuple[mx.array, mx.ar
     return old, value, largest
 
 
-def _measure(update: _Update, runs: dict[Visit, OpRun]) -> mx.array:
+def _measure(update: Update, runs: dict[Visit, OpRun]) -> mx.array:
     """Return the `_Sums` of an update, lazily."""
     (old, exact, largest), new = _exactly(update, runs), runs[update.end].outputs[0]
     change = exact - old
@@ -327,13 +224,13 @@ def _measure(update: _Update, runs: dict[Visit, OpRun]) -> mx.array:
     return mx.stack([x.sum() for x in (abs(change), abs(lost), exact - new, abs(exact))])
 
 
-def _runs_of(flow: Flow, updates: list[_Update]) -> dict[Visit, OpRun]:
+def _runs_of(flow: Flow, updates: list[Update]) -> dict[Visit, OpRun]:
     """Replay a graph, and keep only the ops of some updates, so that MLX frees the rest."""
     needed = {visit for update in updates for visit, _ in update.chain}
     return {run.visit: run for run in op_runs(flow.graph) if run.visit in needed} if needed else {}
 
 
-def _measured(flow: Flow, updates: list[_Update]) -> dict[_Update, _Sums]:
+def _measured(flow: Flow, updates: list[Update]) -> dict[Update, _Sums]:
     runs = _runs_of(flow, updates)
     updates = [update for update in updates if all(visit in runs for visit, _ in update.chain)]
     pending = {i: _measure(update, runs) for i, update in enumerate(updates)}
@@ -342,7 +239,7 @@ def _measured(flow: Flow, updates: list[_Update]) -> dict[_Update, _Sums]:
     return {updates[i]: _Sums(*x.tolist()) for piece in pieces for i, x in piece.items()}
 
 
-def _lost_in(flow: Flow, update: _Update) -> Difference:
+def _lost_in(flow: Flow, update: Update) -> Difference:
     runs = _runs_of(flow, [update])
     (old, exact, _), new = _exactly(update, runs), runs[update.end].outputs[0]
     is_lost = (new == old) & (exact != old)
