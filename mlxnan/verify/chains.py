@@ -7,10 +7,12 @@ import mlx.core as mx
 
 from mlxnan.checks.dtypes import NARROW
 from mlxnan.graph import ops
+from mlxnan.graph.nodes import Var
 from mlxnan.graph.walk import Visit
 from mlxnan.verify.flow import Flow, Source
 
 _ADDS = ("add", "subtract")
+_SCALINGS = ("astype", "multiply", "divide")
 
 Link = tuple[Visit, int]  # an op, and the position of the operand that it carries on
 
@@ -30,6 +32,15 @@ class Update:
     def side(self) -> int:
         """The position of the old value among the operands of the addition."""
         return next((at for visit, at in self.chain if ops.display_name(visit.node) in _ADDS), 0)
+
+
+@dataclass(frozen=True)
+class Mix:
+    """How an update scales the old value and a target. It averages if the factors add up to 1."""
+
+    kept: tuple[Link, ...]
+    taken: tuple[Link, ...]
+    is_of_the_gap: bool  # `old + rate * (target - old)`, in which they always do
 
 
 class Chains:
@@ -90,6 +101,36 @@ class Chains:
         if any(self.flow.names[visit] not in (*_ADDS, "astype") for visit, _ in update.chain):
             return False
         return set(self.flow.after([update.old])).isdisjoint(self._increments(update))
+
+    def mix_in(self, update: Update) -> Mix | None:
+        """Return how an update mixes in another state, such as weights, if it does."""
+        if not (increments := self._increments(update)):
+            return None
+        old, _ = self._unscaled(update.old)
+        target, taken = self._unscaled(increments[0])
+        is_of_the_gap = False
+        if isinstance(target, Visit) and self.flow.names[target] == "subtract":
+            sides = [self._unscaled(side)[0] for side in self.flow.sources[target]]
+            if is_of_the_gap := len(sides) == 2 and old in sides:
+                target = sides[1 - sides.index(old)]
+        # This leaves out Adam's second moment. It too loses its decay, and training bears that.
+        if isinstance(target, Var):
+            is_a_state = not self.flow.graph.inputs[target].is_gradient
+        else:
+            is_a_state = target is not None and self.flow.names[target] in _ADDS
+        kept = tuple(link for link in update.chain if self.flow.names[link[0]] not in _ADDS)
+        return Mix(kept, taken, is_of_the_gap) if is_a_state else None
+
+    def _unscaled(self, source: Source) -> tuple[Source, tuple[Link, ...]]:
+        """Follow a value back through all casts and scalings by a number, and return them too."""
+        chain: tuple[Link, ...] = ()
+        while isinstance(source, Visit) and self.flow.names[source] in _SCALINGS:
+            inputs, at = source.node.inputs, _whole(source)
+            if not at or any(var.shape for i, var in enumerate(inputs) if i != at[0]):
+                break
+            chain = (source, at[0]), *chain
+            source = self.flow.sources[source][at[0]]
+        return source, chain
 
     def is_compensated(self, update: Update) -> bool:
         """Return whether the program works out what was lost, as a Kahan sum does."""

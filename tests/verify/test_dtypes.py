@@ -235,6 +235,42 @@ def test_a_decay_that_rounds_away():
     assert verified(lambda: decay(0.9)).checked == 12
 
 
+AVERAGES = {
+    "mix": lambda old, new, rate: (1 - rate) * old + rate * new.astype(BF16),
+    "gap": lambda old, new, rate: old + rate * (new.astype(BF16) - old),
+    "wide": lambda old, new, rate: ((1 - rate) * old.astype(mx.float32) + rate * new).astype(BF16),
+}
+
+
+def follow(average, rate, speed, slowing=1.0):
+    weights = mx.linspace(1, 2, 8).astype(BF16).astype(mx.float32)
+    mx.eval(mean := weights.astype(BF16), weights)
+    for step in range(8):
+        weights = weights + speed * slowing**step * mx.grad(mx.sum)(weights)
+        mx.eval(mean := average(mean, weights, rate), weights)
+
+
+@pytest.mark.parametrize("form", AVERAGES)
+def test_a_slow_average_that_falls_ever_further_behind(form):
+    _, found = wrong(lambda: follow(AVERAGES[form], 0.001, speed=0.05))
+    assert (found.cause, found.lost) == ("lost-update", 1)
+
+
+@pytest.mark.parametrize("form", AVERAGES)
+def test_a_fast_average_that_rests_near_its_target_is_no_finding(form):
+    assert verified(lambda: follow(AVERAGES[form], 0.1, speed=0.01, slowing=0.2)).checked
+
+
+def test_a_second_moment_whose_decay_rounds_away_is_no_finding():
+    def program():
+        moment = mx.ones(8, BF16)  # as from a checkpoint
+        for _ in range(6):
+            gradient = mx.grad(lambda w: w.square().sum())(mx.array([0] * 7 + [1.3], BF16))
+            mx.eval(moment := 0.999 * moment + 0.001 * mx.square(gradient))
+
+    assert verified(program).checked == 6
+
+
 def test_an_epsilon_that_is_lost_at_every_step_is_no_update():
     def program():
         for step in range(6):
