@@ -21,6 +21,11 @@ def evaluate(arrays: Sequence[mx.array]) -> None:
     mx.eval([array for array in arrays if array.dtype == mx.float64])
 
 
+def smallest_normal(dtype: mx.Dtype) -> float:
+    """Return the size under which a float loses digits, or on a GPU all of them."""
+    return 2.0**-14 if dtype == mx.float16 else SMALLEST_NORMAL
+
+
 def flushes(device: mx.Device, dtype: mx.Dtype) -> bool:
     """Return whether arithmetic on `device` takes values under `SMALLEST_NORMAL` for 0."""
     if device == mx.Device(mx.cpu) or dtype not in (mx.float32, mx.bfloat16):

@@ -189,14 +189,19 @@ def _compare(
         for piece in limits.eval_in_batches(errors, limits.room_for_an_experiment())
         for i, error in piece.items()
     }
+    # The log of the op's 0 is no fault if the true value underflows too, as a sigmoid's does.
+    lost = max((found[i][0] for i in nearest if pinned in parents[i]), default=0)
+    if lost > devices.smallest_normal(real.dtype) and any(found[i][2] for i in results):
+        return True
     share = compare.tolerance(real.dtype)
     is_wrong = any(found[i][0] > max(_LEAST_ERROR, share * found[i][1]) for i in found)
     return is_wrong and any(found[i][0] > 1e-6 * found[i][1] for i in results)
 
 
 def _error(array: mx.array, true: mx.array) -> mx.array:
-    """Return the largest error among the finite elements, and the largest true magnitude."""
+    """Return the largest finite error, the largest true magnitude, and 1 if an Inf is untrue."""
     if not masks.is_float(true) or not true.size:
-        return mx.stack([mx.where((array != true).any(), math.inf, 0.0), mx.array(0.0)])
+        return mx.where((array != true).any(), mx.array([math.inf, 0, 0]), 0)
     finite = ~masks.bad(array) & ~masks.bad(true)
-    return mx.stack([mx.where(finite, mx.abs(x), 0).max() for x in (array - true, true)])
+    largest = [mx.where(finite, mx.abs(x), 0).max() for x in (array - true, true)]
+    return mx.stack([*largest, (masks.inf(array) & ~masks.bad(true)).any()])

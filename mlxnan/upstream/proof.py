@@ -7,9 +7,10 @@ import numpy as np
 
 from mlxnan.checks import masks
 from mlxnan.containment import REFUSALS, suppressed
+from mlxnan.graph.devices import smallest_normal
 from mlxnan.replay.tapped_run import Replays
 from mlxnan.upstream.finding import Finding
-from mlxnan.upstream.tensors import Elements, Run, Tensor, as_float64, smallest_normal
+from mlxnan.upstream.tensors import Elements, Run, Tensor, as_float64
 
 _MASK = -1e4  # fits every dtype, and leaves room for a score
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from mlxnan.checks import masks
 from mlxnan.graph import ops
+from mlxnan.graph.devices import smallest_normal
 from mlxnan.upstream import logic
 from mlxnan.upstream.exact import Exact, compute
 from mlxnan.upstream.finding import Finding
-from mlxnan.upstream.tensors import Elements, Tensor, as_float64, maker, smallest_normal, sources
+from mlxnan.upstream.tensors import Elements, Tensor, as_float64, maker, sources
 
 _SUMS = ("add", "subtract")
 _CAN_CANCEL = {*_SUMS, *ops.PRODUCTS, "sum", "mean", "var", "cumsum", "inner", "einsum"}

@@ -18,7 +18,6 @@ from mlxnan.checks.dtypes import stream_for, to_numpy
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.core import budget
 from mlxnan.graph import collectives, functions, ops, trees
-from mlxnan.graph.devices import SMALLEST_NORMAL
 from mlxnan.graph.nodes import Call, Graph, Input, Node, Site
 from mlxnan.graph.walk import backward_slice, walk
 from mlxnan.replay import limits, safety
@@ -257,11 +256,6 @@ def as_float64(array: mx.array) -> np.ndarray:
     """Copy an array of any real dtype to numpy."""
     mx.eval(array)
     return to_numpy(array).real.astype(np.float64)
-
-
-def smallest_normal(dtype: mx.Dtype) -> float:
-    """Return the size under which a float loses digits, or on a GPU all of them."""
-    return 2.0**-14 if dtype == mx.float16 else SMALLEST_NORMAL
 
 
 def maker(elements: Elements) -> Elements:

@@ -231,3 +231,18 @@ def test_a_discard_inside_grad_is_followed(wrap, masked, into):
         return results if into == "aux" else gradient
 
     assert [report.origin.op for report in reports_of(work)] == ([] if masked else ["divide"])
+
+
+def halves(*values):
+    return mx.array(values, mx.float16)
+
+
+@pytest.mark.parametrize("signal", [4e4, 40.0])
+def test_the_log_of_a_zero_that_an_overflow_made_is_a_fault(signal):
+    [report] = reports_of(lambda: 10 * mx.log10(halves(signal) / halves(6e4, 6e4).sum()))
+    assert (report.origin.op, report.silent.kind) == ("sum", "overflow")
+
+
+def test_the_log_of_a_zero_that_would_be_there_without_the_overflow_is_no_fault():
+    assert not reports_of(lambda: mx.log(1 / (1 + mx.exp(halves(11.1, 20, 0)))))
+    assert not reports_of(lambda: mx.log(halves(0) / halves(6e4, 6e4).sum()))
