@@ -20,7 +20,7 @@ from mlxnan.origin import inside_op
 from mlxnan.origin.mask_overflow import written_values
 from mlxnan.replay.one_op import Index, OpAtIndex, element
 from mlxnan.replay.tapped_run import TappedRun, op_name, operands, unmoved
-from mlxnan.report.words import counted, number
+from mlxnan.report.words import counted, number, unrounded
 
 _FLUSHED = f"The GPU treats values under {SMALLEST_NORMAL:.2g} as 0."
 
@@ -72,7 +72,9 @@ def _expression(op: OpAtIndex) -> str | None:
     numbers = op.numbers()
     if numbers is None or len(trees.arrays(op.call)) < len(op.node.inputs):
         return None
-    spelled = [number(value) for value in numbers]
+    # The bounds of a domain are whole numbers, as is the exponent that a negative base needs.
+    has_bounds = op.name in ops.DOMAINS and not ops.DOMAINS[op.name].only_not_zero
+    spelled = [(unrounded if has_bounds else number)(value) for value in numbers]
     if op.name == "power" and spelled[0].startswith("-"):
         spelled[0] = f"({spelled[0]})"
     if op.name in ops.SYMBOLS:
@@ -164,19 +166,22 @@ def _from_inf(op: OpAtIndex) -> Cause | None:
     infinite = [x for x in op.operands if isinstance(x, mx.array) and masks.inf(x).any()]
     if not infinite:
         return None
-    if "softmax" in op.name and (_softmax_row(op, infinite[0]) == -mx.inf).all():
+    if "softmax" in op.name and (_row(op, infinite[0]) == -mx.inf).all():
         return Cause(value, f"A whole row is -inf, which leaves {op.name} nothing to weigh.")
     return Cause(value, f"{op.name} makes {value} of the Inf that it is given.")
 
 
-def _softmax_row(op: OpAtIndex, scores: mx.array) -> mx.array:
-    """Return the scores that a softmax weighs together with those of the element."""
+def _row(op: OpAtIndex, operand: mx.array) -> mx.array:
+    """Return the part of an operand that an op along axes takes together with the element."""
     args, kwargs = op.call
-    axis = kwargs.get("axis", args[1] if args[1:] else None)
-    if axis is None or scores.shape != op.array.shape:
-        return scores
-    axes = {n % scores.ndim for n in np.atleast_1d(axis)}
-    return scores[tuple(slice(None) if n in axes else i for n, i in enumerate(op.index))]
+    position = 2 if op.name == "linalg.norm" else 1
+    axis = kwargs.get("axis", args[position] if args[position:] else None)
+    if axis is None:
+        return operand
+    axes = {n % operand.ndim for n in np.atleast_1d(axis)}
+    has_the_axes = len(op.index) == operand.ndim  # a reduction's tangent may have lost them
+    others = (i for n, i in enumerate(op.index) if not has_the_axes or n not in axes)
+    return operand[tuple(slice(None) if n in axes else next(others) for n in range(operand.ndim))]
 
 
 def _random_tail(op: OpAtIndex) -> Cause | None:
@@ -273,6 +278,8 @@ def _of_derivative(op: OpAtIndex, is_inside: bool | None) -> Cause:
         reason = f"{at or op.name} was already {number(forward)} in the forward pass"
     elif outside_domain(op) and not is_inside:
         reason = f"{at or 'it'} has no finite derivative there"
+    elif corner := _corner(op):
+        reason = f"{corner}, where {op.name} has no derivative"
     elif op.name == "divide" and op.numbers() == [0]:  # the rule does not read the dividend
         reason = "the divisor is 0"
     elif zeros := [x for x in op.operands if isinstance(x, mx.array) and not x.any()]:
@@ -286,6 +293,17 @@ def _of_derivative(op: OpAtIndex, is_inside: bool | None) -> Cause:
     if op.at(op.arriving) == 0:
         reason += ", and a gradient of 0 does not cancel that"
     return Cause(f"{value} {noun}", f"The {noun} of {op.name} is {value}: {reason}.")
+
+
+def _corner(op: OpAtIndex) -> str | None:
+    """Return what makes the element's norm or deviation 0, which is the root of a sum of zeros."""
+    if op.name not in ("linalg.norm", "std") or not op.operands:
+        return None
+    row = _row(op, op.operands[0])
+    if op.name == "linalg.norm":
+        return None if row.any() else "it is taken at a vector that is all 0"
+    is_constant = row.size and row.min() == row.max() and not masks.bad(row).any()
+    return f"it is taken at values that are all {number(row.max().item())}" if is_constant else None
 
 
 def _of_higher_derivative(op: OpAtIndex) -> Cause:

@@ -24,6 +24,15 @@ def number(value: complex) -> str:
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.6g}"
 
 
+def unrounded(value: complex) -> str:
+    """Return `number`, with more digits if that would pass a fraction off as a whole number."""
+    text = number(value)
+    if isinstance(value, float) and math.isfinite(value) and not value.is_integer():
+        spellings = (text, *(f"{value:,.{digits}g}" for digits in range(7, 18)))
+        return next(x for x in spellings if not float(x.replace(",", "")).is_integer())
+    return text
+
+
 def spelled(value: str) -> str:
     """Return the `value` of a place as a sentence spells it."""
     return "NaN" if value == "nan" else value

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from support import explain
+from support import explain, needs_mlx
 
 # A factor that each dtype holds, whose square it does not.
 LARGE = {"float16": 2.0**10, "bfloat16": 2.0**70, "float32": 2.0**70}
@@ -168,3 +168,33 @@ def test_a_first_derivative_inside_a_second_keeps_its_cause():
 def test_an_average_of_too_few_elements(function, title, why):
     report = explain(function, mx.arange(6, dtype=mx.float16).reshape(2, 3))
     assert title in report.headline and why in report.why and report.inside_op is False
+
+
+@pytest.mark.parametrize(
+    ("function", "why"),
+    [
+        (mx.grad(lambda x: mx.linalg.norm(x, 2, 1).sum()), "a vector that is all 0"),
+        pytest.param(
+            lambda x: mx.jvp(lambda x: mx.linalg.norm(x, axis=1), [x], [x])[1],
+            "is all 0",
+            marks=needs_mlx("0.30.1", "a jvp of sum"),
+        ),
+        (mx.grad(lambda x: (x.T + 2).std(0).sum()), "values that are all 2"),
+    ],
+)
+def test_the_row_at_which_a_norm_has_no_derivative_is_described(function, why):
+    report = explain(function, mx.array([[3.0, 4.0], [0.0, 0.0]]))
+    assert why in report.why and "float32" not in report.why
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "why"),
+    [
+        (mx.arccos, 1.0000001, "arccos(1.0000001) is NaN"),
+        (mx.arccosh, 0.9999999, "arccosh(0.9999999) is NaN"),
+        (lambda x: (-2) ** x, 2.0000002, "(-2) ** 2.0000002 is NaN"),
+        (mx.arccos, 1.1, "arccos(1.1) is NaN"),
+    ],
+)
+def test_an_operand_has_the_digits_that_put_it_outside_the_domain(function, x, why):
+    assert explain(function, mx.array(x)).why.startswith(why)
