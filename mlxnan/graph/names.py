@@ -1,7 +1,7 @@
 """The names by which the program knows a graph's arrays."""
 
 from mlxnan.graph.modules import ModulePath
-from mlxnan.graph.nodes import Graph, Node, Var
+from mlxnan.graph.nodes import Body, Graph, Node, Var
 
 _WEIGHTS = {"weight", "bias", "w", "b", "scale", "scales", "biases", "embedding", "kernel", "gamma"}
 
@@ -10,6 +10,12 @@ def is_weight_key(key: str) -> bool:
     """Return whether an array's key in a file is a path in a model, such as "layers.0.up"."""
     *path, last = key.split(".")
     return bool(path) and (last in _WEIGHTS or path[0] == "model" or any(map(str.isdigit, path)))
+
+
+def _is_mlxs_own(body: Body) -> bool:
+    """Return whether a compiled function is one of MLX's, such as `nn.log_softmax`."""
+    frames = (frame for node in body.nodes for frame in node.site.stack)
+    return bool(body.nodes) and all(frame.in_mlx for frame in frames)
 
 
 class Names:
@@ -34,8 +40,9 @@ class Names:
                     passed = [outer.get(var, var) for var in node.inputs]
                     outer.update(zip(body.params, passed, strict=False))
                 self._visit(body.nodes, outer)
-                for param, name in body.names.items():
-                    self._others.setdefault(outer[param], name)
+                if not _is_mlxs_own(body):  # the program knows nothing of its parameters
+                    for param, name in body.names.items():
+                        self._others.setdefault(outer[param], name)
 
     def is_weight(self, var: Var) -> bool:
         """Return whether an array belongs to a module, or was loaded from a model's file."""

@@ -45,11 +45,12 @@ def describe_origin(analysis: BirthAnalysis, causal_path: CausalPath) -> Origin:
 
 
 def written_place(analysis: BirthAnalysis, birth: Birth) -> Place:
-    """Return where the program wrote the Inf of a birth."""
+    """Return the op with which the program wrote the Inf of a birth, or else the input."""
     if birth.earlier_origin is not None:
         return birth.earlier_origin.written or birth.earlier_origin.place
     found = describe_place(analysis, BadElement.first_of(birth), with_operands=False)
-    return replace(found, input=analysis.names.of([analysis.tapped.taps[birth.tap].var])[0])
+    tap = analysis.tapped.taps[birth.tap]
+    return found if tap.visit else replace(found, input=analysis.names.of([tap.var])[0])
 
 
 def describe_place(

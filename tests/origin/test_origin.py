@@ -98,6 +98,19 @@ def test_a_written_inf_is_shown_but_not_blamed_even_evaluations_later():
     assert source_of(report.written) == "mask = mx.where(x > 0, 0, -mx.inf)"
 
 
+@pytest.mark.parametrize("is_data", [False, True])
+def test_a_written_inf_is_not_named_for_a_parameter_inside_mlx(is_data):
+    def entropy(logits):
+        masked = logits if is_data else mx.where(logits > 0, logits, -mx.inf)
+        logs = nn.log_softmax(masked)
+        return mx.exp(logs) * logs
+
+    with mlxnan.watch((reports := []).append):
+        mx.eval(entropy(mx.array([1.0, -mx.inf if is_data else -1.0])))
+    written = reports[0].written
+    assert (written.op, written.input) == ("input" if is_data else "where", None)
+
+
 def test_a_masked_label_blames_the_loss():
     def loss(logits):
         masked = mx.where(mx.array([True, False]), logits, -mx.inf)
