@@ -26,6 +26,7 @@ _MOST_SAMPLES = 4096
 _MOST_ELEMENTS = 1 << 27
 _BYTES_AN_ELEMENT = 64  # 8, and room for numpy's temporaries and for the program
 _NOISE = 1e-13  # of float64, as a share of the terms of a sum
+_LAST_BITS = 4e-15  # the same for one op that adds many terms
 _TINY, _UNDER_ONE = 1e-300, 1 - 1e-12  # for ops that never reach 0 or 1, but do in float64
 
 
@@ -103,6 +104,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "linalg.eigvalsh": np.linalg.eigvalsh,
     "linalg.eigh": np.linalg.eigvalsh,
 }
+_ADD_TERMS = ("sum", "mean", "cumsum", "matmul", "inner", "addmm", "einsum")
 
 
 def _is_known(tensor: Tensor) -> bool:
@@ -147,6 +149,30 @@ def _of_sample(tensor: Tensor, sample: Sample, operands: list[np.ndarray]) -> np
         return moved
     if tensor.name in ops.PURE_CASTS:
         return np.asarray(given[0] if masks.is_float(tensor.layout) else np.trunc(given[0]))
+    values = _call(tensor, given)
+    is_noise = (values != 0) & (np.abs(values) < _noise(tensor, given, values))
+    if not is_noise.any():
+        return values
+    # A tiny value that the real op gives too is no noise, as on the diagonal of a matrix.
+    real = as_float64(tensor.array[sample]).reshape(values.shape)
+    return np.where(is_noise & (np.abs(real - values) > 0.5 * np.abs(values)), 0, values)
+
+
+def _noise(tensor: Tensor, given: list[np.ndarray], values: np.ndarray) -> Any:
+    """Return how much float64's own rounding may leave of values that are exactly 0."""
+    if not masks.is_float(tensor.layout):
+        return 0
+    if tensor.name in _ADD_TERMS:
+        return _LAST_BITS * np.abs(_call(tensor, [np.abs(x) for x in given]))
+    if tensor.name.startswith("linalg.eig"):
+        return _LAST_BITS * np.abs(values).max(-1, keepdims=True)
+    if tensor.name in ("std", "var"):
+        return (_LAST_BITS * np.abs(given[0]).max()) ** (2 if tensor.name == "var" else 1)
+    return 0
+
+
+def _call(tensor: Tensor, given: list[np.ndarray]) -> np.ndarray:
+    assert tensor.node is not None
     args, kwargs = trees.fill(tensor.node.template, given)
     kwargs.pop("stream", None)
     in_order = args[::-1] if ops.is_reflected(tensor.node) else args

@@ -233,3 +233,18 @@ def test_kept_evaluations_stay_within_their_bound():
         mx.synchronize()
         held = mx.get_active_memory() - before
     assert held <= (links.MOST_PER_LINE + 2) * links.MOST_BYTES
+
+
+@FACTORS
+def test_the_noise_of_float64_is_not_given_as_the_exact_value():
+    def upstream_of(operand):
+        with mlxnan.watch((reports := []).append):
+            mx.eval(mx.sqrt(operand()))
+        return reports[0].upstream
+
+    def eigenvalues(matrix):
+        return mx.linalg.eigvalsh(matrix, stream=mx.cpu)
+
+    row = mx.arange(1.0, 13.0)
+    assert upstream_of(lambda: eigenvalues(mx.outer(row, row))).exact == 0
+    assert upstream_of(lambda: eigenvalues(mx.diag(mx.array([1, -1e-20])))) is None
