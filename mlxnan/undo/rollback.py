@@ -17,7 +17,7 @@ from mlxnan.graph.trees import Path
 from mlxnan.graph.walk import Visit, backward_slice
 from mlxnan.record.lazy import LiveValue
 from mlxnan.replay.interpreter import Interpreter, Run
-from mlxnan.undo import flow
+from mlxnan.undo import averages, flow
 from mlxnan.undo.step import Effects
 
 
@@ -39,8 +39,11 @@ def undo(
         values = _computed_again(effects, forward, must_not_run)
         if not any(checks.nonfinite([values[var] for var in state if var in values])):
             return _write(effects, forward, values, effects.state)
+    same = dict(effects.state)
+    for new, (was, given) in averages.advanced(effects).items():
+        same[new], state[new] = was, given
     state = first_states(effects, step.before.places, state) | state | (earlier or {})
-    same = {new: was for new, was in effects.state.items() if new not in (earlier or ())}
+    same = {new: was for new, was in same.items() if new not in (earlier or ())}
     moved = [path for path, live in effects.places.items() if live.var in (earlier or ())]
     left = _write(effects, state, _computed_again(effects, state, must_not_run), same)
     for path in moved:  # to which the rest of this step goes back
@@ -132,9 +135,10 @@ def _write(
         if live.var in state:
             was = same.get(live.var)
             if was is not None and was.dtype == array.dtype:
-                registry.bind(array, LiveValue(was, input=state[live.var]))
+                back = LiveValue(was, input=state[live.var])
             else:
-                registry.bind(array, LiveValue(Var(array.dtype, array.shape), input=given))
+                back = LiveValue(Var(array.dtype, array.shape), input=given)
+            step.restored.add(registry.bind(array, back).var)
             continue
         if live.input is None or live.var in values:
             live.array = given.array

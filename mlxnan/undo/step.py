@@ -60,15 +60,27 @@ class Step:
         self.adds_up = False  # it is undone, and a sum of earlier gradients still waits
         self.final: set[Var] = set()  # what is left of it, and needs no more undoing
         self.has_loose_state = False  # which an assignment may yet put in the place of the old
+        self.restored: set[Var] = set()  # the state, as it has been put back
+        self.averages: dict[Var, dict[Var, Input]] = {}  # of that state, with what each moved from
+        # By key, the places before and after the last healthy step of each model.
+        self._healthy: dict[Hashable, tuple[dict[Path, Var], dict[Path, Var]]] = {}
         self.previous = previous if previous and previous.key == self.key else None
         if previous is not None:
+            self._healthy = previous._healthy
+            if not previous.is_undone:
+                self._healthy[previous.key] = previous.before.places, before.places
             previous.let_go()
 
     def let_go(self) -> None:
         """Keep only the nodes, which tell the next step whether this one updated the weights."""
         self.graphs = [Graph({}, graph.nodes) for graph in self.graphs]
         self.previous, self.before.lazy, self.before.captured = None, {}, None
-        self.before.owners = []
+        self.before.owners, self.averages = [], {}
+
+    def usual_changes(self) -> list[Path]:
+        """Return the places that this model's last healthy step changed."""
+        before, after = self._healthy.get(self.key, ({}, {}))
+        return [path for path, var in after.items() if before.get(path) is not var]
 
     @property
     def weights(self) -> list[Var]:
@@ -94,7 +106,8 @@ class Effects:
         self.variables = variables or Variables(step.before.captured, step.before.owners)
         self.held = recorder.registry.live()
         values, pending = upstream(live for _, live in self.held if live.step is not None)
-        graphs = [*step.graphs, graph_of(values, pending)]
+        begun = [evaluation.graph for evaluation in recorder.waiting]  # by `async_eval`
+        graphs = [*step.graphs, *begun, graph_of(values, pending)]
         inputs = {var: given for graph in graphs for var, given in graph.inputs.items()}
         self.graph = Graph(inputs, list({node: None for g in graphs for node in g.nodes}))
         self.marks = flow.marks(step.node, (n for n in self.graph.nodes if n is not step.node))
