@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from mlxnan.containment import contained
 from mlxnan.core import progress
+from mlxnan.core.source import Place
 from mlxnan.diagnose import preparation
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.options import DiagnosisOptions
@@ -36,7 +37,7 @@ def before(
     is_from_outside = place is not None and place.kind in ("input", "index")
     if is_from_outside or fault.compile_only or fault.is_from_another_rank:
         return None
-    is_overflow = place is None or (place.kind == "inf" and place.op not in DOMAINS)
+    is_overflow = place is None or _is_an_overflow(place)
     with contained("looking for a divergence"):
         if (known := run()) is not None:
             return _ask(
@@ -45,6 +46,10 @@ def before(
                 lambda run: divergence.find(run, is_overflow, variable_names),
             )
     return None
+
+
+def _is_an_overflow(place: Place) -> bool:
+    return place.kind == "inf" and place.op not in DOMAINS
 
 
 def note_at_the_end(run: Callable[[], Run | None], options: DiagnosisOptions) -> str | None:
@@ -105,6 +110,7 @@ def lead_with(report: Report, section: Divergence) -> Report:
     # With a root cause, the headline has a verb of its own.
     start = "It ended in" if report.section(Upstream) is None else "In the end,"
     why = " ".join(filter(None, (f"{start} {report.headline}.", report.why)))
-    if report.inside_op and report.origin is not None:  # MLX is not to blame for such operands
-        why = f"It ended in {spelled(report.origin.value)} inside {report.origin.name}."
+    if report.inside_op and (place := report.origin):  # MLX is not to blame for such operands
+        what = f"{place.dtype} overflow" if _is_an_overflow(place) else spelled(place.value)
+        why = f"It ended in {what} inside {place.name}."
     return replace(report, headline=section.headline, why=why, sections=(section, *others))

@@ -200,7 +200,8 @@ class _Analysis:
                     finding.section, cause="batch", since=guilty, outlier=outlier
                 )
         rates = {float(f"{step.rate:.3g}") for step in real.steps if step.rate is not None}
-        fix = trials.smaller_steps(rates.pop() if len(rates) == 1 else None)
+        rate = rates.pop() if len(rates) == 1 else None
+        fix = trials.smaller_steps(rate, has_another_cause=finding.section.cause != "unknown")
         finding.fixes.append(fix)
         # A batch from before the kept steps may be to blame, unless the loss was seen on course.
         is_from_the_start = (

@@ -64,10 +64,13 @@ class Trials:
                 break
         return fix, first
 
-    def smaller_steps(self, rate: float | None) -> Fix:
-        """Return the largest step that surely cures, unless the next one is clearly better."""
+    def smaller_steps(self, rate: float | None, has_another_cause: bool) -> Fix:
+        """Return the largest step that surely cures, unless the next one is clearly better.
+
+        A step so small that it trains nothing survives any cause, so another gets only one try.
+        """
         tried: list[_Trial] = []
-        for factor in _FACTORS[: 1 if self._course.is_falling else None]:
+        for factor in _FACTORS[: 1 if has_another_cause else None]:
             to = "" if rate is None else f" ({rate:.3g} to {rate * factor:.3g})"
             change = Change(lambda step, factor=factor: factor)  # type: ignore[misc]
             tried.append(new := self._try(f"learning rate x {factor:g}{to}", change))

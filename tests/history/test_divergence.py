@@ -147,6 +147,16 @@ def test_a_replay_with_a_smaller_step_gives_the_loss_of_that_learning_rate():
     assert first == 1 and fix.value == pytest.approx(train("plain", rate, steps=last), rel=1e-3)
 
 
+def test_a_rate_that_trains_nothing_is_no_cure_for_a_batch(thrown_off):
+    (fix,) = (fix for fix in thrown_off("eager").fixes if fix.change.startswith("learning rate"))
+    assert fix.change.startswith("learning rate x 0.1 ")
+
+
+def test_a_sum_that_overflows_inside_a_mean_is_called_an_overflow():
+    report = descend(lambda w: (w * w).mean(), mx.full(64, 1e17), 96.0, 20)
+    assert report.why == "It ended in float32 overflow inside mean."
+
+
 def test_a_loss_with_no_floor_has_no_cure():
     report = failure(rate=0.1, sign=-1)
     assert report.divergence.cause == "unbounded-loss"
