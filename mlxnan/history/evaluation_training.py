@@ -1,21 +1,26 @@
 """Follows the training steps among a monitor's evaluations."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import mlx.core as mx
 
 from mlxnan import compat
 from mlxnan.core import ranks
 from mlxnan.graph.nodes import Evaluation, Graph, Node, Var
+from mlxnan.graph.walk import backward_slice, reads
 from mlxnan.history.kept import BYTES_AN_OP, KeptSteps
+from mlxnan.history.numbering import Numbering
 from mlxnan.history.training import LOOK_BACK, LOOK_BACK_WITHOUT_LOSS, WEIGHT_EVERY, Model, Run
 from mlxnan.history.training_steps import Gradient, gradients_in, may_be_a_step
 
 _MOST_MODELS = 8
 _MOST_REMEMBERED = 1 << 14  # arrays that were made since the last step
 _MOST_PARTS = 4  # evaluations for each step that is looked back on
+
+T = TypeVar("T")
 
 
 class _Part(NamedTuple):
@@ -77,6 +82,8 @@ class EvaluationTraining:
         self._kept: KeptSteps[_Part, _Parts] = KeptSteps(_Parts)
         # Of the last steps, by their first output, which is no reference to a graph.
         self._numbers: dict[Var, int] = {}
+        self._expected: dict[Var, int] = {}  # the numbers that steps got when they were called
+        self._numbering = Numbering()
         self._losses: dict[Var, tuple[Model, int]] = {}
         self._state: deque[set[Var]] = deque(maxlen=4)  # what the last steps read and made
         self._read: set[Var] = set()  # by the last evaluation that had a new step
@@ -125,6 +132,31 @@ class EvaluationTraining:
         if new := {node: found for node in steps if (found := gradients_in(node))}:
             self._count(new, graph, is_linked=True)
 
+    def expect(self, node: Node, number: int) -> None:
+        """Give a step that is yet to be evaluated this number, unless the count is past it."""
+        self._expected[node.outputs[0]] = number
+        _trim(self._expected)
+
+    def number_of(self, node: Node) -> int | None:
+        """Return the number of one of the last steps."""
+        return self._numbers.get(node.outputs[0])
+
+    def earlier_key(self, node: Node, gradient: Gradient, graph: Graph) -> Hashable:
+        """Return the key of the model whose training a step takes up with more or fewer weights."""
+        weights = _weights_of(node, gradient)
+        shapes: Counter[Hashable] = Counter(var.shape for var in weights)
+        for key, model in reversed(self.models.items()):
+            # What a first step evaluates may be another model's initial weights.
+            if model.steps < 2 or not (model.shapes <= shapes or shapes <= model.shapes):
+                continue
+            common = [var for var in weights if var.shape in model.shapes]
+            nodes = backward_slice(graph, common, {}).nodes
+            behind = [*common, *(var for each in nodes for var in reads(each))]
+            alike = {var for var in behind if var.shape in model.shapes}
+            if any(not state.isdisjoint(alike) for state in self._state):
+                return key
+        return None
+
     def go_back(self, number: int) -> None:
         """Forget the steps from this one on, which were undone."""
         self._waiting = None
@@ -146,28 +178,36 @@ class EvaluationTraining:
         self, new: dict[Node, list[Gradient]], graph: Graph, is_linked: bool
     ) -> dict[Node, int]:
         """Number new steps. One is seen again if its loss and its update are evaluated apart."""
-        if not is_linked and next(iter(new.values()))[0].key in self.models:
+        known = self.models.get(next(iter(new.values()))[0].key)
+        if not is_linked and known is not None and not known.has_gone_back:
             self.models.clear()  # another model of the same shapes, as in a sweep
             self._kept.clear()
+            self._numbering = Numbering()
         self._state.append(set())
         for node, gradients in new.items():
             for gradient in gradients:
                 self._count_one(node, gradient, graph)
         numbers = {node: self._numbers[node.outputs[0]] for node in new}
-        for recent in self._numbers, self._losses:
-            while len(recent) > 4 * _MOST_MODELS:
-                del recent[next(iter(recent))]
+        _trim(self._numbers)
+        _trim(self._losses)
         return numbers
 
     def _count_one(self, node: Node, gradient: Gradient, graph: Graph) -> None:
-        model = self.models.pop(gradient.key) if gradient.key in self.models else Model()
+        earlier = partial(self.earlier_key, node, gradient, graph)
+        number = self._numbering.count(
+            gradient.key, earlier, self._expected.get(node.outputs[0], 0)
+        )
+        weights = _weights_of(node, gradient)
+        if (model := self.models.pop(gradient.key, None)) is None:
+            model = Model()
+            model.shapes.update(var.shape for var in weights)
+        model.has_gone_back = False
         self.models[gradient.key] = model  # the last is the one that was trained last
         if len(self.models) > _MOST_MODELS:
             del self.models[next(iter(self.models))]
-        self._numbers[node.outputs[0]] = model.steps = model.steps + 1
+        self._numbers[node.outputs[0]] = model.steps = number
         if gradient.loss is not None:
             self._losses[node.outputs[gradient.loss]] = model, model.steps
-        weights = [node.inputs[i] for i in gradient.weights if i is not None]
         self._state[-1].update(weights)
         if model.steps % WEIGHT_EVERY == 0 and model.lacks_losses:
             given = (graph.inputs.get(var) for var in weights)
@@ -200,9 +240,11 @@ class EvaluationTraining:
         if failing is not None:
             graph, numbers, counts = failing.graph, {}, dict[Hashable, int]()
             for node in (n for n in graph.nodes if may_be_a_step(n) and gradients_in(n)):
-                key = gradients_in(node)[0].key
-                if (number := self._numbers.get(node.outputs[0])) is None:
-                    number = counts[key] = counts.get(key, models.get(key, Model()).steps) + 1
+                if (number := self.number_of(node)) is None:
+                    key = (gradient := gradients_in(node)[0]).key
+                    earlier = partial(self.earlier_key, node, gradient, graph)
+                    last = counts.get(key) or self._numbering.last(key, earlier)
+                    number = counts[key] = max(last + 1, self._expected.get(node.outputs[0], 0))
                 numbers[node] = number
             if not numbers and not self._reads_state(graph):
                 return None
@@ -213,6 +255,15 @@ class EvaluationTraining:
         nodes = list({node: None for part in parts for node in part.graph.nodes})
         numbered = {node: number for part in parts for node, number in part.numbers.items()}
         return Run(models, Graph(inputs, nodes), numbered, is_whole, segment.size, bad)
+
+
+def _weights_of(node: Node, gradient: Gradient) -> list[Var]:
+    return [node.inputs[i] for i in gradient.weights if i is not None]
+
+
+def _trim(recent: dict[Var, T]) -> None:
+    while len(recent) > 4 * _MOST_MODELS:
+        del recent[next(iter(recent))]
 
 
 def _only_measures(graph: Graph, made: dict[Var, mx.array]) -> bool:

@@ -1,6 +1,6 @@
 """What is known of a training run: the course of each model, and the steps that were kept."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -21,6 +21,8 @@ class Model:
     def __init__(self) -> None:
         self.steps = 0
         self.course = Course()
+        self.shapes: Counter[Hashable] = Counter()  # of the weights that it trains
+        self.has_gone_back = False  # so its next step reads weights that no step made
         self._sizes: deque[float] = deque(maxlen=16)
 
     def go_back(self, number: int) -> None:
@@ -28,6 +30,7 @@ class Model:
         points = [point for point in self.course.points if point[0] < number]
         self.course = Course.of(points, self.course.scale if points else None)
         self._sizes.clear()
+        self.has_gone_back = True
 
     @property
     def lacks_losses(self) -> bool:

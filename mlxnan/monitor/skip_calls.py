@@ -88,7 +88,7 @@ class SkipPolicy(Policy):
         if not failed_here and self.should_report((elsewhere := Fault("")).key):
             found = _ELSEWHERE, elsewhere
         self.way_back = state_before(climb) if climb else None
-        skip = Skip(number, back_to=self.way_back.number if self.way_back else None)
+        skip = Skip(number, back_to=_call_of(self.way_back) if self.way_back else None)
         if stop := self.log.add(skip, fault, climb):
             report = found[0] if found else first_report(fault) if fault else _ELSEWHERE
             self.raise_error(report.with_notes(stop))
@@ -101,6 +101,11 @@ class SkipPolicy(Policy):
         return True
 
 
+def _call_of(state: State) -> int:
+    """Return the guard's own number for a step, which a monitor counts from its own start."""
+    return state.step.nodes[0].options.get("call") or state.number
+
+
 class CallSkipper:
     """Undoes the calls of one guard that its `SkipPolicy` says to skip."""
 
@@ -110,6 +115,7 @@ class CallSkipper:
         self._compiled, self._policy, self._history = compiled, policy, history
         self._first: Snapshot | None = None  # the form of the state before the first call
         self._watched_calls = 0
+        self._went_back: int | None = None  # to this step of the history, at the last skip
 
     def keep_form(self, before: Snapshot) -> None:
         """Remember the state's form before the first call, since an optimizer then adds to it."""
@@ -153,8 +159,8 @@ class CallSkipper:
 
     def tell_monitor(self, monitor: Monitor, result: Any) -> None:
         """Bring a monitor up to date with a skipped call. Its results may be read, but not used."""
-        if (number := self._policy.log.skips[-1].back_to) is not None:
-            monitor.training.go_back(number)
+        if self._went_back is not None:
+            monitor.training.go_back(self._went_back)
         for live in filter(None, map(monitor.recorder.registry.get, trees.arrays(result))):
             if (given := live.input) is not None:
                 given.provenance = tuple(
@@ -166,10 +172,11 @@ class CallSkipper:
         """Undo the call, and then the climb that it ended, if there was one."""
         has_shrunk = restore()
         state, self._policy.way_back = self._policy.way_back, None
+        self._went_back = None if state is None else state.number
         if state is not None:
             with paused():
                 has_shrunk |= self._go_back(state)
-            self._history.training.go_back(state.number)
+            self._history.training.go_back(_call_of(state))
         if has_shrunk:
             self._compiled.forget_traces()
 

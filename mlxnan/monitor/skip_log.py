@@ -59,7 +59,7 @@ class SkipLog:
             place = replace(fault.place, shape=(), index=())  # a repeat fails at another element
             self._known[fault.key] = replace(fault.origin, place=place)
         while skip.back_to is not None and self.skips and self.skips[-1].step >= skip.back_to:
-            self.skips.pop()
+            skip = replace(skip, ruined=(*self.skips.pop().ruined, *skip.ruined))
         if not self.skips or self.skips[-1].step != skip.step:  # a GAN has two of each number
             self.skips.append(skip)
         self.in_a_row = self.in_a_row + 1 if skip.back_to is None else 0
@@ -73,6 +73,12 @@ class SkipLog:
             self.in_a_row = 0
             return NotSkipped.IN_A_ROW.value.format(times=MOST_IN_A_ROW, unit=self._unit)
         return ""
+
+    def forget_file(self, file: str) -> None:
+        """Stop calling a file ruined, as it has been written again."""
+        for i, skip in enumerate(self.skips):
+            if file in skip.ruined:
+                self.skips[i] = replace(skip, ruined=tuple(x for x in skip.ruined if x != file))
 
     def say(self) -> None:
         """List the skips, as at the end of a run."""

@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
+
+import mlx.core as mx
 
 from mlxnan import checks
 from mlxnan.containment import contained
@@ -12,9 +15,11 @@ from mlxnan.diagnose import divergence, preparation
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.first_report import first_report
 from mlxnan.diagnose.options import DiagnosisOptions
-from mlxnan.graph.nodes import Evaluation, Use
+from mlxnan.graph.nodes import Evaluation, Node, Use, Var
 from mlxnan.history.divergence import Finding
 from mlxnan.history.evaluation_training import EvaluationTraining
+from mlxnan.history.kept import MOST_STEPS
+from mlxnan.history.numbering import Numbering
 from mlxnan.monitor.alarm import Alarm, sound
 from mlxnan.monitor.output import say_to_the_user
 from mlxnan.monitor.policy import Policy
@@ -26,9 +31,31 @@ from mlxnan.record.state import paused
 from mlxnan.report.report import Report
 from mlxnan.report.sections.model_location import ModelLocation
 from mlxnan.report.sections.skips import BatchArray, NotSkipped, Skip, Skips
-from mlxnan.undo import batch, blame, climb
+from mlxnan.undo import batch, blame, climb, flow
 from mlxnan.undo.step import Effects
 from mlxnan.undo.variables import Variables
+
+
+class _NumberedSteps(Steps):
+    """Numbers the steps by model, and has the history of the training use the same numbers."""
+
+    def __init__(self, recorder: Recorder, log: SkipLog, training: EvaluationTraining) -> None:
+        super().__init__(recorder, log)
+        self._training, self._numbering = training, Numbering()
+
+    def after_call(self, node: Node, compiled: Any = None) -> None:
+        super().after_call(node, compiled)
+        if (step := self.own) is None or step.node is not node:
+            return
+        with contained("numbering a step"):
+            step.number = self._numbering.count(
+                step.key,
+                lambda: self._training.earlier_key(
+                    node, step.gradients[0], self.effects(step).graph
+                ),
+            )
+            self._log.total = max(self._log.total, step.number)
+            self._training.expect(node, step.number)
 
 
 class Skipper:
@@ -43,7 +70,16 @@ class Skipper:
     ) -> None:
         self._policy, self._training, self._options = policy, training, options
         self.log = SkipLog()
-        self.steps = Steps(recorder, self.log)
+        self.steps = _NumberedSteps(recorder, self.log, training)
+        self._saved: dict[str, list[Var]] = {}  # what each of the last files holds
+
+    def note_saved(self, file: str, saved: list[Var]) -> None:
+        """Take a file that the program has written."""
+        self.log.forget_file(file)
+        self._saved.pop(file, None)
+        self._saved[file] = saved
+        if len(self._saved) > MOST_STEPS:
+            del self._saved[next(iter(self._saved))]
 
     def skips_a_repeat(self, evaluation: Evaluation) -> bool:
         """Undo the step of an evaluation that fails at a known origin. Return whether it did."""
@@ -104,6 +140,8 @@ class Skipper:
         if isinstance(outcome, Skip):
             return report.with_section(Skips((outcome,)))
         self._policy.is_stopping = outcome != NotSkipped.HARMLESS.value
+        if diverged is not None and not self._policy.is_stopping:
+            outcome = NotSkipped.CLIMBING.value
         return report.with_notes(outcome)
 
     def _with_step_number(self, report: Report, evaluation: Evaluation | None) -> Report:
@@ -148,14 +186,33 @@ class Skipper:
         with contained("describing the batch"):
             contents = batch.of_a_step(effects, rows, place)
         skip, earlier = Skip(effects.step.number, contents), None
-        if diverged is not None and (state := climb.state_before(diverged)) is not None:
+        state = climb.state_before(diverged) if diverged else None
+        if diverged and state:
             earlier = self.steps.changes.way_back(effects, diverged, state)
-            skip = replace(skip, back_to=state.number if earlier else None)
         self._training.leave_out(evaluation.graph)
         self.steps.undo(effects, fault.key, not evaluation.values, earlier)
-        if skip.back_to is not None:
-            self._training.go_back(skip.back_to)
+        if diverged and state and earlier:
+            # The history is ahead if it began before this policy's block did.
+            ahead = (self._training.number_of(effects.step.node) or skip.step) - skip.step
+            ruined = self._ruined_files(effects, diverged)
+            skip = replace(skip, back_to=state.number - ahead, ruined=ruined)
+            self._training.go_back(state.number)
         return self.log.add(skip, fault, diverged) or skip
+
+    def _ruined_files(self, effects: Effects, diverged: Finding) -> tuple[str, ...]:
+        """Return the files with weights that an update of the climb has gone into."""
+        rerun, section = diverged.rerun, diverged.section
+        if rerun is None or not self._saved:
+            return ()
+        # Unless its batch is to blame, the first high loss comes of the update before it.
+        since = section.since if section.cause == "batch" else section.since - 1
+        later = (node for node in rerun.steps if rerun.run.numbers[node] >= since)
+        first = next(later, effects.step.node)
+        nodes = list(dict.fromkeys([*rerun.run.graph.nodes, *effects.graph.nodes]))
+        marks = flow.marks(first, nodes[nodes.index(first) + 1 :])
+        shapes = {var.shape for var in effects.step.weights}
+        ruined = {v for v, bits in marks.items() if bits & flow.GRADIENT and v.shape in shapes}
+        return tuple(file for file, saved in self._saved.items() if not ruined.isdisjoint(saved))
 
     def _outside_a_step(self, fault: Fault, evaluation: Evaluation | None) -> NotSkipped:
         """Go on if it is a measurement, such as a validation loss, or a batch to come."""
@@ -183,8 +240,14 @@ class Skippers:
     def start(self, policy: Policy, training: EvaluationTraining) -> Skipper:
         """Follow the training steps under a policy."""
         self._recorder.find_follower = lambda: found.steps if (found := self.current()) else None
+        self._recorder.after_save = self._note_saved
         self._by_policy[policy] = Skipper(self._recorder, policy, training, self._options)
         return self._by_policy[policy]
+
+    def _note_saved(self, file: str, arrays: list[mx.array]) -> None:
+        if skipper := self.current():
+            values = filter(None, map(self._recorder.registry.get, arrays))
+            skipper.note_saved(file, [live.var for live in values])
 
     @contextmanager
     def block(self, policy: Policy, training: EvaluationTraining) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Closes the recording so far into an `Evaluation`, each time that the program evaluates."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -59,7 +60,13 @@ def save(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwar
     evaluate(recorder, arrays, lambda: mx.eval(arrays), Use.SAVE, names=names)
     if recorder.before_save is not None:
         recorder.before_save(arrays)
-    return real(*args, **kwargs)
+    result = real(*args, **kwargs)
+    if recorder.after_save is not None:
+        file = args[0] if args else kwargs.get("file")
+        path = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+        if isinstance(path, str | os.PathLike):  # a buffer has no name
+            recorder.after_save(os.fsdecode(path), arrays)
+    return result
 
 
 def evaluate(

@@ -93,6 +93,7 @@ class Recorder:
         # Gets each evaluation before it runs, with the program's lazy arrays in it. It may raise.
         self.preview: Callable[[Evaluation, list[LiveValue]], None] | None = None
         self.before_save: Callable[[list[mx.array]], None] | None = None  # it may raise too
+        self.after_save: Callable[[str, list[mx.array]], None] | None = None  # gets the file's name
         self.find_follower: Callable[[], StepFollower | None] | None = None
         # Gets each compiled call outside all transforms, once it has been made.
         self.after_compiled_call: Callable[[Node], None] | None = None

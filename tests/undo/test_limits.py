@@ -1,5 +1,6 @@
 """What `on_nan="skip"` says, when it goes further back, and when it stops."""
 
+import gc
 import re
 from functools import partial
 
@@ -199,7 +200,7 @@ def test_a_run_that_only_skips_stops(monkeypatch):
     assert "4 steps in a row" in stopped(lambda: loops.dicts(batches(bad=range(1, 6))))
 
 
-def regression(scales, rate=0.05, compile=None):
+def regression(scales, rate=0.05, compile=None, after=lambda step, model: None):
     """A batch that is scaled up throws the weights off, and they overflow some steps later."""
     mx.random.seed(0)
     model, optimizer = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), optim.SGD(rate, 0.5)
@@ -213,6 +214,7 @@ def regression(scales, rate=0.05, compile=None):
     step = compile(step, state, state) if compile else step
     for i, scale in scales.items():
         mx.eval(step(scale * mx.random.normal((16, 4), key=mx.random.key(i))), state)
+        after(i, model)
     return state
 
 
@@ -237,6 +239,82 @@ def test_it_goes_back_to_before_the_batch_that_ruined_the_weights(way, at, is_la
     assert undone(text)[0] == at and len(undone(text)) > 1
     expected = regression({step: 1.0 for step in scales if step not in undone(text)})
     loops.assert_close(state, expected)
+
+
+@pytest.mark.parametrize(
+    "way", ["eager", slow("compiled"), slow("watched guard"), slow("inner block")]
+)
+def test_the_count_goes_on_after_going_back(way, capfd):
+    scales = {step: 30.0 if step in (6, 18) else 1.0 for step in range(1, 25)}
+    guard = partial(mlxnan.compile, on_nan="skip")
+    compile = {"compiled": lambda *args: mx.compile(*args), "watched guard": guard}.get(way)
+    with skipping("raise" if way in ("watched guard", "inner block") else None):
+        if way == "inner block":
+            regression(dict.fromkeys(range(3), 1.0))
+        with skipping(None if way == "watched guard" else "skip"):
+            regression(scales, compile=compile)
+    gc.collect()  # a guard lists its skips as it goes
+    assert re.search(r"skipped \d+ of 24 \w+: 6-\d+ and 18-\d+\n", capfd.readouterr().err)
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_count_goes_on_after_freeze_and_unfreeze(compiles, capfd):
+    model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))
+    with skipping():
+        for phase, bad in enumerate([2, 0, 1]):
+            model.layers[0].unfreeze() if phase == 1 else model.layers[0].freeze()
+            optimizer = optim.SGD(0.01)
+
+            def step(x, optimizer=optimizer):
+                optimizer.update(model, nn.value_and_grad(model, lambda: (model(x) / x).sum())()[1])
+
+            step.__name__, state = f"phase{phase}", [model.state, optimizer.state]
+            step = mx.compile(step, state, state) if compiles else step
+            for i in range(3):
+                mx.eval(step(mx.full((1, 2), float(i != bad))), state)
+    assert "skipped 3 of 9 steps: 3, 4 and 8\n" in capfd.readouterr().err
+
+
+def test_models_that_train_in_turns_keep_their_own_counts(capfd):
+    def update(weights, other, x):
+        gradients = mx.grad(lambda ws: (sum(ws) * other[0] / x).sum())(weights)
+        return [w - 0.01 * g for w, g in zip(weights, gradients, strict=True)]
+
+    critic, generator = [mx.ones(2)], [mx.ones(2), mx.ones(2)]
+    with skipping():
+        for x in 1.0, 0.0:
+            for _ in range(3):
+                mx.eval(critic := update(critic, generator, mx.array(1.0)), generator)
+            mx.eval(generator := update(generator, critic, mx.array(x)))
+    assert "skipped 1 of 6 steps: 2\n" in capfd.readouterr().err
+
+
+def test_the_files_that_a_climb_has_ruined_are_named_and_left(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    best = {}
+
+    def save(step, model):
+        if step == 5:
+            best.update(weight=model.layers[0].weight)
+        if step in (5, 6, 14):
+            model.save_weights("last.npz")
+            model.save_weights(f"{step}.npz")
+            mx.savez(f"best{step}.npz", **best)
+
+    with skipping() as texts:
+        regression({step: 30.0 if step == 6 else 1.0 for step in range(1, 15)}, after=save)
+    assert "Do not resume from last.npz and 6.npz, which were" in texts[0]
+    assert "mlxnan: Do not resume from 6.npz, which was" in capfd.readouterr().err
+    assert mx.load("6.npz")["layers.0.weight"].abs().max() > 10
+
+
+def test_a_validation_loss_that_fails_first_does_not_deny_the_skip():
+    def validate(step, model):
+        (model(mx.full((1, 4), 1e8)) ** 2).sum().item()
+
+    with skipping() as texts:
+        regression({step: 30.0 if step == 6 else 1.0 for step in range(1, 13)}, after=validate)
+    assert "diverged from step 6" in texts[0] and "undone only once a step fails" in texts[0]
 
 
 @pytest.mark.slow

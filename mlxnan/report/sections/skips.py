@@ -12,9 +12,10 @@ _SHOWN_VALUES, _SHOWN_TEXT, _SHOWN_STEPS = 6, 100, 10
 
 
 class NotSkipped(enum.Enum):
-    """What a report says of a fault for which no step is undone. All but the first stop the run."""
+    """What a report says of a fault for which no step is undone. The first two let it go on."""
 
     HARMLESS = "It is outside the training steps, so no step was skipped and the run goes on."
+    CLIMBING = "It is outside the training steps, so the climb is undone only once a step fails."
     NO_STEP = (
         "Nothing can be skipped, because this is no part of a training step: a call of grad or "
         "value_and_grad, compiled or not, and the update that follows."
@@ -76,6 +77,7 @@ class Skip:
     step: int  # counted from 1
     batch: tuple[BatchArray, ...] = ()
     back_to: int | None = None  # the state is as before this earlier step
+    ruined: tuple[str, ...] = ()  # the files that hold weights from the climb
 
     @property
     def steps(self) -> str:
@@ -101,7 +103,12 @@ class Skips(Section):
         batch = first.batch if first.back_to is None else ()
         later = [skip.steps for skip in self.steps[1:]]
         rest = [f"Later: {listed(later, len(later))}."] if later else []
-        yield "Skipped", [lead, *(array.line() for array in batch), *rest]
+        yield "Skipped", [lead, *(array.line() for array in batch), *self._ruined(), *rest]
+
+    def _ruined(self) -> Iterator[str]:
+        if files := [file for skip in self.steps for file in skip.ruined]:
+            names, verb = listed(files, len(files)), "were" if files[1:] else "was"
+            yield f"Do not resume from {names}, which {verb} saved during a climb."
 
     def as_news(self) -> list[str]:
         """Return the same as lines of their own, for a skip whose origin has had its report."""
@@ -122,4 +129,4 @@ class Skips(Section):
                 seen.setdefault(words, []).append(skip.steps)
         for words, steps in list(seen.items())[:_SHOWN_STEPS]:
             lines.append(f"  {unit}{'s' if steps[1:] else ''} {listed(steps)}: {words}")
-        return lines
+        return [*lines, *self._ruined()]
