@@ -33,6 +33,11 @@ class Finding:
     variables: dict[Var, str] = field(default_factory=dict)  # the program's names for arrays
     made_the_fault: bool = False  # a replay without the updates did not have it
 
+    @property
+    def key(self) -> Hashable:
+        """What is the same for every fault that one climb leads to."""
+        return self.section.since, self.section.usual_loss
+
     def state(self, earliest: bool = False) -> State | None:
         """Return the state before the first step off course, or else the earliest that is kept.
 

@@ -57,7 +57,8 @@ def sound(
     fault, find_climb = alarm.fault, cache(partial(alarm.climb, options))
     for policy in policies:
         policy.notice_fault(fault, find_climb)
-    if not (policies := [policy for policy in policies if policy.should_report(fault.key)]):
+    policies = [policy for policy in policies if policy.should_report(fault.key)]
+    if not (policies := [p for p in policies if not p.knows_the_climb(fault, find_climb)]):
         return False
     announcers = [policy.on_origin for policy in policies if policy.on_origin]
     if announcers and fault.replayed and not fault.is_from_another_rank:
@@ -67,6 +68,8 @@ def sound(
     report = alarm.add_history(explain(fault, options, has_diverged=climb is not None))
     if climb is not None:
         report = replace(divergence.lead_with(report, climb.section), fixes=tuple(climb.fixes))
+        for policy in policies:
+            policy.note_climb(climb)
     for folder in dict.fromkeys(policy.captures for policy in policies if policy.captures):
         report = save_capture(report, alarm.evaluation, folder, options.budget_for(fault), climb)
     report = alarm.respond(report, climb)

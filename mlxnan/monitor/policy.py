@@ -88,6 +88,7 @@ class Policy:
         )
         self.took = 0.0  # seconds, for the last diagnosis
         self._reported: set[Hashable] = set()
+        self._climbs: set[Hashable] = set()  # that were reported
 
     def notice_fault(self, fault: Fault, climb: Callable[[], Finding | None]) -> None:
         """Take note of a fault, reported or not. Only a guard that skips needs to."""
@@ -103,6 +104,19 @@ class Policy:
     def should_report(self, key: Hashable) -> bool:
         """Return whether a fault with this `Fault.key` gets a report."""
         return key not in self._reported
+
+    def note_climb(self, climb: Finding) -> None:
+        """Take a divergence that it is about to report."""
+        if self.reports_once:
+            self._climbs.add(climb.key)
+
+    def knows_the_climb(self, fault: Fault, climb: Callable[[], Finding | None]) -> bool:
+        """Return whether a fault ends a climb that was reported. If so, it counts as reported."""
+        found = climb() if self._climbs else None
+        if found is None or found.key not in self._climbs:
+            return False
+        self._reported.add(fault.key)
+        return True
 
     def has_reported(self, key: Hashable) -> bool:
         """Return whether it has gone on after a fault with this key, and wants no more of it."""

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import mlx.core as mx
 
@@ -15,11 +14,10 @@ from mlxnan.diagnose import divergence, preparation
 from mlxnan.diagnose.fault import Fault
 from mlxnan.diagnose.first_report import first_report
 from mlxnan.diagnose.options import DiagnosisOptions
-from mlxnan.graph.nodes import Evaluation, Node, Use, Var
+from mlxnan.graph.nodes import Evaluation, Use, Var
 from mlxnan.history.divergence import Finding
 from mlxnan.history.evaluation_training import EvaluationTraining
 from mlxnan.history.kept import MOST_STEPS
-from mlxnan.history.numbering import Numbering
 from mlxnan.monitor.alarm import Alarm, sound
 from mlxnan.monitor.output import say_to_the_user
 from mlxnan.monitor.policy import Policy
@@ -36,28 +34,6 @@ from mlxnan.undo.step import Effects
 from mlxnan.undo.variables import Variables
 
 
-class _NumberedSteps(Steps):
-    """Numbers the steps by model, and has the history of the training use the same numbers."""
-
-    def __init__(self, recorder: Recorder, log: SkipLog, training: EvaluationTraining) -> None:
-        super().__init__(recorder, log)
-        self._training, self._numbering = training, Numbering()
-
-    def after_call(self, node: Node, compiled: Any = None) -> None:
-        super().after_call(node, compiled)
-        if (step := self.own) is None or step.node is not node:
-            return
-        with contained("numbering a step"):
-            step.number = self._numbering.count(
-                step.key,
-                lambda: self._training.earlier_key(
-                    node, step.gradients[0], self.effects(step).graph
-                ),
-            )
-            self._log.total = max(self._log.total, step.number)
-            self._training.expect(node, step.number)
-
-
 class Skipper:
     """Acts on the alarms under one policy. The thread must be paused."""
 
@@ -70,7 +46,7 @@ class Skipper:
     ) -> None:
         self._policy, self._training, self._options = policy, training, options
         self.log = SkipLog()
-        self.steps = _NumberedSteps(recorder, self.log, training)
+        self.steps = Steps(recorder, self.log, training)
         self._saved: dict[str, list[Var]] = {}  # what each of the last files holds
 
     def note_saved(self, file: str, saved: list[Var]) -> None:

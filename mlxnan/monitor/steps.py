@@ -5,7 +5,6 @@ and checked, when the next one begins.
 """
 
 import threading
-from collections import Counter
 from collections.abc import Hashable
 from functools import partial
 from typing import Any
@@ -16,6 +15,8 @@ from mlxnan.containment import contained
 from mlxnan.diagnose import aftermath
 from mlxnan.graph import devices
 from mlxnan.graph.nodes import Evaluation, Input, Node, Use, Var
+from mlxnan.history.evaluation_training import EvaluationTraining
+from mlxnan.history.numbering import Numbering
 from mlxnan.history.training_steps import gradients_in
 from mlxnan.monitor.skip_log import SkipLog
 from mlxnan.record import evaluations
@@ -34,11 +35,11 @@ _FOLLOWING = "following the training state"
 class Steps:
     """A recorder's `StepFollower`. The thread must be paused."""
 
-    def __init__(self, recorder: Recorder, log: SkipLog) -> None:
+    def __init__(self, recorder: Recorder, log: SkipLog, training: EvaluationTraining) -> None:
         self._recorder, self._log, self.changes = recorder, log, Changes()
         self._step: Step | None = None
         self._before: Before | None = None  # of the call that is being made
-        self._counts: Counter[Hashable] = Counter()
+        self._training, self._numbering = training, Numbering()
         self._failing: Hashable = None  # the model whose step was skipped last
         self._trains: dict[object, bool] = {}  # by the code of a compiled function
         # Of the last undoing: the fault's key, whether the step must not run, and the ops so far.
@@ -95,8 +96,12 @@ class Steps:
             elif previous.key == self._failing:  # not another model that trains beside it
                 self._log.in_a_row = 0
         step = self._step = Step(node, before, previous)
-        self._counts[step.key] = step.number = self._counts[step.key] + 1
+        step.number = self._numbering.count(
+            step.key,
+            lambda: self._training.earlier_key(node, step.gradients[0], self.effects(step).graph),
+        )
         self._log.total = max(self._log.total, step.number)
+        self._training.expect(node, step.number)  # so that its history has the same numbers
 
     def see(self, evaluation: Evaluation) -> None:
         """Take an evaluation that has run."""

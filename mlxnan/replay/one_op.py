@@ -17,7 +17,7 @@ from mlxnan.graph.nodes import Call, Node
 from mlxnan.graph.ops import ELEMENTWISE, WIDEN_THEIR_RESULT, display_name, is_reflected
 from mlxnan.replay import grad_mode, safety
 from mlxnan.replay.tapped_run import TappedRun
-from mlxnan.report.words import number
+from mlxnan.report.words import number, unrounded
 
 Index = tuple[int, ...]
 
@@ -99,7 +99,7 @@ class OpAtIndex:
 
     def _describe(self, operand: Any) -> str:
         if (value := self.at(operand)) is not None:
-            return number(value)
+            return unrounded(value)
         array = mx.array(operand)
         here = array[self.index] if array.size > 1 and array.shape == self.array.shape else None
         if here is None or not masks.bad(here):

@@ -345,6 +345,15 @@ def test_after_a_warning_ruined_weights_cost_no_search_and_get_no_report(way, se
     assert len(texts) == 1 and len(searches) <= 3
 
 
+def test_after_a_warning_the_same_climb_gets_no_second_report():
+    def validate(step, model):
+        (model(mx.full((1, 4), 1e8)) ** 2).sum().item()
+
+    with skipping(on_nan="warn") as texts:
+        regression({step: 30.0 if step == 6 else 1.0 for step in range(1, 13)}, after=validate)
+    assert sum("diverged from step 6" in text for text in texts) == 1
+
+
 def test_after_a_warning_a_new_fault_beside_the_old_nan_is_reported():
     with skipping(on_nan="warn") as texts:
         mx.eval(x := mx.log(mx.array([-1.0, 0.5])), total := x.sum())
