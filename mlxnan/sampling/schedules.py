@@ -20,7 +20,6 @@ from mlxnan.sampling.forced_draws import ForcedDraws
 _MOST_SWEPT = 3
 # As shares of the present value. Zero comes last, because a program may guard against just that.
 _STEPS = (1e-2, 1e-5, 1e-10, 1e-30, 0)
-_NOISE = "noise"
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,24 +68,34 @@ def _written_in(node: Node) -> NoiseScale | None:
 
 
 def _noise_scales(graph: Graph, chosen: set[Visit]) -> dict[NoiseScale, Visit]:
-    """Return each scale of the chosen draws' noise, with the op that applies it."""
+    """Return each scale of the chosen draws' noise, with the op that applies it.
+
+    A draw is noise if it is Gumbel's or is mixed into another array. Any other is data, as random
+    logits are.
+    """
     found: dict[object, tuple[NoiseScale, Visit]] = {}
+    scaled: dict[object, set[Visit]] = {}
+    mixed: set[Visit] = set()
 
     def step(visit: Visit, operands: list[Any]) -> Any:
         node, name = visit.node, ops.display_name(visit.node)
         if draws.is_draw(node):
+            mixed.update([visit] if name == "random.gumbel" else [])
             is_float = mx.issubdtype(node.outputs[0].dtype, mx.floating)
-            return _NOISE if is_float and visit in chosen else None
+            return frozenset([visit]) if is_float and visit in chosen else None
         if name not in ops.ELEMENTWISE | ops.MOVES:
             return None
-        if _NOISE not in operands:
+        if not (drawn := frozenset[Visit]().union(*filter(_is_drawn, operands))):
             if not operands:  # `mx.array(0.5, mx.float16)` is an op
                 return _written_in(node) if name == "array" else None
             return operands[0] if operands.count(operands[0]) == len(operands) else None
+        if len({operand for operand in operands if not isinstance(operand, NoiseScale)}) > 1:
+            mixed.update(drawn)
         if scale := _applied(node, operands):
             written = isinstance(scale.source, Node) and scale.source.site.stack
             found.setdefault(written or scale, (scale, visit))
-        return _NOISE
+            scaled.setdefault(written or scale, set()).update(drawn)
+        return drawn
 
     scalars = {
         var: NoiseScale(var, held.array.item(), var.dtype)
@@ -94,12 +103,18 @@ def _noise_scales(graph: Graph, chosen: set[Visit]) -> dict[NoiseScale, Visit]:
         if mx.issubdtype(var.dtype, mx.floating) and held.array.size == 1
     }
     follow(graph, scalars, step)
-    return {scale: visit for scale, visit in found.values() if math.isfinite(scale.value)}
+    of_noise = (pair for key, pair in found.items() if scaled[key] & mixed)
+    return {scale: visit for scale, visit in of_noise if math.isfinite(scale.value)}
+
+
+def _is_drawn(fact: Any) -> bool:
+    """Return whether what is known of an array is the set of draws that it comes from."""
+    return isinstance(fact, frozenset)
 
 
 def _applied(node: Node, operands: list[Any]) -> NoiseScale | None:
     name = ops.display_name(node)
-    divides = name == "divide" and operands[0] == _NOISE and not ops.is_reflected(node)
+    divides = name == "divide" and _is_drawn(operands[0]) and not ops.is_reflected(node)
     if name != "multiply" and not divides:
         return None
     if len(operands) == 1:

@@ -87,11 +87,18 @@ def test_a_fault_that_some_keys_have():
 
 def test_a_temperature_that_fails_with_any_key():
     def step(temperature):
-        return mx.random.uniform(5.99, 6, (99,), HALF) / temperature
+        return (mx.ones(99, HALF) + mx.random.uniform(4.99, 5, (99,), HALF)) / temperature
 
     noise = explain(step, mx.array(1e-5, HALF)).noise
     assert noise.reruns.verdict == "any key" and noise.draws[0].index is None
     assert noise.schedules[0].fails_at == pytest.approx(6 / 65520, rel=0.04)
+
+
+def test_random_logits_are_no_noise():
+    def step():
+        return (mx.random.normal((9,), key=mx.random.key(0)) * 50).astype(HALF) / 1e-4
+
+    assert not explain(step).noise.schedules
 
 
 def test_a_fault_with_no_draw_behind_it_has_no_section():
