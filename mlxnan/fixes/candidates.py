@@ -24,7 +24,7 @@ from mlxnan.origin import causes
 from mlxnan.origin.births import Birth, BirthAnalysis
 from mlxnan.origin.search import BadElement, CausalPath
 from mlxnan.replay import edits
-from mlxnan.replay.edits import EVERYTHING, PRODUCTS, Edit, Scope
+from mlxnan.replay.edits import EVERYTHING, PRODUCTS, Edit, Reduction, Scope
 from mlxnan.replay.interpreter import Hook
 from mlxnan.replay.one_op import element
 from mlxnan.replay.tapped_run import TappedRun, op_name, operands
@@ -138,6 +138,8 @@ def _guards(analysis: BirthAnalysis, bad_element: BadElement) -> Iterator[Candid
         return
     visit, name, dtype = tap.visit, found.name, found.array.dtype
     line = Scope.line_of(visit)
+    if name in ops.AVERAGES or name == "linalg.norm":
+        yield from _reduction_guards(visit, dtype, bool(tap.derivative))
     if (constant := causes.overflowing_constant(found)) is not None:
         smaller = math.copysign(_mask_value(dtype), constant)
         title = f"{smaller:g} in place of {constant:g}"
@@ -179,6 +181,32 @@ def _guards(analysis: BirthAnalysis, bad_element: BadElement) -> Iterator[Candid
         title = f"{name} clipped to the range of {dtype_name(dtype)}"
         typed = code.wrapped(visit, f"mx.clip({{call}}, {-limit:.6g}, {limit:.6g})")
         yield _candidate(title, "clip", typed, line, "clip", -limit, limit)
+
+
+def _reduction_guards(visit: Visit, dtype: mx.Dtype, is_derivative: bool) -> Iterator[Candidate]:
+    """Yield 0 for an average of too few elements, or an epsilon under the root of a norm or std."""
+    name, line = ops.display_name(visit.node), Scope.line_of(visit)
+    axis, keepdims, ddof, order = Reduction.of(visit)
+    along = [] if axis is None else [f"axis={axis}"]
+    along += ["keepdims=True"] if keepdims else []
+    summed, shape = f"sum({', '.join(along)})", visit.node.inputs[0].shape or ()
+    axes = range(len(shape)) if axis is None else [axis] if isinstance(axis, int) else axis
+    # A matrix has another norm of order 2.
+    is_euclidean = order in (None, "fro", "f") or (order == 2 and len(axes) == 1)
+    if name in ops.AVERAGES and shape and math.prod(shape[n] for n in axes) <= ddof:
+        count = "{x}.size" if axis is None else " * ".join(f"{{x}}.shape[{n}]" for n in axes)
+        around = f"{{call}} if {count} > {ddof} else mx.zeros_like({{x}}.{summed})"
+        typed, title = code.operand_changed(visit, 0, "{x}", around), f"0 for the {name} of too few"
+        yield _candidate(f"{title} elements", "guard", typed, line, "zero if too few")
+    elif is_derivative and (name == "std" or (name == "linalg.norm" and is_euclidean)):
+        eps, call = _epsilon(dtype) ** 2, code.of(visit)
+        title, square = "sum(x ** 2)", f"mx.square({call.operand(0)}).{summed}"
+        if name == "std":
+            given = [call.operand(0), *along, *([f"ddof={ddof}"] if ddof else [])]
+            title, square = "var(x)", f"mx.var({', '.join(given)})"
+        typed = call.in_line(f"mx.sqrt({square} + {eps:g})")
+        guard = _candidate(f"sqrt({title} + {eps:g})", "guard", typed, line, "add under root", eps)
+        yield replace(guard, guarded=visit)
 
 
 def _stand_in(guard: Candidate, name: str, value: float) -> StandIn | None:

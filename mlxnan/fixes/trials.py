@@ -1,6 +1,7 @@
 """Tries fixes by replay, measures what each did to the results, and gives each its verdict."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import get_args
 
@@ -10,22 +11,23 @@ from mlxnan.checks import masks
 from mlxnan.checks.compare import distance
 from mlxnan.containment import REFUSALS, suppressed
 from mlxnan.core import progress
-from mlxnan.fixes import at_upstream, reference, stable, verdicts
+from mlxnan.fixes import at_upstream, reference, remains, stable, verdicts
 from mlxnan.fixes.candidates import ALL_FLOAT32, Candidate, candidates
 from mlxnan.fixes.feedback import Feedback
 from mlxnan.graph import devices, ops, trees
-from mlxnan.graph.nodes import Call, Var
+from mlxnan.graph.nodes import Call, Graph, Var
 from mlxnan.graph.walk import Visit
 from mlxnan.origin.search import CausalPath, ReplayedFault
 from mlxnan.replay import edits, limits
-from mlxnan.replay.interpreter import Run, replay
-from mlxnan.replay.symptom import FailureTest, Results
-from mlxnan.replay.tapped_run import TappedRun
+from mlxnan.replay.interpreter import Run, replay, unchanged
+from mlxnan.replay.symptom import Results, Symptom
+from mlxnan.replay.tapped_run import TappedRun, op_name
 from mlxnan.replay.taps import Tap
 from mlxnan.report.model import Baseline, Fix, Flaw, Verdict
 from mlxnan.upstream.finding import Lead
 
 FURTHER_STEPS = 3
+_FOLLOWED = 3  # guards that fail, for which the next origin is sought
 _CLOSE = 0.01  # a fix that moves the results further leaves room for a better one
 # How far from the true results a cure may be: one that computes the same function in another way,
 # and one that changes it.
@@ -41,12 +43,13 @@ class Trials:
         self,
         replayed: ReplayedFault,
         causal_path: CausalPath,
-        test: FailureTest,
+        test: Symptom,
         baseline: Baseline,
         lead: Lead | None = None,
     ) -> None:
         self._tapped = tapped = replayed.analysis.tapped
         self._test, self._lead = test, lead
+        self._swallower = baseline.op if baseline.kind == "input" else None
         self._graph = lead.graph if lead else tapped.graph
         values = replayed.evaluation.values
         results = {value.var: value.held.array for value in values if value.is_result}
@@ -58,8 +61,8 @@ class Trials:
         self._outcomes: dict[str, Fix] = {}
         self.too_large: list[str] = []  # the titles of those that did not fit in memory
         self._baselines = {baseline: self._results}
-        self._truth: Results | None = None  # the origin in a wider dtype, if that is finite
-        self._has_no_true_value = False  # float64 is not finite either
+        self._truth: Results | None = None  # the origin and `_later`, in a wider dtype that cures
+        self._has_no_true_value = False  # float64 fails too
         self._watched: dict[Var, Tap] = {}
         if (nearest := _nearest_finite(replayed, causal_path)) and nearest.visit is not None:
             old = tapped.values[tapped.taps.index(nearest)]
@@ -71,6 +74,8 @@ class Trials:
         tap = tapped.taps[birth.tap]
         if tap.visit and tap.is_computed and not tap.derivative and not _is_mapped(tap.visit):
             self._watched[_ORIGIN] = tap
+        self._later = {Var(mx.float32): i for i in _later_taps(tapped, causal_path)}
+        self._watched |= {key: tapped.taps[i] for key, i in self._later.items()}
         if (loss := _bad_loss(tapped)) is not None:
             self._watched[_LOSS] = loss
         # What a wider replay cannot make exact, so that its failure proves nothing.
@@ -101,6 +106,19 @@ class Trials:
             if not (candidate.fallback and has_small_fix) and (fix := self._add(candidate)):
                 is_close = fix.verdict == "guards" or (fix.moved or 0) < _CLOSE
                 has_small_fix |= fix.works and is_close
+        if not any(fix.works for fix in self._outcomes.values()):
+            self._find_next_origins()
+
+    def _find_next_origins(self) -> None:
+        """Add to the guards that fail where they do, if that is at another op."""
+        if (mended := self._tapped.taps[self._birth.tap].visit) is None:
+            return
+        failed = (self._candidates[title] for title, f in self._outcomes.items() if not f.finite)
+        for candidate in [each for each in failed if each.kind in ("guard", "mask")][:_FOLLOWED]:
+            with suppressed(limits.TooLarge, *REFUSALS):
+                place = remains.next_origin(self._edited(candidate), self._test.alarming, mended)
+                fix = self._outcomes[candidate.title]
+                self._outcomes[candidate.title] = replace(fix, next_origin=place)
 
     def _add(self, candidate: Candidate) -> Fix | None:
         progress.replaying()
@@ -119,7 +137,7 @@ class Trials:
         wide = Candidate("float64", integers, make_hook=lambda: reference.in_float64, inputs=inputs)
         with devices.made_default(mx.Device(mx.cpu)):
             changed = self._replay(wide, list(self._results))
-            self._has_no_true_value = self._fails(changed)
+            self._has_no_true_value = self._fails(wide, changed)
             # What float32 cannot hold is not compared, and no fix can give it.
             narrowed = {var: _without_float64(x) for var, x in changed.items()}
             mx.eval(list(narrowed.values()))
@@ -127,17 +145,44 @@ class Trials:
             self._take_as_true(narrowed, Baseline("float64"))
 
     def _take_as_true(self, results: Results, name: Baseline) -> None:
-        self._truth = {key: x for key, x in results.items() if key is _ORIGIN}
+        self._truth = {key: x for key, x in results.items() if key is _ORIGIN or key in self._later}
         self._baselines = {name: {var: results[var] for var in self._test.alarming}}
 
-    def _fails(self, changed: Results) -> bool:
-        return self._test.fails_anywhere({var: changed[var] for var in self._results})
+    def _fails(self, candidate: Candidate, changed: Results) -> bool:
+        """Return whether a fix leaves what the alarm rules call a fault."""
+        results, infs = {var: changed[var] for var in self._results}, {}
+        for var, mask in self._test.wrong(results):
+            if (mask & masks.nan(results[var])).any():
+                return True
+            infs[var] = mask
+        if not (infs := masks.nonempty(infs)):
+            return False
+        if self._test.persists(results, same_value=True):
+            return True
+        for var, mask in self._test.alarming.items():
+            if self._swallower and not remains.leave_a_choice(self._swallower, results[var], mask):
+                return True
+        return not remains.are_harmless(self._edited(candidate), infs)
+
+    def _edited(self, candidate: Candidate) -> Graph:
+        """Return the graph with a fix built in."""
+        names_an_input = any(edit.scope.kind == "input" for edit in candidate.edits)
+        graph = self._tapped.graph if names_an_input else self._graph
+        new = {var: replace(graph.inputs[var], array=x) for var, x in candidate.inputs.items()}
+        own = candidate.make_hook() if candidate.make_hook else unchanged
+        return edits.rewritten(Graph(graph.inputs | new, graph.nodes), candidate.edits, own)
+
+    def _test_after(self, changed: Results) -> Callable[[Results], bool]:
+        """Return the test for further runs of a fix that passed, whose harmless Infs may stay."""
+        left = self._test.wrong({var: changed[var] for var in self._results})
+        test = Symptom(self._graph, {}, {var: changed[var] for var, _ in left})
+        return lambda other: test.fails_anywhere({var: other[var] for var in self._results})
 
     def _try(self, candidate: Candidate) -> Fix:
         changed = self._replay(candidate, [*self._results, *self._feedback.old])
         typed = candidate.code
         fix = Fix(candidate.title, "fails", code=typed and typed.text, frame=typed and typed.frame)
-        if self._fails(changed):
+        if self._fails(candidate, changed):
             is_too_late = any(given.source in ("earlier", "dropped") for given in self._rounded)
             if candidate.edits == ALL_FLOAT32 and is_too_late:
                 return replace(fix, change="float32 in this evaluation only", code=None)
@@ -180,6 +225,8 @@ class Trials:
             is_close = moved is not None and moved <= (_ROUNDING if is_same else _STRICT)
             if not (is_close and not needs_the_origin) and not self._agrees_at_origin(changed):
                 return "departs"
+            if self._has_other_infs(changed, is_same) or not (is_close or self._stays(changed)):
+                return "departs"
         elif not is_same:
             is_numeric = lead is not None and lead.has_a_true_value
             if is_numeric or (candidate.kind == "clip" and not self._has_no_true_value):
@@ -208,6 +255,27 @@ class Trials:
         new, true = changed[_ORIGIN], self._truth[_ORIGIN]
         return verdicts.agrees_at(new, true, self._birth.mask, _ROUNDING)
 
+    def _stays(self, changed: Results) -> bool:
+        """Return whether a fix stays near the true values after the origin.
+
+        A position that is 0.2% off is right at the origin, and its cosine is not.
+        """
+        for key, true in (self._truth or {}).items():
+            if (i := self._later.get(key)) is None:
+                continue
+            spoiled = masks.bad(self._tapped.values.marks(i)) & ~masks.bad(true)
+            if spoiled.any() and not verdicts.agrees_at(changed[key], true, spoiled, _ROUNDING):
+                return False
+        return True
+
+    def _has_other_infs(self, changed: Results, is_same: bool) -> bool:
+        """Return whether harmless Infs differ from the true results', which no distance shows."""
+        (true,) = self._baselines.values()
+        return any(
+            (verdicts.other_infs(changed[var], true[var], is_same) & mask).any()
+            for var, mask in self._test.alarming.items()
+        )
+
     def _unmasks(self, candidate: Candidate, changed: Results) -> bool:
         """Return whether the results depend on the finite numbers that stand for the Inf."""
         uneven = tuple(replace(edit, action="replace inf unevenly") for edit in candidate.edits)
@@ -219,14 +287,15 @@ class Trials:
         alarming = {var: changed[var] for var in self._test.alarming}
         # Both ways, since there is no distance from a result that is all 0.
         pairs = (other, alarming), (alarming, {var: other[var] for var in alarming})
-        return self._fails(other) or any((distance(*pair) or 0) > _STRICT for pair in pairs)
+        fails = self._test_after(changed)(other)
+        return fails or any((distance(*pair) or 0) > _STRICT for pair in pairs)
 
     def _returns(self, candidate: Candidate, changed: Results) -> bool:
         """Return whether the fault is back within a few more training steps on the same batch.
 
         It empties `changed`, so that only one step's state is held at a time.
         """
-        feedback = self._feedback
+        feedback, fails = self._feedback, self._test_after(changed)
         for _ in range(FURTHER_STEPS if feedback.old else 0):
             state = {old: changed[new] for new, old in feedback.old.items()}
             if candidate.keeps_weights:
@@ -236,7 +305,7 @@ class Trials:
             changed.clear()
             progress.replaying()
             changed = self._replay(candidate, [*self._results, *feedback.old], state)
-            if self._fails(changed):
+            if fails(changed):
                 return True
         return False
 
@@ -319,6 +388,23 @@ def _nearest_finite(replayed: ReplayedFault, causal_path: CausalPath) -> Tap | N
     return None
 
 
+def _later_taps(tapped: TappedRun, causal_path: CausalPath) -> set[int]:
+    """Return where the fault became NaN, and the last array on its path.
+
+    A sum to one number is neither, since near 0 it magnifies the rounding of any fix.
+    """
+
+    def is_readable(i: int) -> bool:
+        tap = tapped.taps[i]
+        is_forward = tap.is_computed and not tap.derivative and i in tapped.bad
+        return is_forward and tap.visit is not None and not _is_mapped(tap.visit)
+
+    arrays = [i for i in causal_path.taps if is_readable(i) and tapped.layouts[i].size > 1]
+    nan = [causal_path.nan.birth.tap] if causal_path.nan else []
+    nan = [i for i in nan if op_name(tapped.taps[i]) in ops.ELEMENTWISE or i in arrays]
+    return {*arrays[-1:], *filter(is_readable, nan)} - {causal_path.origin.birth.tap}
+
+
 def _bad_loss(tapped: TappedRun) -> Tap | None:
     """Return the evaluation's loss, if it evaluates just one and that is not finite."""
     losses = [i for i in tapped.values if tapped.taps[i].objective == "loss"]
@@ -334,6 +420,7 @@ def _is_mapped(visit: Visit) -> bool:
 
 
 def scalar(results: Results) -> float | None:
-    """Return the only result if it is one number, or else the only scalar among several."""
+    """Return the only result if it is one number, or the only scalar among several, if finite."""
     numbers = [x for x in results.values() if not x.ndim or x.size == len(results) == 1]
-    return float(mx.real(numbers[0]).item()) if len(numbers) == 1 else None
+    value = float(mx.real(numbers[0]).item()) if len(numbers) == 1 else math.nan
+    return value if math.isfinite(value) else None

@@ -7,8 +7,9 @@ import numpy as np
 
 from mlxnan.checks import compare, masks
 from mlxnan.fixes.candidates import Candidate
-from mlxnan.graph import ops
+from mlxnan.graph import functions, ops, trees
 from mlxnan.graph.nodes import Call
+from mlxnan.graph.walk import Visit
 from mlxnan.replay.tapped_run import TappedRun
 from mlxnan.upstream.tensors import as_float64
 
@@ -23,8 +24,10 @@ def changes_healthy(candidate: Candidate, tapped: TappedRun, to_the_edge: bool) 
     A cure must be right `to_the_edge` of the domain, since that is where the true values lie.
     """
     visit = candidate.guarded
-    if visit is None or (name := ops.display_name(visit.node)) not in ops.DOMAINS:
+    if visit is None:
         return False
+    if (name := ops.display_name(visit.node)) not in ops.DOMAINS:
+        return _changes_a_root(candidate, visit, tapped)
     domain, is_reflected = ops.DOMAINS[name], ops.is_reflected(visit.node)
     at = 1 - domain.operand if is_reflected else domain.operand
     given = [tapped.values[i] for i in tapped.operands.get(visit, [])]
@@ -43,6 +46,31 @@ def changes_healthy(candidate: Candidate, tapped: TappedRun, to_the_edge: bool) 
     old, new = run(call)[0], candidate.edits[0].run(visit, call, run)[0]
     share = compare.tolerance(visit.node.outputs[0].dtype)
     return bool((~masks.bad(old) & ~mx.isclose(new, old, rtol=share, atol=share / 10)).any())
+
+
+def _changes_a_root(candidate: Candidate, visit: Visit, tapped: TappedRun) -> bool:
+    """Return whether an epsilon under a root changes one of the run's norms that is not 0."""
+    given = [tapped.values[i] for i in tapped.operands.get(visit, [])]
+    if not given:
+        return False
+
+    def run(call: Call) -> list[mx.array]:
+        return [functions.function_of(visit.node)(*call[0], **call[1])]
+
+    def changes(x: mx.array) -> mx.array:
+        call = trees.fill(visit.node.template, [x])
+        old, new = run(call)[0], candidate.edits[0].run(visit, call, run)[0]
+        return (old > 0) & (mx.abs(new - old) > compare.tolerance(old.dtype) * old)
+
+    for _ in range(tapped.taps[tapped.operands[visit][0]].batch):
+        changes = mx.vmap(changes)
+    return bool(changes(given[0]).any())
+
+
+def other_infs(new: mx.array, true: mx.array, may_be_finite: bool) -> mx.array:
+    """Return where an Inf stands for a true number or, unless that may be, the reverse."""
+    differs = masks.inf(new) != masks.inf(true.astype(new.dtype))
+    return differs & masks.inf(new) if may_be_finite else differs
 
 
 def agrees_at(new: mx.array, true: mx.array, elements: mx.array, share: float) -> bool:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 
@@ -19,7 +19,7 @@ from mlxnan.graph import functions, ops, trees
 from mlxnan.graph.construct import copy_node
 from mlxnan.graph.nodes import Call, Graph, Node, Var
 from mlxnan.graph.walk import Visit
-from mlxnan.replay.interpreter import Hook, Run
+from mlxnan.replay.interpreter import Hook, Run, unchanged
 from mlxnan.replay.rewrite import per_visit, run_by
 from mlxnan.replay.taps import gradient_hook
 
@@ -184,6 +184,40 @@ def _zero_masked_rows(visit: Visit, call: Call, run: Run) -> Outputs:
     return [mx.where(kept, y, 0) for y in run(call)]
 
 
+class Reduction(NamedTuple):
+    """The settings of a `linalg.norm`, `mean`, `var` or `std`."""
+
+    axis: int | Sequence[int] | None
+    keepdims: bool
+    ddof: int
+    ord: float | str | None
+
+    @staticmethod
+    def of(visit: Visit) -> "Reduction":
+        """Return those of a recorded call."""
+        args, kwargs = visit.node.template
+        is_norm = ops.display_name(visit.node) == "linalg.norm"
+        names = ("ord", "axis", "keepdims") if is_norm else ("axis", "keepdims", "ddof")
+        given = dict(zip(names, args[1:], strict=False)) | kwargs
+        ddof = given.get("ddof") or given.get("correction") or 0
+        return Reduction(given.get("axis"), given.get("keepdims", False), ddof, given.get("ord"))
+
+
+def _add_under_root(visit: Visit, call: Call, run: Run, epsilon: float) -> Outputs:
+    """Compute a Euclidean norm or a `std` as the root of its square and an epsilon."""
+    x, (axis, keepdims, ddof, _) = trees.arrays(call)[0], Reduction.of(visit)
+    if ops.display_name(visit.node) == "std":
+        return [mx.sqrt(mx.var(x, axis, keepdims, ddof) + epsilon)]
+    return [mx.sqrt(mx.square(x).sum(axis, keepdims) + epsilon)]
+
+
+def _zero_if_too_few(visit: Visit, call: Call, run: Run) -> Outputs:
+    """Give 0 for an average that would divide by a count of 0."""
+    (y,) = run(call)
+    has_enough = trees.arrays(call)[0].size > Reduction.of(visit).ddof * y.size
+    return [y if has_enough else mx.zeros_like(y)]
+
+
 def _widen_integers(visit: Visit, call: Call, run: Run, old: str, new: str) -> Outputs:
     return run(trees.map_leaves(widener([dtype_named(old)], dtype_named(new)), call))
 
@@ -213,6 +247,8 @@ ACTIONS: dict[str, Callable[..., Outputs]] = {
     "replace inf": _replace_inf,
     "replace inf unevenly": _replace_inf_unevenly,
     "zero masked rows": _zero_masked_rows,
+    "add under root": _add_under_root,
+    "zero if too few": _zero_if_too_few,
     "widen integers": _widen_integers,
     "zero nonfinite": _zero_nonfinite,
     # A barrier ends a fused kernel.
@@ -265,15 +301,18 @@ def edited_inputs(graph: Graph, edits: Sequence[Edit]) -> dict[Var, mx.array]:
     return arrays
 
 
-def rewritten(graph: Graph, edits: Sequence[Edit]) -> Graph:
-    """Return a graph with the edits built in, which can be diagnosed but not compiled."""
+def rewritten(graph: Graph, edits: Sequence[Edit], inner: Hook = unchanged) -> Graph:
+    """Return a graph with edits around an `inner` hook, which can be diagnosed but not compiled."""
     hook, arrays = hook_for(edits), edited_inputs(graph, edits)
 
     def hooked(visit: Visit) -> Node:
         real = functions.function_of(visit.node)
 
+        def run(call: Call) -> Outputs:
+            return trees.arrays(real(*call[0], **call[1]))
+
         def function(*args: Any, **kwargs: Any) -> Outputs:
-            return hook(visit, (args, kwargs), lambda call: trees.arrays(real(*call[0], **call[1])))
+            return hook(visit, (args, kwargs), lambda call: inner(visit, call, run))
 
         return run_by(visit.node, function)
 

@@ -1,7 +1,7 @@
 """The test of whether a replay still fails, which the searches take as a parameter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import compress
 
@@ -57,11 +57,14 @@ class Symptom(FailureTest):
         return False
 
     def fails_anywhere(self, results: Results) -> bool:
+        return any(mask.any() for _, mask in self.wrong(results))
+
+    def wrong(self, results: Results) -> Iterator[tuple[Var, Mask]]:
+        """Yield each result that is not finite, with its elements that were not harmless before."""
         flags = checks.nonfinite(list(results.values()))
-        return any(
-            newly_bad(x, self.before.get(var, mx.array(0)), self.alarming.get(var, False)).any()
-            for var, x in compress(results.items(), flags)
-        )
+        for var, x in compress(results.items(), flags):
+            before = self.before.get(var, mx.array(0))
+            yield var, newly_bad(x, before, self.alarming.get(var, False))
 
 
 def newly_bad(

@@ -5,7 +5,7 @@ from typing import Any
 
 from mlxnan.core.source import Place
 from mlxnan.report.findings import STANDARD_SECTIONS, Findings
-from mlxnan.report.model import KernelFault, json_fields, place_json
+from mlxnan.report.model import Fix, KernelFault, json_fields, place_json
 
 FORMAT = 1
 _FIX = "change finite moved reference value verdict flaw code frame"
@@ -20,7 +20,7 @@ def as_dict(report: Findings) -> dict[str, Any]:
         nan=_place(report.nan),
         written=_place(report.written),
         path=[json_fields(step, "op module value phase") for step in report.path],
-        fixes=[json_fields(fix, _FIX) for fix in report.fixes],
+        fixes=list(map(_fix, report.fixes)),
         kernel=report.kernel and _fault(report.kernel),
     )
     absent = dict.fromkeys(kind.json_field for kind in STANDARD_SECTIONS)
@@ -30,6 +30,11 @@ def as_dict(report: Findings) -> dict[str, Any]:
 
 def _place(place: Place | None) -> dict[str, Any] | None:
     return None if place is None else place_json(place)
+
+
+def _fix(fix: Fix) -> dict[str, Any]:
+    more = {"next_origin": place_json(fix.next_origin)} if fix.next_origin else {}
+    return json_fields(fix, _FIX) | more
 
 
 def _fault(fault: KernelFault) -> dict[str, Any]:

@@ -96,10 +96,11 @@ class Fix:
     flaw: Flaw | None = None
     code: str | None = None  # to type
     frame: Frame | None = None  # the line that the code replaces
+    next_origin: Place | None = None  # of the fault that remains, if its own op is finite
 
     @property
     def finite(self) -> bool:
-        """Whether the results are finite with it."""
+        """Whether the results are finite with it, but for Infs that are no fault."""
         return self.verdict != "fails"
 
     @property

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from mlxnan.core.source import Frame, PathStep, Place
 from mlxnan.report.findings import Findings
 from mlxnan.report.model import BadResult, Fix, KernelFault, Row
-from mlxnan.report.words import counted, few, kernel_name, listed, location, op_in, spelled
+from mlxnan.report.words import at, counted, few, kernel_name, listed, location, op_in, spelled
 
 _PATH_STEPS_SHOWN = 4
 _FIXES_SHOWN = 3
@@ -164,6 +164,8 @@ def typed(fix: Fix, origin: Place | None = None) -> str | None:
 
 def outcome(fix: Fix) -> str:
     """Return what came of a change, such as "cures, within 0.03% of float32"."""
+    if (place := fix.next_origin) is not None:
+        return f"finite here, but {op_in(place.phase, place.op)}{at(place.frame)} fails next"
     if not fix.finite:
         return "still not finite"
     verdict = fix.verdict if fix.value is None else f"{fix.verdict} (result {fix.value:.4g})"

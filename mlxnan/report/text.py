@@ -116,7 +116,7 @@ class _Layout:
             else:
                 lines = self._wrap(change, _INDENT, most=2)
                 lines += [Text("    ") + line for line in self._wrap(outcome, _INDENT + 4)]
-            if fix.works and (code := rows.typed(fix, origin)):
+            if (fix.works or fix.next_origin) and (code := rows.typed(fix, origin)):
                 typed = self._wrap(literal(code, "cyan"), _INDENT + 4, most=3)
                 lines += [Text("    ") + line for line in typed]
             blocks.append(

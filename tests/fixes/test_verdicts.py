@@ -139,6 +139,78 @@ def test_overwriting_a_bad_weight_hides():
     assert list(verdicts(report).values()) == ["bad-data"]
 
 
+def sample(logits, temperature=1e-4):
+    probabilities = mx.softmax(logits / temperature, axis=-1)
+    return mx.random.categorical(mx.log(probabilities), key=mx.random.key(0))
+
+
+def test_a_cure_may_leave_the_logarithm_of_zero():
+    tried = verdicts(explain(sample, mx.array([[9, 8, 1]], mx.float16)))
+    assert tried["everything in float32"] == tried["sample() in float32, cast back"] == "cures"
+    assert tried["divide clipped to the range of float16"] == "departs"  # 9 and 8 tie
+
+
+def test_a_fix_fails_if_it_leaves_a_sampler_no_finite_logit():
+    tried = verdicts(explain(sample, mx.array([[1, 2], [-mx.inf, -mx.inf]]), 1.0))
+    assert tried["0 for a row that is masked whole"] == "fails"
+
+
+def test_the_logarithm_of_zero_may_remain_in_a_result_but_not_in_a_loss():
+    def logs(x):
+        return mx.log(x / x.sum(-1, keepdims=True))
+
+    x, change = mx.array([[0.0, 0], [1, 1]]), "double where: a / x if x != 0, else 0"
+    assert verdicts(explain(logs, x))[change] == "guards"
+    assert verdicts(explain(lambda x: -logs(x).sum(), x))[change] == "fails"
+
+
+def test_a_masked_logit_does_not_keep_a_stable_op_from_curing():
+    def log_softmax(x):
+        return mx.log(mx.exp(x) / mx.exp(x).sum())
+
+    tried = verdicts(explain(log_softmax, mx.array([100, 95, -mx.inf])))
+    assert tried["nn.log_softmax of the logits"] == "cures"
+    assert tried["exp(minimum(x, 88))"] in ("departs", "fails")
+
+
+def test_a_fix_that_is_close_only_at_the_origin_hides():
+    def rotate(positions):
+        return mx.cos(positions.astype(mx.float16)).sum()
+
+    tried = verdicts(explain(rotate, mx.arange(70_000, 70_004)))
+    assert tried["everything in float32"] == "cures"
+    assert tried["everything in bfloat16"] == "departs"
+
+
+def test_a_fix_cures_although_a_sum_near_zero_magnifies_its_rounding():
+    def balance(x):
+        return (x * x / 1000 * mx.array([1, -1], mx.float16)).sum()
+
+    fixes = explain(balance, mx.array([300, 301], mx.float16)).fixes
+    narrow = next(fix for fix in fixes if fix.change == "everything in bfloat16")
+    assert narrow.verdict == "cures" and narrow.moved > 0.05
+
+
+def test_an_epsilon_that_outweighs_a_healthy_norm_hides():
+    gradient = mx.grad(lambda x: mx.vmap(mx.linalg.norm)(x).sum())
+    for size, verdict in (1, "guards"), (1e-6, "changes-healthy"):
+        report = explain(gradient, mx.array([[0.0, 0], [size, 0]]))
+        assert verdicts(report)["sqrt(sum(x ** 2) + 1e-12)"] == verdict
+
+
+def test_a_guard_names_the_origin_that_fails_next():
+    def f1(hits, guesses):
+        precision = hits / guesses
+        return precision * hits / (precision + hits)
+
+    report = explain(f1, mx.array([2.0, 0]), mx.array([3.0, 0]))
+    line = report.origin.frame.line + 1
+    assert {(fix.verdict, fix.next_origin.frame.line) for fix in report.fixes} == {("fails", line)}
+    assert "finite here, but divide" in str(report)
+    assert report.to_dict()["fixes"][0]["next_origin"]["op"] == "divide"
+    assert not any(fix.next_origin for fix in explain(mx.log, mx.array([-1.0])).fixes)
+
+
 def train(model, optimizer, loss, compiled=False):
     def step():
         optimizer.update(model, nn.value_and_grad(model, loss)()[1])
@@ -239,6 +311,11 @@ HALF = mx.array([100.0], mx.float16)
     [
         ("mx.grad(lambda x: ((x + 1) / (1 + mx.exp(-x))).sum())(x).sum()", [-99.0, 2], "a product"),
         ("(mx.sqrt(x - 1) * v).sum()", [0.0, 5.0], "double where"),
+        ("mx.grad(lambda x: mx.linalg.norm(x, 2, 1).sum())(x).sum()", [[0, 0], [3, 4.0]], "sqrt(s"),
+        ("mx.grad(lambda x: x.std(1, ddof=1).sum())(x).max()", [[1, 1], [3, 5.0]], "sqrt(var"),
+        ("1 + mx.std(x + 1, ddof=1)", [2.0], "0 for the std"),
+        ("(1 + x.var(-1, True, 1))[1, 0]", [[2.0], [3.0]], "0 for the var"),
+        ("1 + x[:0].mean()", [2.0], "0 for the mean"),
         ("mx.softmax(x, axis=0)[0].sum()", [[-mx.inf, 1.0], [-mx.inf, 2.0]], "0 for a row"),
         ("mx.softmax(mx.where(is_inf, -mx.inf, x))[0]", [1.0, 2.0], "-1e+09"),
         ("mx.softmax(mx.minimum(x - mx.inf, mx.array([0, -1.0])))[0]", [1.0, 2.0], "-1e+09"),

@@ -100,7 +100,8 @@ def _lines(label: str, lines: Sequence[str]) -> Iterator[Html]:
 def _fixes(fixes: Sequence[Fix]) -> Html | None:
     items = []
     for fix in fixes:
-        code = tag("code.typed", rows.typed(fix)) if fix.works and fix.code else None
+        is_typed = fix.code and (fix.works or fix.next_origin)
+        code = tag("code.typed", rows.typed(fix)) if is_typed else None
         kind = "li.fix.good" if fix.works else "li.fix.inf"
         items.append(tag(kind, tag("span", fix.change), tag("b", rows.outcome(fix)), code))
     return section("Tried", tag("ul", items)) if items else None
