@@ -204,6 +204,8 @@ class Trials:
 
     def _value(self, changed: Results) -> float | None:
         """Return the one bad result or the bad loss, but no weight or gradient among many."""
+        if self._swallower is not None:  # its operand is no result of the program's
+            return None
         alarming = {var: changed[var] for var in self._test.alarming}
         if len(alarming) > 1 and _LOSS in changed:
             return scalar({_LOSS: changed[_LOSS]})

@@ -391,3 +391,8 @@ def test_a_norm_that_is_written_out_gets_the_fast_one():
 
     report = explain(norm, mx.array([300.0, 20.0], mx.float16))
     assert next(iter(verdicts(report).items())) == ("mx.fast.rms_norm", "cures")
+
+
+def test_the_operand_of_a_silent_fault_is_not_shown_as_the_result():
+    report = explain(lambda d: 10 * mx.log10(255**2 / (d**2).sum()), mx.full(4096, 8, mx.float16))
+    assert report.fixes[0].verdict == "cures" and {fix.value for fix in report.fixes} == {None}
