@@ -10,12 +10,32 @@ import pytest
 
 from mlxnan import compat
 from mlxnan.core import progress
+from mlxnan.patch import install
+from mlxnan.patch.known_holders import KnownHolders
 from mlxnan.record import patch
 
 # A shell makes its background jobs ignore Ctrl-C, which the programs that we interrupt inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Under PYTHONDONTWRITEBYTECODE, each of several hundred children would compile the package again.
 compileall.compile_dir(Path(__file__).parents[1] / "mlxnan", quiet=2)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def parameters_are_remembered():
+    """Spare each recording a search of the heap for the MLX functions among tests' parameters.
+
+    mlxnan will not remember a list or a dict that it might keep alive. These live on anyway.
+    """
+    functions = [vars(owner)[attribute] for _, owner, attribute in install.callables()]
+    holders = gc.get_referrers(*(each for each in functions if type(each) is type(mx.eval)))
+    holders += gc.get_referrers(*(each for each in holders if type(each) is tuple))
+    functions.clear()
+    lasting, is_small = set(map(id, holders)), KnownHolders._is_small
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(
+            KnownHolders, "_is_small", lambda *a, **k: id(a[1]) in lasting or is_small(*a, **k)
+        )
+        yield
 
 
 @pytest.fixture
