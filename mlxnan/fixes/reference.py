@@ -10,7 +10,7 @@ import numpy as np
 
 from mlxnan.checks import masks
 from mlxnan.checks.dtypes import NARROW
-from mlxnan.graph import functions, ops, trees
+from mlxnan.graph import devices, functions, ops, trees
 from mlxnan.graph.names import Names
 from mlxnan.graph.nodes import Call, Graph, Input, Var
 from mlxnan.graph.walk import Visit
@@ -75,6 +75,12 @@ _BY_HAND: dict[str, Callable[..., mx.array]] = {
 
 def in_float64(visit: Visit, call: Call, run: Run) -> list[mx.array]:
     """Run an op in float64, or in float32 if it may lack that. The default device is the CPU."""
+    # Where this hook is built into a graph, each op has made its own device the default.
+    with devices.made_default(mx.Device(mx.cpu)):
+        return _widened(visit, call, run)
+
+
+def _widened(visit: Visit, call: Call, run: Run) -> list[mx.array]:
     node, name = visit.node, ops.display_name(visit.node)
     if node.bodies:
         return run(call)

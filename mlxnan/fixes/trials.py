@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import compress
 from typing import get_args
 
 import mlx.core as mx
 
+from mlxnan import checks
 from mlxnan.checks import masks
 from mlxnan.checks.compare import distance
 from mlxnan.containment import REFUSALS, suppressed
@@ -273,9 +275,11 @@ class Trials:
     def _has_other_infs(self, changed: Results, is_same: bool) -> bool:
         """Return whether harmless Infs differ from the true results', which no distance shows."""
         (true,) = self._baselines.values()
+        alarming = self._test.alarming
+        flags = checks.nonfinite([each[var] for each in (changed, true) for var in alarming])
         return any(
-            (verdicts.other_infs(changed[var], true[var], is_same) & mask).any()
-            for var, mask in self._test.alarming.items()
+            (verdicts.other_infs(changed[var], true[var], is_same) & alarming[var]).any()
+            for var in dict.fromkeys(compress([*alarming, *alarming], flags))
         )
 
     def _unmasks(self, candidate: Candidate, changed: Results) -> bool:

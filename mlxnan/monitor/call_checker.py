@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from mlxnan import checks
+from mlxnan import checks, compat
 from mlxnan.containment import contained
 from mlxnan.core.weak import WeakKeys
 from mlxnan.diagnose import silent_faults
@@ -73,6 +73,7 @@ class CallChecker:
             else:
                 changed = call.changed()
         except RuntimeError:  # as a factorisation raises for a NaN
+            compat.finish_failed_evaluation()
             self.check_last_calls(undoes=True)
             self.inspect_by_replay(call, before)
             if self._skips(before, has_run=False):

@@ -382,6 +382,7 @@ def _concluding(monitor: Monitor, scope: Block | None) -> Iterator[None]:
         raise
     except (Exception, SystemExit):
         interrupts.raise_undelivered()  # the better account of a failed `memoryview`
+        compat.finish_failed_evaluation()
         monitor.conclude_suspects(scope)
         raise
     monitor.conclude_suspects(scope)
