@@ -152,8 +152,7 @@ def _guards(analysis: BirthAnalysis, bad_element: BadElement) -> Iterator[Candid
             stands_in = None if tap.derivative else _stand_in(guard, name, found.value)
             yield replace(guard, guarded=visit, stands_in=stands_in)
     elif name == "softmax" and (bad_element.birth.from_written or math.isnan(found.value)):
-        args, kwargs = found.call
-        axis = kwargs.get("axis", args[1] if args[1:] else None)
+        axis = Reduction.of(visit.node).axis
         kept = f"({{x}} > -mx.inf).any({axis}, keepdims=True)"
         around = f"mx.where({kept}, {{call}}, 0)"
         typed = code.operand_changed(visit, 0, f"mx.where({kept}, {{x}}, 0)", around)
@@ -186,7 +185,7 @@ def _guards(analysis: BirthAnalysis, bad_element: BadElement) -> Iterator[Candid
 def _reduction_guards(visit: Visit, dtype: mx.Dtype, is_derivative: bool) -> Iterator[Candidate]:
     """Yield 0 for an average of too few elements, or an epsilon under the root of a norm or std."""
     name, line = ops.display_name(visit.node), Scope.line_of(visit)
-    axis, keepdims, ddof, order = Reduction.of(visit)
+    axis, keepdims, ddof, order = Reduction.of(visit.node)
     along = [] if axis is None else [f"axis={axis}"]
     along += ["keepdims=True"] if keepdims else []
     summed, shape = f"sum({', '.join(along)})", visit.node.inputs[0].shape or ()

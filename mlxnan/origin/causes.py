@@ -18,6 +18,7 @@ from mlxnan.graph import ops, trees
 from mlxnan.graph.devices import SMALLEST_NORMAL
 from mlxnan.origin import inside_op
 from mlxnan.origin.mask_overflow import written_values
+from mlxnan.replay.edits import Reduction
 from mlxnan.replay.one_op import Index, OpAtIndex, element
 from mlxnan.replay.tapped_run import TappedRun, op_name, operands, unmoved
 from mlxnan.report.words import counted, number, unrounded
@@ -125,9 +126,7 @@ def _too_few_elements(op: OpAtIndex) -> Cause | None:
     """Explain a mean or a variance that divides by a count of 0."""
     if op.name not in ops.AVERAGES or not op.operands:
         return None
-    args, kwargs = op.call
-    given = args[3] if args[3:] else kwargs.get("ddof") or kwargs.get("correction")
-    count, ddof = op.operands[0].size // op.array.size, given or 0
+    count, ddof = op.operands[0].size // op.array.size, Reduction.of(op.node).ddof
     if count > ddof:
         return None
     shape = list(op.operands[0].shape)
@@ -173,10 +172,7 @@ def _from_inf(op: OpAtIndex) -> Cause | None:
 
 def _row(op: OpAtIndex, operand: mx.array) -> mx.array:
     """Return the part of an operand that an op along axes takes together with the element."""
-    args, kwargs = op.call
-    position = 2 if op.name == "linalg.norm" else 1
-    axis = kwargs.get("axis", args[position] if args[position:] else None)
-    if axis is None:
+    if (axis := Reduction.of(op.node).axis) is None:
         return operand
     axes = {n % operand.ndim for n in np.atleast_1d(axis)}
     has_the_axes = len(op.index) == operand.ndim  # a reduction's tangent may have lost them

@@ -77,10 +77,15 @@ def start_record(recorder: Recorder, tree: Any, source: Source, given: Any = Non
         live = recorder.add_input(array, source, site, name if name and source == "file" else None)
         assert live.input is not None
         if source == "file":
-            path = given if isinstance(given, (str, os.PathLike)) else getattr(given, "name", None)
-            live.input.file = os.fsdecode(path) if isinstance(path, (str, os.PathLike)) else None
+            live.input.file = name_of_file(given)
         else:
             live.input.literal = _literal(given, array)
+
+
+def name_of_file(file: Any) -> str | None:
+    """Return the path of what `mx.load` or a save was given. A buffer has none."""
+    path = file if isinstance(file, (str, os.PathLike)) else getattr(file, "name", None)
+    return os.fsdecode(path) if isinstance(path, (str, os.PathLike)) else None
 
 
 def _literal(given: Any, array: mx.array) -> Any:

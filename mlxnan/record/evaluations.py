@@ -1,6 +1,5 @@
 """Closes the recording so far into an `Evaluation`, each time that the program evaluates."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -17,7 +16,7 @@ from mlxnan.graph.names import is_weight_key
 from mlxnan.graph.nodes import Evaluation, Input, Use, Value
 from mlxnan.graph.ops import REVERSE_MODE
 from mlxnan.record import sites
-from mlxnan.record.calls import Args, Kwargs
+from mlxnan.record.calls import Args, Kwargs, name_of_file
 from mlxnan.record.lazy import LiveValue, PendingNode, graph_of, upstream
 from mlxnan.record.recorder import Recorder, failsafe
 from mlxnan.record.state import thread
@@ -62,10 +61,9 @@ def save(recorder: Recorder, name: str, real: Function, args: Args, kwargs: Kwar
         recorder.before_save(arrays)
     result = real(*args, **kwargs)
     if recorder.after_save is not None:
-        file = args[0] if args else kwargs.get("file")
-        path = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
-        if isinstance(path, str | os.PathLike):  # a buffer has no name
-            recorder.after_save(os.fsdecode(path), arrays)
+        file = name_of_file(args[0] if args else kwargs.get("file"))
+        if file is not None:
+            recorder.after_save(file, arrays)
     return result
 
 

@@ -185,7 +185,7 @@ def _zero_masked_rows(visit: Visit, call: Call, run: Run) -> Outputs:
 
 
 class Reduction(NamedTuple):
-    """The settings of a `linalg.norm`, `mean`, `var` or `std`."""
+    """The settings of a `linalg.norm`, `mean`, `var` or `std`, or the axis of a `softmax`."""
 
     axis: int | Sequence[int] | None
     keepdims: bool
@@ -193,10 +193,10 @@ class Reduction(NamedTuple):
     ord: float | str | None
 
     @staticmethod
-    def of(visit: Visit) -> "Reduction":
+    def of(node: Node) -> "Reduction":
         """Return those of a recorded call."""
-        args, kwargs = visit.node.template
-        is_norm = ops.display_name(visit.node) == "linalg.norm"
+        args, kwargs = node.template
+        is_norm = ops.display_name(node) == "linalg.norm"
         names = ("ord", "axis", "keepdims") if is_norm else ("axis", "keepdims", "ddof")
         given = dict(zip(names, args[1:], strict=False)) | kwargs
         ddof = given.get("ddof") or given.get("correction") or 0
@@ -205,7 +205,7 @@ class Reduction(NamedTuple):
 
 def _add_under_root(visit: Visit, call: Call, run: Run, epsilon: float) -> Outputs:
     """Compute a Euclidean norm or a `std` as the root of its square and an epsilon."""
-    x, (axis, keepdims, ddof, _) = trees.arrays(call)[0], Reduction.of(visit)
+    x, (axis, keepdims, ddof, _) = trees.arrays(call)[0], Reduction.of(visit.node)
     if ops.display_name(visit.node) == "std":
         return [mx.sqrt(mx.var(x, axis, keepdims, ddof) + epsilon)]
     return [mx.sqrt(mx.square(x).sum(axis, keepdims) + epsilon)]
@@ -214,7 +214,7 @@ def _add_under_root(visit: Visit, call: Call, run: Run, epsilon: float) -> Outpu
 def _zero_if_too_few(visit: Visit, call: Call, run: Run) -> Outputs:
     """Give 0 for an average that would divide by a count of 0."""
     (y,) = run(call)
-    has_enough = trees.arrays(call)[0].size > Reduction.of(visit).ddof * y.size
+    has_enough = trees.arrays(call)[0].size > Reduction.of(visit.node).ddof * y.size
     return [y if has_enough else mx.zeros_like(y)]
 
 
